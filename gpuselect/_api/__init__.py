@@ -1,0 +1,1 @@
+"""The claims, pools and listings that Python programs call."""

@@ -1,0 +1,1 @@
+"""Who holds what: the claims folder, admission and the queue."""

@@ -1,0 +1,1 @@
+"""What is there: the GPUs, as NVML, CUDA, OpenCL or a description tell of them."""

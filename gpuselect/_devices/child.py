@@ -1,0 +1,54 @@
+"""Calling a function in a fresh Python, for questions that would start CUDA in the caller."""
+
+import json
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gpuselect._errors import DriverError, GpuSelectError
+
+_PROGRAM = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
+    "from gpuselect._devices.child import answer; answer(*sys.argv[2:])"
+)
+
+
+def ask(
+    function: Callable[..., Any],
+    *arguments: Any,
+    environment: Mapping[str, str] | None = None,
+    timeout: float = 60,
+) -> Any:
+    """Return function(*arguments) from a child. Both ways travel as JSON. Raises DriverError."""
+    import subprocess
+
+    search_path = json.dumps([str(entry) for entry in sys.path])
+    call = [function.__module__, function.__name__, json.dumps(arguments)]
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-c", _PROGRAM, search_path, *call],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout,
+        )
+    except subprocess.TimeoutExpired:
+        raise DriverError(f"the driver did not answer within {timeout:g} s") from None
+    if child.returncode != 0:
+        complaint = child.stderr.strip().rpartition("\n")[2]
+        raise DriverError(complaint or f"the driver ended its caller with {child.returncode}")
+    return json.loads(child.stdout.rpartition("\n")[2])
+
+
+def answer(module: str, function: str, arguments: str) -> None:
+    from importlib import import_module
+
+    try:
+        result = getattr(import_module(module), function)(*json.loads(arguments))
+    except GpuSelectError as error:
+        sys.exit(str(error))
+    # Drivers print too, so the answer gets the last line to itself.
+    sys.stdout.write("\n" + json.dumps(result))
+    sys.stdout.flush()

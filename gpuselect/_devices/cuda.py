@@ -1,0 +1,62 @@
+"""The CUDA driver, through cuda-python. Only `has_started` leaves CUDA untouched."""
+
+import ctypes
+import os
+from typing import Any
+
+from gpuselect._errors import CudaError
+
+_NOT_INITIALIZED = 3
+
+
+def has_started() -> bool:
+    """Whether this process has called cuInit, after which CUDA ignores changes to the mask."""
+    try:
+        library = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(library.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED)
+
+
+def driver() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def call(function: str, *arguments: Any) -> Any:
+    """Call a driver function, and return its result (a tuple if several). Raises CudaError."""
+    try:
+        status, *results = getattr(driver(), function)(*arguments)
+    except (ImportError, RuntimeError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise CudaError(
+            f"CUDA cannot be loaded for {function} ({cause}); run `gpuselect doctor`",
+            "CUDA_ERROR_NOT_FOUND",
+        ) from error
+    if status:
+        raise CudaError(
+            f"{function} failed with {status.name}; run `gpuselect doctor`", status.name
+        )
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def uuid_key(uuid: str) -> str:
+    """An NVML UUID as `visible_devices` gives it: CUDA does not tell GPU- from MIG-."""
+    return uuid[4:].replace("-", "").lower()
+
+
+def visible_devices() -> list[str]:
+    """Start CUDA, with no context, and return the `uuid_key` of each ordinal."""
+    try:
+        call("cuInit", 0)
+    except CudaError as error:
+        if error.name in ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_INVALID_DEVICE"):
+            return []
+        raise
+    # Only version 2 tells MIG slices apart. Bindings 13 gave it the plain name.
+    get_uuid = (
+        "cuDeviceGetUuid_v2" if hasattr(driver(), "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
+    )
+    devices = [call("cuDeviceGet", ordinal) for ordinal in range(call("cuDeviceGetCount"))]
+    return [bytes(call(get_uuid, device).bytes).hex() for device in devices]

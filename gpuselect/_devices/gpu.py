@@ -1,0 +1,88 @@
+"""Frozen readings of a GPU and of a machine."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from gpuselect._devices.capability import Capability
+
+ComputeMode = Literal["default", "exclusive-process", "prohibited"]
+
+# The names of `nvidia-smi topo -m`, nearest first. A distance is a place in this tuple.
+PCIE_PATHS = ("BOARD", "PIX", "PXB", "PHB", "NODE", "SYS")
+FARTHEST = len(PCIE_PATHS) - 1
+
+
+class GpuProcess(NamedTuple):
+    """A process on a GPU. The PID is the driver's, which in a container may not be ours."""
+
+    pid: int
+    memory: int | None
+    graphics: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """One GPU or MIG slice at one moment. Sizes are bytes; what the driver withholds is None."""
+
+    index: int
+    uuid: str
+    name: str
+    compute_capability: Capability | None = None
+    memory_total: int | None = None
+    memory_free: int | None = None
+    memory_reserved: int | None = field(default=None, repr=False)
+    utilization: int | None = field(default=None, repr=False)
+    compute_mode: ComputeMode | None = field(default=None, repr=False)
+    processes: tuple[GpuProcess, ...] | None = field(default=None, repr=False)
+    pci_bus_id: str | None = field(default=None, repr=False)
+    mig_index: int | None = field(default=None, repr=False)
+    # A slice's "GPU-<card's uuid>/<GPU instance>/<compute instance>".
+    mig_path: str | None = field(default=None, repr=False)
+    # "<platform>:<device>", as PYOPENCL_CTX takes it. Set by the OpenCL backend only.
+    opencl_id: str | None = field(default=None, repr=False)
+    # Why the GPU cannot be claimed. Its uuid is empty if the driver would not give one.
+    fault: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClaimedGpu(Gpu):
+    """A GPU as its holder sees it. The readings are from the moment of the claim."""
+
+    # Its number for CUDA in this process. None under the OpenCL backend.
+    ordinal: int | None
+    # None for an exclusive claim.
+    memory_budget: int | None = None
+
+    @property
+    def torch_device(self) -> str:
+        return "cpu" if self.ordinal is None else f"cuda:{self.ordinal}"
+
+
+def short_name(gpu: Gpu) -> str:
+    """The index, or index:slice for MIG."""
+    return str(gpu.index) if gpu.mig_index is None else f"{gpu.index}:{gpu.mig_index}"
+
+
+def capacity(gpu: Gpu) -> int | None:
+    """What the GPU can give to compute jobs: all but the driver's and the desktop's memory."""
+    if gpu.memory_total is None:
+        return None
+    graphics = sum(process.memory or 0 for process in gpu.processes or () if process.graphics)
+    return max(0, gpu.memory_total - (gpu.memory_reserved or 0) - graphics)
+
+
+class Topology(Protocol):
+    """How GPUs are wired. Answers may be slow the first time, so ask only when they matter."""
+
+    def nvlinks(self, a: Gpu, b: Gpu) -> int: ...
+
+    def pcie_distance(self, a: Gpu, b: Gpu) -> int: ...
+
+    def cpus(self, gpu: Gpu) -> frozenset[int] | None: ...
+
+
+class Machine(NamedTuple):
+    gpus: tuple[Gpu, ...]
+    topology: Topology
+    # The name or path of the description in use; None on real hardware.
+    description: str | None = None

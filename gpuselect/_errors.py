@@ -1,0 +1,33 @@
+"""The errors that gpuselect raises. Each message names the cause and the remedy."""
+
+
+class GpuSelectError(Exception):
+    """The base of every gpuselect error."""
+
+
+class UsageError(GpuSelectError, ValueError):
+    """An argument, variable or file is malformed."""
+
+
+class NoSuchGpuError(GpuSelectError):
+    """This machine can never meet the request."""
+
+
+class GpuBusyError(GpuSelectError, TimeoutError):
+    """The request could be met, but the wait ran out."""
+
+
+class DriverError(GpuSelectError):
+    """The GPU driver is installed but does not work."""
+
+
+class CudaError(DriverError):
+    """A CUDA call failed. `name` is CUDA's name for it, such as CUDA_ERROR_OUT_OF_MEMORY."""
+
+    def __init__(self, message: str, name: str = "CUDA_ERROR_UNKNOWN") -> None:
+        super().__init__(message)
+        self.name = name
+
+
+class MemoryLimitError(GpuSelectError):
+    """An allocation would pass a limit or a budget."""

@@ -1,0 +1,1 @@
+"""Jobs and ranks: launchers, becoming a command, and per-rank reports."""

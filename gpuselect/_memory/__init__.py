@@ -1,0 +1,1 @@
+"""Accounting for memory: readings, checkpoints, the ledger and the pool."""

@@ -1,0 +1,1 @@
+"""What is best. Pure functions: no I/O, no clock, no environment."""
