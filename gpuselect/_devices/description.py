@@ -1,0 +1,182 @@
+"""Machines as data. `gpuselect status --json` writes the format that --machine reads."""
+
+import functools
+import json
+import os
+import re
+from typing import Any, NamedTuple, get_args
+
+from gpuselect._devices.capability import parse_capability
+from gpuselect._devices.gpu import FARTHEST, PCIE_PATHS, ComputeMode, Gpu, GpuProcess, Machine
+from gpuselect._errors import UsageError
+from gpuselect._units import MIB, format_ranges, parse_bytes, parse_ranges
+
+_BUNDLED = os.path.join(os.path.dirname(__file__), "machines")
+_LARGEST_FILE = 4 * MIB
+_MOST_GPUS = 256
+_TEXT_KEYS = ("pci_bus_id", "mig_path", "opencl_id", "fault")
+_SIZE_KEYS = ("memory_total", "memory_free", "memory_reserved")
+
+
+class _Wiring(NamedTuple):
+    """One GPU's place in the machine. Peers are named by index."""
+
+    nvlinks: dict[int, int]
+    distances: dict[int, int]
+    cpus: frozenset[int] | None
+
+
+class _DescribedTopology(NamedTuple):
+    wiring: dict[str, _Wiring]
+
+    def nvlinks(self, a: Gpu, b: Gpu) -> int:
+        return max(self.wiring[x.uuid].nvlinks.get(y.index, 0) for x, y in ((a, b), (b, a)))
+
+    def pcie_distance(self, a: Gpu, b: Gpu) -> int:
+        if a.index == b.index:
+            return 0
+        return min(
+            self.wiring[x.uuid].distances.get(y.index, FARTHEST) for x, y in ((a, b), (b, a))
+        )
+
+    def cpus(self, gpu: Gpu) -> frozenset[int] | None:
+        return self.wiring[gpu.uuid].cpus
+
+
+def bundled_names() -> list[str]:
+    return sorted(name.removesuffix(".json") for name in os.listdir(_BUNDLED))
+
+
+def resolve_description(name: str) -> str:
+    """A bundled machine's name, or a path that stays right in another directory."""
+    return name.lower() if name.lower() in bundled_names() else os.path.abspath(name)
+
+
+def load_description(name: str) -> Machine:
+    resolved = resolve_description(name)
+    path = resolved if os.path.isabs(resolved) else os.path.join(_BUNDLED, f"{resolved}.json")
+    try:
+        stat = os.stat(path)
+        return _load(path, (stat.st_ino, stat.st_mtime_ns, stat.st_size))._replace(
+            description=resolved
+        )
+    except OSError as error:
+        raise UsageError(
+            f"cannot read the machine {name!r}: {error.strerror}; give a file saved from "
+            f"`gpuselect status --json`, or one of {', '.join(bundled_names())}"
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"{name} is not a machine description: {error}; save one with `gpuselect status --json`"
+        ) from None
+
+
+@functools.lru_cache(maxsize=4)
+def _load(path: str, _version: tuple[int, ...]) -> Machine:
+    with open(path, "rb") as file:
+        content = file.read(_LARGEST_FILE + 1)
+    if len(content) > _LARGEST_FILE:
+        raise ValueError("it is over 4 MiB")
+    document = json.loads(content)
+    entries = document.get("gpus") if isinstance(document, dict) else None
+    if not isinstance(entries, list) or len(entries) > _MOST_GPUS:
+        raise ValueError(f'it needs a list "gpus" of at most {_MOST_GPUS}')
+    gpus, wiring = [], {}
+    for position, entry in enumerate(entries):
+        try:
+            gpu = _parse_gpu(entry, position)
+            if gpu.uuid and gpu.uuid in wiring:
+                raise ValueError(f"the uuid {gpu.uuid} stands twice")
+            wiring[gpu.uuid] = _parse_wiring(entry)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ValueError(f'in entry {position} of "gpus", {error}') from None
+        gpus.append(gpu)
+    gpus.sort(key=lambda gpu: (gpu.index, gpu.mig_index or 0))
+    if len({(gpu.index, gpu.mig_index) for gpu in gpus}) < len(gpus):
+        raise ValueError("two GPUs have one index")
+    return Machine(tuple(gpus), _DescribedTopology(wiring))
+
+
+def _whole_number(entry: dict[str, Any], key: str) -> int | None:
+    value = entry.get(key)
+    if value is None:
+        return None
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    try:
+        number = parse_bytes(value)
+    except UsageError:
+        number = -1
+    if number < 0:
+        raise ValueError(f"{key} is {value!r}, not a whole number")
+    return number
+
+
+def _parse_gpu(entry: object, position: int) -> Gpu:
+    if not isinstance(entry, dict):
+        raise ValueError("there is no object")
+    uuid = str(entry.get("uuid") or "").strip()
+    if not re.fullmatch(r"[\w/:.-]{1,80}", uuid, re.ASCII) and (uuid or not entry.get("fault")):
+        raise ValueError('"uuid" is missing, or not like GPU-1a2b')
+    if entry.get("compute_mode") not in (None, *get_args(ComputeMode)):
+        raise ValueError(f"compute_mode is none of {', '.join(get_args(ComputeMode))}")
+    index = _whole_number(entry, "index")
+    capability, processes = entry.get("compute_capability"), entry.get("processes", [])
+    optional: dict[str, Any] = {
+        **{key: str(entry[key]) for key in _TEXT_KEYS if entry.get(key)},
+        **{key: _whole_number(entry, key) for key in (*_SIZE_KEYS, "utilization", "mig_index")},
+    }
+    if (optional["memory_free"] or 0) > (optional["memory_total"] or float("inf")):
+        raise ValueError("memory_free is more than memory_total")
+    return Gpu(
+        index=position if index is None else index,
+        uuid=uuid,
+        name=str(entry.get("name") or "unknown"),
+        compute_capability=None if capability is None else parse_capability(capability),
+        compute_mode=entry.get("compute_mode"),
+        processes=None if processes is None else tuple(map(_parse_process, processes)),
+        **optional,
+    )
+
+
+def _parse_process(entry: dict[str, Any]) -> GpuProcess:
+    pid, memory = _whole_number(entry, "pid"), _whole_number(entry, "memory")
+    return GpuProcess(pid or 0, memory, bool(entry.get("graphics")))
+
+
+def _parse_wiring(entry: dict[str, Any]) -> _Wiring:
+    links, paths = entry.get("nvlinks") or {}, entry.get("pcie") or {}
+    if not all(path in PCIE_PATHS for path in paths.values()):
+        raise ValueError(f"pcie takes only {', '.join(PCIE_PATHS)}")
+    return _Wiring(
+        {int(peer): _whole_number(links, peer) or 0 for peer in links},
+        {int(peer): PCIE_PATHS.index(path) for peer, path in paths.items()},
+        frozenset(parse_ranges(str(entry["cpus"])))
+        if entry.get("cpus") not in (None, "")
+        else None,
+    )
+
+
+def describe(gpu: Gpu) -> dict[str, Any]:
+    keys = ("name", *_SIZE_KEYS, "utilization", "compute_mode", "mig_index", *_TEXT_KEYS)
+    return {
+        "index": gpu.index,
+        "uuid": gpu.uuid or None,
+        "compute_capability": gpu.compute_capability and str(gpu.compute_capability),
+        **{key: getattr(gpu, key) for key in keys},
+        "processes": None if gpu.processes is None else [each._asdict() for each in gpu.processes],
+    }
+
+
+def describe_wiring(gpu: Gpu, machine: Machine) -> dict[str, Any]:
+    if gpu.fault:
+        return {}
+    peers = [peer for peer in machine.gpus if peer.index != gpu.index and not peer.fault]
+    links = {str(peer.index): machine.topology.nvlinks(gpu, peer) for peer in peers}
+    return {
+        "cpus": format_ranges(machine.topology.cpus(gpu) or ()) or None,
+        "nvlinks": {peer: count for peer, count in links.items() if count},
+        "pcie": {
+            str(peer.index): PCIE_PATHS[machine.topology.pcie_distance(gpu, peer)] for peer in peers
+        },
+    }

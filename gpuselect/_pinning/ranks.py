@@ -1,0 +1,122 @@
+"""Which rank this process is, from its launcher's variables. No side effects."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gpuselect._errors import UsageError
+
+
+class Launcher(NamedTuple):
+    name: str
+    rank: str
+    local_rank: str
+    local_size: str
+    world_size: str
+    # Variables that tell one launch from another.
+    identity: tuple[str, ...] = ()
+    # Whether `identity` is enough, without the launcher's process.
+    identity_is_unique: bool = False
+    # A variable without which the others are only inherited or mean something else.
+    requires: str | None = None
+    # Schedulers number launches for the whole cluster, and may give each task its own GPUs.
+    is_scheduler: bool = False
+    default_mask: str = "own"
+
+
+def _scheduler(name: str, *variables: str, identity: tuple[str, ...]) -> Launcher:
+    rank, local_rank, local_size, world_size = variables
+    return Launcher(
+        name, rank, local_rank, local_size, world_size, identity, True, is_scheduler=True
+    )
+
+
+# Innermost first: ranks of mpirun inside a batch job also inherit Slurm's variables.
+# fmt: off
+LAUNCHERS = (
+    Launcher("torchrun", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE",
+             ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
+             requires="LOCAL_WORLD_SIZE", default_mask="job"),
+    Launcher("Lightning", "", "LOCAL_RANK", "", "WORLD_SIZE", ("MASTER_ADDR", "MASTER_PORT"), True,
+             requires="NODE_RANK", default_mask="job"),
+    Launcher("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK",
+             "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE", ("PMIX_NAMESPACE",), True),
+    Launcher("MVAPICH", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_LOCAL_RANK",
+             "MV2_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_SIZE"),
+    Launcher("MVAPICH", "MVP_COMM_WORLD_RANK", "MVP_COMM_WORLD_LOCAL_RANK",
+             "MVP_COMM_WORLD_LOCAL_SIZE", "MVP_COMM_WORLD_SIZE"),
+    Launcher("Intel MPI", "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_SIZE",
+             ("I_MPI_HYDRA_UUID",), True, requires="I_MPI_HYDRA_UUID"),
+    Launcher("MPICH", "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_SIZE"),
+    Launcher("Cray PALS", "PALS_RANKID", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PMI_SIZE",
+             ("PALS_APID",), True),
+    _scheduler("jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_LOCAL_RANK",
+               "JSM_NAMESPACE_LOCAL_SIZE", "JSM_NAMESPACE_SIZE", identity=("PMIX_NAMESPACE",)),
+    _scheduler("Flux", "FLUX_TASK_RANK", "FLUX_TASK_LOCAL_ID", "", "FLUX_JOB_SIZE",
+               identity=("FLUX_JOB_ID",)),
+    _scheduler("srun", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE",
+               "SLURM_STEP_NUM_TASKS", identity=("SLURM_JOB_ID", "SLURM_STEP_ID"),
+               )._replace(requires="SLURM_STEP_ID"),
+    Launcher("Cray PALS", "PMI_RANK", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE", "PMI_SIZE",
+             ("PALS_APID",), True),
+    Launcher("the launcher", "RANK", "LOCAL_RANK", "LOCAL_SIZE", "WORLD_SIZE", default_mask="job"),
+)
+# fmt: on
+
+# Slurm gives the batch script and salloc's shell step numbers just under 2^32.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+
+
+class Rank(NamedTuple):
+    launcher: Launcher
+    rank: int
+    local_rank: int
+    # None where the launcher does not say.
+    local_size: int | None
+    world_size: int | None
+
+
+def detect_rank(environment: Mapping[str, str]) -> Rank | None:
+    for launcher in LAUNCHERS:
+        local_rank = _number(environment, launcher.local_rank)
+        if local_rank is None or (launcher.requires and launcher.requires not in environment):
+            continue
+        if launcher.name == "srun" and not _is_task_step(environment):
+            continue
+        rank = _number(environment, launcher.rank)
+        world_size = _number(environment, launcher.world_size)
+        local_size = _local_size(launcher, environment) or (1 if world_size == 1 else None)
+        return Rank(
+            launcher, local_rank if rank is None else rank, local_rank, local_size, world_size
+        )
+    return None
+
+
+def _number(environment: Mapping[str, str], variable: str) -> int | None:
+    text = environment.get(variable, "").strip() if variable else ""
+    if re.fullmatch(r"[0-9]{1,12}", text):
+        return int(text)
+    # Trainers write LOCAL_RANK=-1 for "not distributed".
+    if text and not re.fullmatch(r"-[0-9]+", text):
+        raise UsageError(f"{variable} is {text!r}, not a number; correct or unset it")
+    return None
+
+
+def _is_task_step(environment: Mapping[str, str]) -> bool:
+    step = _number(environment, "SLURM_STEP_ID")
+    return step is not None and step < _FIRST_SPECIAL_STEP
+
+
+def _local_size(launcher: Launcher, environment: Mapping[str, str]) -> int | None:
+    if launcher.name == "Flux" and environment.get("FLUX_JOB_NNODES") == "1":
+        return _number(environment, launcher.world_size)
+    if launcher.name != "srun":
+        return _number(environment, launcher.local_size)
+    node = _number(environment, "SLURM_NODEID") or 0
+    # "2(x3),1" means 2, 2, 2, 1.
+    counts = environment.get(launcher.local_size, "")
+    for tasks, nodes in re.findall(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?", counts):
+        node -= int(nodes or 1)
+        if node < 0:
+            return int(tasks)
+    return None

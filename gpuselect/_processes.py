@@ -1,0 +1,143 @@
+"""Other processes, as /proc shows them."""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_HOST_PID_NAMESPACE = "pid:[4026531836]"
+
+
+class Process(NamedTuple):
+    """One process for all time: a recycled PID has another start."""
+
+    pid: int
+    start: int
+    # The boot and the PID namespace in which `pid` means something.
+    space: str
+
+
+class _Stat(NamedTuple):
+    state: str
+    parent: int
+    threads: int
+    start: int
+
+
+def _read(pid: int, name: str) -> bytes | None:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return None
+
+
+def _stat(pid: int) -> _Stat | None:
+    text = _read(pid, "stat")
+    if not text:
+        return None
+    fields = text.rpartition(b")")[2].split()
+    return _Stat(fields[0].decode(), int(fields[1]), int(fields[17]), int(fields[19]))
+
+
+@functools.cache
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+
+
+@functools.cache
+def own_space() -> str:
+    return f"{boot_id()}/{os.readlink('/proc/self/ns/pid')}"
+
+
+os.register_at_fork(after_in_child=own_space.cache_clear)
+
+
+def in_host_namespace() -> bool:
+    return own_space().endswith(_HOST_PID_NAMESPACE)
+
+
+def find(pid: int) -> Process | None:
+    """The running process with this PID."""
+    stat = _stat(pid)
+    # A zombie with threads left still runs, or is still giving its GPU memory back.
+    if stat is None or (stat.state in "ZX" and stat.threads <= 1):
+        return None
+    return Process(pid, stat.start, own_space())
+
+
+def this_process() -> Process:
+    return find(os.getpid()) or Process(os.getpid(), 0, own_space())
+
+
+def is_running(process: Process) -> bool:
+    if process.space != own_space():
+        return False
+    found = find(process.pid)
+    if found is None and _stat(process.pid) is None:
+        return _is_hidden(process.pid)
+    return found == process
+
+
+def _is_hidden(pid: int) -> bool:
+    """Whether /proc, mounted with hidepid, withholds another user's process."""
+    try:
+        os.kill(pid, 0)
+    except PermissionError:
+        return True
+    except (OSError, OverflowError):
+        pass
+    return False
+
+
+def is_stopped(process: Process) -> bool:
+    stat = _stat(process.pid) if process.space == own_space() else None
+    return stat is not None and stat.state == "T"
+
+
+def lineage(pid: int) -> Iterator[Process]:
+    """The process and then its ancestors, nearest first."""
+    while pid > 0 and (stat := _stat(pid)):
+        yield Process(pid, stat.start, own_space())
+        pid = stat.parent
+
+
+def children(pid: int, thread: int | None = None) -> list[int]:
+    """The children of one thread, or of them all."""
+    try:
+        threads = [str(thread)] if thread else os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    lists = (_read(pid, f"task/{name}/children") or b"" for name in threads)
+    return [int(child) for text in lists for child in text.split()]
+
+
+def environment(pid: int) -> dict[str, str]:
+    """The variables that a process started with; none if it is another user's."""
+    entries = os.fsdecode(_read(pid, "environ") or b"").split("\0")
+    return dict(entry.split("=", 1) for entry in entries if "=" in entry)
+
+
+def command_line(pid: int) -> list[str]:
+    return os.fsdecode(_read(pid, "cmdline") or b"").split("\0")[:-1]
+
+
+def program_name(pid: int) -> str | None:
+    return os.fsdecode(_read(pid, "comm") or b"").strip() or None
+
+
+def owner(pid: int) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except OSError:
+        return None
+
+
+def user_name(uid: int) -> str:
+    import pwd
+
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
