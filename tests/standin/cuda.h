@@ -1,0 +1,23 @@
+/* What the cuda*.c files share. Name an entry point as cuda.h does, with or without its _v2. */
+#include "state.h"
+
+enum {
+    OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, DEVICE_UNAVAILABLE = 46, NO_DEVICE = 100,
+    INVALID_DEVICE, INVALID_CONTEXT = 201, ECC_UNCORRECTABLE = 214, NOT_FOUND = 500,
+    CONTEXT_IS_DESTROYED = 709, NOT_SUPPORTED = 801, SYSTEM_DRIVER_MISMATCH = 803
+};
+enum { MOST_DEVICES = 256 };
+
+#pragma GCC visibility push(hidden)
+int ready(void);
+int open_device(int ordinal, Line *card);
+/* What this process holds on each ordinal. cuMemGetInfo takes it off the free memory. */
+extern _Atomic long long allocated[MOST_DEVICES];
+#pragma GCC visibility pop
+
+int cuCtxGetDevice(int *ordinal);
+int cuMemGetInfo(size_t *free, size_t *total);
+
+/* Declares `card`, or returns the reason why there is none. */
+#define CARD(ordinal) Line card; TRY(open_device(ordinal, &card))
+#define ANSWER(place, value) return *(place) = (value), OK
