@@ -43,6 +43,19 @@ class Gpu:
     # Why the GPU cannot be claimed. Its uuid is empty if the driver would not give one.
     fault: str | None = field(default=None, repr=False)
 
+    @property
+    def architecture(self) -> str:
+        """Such as "Ampere", or "unknown"."""
+        from gpuselect._devices.architectures import architecture
+
+        return architecture(self.compute_capability)
+
+    def supports(self, feature: str) -> bool:
+        """Whether its compute capability has a feature, such as "bf16" or "tensor_cores"."""
+        from gpuselect._devices.architectures import supports
+
+        return supports(self.compute_capability, feature)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ClaimedGpu(Gpu):
