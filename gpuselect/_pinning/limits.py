@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gpuselect._devices import cuda
+from gpuselect._devices.current import current_context, restore_context
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._errors import CudaError
 from gpuselect._messages import say_once
@@ -334,9 +335,9 @@ def cupy_device(cupy: Any, ordinal: int) -> Iterator[None]:
     if cupy.cuda.runtime.getDevice() == ordinal:
         yield
         return
-    context = cuda.call("cuCtxGetCurrent")
+    context = current_context()
     cupy.cuda.runtime.setDevice(ordinal)
     try:
         yield
     finally:
-        cuda.call("cuCtxSetCurrent", context)
+        restore_context(context)
