@@ -1,0 +1,92 @@
+"""OpenCL's devices as Gpus. A card that NVML also shows is the same Gpu, with the same claim."""
+
+import dataclasses
+import functools
+import importlib.util
+import os
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from gpuselect._devices import child, cuda, nvml, opencl_driver
+from gpuselect._devices.gpu import Gpu
+from gpuselect._devices.mask import MASK, ORDER
+from gpuselect._errors import DriverError, UsageError
+
+_NVIDIA = 0x10DE
+
+# As `opencl_driver.list_platforms` gives them.
+Platforms = Sequence[dict[str, Any]]
+
+
+def read() -> tuple[Gpu, ...]:
+    """One Gpu for each device, by index. Of several platforms that show it, the first is used."""
+    gpus: dict[str, Gpu] = {}
+    for gpu in read_all():
+        gpus.setdefault(gpu.uuid, gpu)
+    return tuple(sorted(gpus.values(), key=lambda gpu: (gpu.index, gpu.mig_index or 0)))
+
+
+def read_all() -> list[Gpu]:
+    """One Gpu for each device of each platform, in OpenCL's order."""
+    listed = platforms()
+    try:
+        cards = nvml.read_gpus()
+    except DriverError:
+        # Without NVML, an NVIDIA card would get a second identity, and so a second claim.
+        if any(device["vendor_id"] == _NVIDIA for each in listed for device in each["devices"]):
+            raise
+        cards = ()
+    return identify(listed, cards)
+
+
+def platforms() -> Platforms:
+    return _ask_platforms(os.environ.get(MASK), os.environ.get(ORDER))
+
+
+def identify(listed: Platforms, cards: Sequence[Gpu]) -> list[Gpu]:
+    """Give each device its card's identity, or else one of its own."""
+    gpus = []
+    first_index = max((card.index for card in cards), default=-1) + 1
+    indices: dict[str, int] = {}
+    for platform in listed:
+        twins: Counter[str] = Counter()
+        for device in platform["devices"]:
+            matches = _matching_cards(device, cards)
+            if len(matches) == 1:
+                gpus.append(dataclasses.replace(matches[0], opencl_id=device["opencl_id"]))
+                continue
+            # Nothing here depends on the platform's place, which varies between processes.
+            key = device["pci_bus_id"] or device["uuid"] or f"{platform['name']}/{device['name']}"
+            twins[key] += 1
+            name = f"OCL-{uuid.uuid5(uuid.NAMESPACE_OID, f'{key}/{twins[key]}')}"
+            gpus.append(
+                Gpu(
+                    index=indices.setdefault(name, first_index + len(indices)),
+                    uuid=name,
+                    name=device["name"],
+                    memory_total=device["properties"]["global_memory"],
+                    pci_bus_id=device["pci_bus_id"],
+                    opencl_id=device["opencl_id"],
+                    fault="OpenCL does not say which MIG slice it is" if matches else None,
+                )
+            )
+    return gpus
+
+
+def _matching_cards(device: dict[str, Any], cards: Sequence[Gpu]) -> list[Gpu]:
+    return [card for card in cards if cuda.uuid_key(card.uuid) == device["uuid"]] or [
+        card for card in cards if (card.pci_bus_id or "").upper() == device["pci_bus_id"]
+    ]
+
+
+@functools.cache
+def _ask_platforms(_mask: str | None, _order: str | None) -> Platforms:
+    """NVIDIA's platform obeys the mask and the order, so each pair has its own answer."""
+    if importlib.util.find_spec("pyopencl") is None:
+        raise UsageError("the OpenCL backend needs pyopencl; run `pip install pyopencl`")
+    try:
+        return list(child.ask(opencl_driver.list_platforms))
+    except DriverError as error:
+        raise DriverError(f"OpenCL lists no devices ({error}); check that clinfo works") from None

@@ -1,0 +1,29 @@
+"""Whether a GPU really works, which only making a context can tell."""
+
+import os
+
+from gpuselect._devices import child, cuda, current, opencl_driver
+from gpuselect._devices.gpu import Gpu
+from gpuselect._devices.mask import MASK
+from gpuselect._errors import DriverError
+
+
+def probe(gpu: Gpu, timeout: float = 30) -> str | None:
+    """Why the GPU is unusable, or None. A child makes the context, since a sick GPU can hang."""
+    if gpu.fault:
+        return gpu.fault
+    try:
+        if gpu.opencl_id is not None:
+            child.ask(opencl_driver.make_context, gpu.opencl_id, timeout=timeout)
+        else:
+            child.ask(make_context, environment={**os.environ, MASK: gpu.uuid}, timeout=timeout)
+    except DriverError as error:
+        return f"it gives no context: {error}"
+    return None
+
+
+def make_context() -> None:
+    current.set_device(0)
+    cuda.call("cuCtxSynchronize")
+    # The driver cleans up late after an exit, and the job may need the GPU to itself at once.
+    current.reset_device()
