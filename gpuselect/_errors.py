@@ -4,9 +4,13 @@
 class GpuSelectError(Exception):
     """The base of every gpuselect error."""
 
+    _exit_status = 69
+
 
 class UsageError(GpuSelectError, ValueError):
     """An argument, variable or file is malformed."""
+
+    _exit_status = 2
 
 
 class NoSuchGpuError(GpuSelectError):
@@ -15,6 +19,8 @@ class NoSuchGpuError(GpuSelectError):
 
 class GpuBusyError(GpuSelectError, TimeoutError):
     """The request could be met, but the wait ran out."""
+
+    _exit_status = 75
 
 
 class DriverError(GpuSelectError):

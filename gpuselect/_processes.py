@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
+_FORKED_WITHOUT_EXEC = 0x40
 
 
 class Process(NamedTuple):
@@ -20,6 +21,7 @@ class Process(NamedTuple):
 class _Stat(NamedTuple):
     state: str
     parent: int
+    flags: int
     threads: int
     start: int
 
@@ -28,7 +30,7 @@ def _read(pid: int, name: str) -> bytes | None:
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.read()
-    except OSError:
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
 
 
@@ -37,7 +39,7 @@ def _stat(pid: int) -> _Stat | None:
     if not text:
         return None
     fields = text.rpartition(b")")[2].split()
-    return _Stat(fields[0].decode(), int(fields[1]), int(fields[17]), int(fields[19]))
+    return _Stat(fields[0].decode(), *(int(fields[at]) for at in (1, 6, 17, 19)))
 
 
 @functools.cache
@@ -71,29 +73,34 @@ def this_process() -> Process:
     return find(os.getpid()) or Process(os.getpid(), 0, own_space())
 
 
-def is_running(process: Process) -> bool:
+def is_running(process: Process) -> bool | None:
+    """None where this process cannot tell: in another PID namespace, or under hidepid."""
     if process.space != own_space():
-        return False
-    found = find(process.pid)
-    if found is None and _stat(process.pid) is None:
-        return _is_hidden(process.pid)
-    return found == process
+        return None if process.space.startswith(boot_id()) else False
+    if found := find(process.pid):
+        return found == process
+    return None if _stat(process.pid) is None and _exists(process.pid) else False
 
 
-def _is_hidden(pid: int) -> bool:
-    """Whether /proc, mounted with hidepid, withholds another user's process."""
+def _exists(pid: int) -> bool:
     try:
         os.kill(pid, 0)
     except PermissionError:
         return True
     except (OSError, OverflowError):
-        pass
-    return False
+        return False
+    return pid > 0
 
 
 def is_stopped(process: Process) -> bool:
     stat = _stat(process.pid) if process.space == own_space() else None
     return stat is not None and stat.state == "T"
+
+
+def is_bare_fork(pid: int) -> bool:
+    """Whether it has forked and never exec'd, as a subshell has."""
+    stat = _stat(pid)
+    return stat is not None and bool(stat.flags & _FORKED_WITHOUT_EXEC)
 
 
 def lineage(pid: int) -> Iterator[Process]:

@@ -1,5 +1,6 @@
 """Calling a function in a fresh Python, for questions that would start CUDA in the caller."""
 
+import contextlib
 import json
 import sys
 from collections.abc import Callable, Mapping
@@ -24,22 +25,29 @@ def ask(
 
     search_path = json.dumps([str(entry) for entry in sys.path])
     call = [function.__module__, function.__name__, json.dumps(arguments)]
+    child = subprocess.Popen(
+        [sys.executable, "-P", "-c", _PROGRAM, search_path, *call],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    )
     try:
-        child = subprocess.run(
-            [sys.executable, "-P", "-c", _PROGRAM, search_path, *call],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=timeout,
-        )
+        output, complaints = child.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         raise DriverError(f"the driver did not answer within {timeout:g} s") from None
+    finally:
+        if child.returncode is None:
+            child.kill()
+            # One that is stuck inside the driver may never die.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.communicate(timeout=2)
     if child.returncode != 0:
-        complaint = child.stderr.strip().rpartition("\n")[2]
+        complaint = complaints.strip().rpartition("\n")[2]
         raise DriverError(complaint or f"the driver ended its caller with {child.returncode}")
-    return json.loads(child.stdout.rpartition("\n")[2])
+    return json.loads(output.rpartition("\n")[2])
 
 
 def answer(module: str, function: str, arguments: str) -> None:

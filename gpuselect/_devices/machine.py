@@ -43,6 +43,17 @@ def read_machine(description: str | None = None, backend: str = "cuda") -> Machi
     return Machine(nvml.read_gpus(), TOPOLOGY)
 
 
+def free_memory(machine: Machine, gpu: Gpu) -> int | None:
+    """The one reading that is cheap enough to poll."""
+    if machine.description:
+        return read_again(machine, gpu).memory_free
+
+    from gpuselect._devices import nvml
+
+    memory = nvml.ask(gpu, "nvmlDeviceGetMemoryInfo")
+    return None if memory is None else int(memory.free)
+
+
 def read_again(machine: Machine, gpu: Gpu) -> Gpu:
     """Fresh memory and process readings of one GPU."""
     if machine.description:
