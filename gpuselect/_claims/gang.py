@@ -1,0 +1,76 @@
+"""Gangs: the first rank claims for all the ranks on its node, and each then takes its seat."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from gpuselect._claims.admission import rivals_in, scope_of
+from gpuselect._claims.claimant import Crew
+from gpuselect._claims.petition import Petition
+from gpuselect._claims.record import Record
+from gpuselect._devices.gpu import Gpu, short_name
+from gpuselect._errors import NoSuchGpuError, UsageError
+from gpuselect._selection.rank_map import Seat
+
+# For how long a gang whose ranks have all ended still expects the ones that never came.
+LATEST_RANK = 600.0
+
+
+def find_gang(petition: Petition, claims: Sequence[Record]) -> Record | None:
+    key, uid = petition.record.gang, petition.record.uid
+    gangs = (each for each in claims if each.kind == "gang" and (each.gang, each.uid) == (key, uid))
+    return next((gang for gang in gangs if not _was_overrun(gang, claims)), None) if key else None
+
+
+def _was_overrun(gang: Record, claims: Sequence[Record]) -> bool:
+    """Whether another claim has its GPUs, as can happen to a gang with no running rank."""
+    if any(gang.id in claim.outer for claim in claims):
+        return False
+    return any(
+        rival is not gang
+        and None in (rival.budgets, gang.budgets)
+        and not set(rival.gpus).isdisjoint(gang.gpus)
+        for rival in rivals_in(scope_of(gang, claims), claims)
+    )
+
+
+def occupant(gang: Record, crew: Crew, claims: Sequence[Record]) -> Record | None:
+    """Another thread or child of this rank may sit in its seat."""
+    seated = (claim for claim in claims if claim.outer[:1] == (gang.id,))
+    return next((claim for claim in seated if claim.seat == crew.position), None)
+
+
+def seat_of(gang: Record, position: int) -> Seat:
+    return gang.seats[position % len(gang.seats)]
+
+
+def seat_budgets(holder: Record, seats: Sequence[Seat], seat: Seat) -> tuple[int, ...] | None:
+    """A seat's part of what its gang or pool holds."""
+    if holder.budgets is None:
+        return None
+    crowd = max(Counter(uuid for each in seats for uuid in each.gpus).values())
+    return tuple((holder.budget(uuid) or 0) // crowd for uuid in seat.gpus)
+
+
+def check_seat(gang: Record, crew: Crew, petition: Petition, gpus: Sequence[Gpu]) -> str | None:
+    """Refuse a seat that does not suit this rank. Returns a notice if it is the first to share."""
+    seat = seat_of(gang, crew.position)
+    if len(seat.gpus) != crew.layout.gpus_per_rank or not set(seat.gpus) <= set(petition.need.gpus):
+        raise UsageError(
+            "another rank of this launch has claimed GPUs that do not meet this rank's request; "
+            "give all ranks one request, or let each claim alone with claim_gpus or -g"
+        )
+    taken = Counter(uuid for each in gang.seated for uuid in seat_of(gang, each).gpus)
+    if crew.position in gang.seated or not any(taken[uuid] for uuid in seat.gpus):
+        return None
+    shared = f"ranks share GPU {','.join(map(short_name, gpus))}"
+    if any(gpu.compute_mode == "exclusive-process" for gpu in gpus):
+        raise NoSuchGpuError(f"{shared}, which exclusive-process mode forbids; start fewer ranks")
+    asked_for = crew.layout.ranks_per_gpu or crew.layout.map
+    if crew.position >= len(gang.seats) and gang.budgets and not asked_for:
+        raise UsageError(f"{shared}, so their budgets must be claimed together; set ranks per GPU")
+    if asked_for or max(taken.values()) > 1:
+        return None
+    return (
+        "there are more ranks than eligible GPUs, so ranks share them evenly; "
+        "NCCL does not allow that (set --ranks-per-gpu to say that you mean it)"
+    )
