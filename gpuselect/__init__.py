@@ -1,3 +1,102 @@
-"""Pick the best GPUs, claim them with file locks, and pin work to them."""
+"""Pick the best GPUs, claim them with file locks, and pin work to them.
+
+The names here are the whole public interface. Each is imported when it is first used.
+"""
 
 __version__ = "0.1.0"
+
+# Importing typing for its TYPE_CHECKING would cost more than all the rest of this file.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuselect._api.claim import Claim, claim_best_gpu, claim_gpus, claim_rank_gpu
+    from gpuselect._api.listing import list_gpus, rank_gpus
+    from gpuselect._api.memory_report import memory_report
+    from gpuselect._api.pools import GpuProcessPool, GpuThreadPool
+    from gpuselect._api.workers import pin_worker
+    from gpuselect._devices.builds import Build, runs_on
+    from gpuselect._devices.current import get_device, reset_device, set_device
+    from gpuselect._devices.gpu import ClaimedGpu, Gpu
+    from gpuselect._devices.query import query_gpus
+    from gpuselect._errors import (
+        CudaError,
+        DriverError,
+        GpuBusyError,
+        GpuSelectError,
+        MemoryLimitError,
+        NoSuchGpuError,
+        UsageError,
+    )
+    from gpuselect._memory.checkpoints import enable_memory_checkpoints, memory_checkpoint
+    from gpuselect._memory.ledger import MemoryLedger
+    from gpuselect._memory.pool import memory_pool
+    from gpuselect._memory.readings import MemoryReading, read_all_memory, read_memory
+    from gpuselect._pinning.held import current_gpu
+
+__all__ = [
+    "Build",
+    "Claim",
+    "ClaimedGpu",
+    "CudaError",
+    "DriverError",
+    "Gpu",
+    "GpuBusyError",
+    "GpuProcessPool",
+    "GpuSelectError",
+    "GpuThreadPool",
+    "MemoryLedger",
+    "MemoryLimitError",
+    "MemoryReading",
+    "NoSuchGpuError",
+    "UsageError",
+    "claim_best_gpu",
+    "claim_gpus",
+    "claim_rank_gpu",
+    "current_gpu",
+    "enable_memory_checkpoints",
+    "get_device",
+    "list_gpus",
+    "memory_checkpoint",
+    "memory_pool",
+    "memory_report",
+    "pin_worker",
+    "query_gpus",
+    "rank_gpus",
+    "read_all_memory",
+    "read_memory",
+    "reset_device",
+    "runs_on",
+    "set_device",
+]
+
+_HOMES = {
+    "_api.claim": "Claim claim_best_gpu claim_gpus claim_rank_gpu",
+    "_api.listing": "list_gpus rank_gpus",
+    "_api.memory_report": "memory_report",
+    "_api.pools": "GpuProcessPool GpuThreadPool",
+    "_api.workers": "pin_worker",
+    "_devices.builds": "Build runs_on",
+    "_devices.current": "get_device reset_device set_device",
+    "_devices.gpu": "ClaimedGpu Gpu",
+    "_devices.query": "query_gpus",
+    "_errors": "CudaError DriverError GpuBusyError GpuSelectError MemoryLimitError "
+    "NoSuchGpuError UsageError",
+    "_memory.checkpoints": "enable_memory_checkpoints memory_checkpoint",
+    "_memory.ledger": "MemoryLedger",
+    "_memory.pool": "memory_pool",
+    "_memory.readings": "MemoryReading read_all_memory read_memory",
+    "_pinning.held": "current_gpu",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        for module, names in _HOMES.items():
+            if name in names.split():
+                value = globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

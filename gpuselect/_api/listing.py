@@ -1,0 +1,29 @@
+"""Looking without claiming."""
+
+import os
+from typing import Unpack
+
+from gpuselect import _processes
+from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.look import preview
+from gpuselect._config import load_settings
+from gpuselect._devices.gpu import Gpu
+from gpuselect._devices.machine import read_machine
+from gpuselect._pinning.process import from_this_thread, gpus_in_sight
+from gpuselect._selection.choice import best_first
+from gpuselect._selection.request import RequestOptions, parse_request
+
+
+def list_gpus(*, backend: str = "cuda") -> list[Gpu]:
+    """Every GPU and MIG slice, whatever the mask. Empty on a machine with no driver."""
+    return list(read_machine(backend=backend).gpus)
+
+
+def rank_gpus(**request: Unpack[RequestOptions]) -> list[Gpu]:
+    """The GPUs that this request could claim now, best first. Claims nothing."""
+    settings = load_settings()
+    parsed = parse_request(None, request, settings)
+    claimant = from_this_thread(Claimant("python", _processes.this_process(), os.environ))
+    claimant = claimant._replace(sees=lambda machine: gpus_in_sight(machine, through_cuda=False))
+    look = preview(parsed, claimant, settings)
+    return best_first(look.admission.candidates, parsed.policy, look.machine.topology)

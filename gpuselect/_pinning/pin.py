@@ -1,0 +1,105 @@
+"""What a grant means for a process: the GPUs that it sees, its variables, and its CPUs."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+
+from gpuselect._claims.claimant import Claimant, Grant
+from gpuselect._claims.gang import seat_of
+from gpuselect._claims.usage import CLAIM_VARIABLE
+from gpuselect._devices.gpu import ClaimedGpu, Gpu
+from gpuselect._devices.mask import mask_variables
+from gpuselect._selection.rank_map import Seat, cpus_of, rank_mask
+from gpuselect._selection.request import Request
+
+_GPU_FIELDS = [field.name for field in dataclasses.fields(Gpu)]
+
+
+def gpus_to_show(grant: Grant, claimant: Claimant) -> list[Gpu]:
+    """The new mask: the claimed GPUs and, for a rank, perhaps the others of its job."""
+    crew = claimant.crew
+    if crew is None or crew.key is None or crew.layout.mask in (None, "own"):
+        return grant.gpus
+    if grant.gang is None:
+        # The rank was seated before it started, and has its mask already.
+        return grant.fence
+    seats = grant.gang.seats
+    by_uuid = {gpu.uuid: gpu for gpu in grant.fence}
+    return [
+        by_uuid[uuid] for uuid in rank_mask(seats, crew.position % len(seats), crew.layout.mask)
+    ]
+
+
+def as_claimed(gpu: Gpu, ordinal: int | None, budget: int | None) -> ClaimedGpu:
+    readings = {name: getattr(gpu, name) for name in _GPU_FIELDS}
+    return ClaimedGpu(**readings, ordinal=ordinal, memory_budget=budget)
+
+
+def claimed_gpus(grant: Grant, ordinals: Mapping[str, int]) -> tuple[ClaimedGpu, ...]:
+    return tuple(
+        as_claimed(gpu, ordinals.get(gpu.uuid), grant.record.budget(gpu.uuid)) for gpu in grant.gpus
+    )
+
+
+def ordinals_in(shown: Sequence[Gpu]) -> dict[str, int]:
+    return {gpu.uuid: ordinal for ordinal, gpu in enumerate(shown) if gpu.opencl_id is None}
+
+
+def pin_variables(
+    grant: Grant, request: Request, claimant: Claimant, command: Sequence[str] | None = None
+) -> dict[str, str]:
+    """The variables that put a job inside the claim. `command` is as `limit_variables` takes it."""
+    variables = {CLAIM_VARIABLE: grant.record.id}
+    environment = claimant.environment
+    if request.backend == "opencl":
+        return variables | {"PYOPENCL_CTX": _opencl_context(grant.gpus)}
+    shown = gpus_to_show(grant, claimant)
+    variables |= mask_variables(shown, grant.machine, request.ids, environment)
+    if is_enforced(grant, request):
+        from gpuselect._pinning.limits import limit_variables
+
+        variables |= limit_variables(claimed_gpus(grant, ordinals_in(shown)), environment, command)
+    return variables
+
+
+def is_enforced(grant: Grant, request: Request) -> bool:
+    """A budget that was only inherited is left as the outer claim chose to have it."""
+    inherited = request.memory is None
+    return request.enforce and not inherited and any(grant.record.budgets or ())
+
+
+def _opencl_context(gpus: Sequence[Gpu]) -> str:
+    """A context spans one platform: that of the first device."""
+    places = [(gpu.opencl_id or "").partition(":") for gpu in gpus]
+    platform = places[0][0]
+    return f"{platform}:{','.join(device for each, _, device in places if each == platform)}"
+
+
+def cpus_to_bind(grant: Grant, allowed: set[int], seat: Seat | None = None) -> set[int] | None:
+    """The allowed CPUs beside the claimed GPUs, or a rank's part of them; None if none."""
+    near = sorted(cpus_of(grant.gpus, grant.machine.topology) & allowed, key=_core_then_cpu)
+    if grant.gang and grant.record.seat is not None:
+        seat = seat_of(grant.gang, grant.record.seat)
+    if not near or seat is None:
+        return set(near) or None
+    first = seat.cpu_part * len(near) // seat.cpu_parts
+    end = (seat.cpu_part + 1) * len(near) // seat.cpu_parts
+    return set(near[first : max(end, first + 1)])
+
+
+def bind_process(grant: Grant, pid: int) -> set[int] | None:
+    """Bind a process that has one thread. Returns the CPUs that it had, if they changed."""
+    allowed = os.sched_getaffinity(pid)
+    if cpus := cpus_to_bind(grant, allowed):
+        os.sched_setaffinity(pid, cpus)
+        return allowed
+    return None
+
+
+def _core_then_cpu(cpu: int) -> tuple[int, int]:
+    """Keeps the threads of one core together, so that two ranks do not share it."""
+    try:
+        with open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") as siblings:
+            return int(siblings.read().replace("-", ",").split(",")[0]), cpu
+    except (OSError, ValueError):
+        return cpu, cpu

@@ -1,0 +1,49 @@
+"""Tables for terminals and pipes. Cells are text, never markup."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import IO, NamedTuple
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gpuselect._messages import printable
+
+Cell = str | Text
+# A pipe has no width to fit, and a reader such as grep wants every row whole.
+_PIPE_WIDTH = 10_000
+
+
+class Column(NamedTuple):
+    heading: str
+    right: bool = False
+    # Whether this is where a narrow terminal saves its room.
+    shrinks: bool = False
+
+
+def console(file: IO[str] | None = None) -> Console:
+    file = file or sys.stdout
+    return Console(file=file, highlight=False, width=None if file.isatty() else _PIPE_WIDTH)
+
+
+def table(columns: Sequence[Column], rows: Iterable[Sequence[Cell]]) -> Table:
+    result = Table(box=None, pad_edge=False, header_style="bold")
+    for heading, right, shrinks in columns:
+        result.add_column(heading, justify="right" if right else "left", no_wrap=not shrinks)
+    for row in rows:
+        result.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
+    return result
+
+
+def print_table(
+    columns: Sequence[Column],
+    rows: Iterable[Sequence[Cell]],
+    title: str | None = None,
+    file: IO[str] | None = None,
+) -> None:
+    output = console(file)
+    with output:
+        if title:
+            output.print(Text(printable(title), style="bold"))
+        output.print(table(columns, rows))
