@@ -1,0 +1,69 @@
+"""Claim GPUs for as long as this shell lives, and print the exports.
+
+A second call from one shell replaces the first. On failure, evaluating the output fails too.
+
+examples:
+  eval "$(gpuselect env -g 2)" || exit
+  gpuselect env --memory 10G | source        (fish)
+  gpuselect env --shell slurm --pid "$SLURM_TASK_PID"
+"""
+
+import argparse
+
+from gpuselect._claims.acquire import acquire
+from gpuselect._claims.look import visit
+from gpuselect._claims.record import Record
+from gpuselect._cli import flags
+from gpuselect._cli.shell_flags import add_shell_flags, read_shell
+from gpuselect._config import Settings, load_settings
+from gpuselect._devices.machine import read_machine
+from gpuselect._launch import hook
+from gpuselect._launch.job import context_variables, start_watcher
+from gpuselect._launch.shell import assignments
+from gpuselect._pinning.identity import identify
+from gpuselect._pinning.pin import bind_process, pin_variables
+from gpuselect._processes import Process
+from gpuselect._selection.rank_map import Layout
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_request_flags(parser)
+    add_shell_flags(parser)
+
+
+def main(options: argparse.Namespace) -> int:
+    settings = load_settings()
+    request = flags.read_request(options, settings)
+    shell, syntax = read_shell(options)
+    watcher = start_watcher()
+    first, undo = _own_hook(shell, settings), hook.read_undo(shell)
+    # A reservation's exports stay in force: the shell's claim is then an inner one.
+    undo = undo if undo and undo.is_hook else None
+    layout = Layout() if request.gpu_count is None else None
+    claimant = identify("hook", shell, hook.environment_without(undo), layout)._replace(
+        replaces=first
+    )
+    try:
+        grant = acquire(request, claimant, settings)
+    except BaseException:
+        if undo and not _own_hook(shell, settings):
+            # The first claim was given up to wait, so the shell must not go on using its GPUs.
+            hook.restore_cpus(undo, shell)
+            print(assignments(undo.variables, syntax), end="")
+        raise
+    try:
+        hook.restore_cpus(undo, shell)
+        cpus = bind_process(grant, shell.pid) if request.bind_cpu else None
+        variables = context_variables(grant, settings) | pin_variables(grant, request, claimant, ())
+        watcher.watch(grant)
+        exports = hook.entering(variables, grant.record, shell, undo, cpus)
+        print(assignments(exports, syntax), end="", flush=True)
+    except BaseException:
+        grant.lease.release()
+        raise
+    return 0
+
+
+def _own_hook(shell: Process, settings: Settings) -> Record | None:
+    with visit(read_machine(), settings) as (_, found):
+        return hook.hook_of(shell, hook.read_undo(shell), found.claims)

@@ -1,0 +1,68 @@
+"""Choosing the command, and turning errors into one line and an exit status."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from gpuselect._cli.commands import COMMANDS, load, parser_for, top_parser
+from gpuselect._errors import GpuSelectError, UsageError
+from gpuselect._messages import say
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # `gpuselect status | head` ends quietly, as other commands do.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    name, rest = "", list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        name, rest = _split(rest)
+        status = _run(name, rest)
+    except GpuSelectError as error:
+        say(str(error))
+        status = error._exit_status
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    if status and name in ("env", "release", "reserve"):
+        from gpuselect._launch.shell import failure
+
+        # `eval "$(...)"` sees only the output, never the status.
+        print(failure(status), end="")
+    return status
+
+
+def _split(arguments: list[str]) -> tuple[str, list[str]]:
+    """The command and its arguments. --machine and --backend may stand before it."""
+    at = 0
+    while at < len(arguments) and arguments[at].partition("=")[0] in ("--machine", "--backend"):
+        at += 1 if "=" in arguments[at] else 2
+    word = arguments[at] if at < len(arguments) else "-"
+    if word in ("-h", "--help", "-V", "--version", "help"):
+        top_parser().parse_args([*arguments[at + 1 :], "--help"] if word == "help" else [word])
+    if word.startswith("-"):
+        return "status", arguments
+    if word not in COMMANDS:
+        from difflib import get_close_matches
+
+        nearest = get_close_matches(word, COMMANDS, n=1, cutoff=0)[0]
+        raise UsageError(
+            f"{word!r} is not a command; did you mean {nearest!r}? See gpuselect --help"
+        )
+    return word, arguments[:at] + arguments[at + 1 :]
+
+
+def _run(name: str, arguments: list[str]) -> int:
+    command, parser = load(name), parser_for(name)
+    if hasattr(command, "separate"):
+        arguments = command.separate(arguments, parser)
+    options = parser.parse_args(arguments)
+    if options.machine is not None:
+        from gpuselect._devices.description import resolve_description
+        from gpuselect._devices.machine import MACHINE_VARIABLE
+
+        # In the environment, it reaches the job too, whose own claims must be on the same machine.
+        os.environ[MACHINE_VARIABLE] = resolve_description(options.machine)
+    status: int = command.main(options)
+    return status

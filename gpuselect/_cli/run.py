@@ -1,0 +1,33 @@
+"""Claim GPUs, and become the command.
+
+The terminal, signals and exit status are the command's own. The claim ends with it.
+
+examples:
+  gpuselect run -- python train.py
+  gpuselect run -g 4 --min-cc 8.0 -- torchrun --nproc-per-node 4 train.py
+  gpuselect run --memory 20GiB --timeout 2h --label lr=0.1 -- python train.py
+"""
+
+import argparse
+import os
+
+from gpuselect import _processes
+from gpuselect._cli import flags
+from gpuselect._config import load_settings
+from gpuselect._launch.job import run_job
+from gpuselect._pinning.identity import identify
+from gpuselect._selection.rank_map import Layout
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_request_flags(parser)
+    flags.add_command(parser)
+
+
+def main(options: argparse.Namespace) -> int:
+    settings = load_settings()
+    request = flags.read_request(options, settings)
+    command = flags.read_command(options, "run")
+    layout = Layout() if request.gpu_count is None else None
+    claimant = identify("run", _processes.this_process(), os.environ, layout)
+    run_job(request, claimant, settings, command)

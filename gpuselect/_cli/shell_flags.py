@@ -1,0 +1,33 @@
+"""The flags of the commands whose output a shell evaluates."""
+
+import argparse
+import os
+
+from gpuselect import _processes
+from gpuselect._errors import UsageError
+from gpuselect._launch.shell import evaluating_shell, parse_shell
+from gpuselect._processes import Process
+
+
+def add_shell_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--pid", type=int, help="the process (default: the shell that evaluates this)"
+    )
+    parser.add_argument(
+        "--shell", metavar="sh|fish|slurm", help="the syntax (default: the shell's)"
+    )
+
+
+def read_shell(options: argparse.Namespace) -> tuple[Process, str]:
+    """The shell's process, and the syntax to write for it."""
+    pid = evaluating_shell() if options.pid is None else options.pid
+    process = _processes.find(pid)
+    if process is None:
+        raise UsageError(
+            f"there is no process {pid}; give --pid the PID of a running job, such as $$"
+        )
+    # Slurm starts a task's process as root, and runs its prolog as the user.
+    owner, ancestors = _processes.owner(pid), _processes.lineage(os.getpid())
+    if os.geteuid() not in (0, owner) and process not in ancestors:
+        raise UsageError(f"process {pid} is another user's; give --pid one of your own")
+    return process, parse_shell(options.shell, pid)

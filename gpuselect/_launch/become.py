@@ -1,0 +1,72 @@
+"""Turning this process into the job."""
+
+import errno
+import fcntl
+import os
+import signal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NoReturn
+
+from gpuselect import _processes
+from gpuselect._errors import GpuSelectError
+
+# Above the numbers that scripts redirect by hand.
+_FIRST_INHERITED_DESCRIPTOR = 50
+
+
+class CommandError(GpuSelectError):
+    """The command cannot be run."""
+
+    def __init__(self, name: str, error: int) -> None:
+        self._exit_status = 127 if error == errno.ENOENT else 126
+        super().__init__(
+            f"{name}: command not found; check its name, its #! line and PATH"
+            if error == errno.ENOENT
+            else f"{name}: cannot be run ({os.strerror(error)}); make it an executable file"
+        )
+
+
+def find_command(name: str) -> str:
+    """Its path. Look before claiming, so that a typo does not cost a wait."""
+    paths = [name] if "/" in name else [os.path.join(each, name) for each in os.get_exec_path()]
+    for path in paths:
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return path
+    exists = any(map(os.path.exists if "/" in name else os.path.isfile, paths))
+    raise CommandError(name, errno.EACCES if exists else errno.ENOENT)
+
+
+def users_environment() -> dict[str, str]:
+    """The environment without the locale that Python forces on itself where there is none."""
+    environment = dict(os.environ)
+    if environment.get("LC_CTYPE") == "C.UTF-8" and (
+        original := _processes.environment(os.getpid())
+    ):
+        del environment["LC_CTYPE"]
+        environment |= {name: original[name] for name in original.keys() & {"LC_CTYPE"}}
+    return environment
+
+
+def become(
+    path: str, command: Sequence[str], environment: Mapping[str, str], descriptors: Iterable[int]
+) -> NoReturn:
+    for descriptor in descriptors:
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_DUPFD, _FIRST_INHERITED_DESCRIPTOR)
+        except OSError:
+            os.set_inheritable(descriptor, True)
+    # Python ignores these, and exec would pass that on.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execve(path, list(command), environment)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC and _is_text(path):
+            os.execve("/bin/sh", ["sh", path, *command[1:]], environment)
+        raise CommandError(command[0], error.errno or errno.EACCES) from None
+
+
+def _is_text(path: str) -> bool:
+    """Shells run a script that has no #! line, but not a binary for another processor."""
+    with open(path, "rb") as file:
+        return b"\0" not in file.readline(256)

@@ -1,0 +1,82 @@
+"""Finding the program in each `:` section of an mpirun command line, to put `bind` before it."""
+
+import shutil
+from collections.abc import Sequence
+
+from gpuselect._errors import UsageError
+
+# The options of Open MPI, MPICH and Intel MPI by their number of values, without their dashes.
+_TWO_VALUES = "mca gmca omca prtemca gprtemca pmixmca gpmixmca env genv"
+_ONE_VALUE = """
+    n np c N npernode npersocket ppn perhost grr H host hosts hostfile machinefile f machine
+    default-hostfile add-host add-hostfile rankfile rf x envlist genvlist wdir wd gwdir path gpath
+    prefix map-by rank-by bind-to membind binding cpu-set cpu-list cpus-per-proc cpus-per-rank ppr
+    output output-filename outfile-pattern errfile-pattern outfile errfile prepend-pattern xml-file
+    stdin s timeout tune am report-uri report-pid display runtime-options preload-files xterm
+    launcher launcher-exec bootstrap bootstrap-exec bootstrap-exec-args launch-agent exec-agent rmk
+    iface demux topolib nameserver personality with-ft forward-signals gpus-per-proc hostos
+"""
+_NO_VALUE = """
+    oversubscribe allow-run-as-root nooversubscribe use-hwthread-cpus nolocal pernode bynode
+    tag-output timestamp-output merge-stderr-to-stdout report-bindings display-map xml
+    display-allocation q quiet v verbose l prepend-rank genvall envall genvnone envnone
+    print-all-exitcodes disable-auto-cleanup
+"""
+_VALUES = {
+    name: count
+    for count, names in enumerate((_NO_VALUE, _ONE_VALUE, _TWO_VALUES))
+    for name in names.split()
+}
+_FILES_OF_PROGRAMS = ("app", "configfile")
+_QUESTIONS = {"-h", "-help", "--help", "-V", "-version", "--version", "-info", "--info"}
+
+
+def wrap_programs(arguments: Sequence[str], wrapper: Sequence[str]) -> list[str]:
+    wrapped: list[str] = []
+    sections = _sections(arguments)
+    for section in sections:
+        at = _program_position(section)
+        if at is not None:
+            section = [*(each for each in section[:at] if each != "--"), *wrapper, *section[at:]]
+        elif not _QUESTIONS.intersection(section):
+            raise UsageError(
+                "no program was found among mpirun's arguments; name one, as in "
+                "`gpuselect mpirun -n 4 ./app`, after -- if it follows an unusual option"
+            )
+        wrapped += [":", *section]
+    return wrapped[1:]
+
+
+def _sections(arguments: Sequence[str]) -> list[list[str]]:
+    sections: list[list[str]] = [[]]
+    for argument in arguments:
+        if argument == ":":
+            sections.append([])
+        else:
+            sections[-1].append(argument)
+    return sections
+
+
+def _program_position(section: Sequence[str]) -> int | None:
+    at = 0
+    while at < len(section) and section[at].startswith("-"):
+        name, equals, _ = section[at].lstrip("-").partition("=")
+        following = section[at + 1] if at + 1 < len(section) else "-"
+        if section[at] == "--":
+            at += 1
+            break
+        if name in _FILES_OF_PROGRAMS:
+            raise UsageError(
+                f"{section[at]} hides the programs from gpuselect; "
+                "put `gpuselect bind --` before each one in that file, and run mpirun itself"
+            )
+        if equals:
+            values = 0
+        elif name in ("env", "genv") and "=" in following:
+            values = 1
+        elif name in _VALUES:
+            values = _VALUES[name]
+        else:
+            values = 0 if following.startswith("-") or shutil.which(following) else 1
+        at += 1 + values
+    return at if at < len(section) else None

@@ -1,0 +1,85 @@
+"""Shells: which one will evaluate our output, and how to write for it."""
+
+import contextlib
+import os
+import re
+import shlex
+import stat
+from collections.abc import Mapping
+
+from gpuselect import _processes
+from gpuselect._errors import UsageError
+
+SHELLS = ("sh", "fish", "slurm")
+_SHELL_PROGRAM = re.compile(r"(r?ba|da|a|z|k|mk|ya|tc|c|fi)?sh([-\d.].*| \(deleted\))?|busybox")
+
+
+def evaluating_shell() -> int:
+    """The PID of the shell that reads our stdout; failing that, of the parent.
+
+    `$(gpuselect env 2>log)` puts a subshell in between, and `timeout 5 gpuselect env` a program.
+    """
+    parent = os.getppid()
+    pipes = {_target(os.getpid(), "1")}
+    for ancestor in _processes.lineage(parent):
+        if _reads_any(ancestor.pid, pipes):
+            return ancestor.pid if _is_shell(ancestor.pid) else parent
+        if _processes.is_bare_fork(ancestor.pid):
+            # As in `$(gpuselect env | tee log)`.
+            pipes.add(_target(ancestor.pid, "1"))
+    return parent
+
+
+def _target(pid: int, descriptor: str) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/fd/{descriptor}")
+    except OSError:
+        return ""
+
+
+def _reads_any(pid: int, pipes: set[str]) -> bool:
+    with contextlib.suppress(OSError):
+        for descriptor in os.listdir(f"/proc/{pid}/fd"):
+            target = _target(pid, descriptor)
+            # The link's own mode shows which end of the pipe it is.
+            is_ours = target.startswith("pipe:") and target in pipes
+            if is_ours and not os.lstat(f"/proc/{pid}/fd/{descriptor}").st_mode & stat.S_IWUSR:
+                return True
+    return False
+
+
+def _is_shell(pid: int) -> bool:
+    try:
+        return bool(_SHELL_PROGRAM.fullmatch(os.path.basename(os.readlink(f"/proc/{pid}/exe"))))
+    except OSError:
+        return False
+
+
+def parse_shell(name: str | None, pid: int) -> str:
+    if name is None:
+        return "fish" if _processes.program_name(pid) == "fish" else "sh"
+    shell = {"bash": "sh", "zsh": "sh", "dash": "sh", "ksh": "sh"}.get(name.lower(), name.lower())
+    if shell not in SHELLS:
+        raise UsageError(f"--shell: {name!r} is not known; use {', '.join(SHELLS)}")
+    return shell
+
+
+def assignments(variables: Mapping[str, str | None], shell: str) -> str:
+    """Lines that set these variables, and unset those that are None."""
+    return "".join(_assignment(name, value, shell) + "\n" for name, value in variables.items())
+
+
+def _assignment(name: str, value: str | None, shell: str) -> str:
+    if shell == "slurm":
+        # Slurm takes each line as it is, quotes and all.
+        return f"unset {name}" if value is None else f"export {name}={' '.join(value.splitlines())}"
+    if shell == "fish":
+        quoted = re.sub(r"(['\\])", r"\\\1", value or "")
+        # Erasing what is not set fails, and `eval (...)` joins lines with spaces.
+        return f"set -e {name}; true;" if value is None else f"set -gx {name} '{quoted}';"
+    return f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
+
+
+def failure(status: int) -> str:
+    """A line that fails with this status, without ending the shell. Slurm ignores it."""
+    return f"/bin/sh -c 'exit {status}'\n"

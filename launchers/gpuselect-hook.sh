@@ -1,0 +1,15 @@
+# Source this from a job script to claim GPUs for as long as that script runs:
+#
+#   GPUSELECT_REQUEST='-g 2 --min-free 20G --label "run 7"'
+#   . gpuselect-hook.sh || exit
+#
+# The request is a variable because a sourced file cannot tell its own arguments from the script's.
+
+gpuselect_release() {
+    eval "$(gpuselect release --shell sh)"
+}
+
+# xargs splits the request into words as a shell would, but runs nothing in it. Its status 123
+# means that gpuselect failed, whose output then says how.
+eval "$(printf '%s' "${GPUSELECT_REQUEST-}" | xargs gpuselect env --shell sh ||
+    [ $? = 123 ] || echo false)"
