@@ -1,0 +1,73 @@
+"""Every test gets its own claims folder, a clean environment, and its processes ended after it."""
+
+import os
+import sysconfig
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from gpuselect._messages import say_once
+from tests import standin, support
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+_INHERITED = (
+    "GPUSELECT_",
+    "CUDA_VISIBLE",
+    "CUDA_DEVICE_ORDER",
+    "SLURM_",
+    "OMPI_COMM",
+    "LOCAL_RANK",
+)
+
+
+@pytest.fixture(autouse=True)
+def claims_dir(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(_INHERITED)]:
+        monkeypatch.delenv(name)
+    config = tmp_path / "site.toml"
+    config.touch()
+    monkeypatch.setenv("GPUSELECT_CONFIG", str(config))
+    monkeypatch.setenv("GPUSELECT_DIR", str(tmp_path / "claims"))
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
+    monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
+    say_once.cache_clear()
+    yield tmp_path / "claims"
+    support.end_jobs()
+
+
+@pytest.fixture(scope="session")
+def standin_libraries(tmp_path_factory):
+    return standin.build(tmp_path_factory.mktemp("standin"))
+
+
+@pytest.fixture
+def driver(standin_libraries, tmp_path, monkeypatch):
+    """driver(cards) gives child processes a machine with these cards, through the real bindings."""
+
+    def install(cards, **options):
+        installed = standin.Driver(standin_libraries, tmp_path / "driver.state", cards, **options)
+        for name, value in installed.environment.items():
+            monkeypatch.setenv(name, value)
+        return installed
+
+    return install
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """machine(name) puts this process and its children on a described machine."""
+    return lambda name: monkeypatch.setenv("GPUSELECT_MACHINE", str(name))
+
+
+@pytest.fixture
+def python():
+    return support.python
