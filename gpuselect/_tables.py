@@ -1,10 +1,11 @@
 """Tables for terminals and pipes. Cells are text, never markup."""
 
+import locale
 import sys
 from collections.abc import Iterable, Sequence
 from typing import IO, NamedTuple
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -42,8 +43,26 @@ def print_table(
     title: str | None = None,
     file: IO[str] | None = None,
 ) -> None:
-    output = console(file)
-    with output:
-        if title:
-            output.print(Text(printable(title), style="bold"))
-        output.print(table(columns, rows))
+    heading = [Text(printable(title), style="bold")] if title else []
+    lines = render(console(file), [*heading, table(columns, rows)])
+    print(*lines, sep="\n", file=file, flush=True)
+
+
+def is_ascii(output: Console) -> bool:
+    # Python writes UTF-8 even under LC_ALL=C, which says that the terminal cannot show it.
+    return output.options.ascii_only or not locale.getencoding().lower().startswith("utf")
+
+
+def render(output: Console, parts: Iterable[RenderableType]) -> list[str]:
+    """Finished lines: no trailing spaces, and only the styles and characters `output` can show."""
+    with output.capture() as capture:
+        for part in parts:
+            for segments in output.render_lines(part, pad=False):
+                line = Text.assemble(*((text, style or "") for text, style, _ in segments))
+                line.rstrip()
+                output.print(line, soft_wrap=True)
+    text = capture.get()
+    if is_ascii(output):
+        text = text.replace("\N{HORIZONTAL ELLIPSIS}", "~")
+        text = text.encode("ascii", "backslashreplace").decode()
+    return text.splitlines()

@@ -33,6 +33,16 @@ class PastClaim(NamedTuple):
     # The most that was seen in use on any one of its GPUs.
     memory_peak: int | None
 
+    def waited(self) -> float | None:
+        return _between(self.requested, self.started)
+
+    def ran(self) -> float | None:
+        return _between(self.started, self.ended)
+
+
+def _between(first: float | None, last: float | None) -> float | None:
+    return None if first is None or last is None else max(0.0, last - first)
+
 
 def as_past(record: Record, ended: float | None = None, peak: int | None = None) -> PastClaim:
     if ended is None and record.expires:

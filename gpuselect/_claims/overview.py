@@ -1,9 +1,11 @@
 """The whole machine at one moment, for people and programs that only look."""
 
+import os
 from typing import NamedTuple
 
 from gpuselect import _processes
-from gpuselect._claims.admission import Situation, scope_of, usable_by
+from gpuselect._claims.admission import Situation, rivals_in, scope_of, usable_by
+from gpuselect._claims.load import Load, measure_load
 from gpuselect._claims.look import visit
 from gpuselect._claims.record import Record
 from gpuselect._claims.scan import Waiter, read_waiters
@@ -11,6 +13,8 @@ from gpuselect._claims.usage import Owner, find_owners, memory_used_by
 from gpuselect._config import Settings
 from gpuselect._devices.gpu import Gpu, GpuProcess, Machine
 from gpuselect._devices.machine import read_machine
+from gpuselect._selection.request import parse_request
+from gpuselect._selection.selectors import selects
 
 
 class Holding(NamedTuple):
@@ -19,6 +23,13 @@ class Holding(NamedTuple):
     outer: Record | None
     # What its processes use on each of its GPUs, by UUID.
     used: dict[str, int | None]
+    # Whether, at this reading, each of its GPUs held nothing of it or ran nothing at all.
+    idle: bool | None
+
+    def most_used(self) -> int | None:
+        """The use of its fullest GPU."""
+        sizes = list(self.used.values())
+        return None if None in sizes else max(filter(None, sizes), default=0)
 
 
 class Queued(NamedTuple):
@@ -46,6 +57,9 @@ class Overview(NamedTuple):
     strangers: list[Stranger]
     # All live claims, gangs whole, as admission sees them.
     situation: Situation
+    # One for each of the machine's GPUs, as a newcomer would find it.
+    loads: list[Load]
+    never_offered: list[Gpu]
 
 
 def read_overview(settings: Settings, backend: str = "cuda") -> Overview:
@@ -57,6 +71,8 @@ def read_overview(settings: Settings, backend: str = "cuda") -> Overview:
     owners = find_owners(machine.gpus, claims, machine.description is not None)
     situation = Situation(gpus, claims, owners)
     holdings = (_holding(claim, situation, machine) for claim in claims)
+    outermost = rivals_in(None, claims)
+    excluded = parse_request(None, {}, settings).never_offered
     return Overview(
         machine,
         [holding for holding in holdings if holding.record.gpus],
@@ -68,6 +84,8 @@ def read_overview(settings: Settings, backend: str = "cuda") -> Overview:
             if not process.graphics and not _is_covered(gpu, process.pid, situation)
         ],
         situation,
+        [measure_load(gpu, outermost, None, None, owners) for gpu in machine.gpus],
+        [gpu for gpu in machine.gpus if any(selects(word, gpu) for word in excluded)],
     )
 
 
@@ -78,14 +96,38 @@ def _holding(claim: Record, situation: Situation, machine: Machine) -> Holding:
         kept = tuple(uuid for uuid in claim.gpus if uuid not in seated)
         budgets = claim.budgets and tuple(claim.budget(uuid) or 0 for uuid in kept)
         claim = claim._replace(gpus=kept, budgets=budgets)
-    # Nothing runs on a described machine, and a missing record's processes cannot be told.
-    observable = machine.description is None and claim.uid is not None
-    used = {
-        uuid: memory_used_by(claim.id, gpu, situation.owners) if gpu and observable else None
-        for uuid in claim.gpus
-        for gpu in [situation.gpus.get(uuid)]
-    }
-    return Holding(claim, scope_of(claim, [each for each in claims if each.kind != "gang"]), used)
+    outer = scope_of(claim, [each for each in claims if each.kind != "gang"])
+    used: dict[str, int | None] = dict.fromkeys(claim.gpus)
+    # Nothing runs on a described machine.
+    if machine.description is not None:
+        return Holding(claim, outer, used, None)
+    gpus = [situation.gpus[uuid] for uuid in claim.gpus if uuid in situation.gpus]
+    used |= {gpu.uuid: _used_by(claim, gpu, situation) for gpu in gpus}
+    rests = [_rests(used[gpu.uuid], gpu.utilization) for gpu in gpus]
+    if False in rests:
+        return Holding(claim, outer, used, False)
+    return Holding(claim, outer, used, True if rests.count(True) == len(used) else None)
+
+
+def _used_by(claim: Record, gpu: Gpu, situation: Situation) -> int | None:
+    # A missing record's processes cannot be told.
+    if claim.uid is None:
+        return None
+    # Nor can those of another user that only their environment ties to a claim.
+    if os.geteuid() not in (0, claim.uid) and any(
+        owner and not owner.claims and _processes.owner(process.pid) == claim.uid
+        for process in gpu.processes or ()
+        if not process.graphics
+        for owner in [situation.owners.get(process.pid)]
+    ):
+        return None
+    return memory_used_by(claim.id, gpu, situation.owners)
+
+
+def _rests(used: int | None, utilization: int | None) -> bool | None:
+    if 0 in (used, utilization):
+        return True
+    return None if used is None or utilization is None else False
 
 
 def _queue(waiters: list[Waiter], situation: Situation) -> list[Queued]:

@@ -12,7 +12,11 @@ def status_document(overview: Overview) -> dict[str, Any]:
     machine = overview.machine
     return {
         "machine": machine.description,
-        "gpus": [describe(gpu) | describe_wiring(gpu, machine) for gpu in machine.gpus],
+        "gpus": [
+            {**describe(gpu), "offered": gpu not in overview.never_offered}
+            | describe_wiring(gpu, machine)
+            for gpu in machine.gpus
+        ],
         "claims": [_claim(holding) for holding in overview.holdings],
         "waiting": [_waiter(queued) for queued in overview.queue],
         "unclaimed": [{**each._asdict(), "gpu": each.gpu.uuid} for each in overview.strangers],
@@ -29,13 +33,14 @@ def _who(record: Record) -> dict[str, Any]:
 
 
 def _claim(holding: Holding) -> dict[str, Any]:
-    record, used = holding.record, list(holding.used.values())
+    record = holding.record
     return {
         **_who(record),
         "kind": record.kind,
         "gpus": list(record.gpus),
         "memory": max(record.budgets) if record.budgets else None,
-        "memory_used": None if None in used else max(filter(None, used), default=0),
+        "memory_used": holding.most_used(),
+        "idle": holding.idle,
         "outer": holding.outer and holding.outer.id,
         "started": record.started,
         "expires": record.expires.wall if record.kind == "reservation" and record.expires else None,

@@ -1,0 +1,95 @@
+"""The status table of GPUs, with their memory bars."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from gpuselect._claims.load import Load, has_hidden_user
+from gpuselect._claims.overview import Overview
+from gpuselect._cli import cells
+from gpuselect._devices.gpu import short_name
+from gpuselect._messages import printable
+from gpuselect._tables import Cell, Column, table
+
+FREE = "free"
+_BAR_WIDTH = 16
+_COLUMNS = (
+    Column("GPU", right=True),
+    Column("Name", shrinks=True),
+    Column("Memory, GiB"),
+    *(Column(heading, right=True) for heading in ("Used", "Total", "Util")),
+    Column("State"),
+)
+
+
+class _Shades(NamedTuple):
+    used: str
+    claimed: str
+    free: str
+
+
+_STYLES = _Shades("green", "cyan", "dim")
+
+
+def gpu_section(overview: Overview, ascii_only: bool) -> Iterator[RenderableType]:
+    shades = _Shades(*("#=." if ascii_only else "█▒·"))
+    yield table(_COLUMNS, (_row(load, overview, shades) for load in overview.loads))
+    meanings = ("in use", "claimed, not in use", "free")
+    key = zip(shades, _STYLES, meanings, strict=True)
+    parts = [part for shade, style, text in key for part in ((shade, style), f" {text}   ")]
+    yield Text.assemble("     ", *parts, f"{cells.UNKNOWN} unknown")
+    for gpu in overview.machine.gpus:
+        if gpu.fault:
+            yield Text(printable(f"GPU {short_name(gpu)}: {gpu.fault}"), "red")
+
+
+def state_of(load: Load, overview: Overview) -> tuple[str, str]:
+    """A few words, and their style."""
+    gpu = load.gpu
+    if gpu.fault:
+        return "fault", "bold red"
+    if any(rival.budgets is None for rival in load.rivals):
+        reserved = any(rival.kind == "reservation" for rival in load.rivals)
+        return "reserved" if reserved else "held", ""
+    if load.rivals:
+        return f"shared, {cells.gibibytes(load.room and max(0, load.room))} left", ""
+    if gpu in overview.never_offered:
+        return "never offered", "dim"
+    if gpu.compute_mode == "prohibited":
+        return "prohibited", "dim"
+    if load.outsiders or has_hidden_user(load):
+        return "unclaimed use", "yellow"
+    if any(gpu.uuid in queued.held_back for queued in overview.queue):
+        return "held back", "magenta"
+    return FREE, "bold green"
+
+
+def _row(load: Load, overview: Overview, shades: _Shades) -> list[Cell]:
+    gpu = load.gpu
+    whole = gpu.memory_total and gpu.memory_total - (gpu.memory_reserved or 0)
+    used = None if whole is None or gpu.memory_free is None else max(0, whole - gpu.memory_free)
+    return [
+        short_name(gpu),
+        cells.clipped(gpu.name.removeprefix("NVIDIA ").removeprefix("GeForce ")),
+        _bar(load, used, whole, shades) if whole and used is not None else cells.UNKNOWN,
+        cells.gibibytes(used),
+        cells.gibibytes(gpu.memory_total),
+        cells.UNKNOWN if gpu.utilization is None else f"{gpu.utilization}%",
+        Text(*state_of(load, overview)),
+    ]
+
+
+def _bar(load: Load, used: int, whole: int, shades: _Shades) -> Text:
+    if any(rival.budgets is None for rival in load.rivals):
+        taken = whole
+    else:
+        taken = whole - max(0, load.room or 0) if load.rivals else used
+    used_end = min(_BAR_WIDTH, round(_BAR_WIDTH * used / whole))
+    taken_end = max(used_end, round(_BAR_WIDTH * taken / whole))
+    return Text.assemble(
+        (shades.used * used_end, _STYLES.used),
+        (shades.claimed * (taken_end - used_end), _STYLES.claimed),
+        (shades.free * (_BAR_WIDTH - taken_end), _STYLES.free),
+    )
