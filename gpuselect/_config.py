@@ -31,8 +31,9 @@ def config_file() -> str:
 
 def load_settings() -> Settings:
     path = config_file()
-    values = {key: _checked(key, value, path) for key, value in _read_file(path).items()}
-    if not os.path.isabs(values.get("dir", "/")):
+    written = _read_file(path)
+    values = {key: _checked(key, value, path) for key, value in written.items()}
+    if not os.path.isabs(written.get("dir", "/")):
         raise UsageError(f"{path}: dir must be the same for everyone; give an absolute path")
     for key, variable in _VARIABLES.items():
         if text := os.environ.get(variable):
@@ -72,7 +73,9 @@ def _read_file(path: str) -> dict[str, Any]:
 def _checked(key: str, value: Any, source: str) -> Any:
     try:
         match key, value:
-            case "dir", str():
+            case _, dict():
+                raise UsageError(f"there are no sections; remove the line [{key}]")
+            case "dir", str() if value.isprintable():
                 return os.path.expanduser(value)
             case "dir", _:
                 raise UsageError('dir must be a path in quotes, like "/var/tmp/gpuselect"')
@@ -81,7 +84,7 @@ def _checked(key: str, value: Any, source: str) -> Any:
             case "policy", _:
                 return parse_policy(value)
             case "threshold", _:
-                return parse_size(value)
+                return _parse_threshold(value)
     except UsageError as error:
         raise UsageError(f"{source}: {error}") from None
     from difflib import get_close_matches
@@ -91,3 +94,12 @@ def _checked(key: str, value: Any, source: str) -> Any:
         f"{source}: unknown key {key!r}; did you mean {nearest!r}? "
         f"The keys are {', '.join(Settings._fields)}"
     )
+
+
+def _parse_threshold(value: Any) -> Size:
+    try:
+        return parse_size(value)
+    except UsageError:
+        raise UsageError(
+            f'the threshold cannot be {value!r}; write it like "50%" or "10GiB"'
+        ) from None

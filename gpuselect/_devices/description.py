@@ -131,7 +131,7 @@ def _parse_gpu(entry: object, position: int) -> Gpu:
     return Gpu(
         index=position if index is None else index,
         uuid=uuid,
-        name=str(entry.get("name") or "unknown"),
+        name=" ".join(str(entry.get("name") or "unknown").split()),
         compute_capability=None if capability is None else parse_capability(capability),
         compute_mode=entry.get("compute_mode"),
         processes=None if processes is None else tuple(map(_parse_process, processes)),
@@ -145,7 +145,8 @@ def _parse_process(entry: dict[str, Any]) -> GpuProcess:
 
 
 def _parse_wiring(entry: dict[str, Any]) -> _Wiring:
-    links, paths = entry.get("nvlinks") or {}, entry.get("pcie") or {}
+    links = entry.get("nvlinks") or {}
+    paths = {peer: str(path).strip().upper() for peer, path in (entry.get("pcie") or {}).items()}
     if not all(path in PCIE_PATHS for path in paths.values()):
         raise ValueError(f"pcie takes only {', '.join(PCIE_PATHS)}")
     return _Wiring(
