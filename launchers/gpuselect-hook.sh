@@ -9,7 +9,13 @@ gpuselect_release() {
     eval "$(gpuselect release --shell sh)"
 }
 
-# xargs splits the request into words as a shell would, but runs nothing in it. Its status 123
-# means that gpuselect failed, whose output then says how.
+# xargs splits the request into words as a shell would, but runs nothing in it. At an open quote
+# it would go on with the words before, so that is checked first.
+if ! printf '%s' "${GPUSELECT_REQUEST-}" | xargs true 2>/dev/null; then
+    echo "gpuselect: GPUSELECT_REQUEST has a quote that is not closed; close it" >&2
+    return 2
+fi
+
+# Status 123 means that gpuselect failed, whose output then says how.
 eval "$(printf '%s' "${GPUSELECT_REQUEST-}" | xargs gpuselect env --shell sh ||
     [ $? = 123 ] || echo false)"

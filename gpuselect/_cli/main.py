@@ -9,6 +9,8 @@ from gpuselect._cli.commands import COMMANDS, load, parser_for, top_parser
 from gpuselect._errors import GpuSelectError, UsageError
 from gpuselect._messages import say
 
+_EVALUATED = ("env", "release", "reserve")
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     # `gpuselect status | head` ends quietly, as other commands do.
@@ -19,13 +21,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     name, rest = "", list(sys.argv[1:] if arguments is None else arguments)
     try:
         name, rest = _split(rest)
+        if name in _EVALUATED:
+            # Under `timeout`, a silent end would leave `eval` nothing to fail on.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
         status = _run(name, rest)
     except GpuSelectError as error:
         say(str(error))
         status = error._exit_status
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
-    if status and name in ("env", "release", "reserve"):
+    if status and name in _EVALUATED:
         from gpuselect._launch.shell import failure
 
         # `eval "$(...)"` sees only the output, never the status.

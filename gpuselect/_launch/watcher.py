@@ -77,7 +77,8 @@ class Watcher:
 
 def _detach(keep: list[int]) -> None:
     """Hold none of the job's pipes, nor its directory."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
     os.chdir("/")
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/proc/self/fd")):
