@@ -10,7 +10,7 @@ from gpuselect._claims.claimant import Claimant, Crew
 from gpuselect._claims.record import Need, Record
 from gpuselect._claims.wording import summarize
 from gpuselect._devices.gpu import Gpu, Machine, capacity
-from gpuselect._devices.mask import MASK
+from gpuselect._devices.mask import MASK, visible_gpus
 from gpuselect._errors import NoSuchGpuError
 from gpuselect._messages import plural
 from gpuselect._selection.eligibility import too_small_reason, unfit_reason
@@ -47,7 +47,7 @@ def draw_up(
     for gpu in machine.gpus:
         reason = (
             gpu.fault
-            or _outside_reason(gpu, outer, visible)
+            or _outside_reason(gpu, outer, visible, claimant, machine)
             or unfit_reason(gpu, request)
             or unusable.get(gpu.uuid)
             or _size_reason(gpu, request.memory, request, outer)
@@ -120,10 +120,16 @@ def refuse_if_hopeless(petition: Petition, claimant: Claimant, machine: Machine)
     )
 
 
-def _outside_reason(gpu: Gpu, outer: Record | None, visible: set[str]) -> str | None:
+def _outside_reason(
+    gpu: Gpu, outer: Record | None, visible: set[str], claimant: Claimant, machine: Machine
+) -> str | None:
     if outer and gpu.uuid not in outer.gpus:
         return f"outside the outer claim {outer.id}"
-    return None if gpu.uuid in visible else f"hidden by {MASK}"
+    if gpu.uuid in visible:
+        return None
+    if claimant.sees and gpu in visible_gpus(machine, claimant.environment):
+        return "CUDA had started in this process without it"
+    return f"hidden by {MASK}"
 
 
 def _size_reason(

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import sys
 import threading
 import time
 import warnings
@@ -144,8 +145,15 @@ def _warn_too_late(grant: Grant, ordinals: Mapping[str, int]) -> None:
         f'("cuda:{ordinals[grant.gpus[0].uuid]}"), or claim sooner: before '
         "torch.cuda.is_available() or any other use of CUDA",
         RuntimeWarning,
-        stacklevel=6,
+        stacklevel=_frames_to_the_caller(),
     )
+
+
+def _frames_to_the_caller() -> int:
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("gpuselect."):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def _restore_context(thread: threading.Thread, context: int | None) -> None:
