@@ -1,7 +1,10 @@
 """Every test gets its own claims folder, a clean environment, and its processes ended after it."""
 
 import os
+import shutil
 import sysconfig
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -71,3 +74,25 @@ def machine(monkeypatch):
 @pytest.fixture
 def python():
     return support.python
+
+
+@pytest.fixture
+def one_gpu(machine, tmp_path):
+    path = tmp_path / "one-gpu.json"
+    path.write_text('{"gpus": [{"uuid": "GPU-1", "memory_total": "24G", "memory_free": "24G"}]}')
+    machine(path)
+    return path
+
+
+@pytest.fixture
+def public(monkeypatch):
+    """A folder that every account can reach, with the claims and an empty configuration."""
+    folder = Path(tempfile.mkdtemp(dir="/tmp"))
+    folder.chmod(0o755)
+    (folder / "site.toml").touch()
+    (folder / "claims").mkdir()
+    (folder / "claims").chmod(0o1777)
+    monkeypatch.setenv("GPUSELECT_CONFIG", str(folder / "site.toml"))
+    monkeypatch.setenv("GPUSELECT_DIR", str(folder / "claims"))
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)

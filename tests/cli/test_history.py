@@ -1,0 +1,179 @@
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from gpuselect._claims import history
+from gpuselect._claims.folder import Folder
+from gpuselect._claims.record import Record
+from tests.standin import Card
+from tests.support import GIB, PATIENCE, cli, holder, mask_for, output, status, wait_for_exit
+
+HOUR = 3600.0
+NOON = 1_700_000_000.0
+
+
+def past(*flags):
+    return json.loads(output(cli("history", "--json", *flags)))
+
+
+def watcher_of(claims_dir):
+    """The one watcher whose environment names this test's folder."""
+    variable, deadline = f"GPUSELECT_DIR={claims_dir}\0".encode(), time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        for process in Path("/proc").glob("[0-9]*"):
+            try:
+                named = (process / "comm").read_text() == "gpuselect-watch\n"
+                if named and variable in (process / "environ").read_bytes():
+                    return int(process.name)
+            except OSError:
+                continue
+    pytest.fail("there is no watcher")
+
+
+def wait_for_sample(watcher):
+    """A watcher reads files only to sample, so a later burst of reads shows one sample done."""
+    deadline, bursts, last = time.monotonic() + PATIENCE, 0, None
+    while bursts < 4:
+        assert time.monotonic() < deadline
+        reads = Path(f"/proc/{watcher}/io").read_text()
+        bursts, last = bursts + (reads != last), reads
+        time.sleep(0.05)
+
+
+@pytest.fixture
+def log(claims_dir, one_gpu):
+    """log(...) writes a claim that ran between two hours after NOON."""
+    with Folder(str(claims_dir / "described"), create=True) as folder:
+
+        def write(claim_id, start, end, gpus=("GPU-1",), peak=None, **fields):
+            started = NOON + start * HOUR
+            record = Record(claim_id, 0, "run", gpus, requested=started - 90, started=started)
+            ended = None if end is None else NOON + end * HOUR
+            history.append(folder, record._replace(**fields), ended, peak)
+
+        yield write
+
+
+def test_nothing_yet(one_gpu, claims_dir):
+    assert output(cli("history")) == "No claim has ended yet."
+    assert past() == {"claims": [], "users": [], "gpus": []}
+    assert not claims_dir.exists()
+
+
+def test_a_jobs_end_and_peak_are_recorded(driver, claims_dir):
+    gpus = driver([Card()])
+    job = holder("--memory=20G", "--label=train")
+    watcher = watcher_of(claims_dir)
+    gpus.cards[0].processes = [(job.pid, 7 * GIB)]
+    gpus.save()
+    wait_for_sample(watcher)
+    before = time.time()
+    job.finish()
+    wait_for_exit(watcher)
+
+    (claim,) = past()["claims"]
+    assert (claim["memory_peak"], claim["memory"], claim["label"]) == (7 * GIB, 20 * GIB, "train")
+    assert claim["gpus"] == [gpus.cards[0].uuid]
+    assert claim["started"] < before <= claim["ended"] <= time.time()
+    assert output(cli("history")).splitlines()[2].split()[-3:] == ["7.0", "20.0", "train"]
+
+
+def test_a_peak_that_the_driver_hides_is_unknown(driver, claims_dir):
+    gpus = driver([Card()])
+    job = holder()
+    watcher = watcher_of(claims_dir)
+    gpus.cards[0].processes = [(job.pid, None)]
+    gpus.save()
+    wait_for_sample(watcher)
+    job.finish()
+    wait_for_exit(watcher)
+    (claim,) = past()["claims"]
+    assert claim["memory_peak"] is None and claim["ended"]
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_no_claim_depends_on_the_watcher(one_gpu, claims_dir, blow):
+    job = holder("--label=unwatched")
+    watcher = watcher_of(claims_dir)
+    os.kill(watcher, blow)
+    try:
+        assert [claim["pid"] for claim in status()["claims"]] == [job.pid]
+        assert mask_for() == 75
+        job.finish()
+        (claim,) = past()["claims"]
+        assert (claim["ended"], claim["ran"], claim["memory_peak"]) == (None, None, None)
+        assert "leave out 1 claim" in output(cli("history"))
+        assert mask_for() == "0"
+    finally:
+        if blow == signal.SIGSTOP:
+            os.kill(watcher, signal.SIGKILL)
+    assert [claim["label"] for claim in past()["claims"]] == ["unwatched", None]
+
+
+def test_the_watcher_holds_none_of_the_jobs_pipes(one_gpu, claims_dir):
+    job = holder()
+    pipes = {os.readlink(f"/proc/{job.pid}/fd/{number}") for number in (0, 1, 2)}
+    watcher = Path(f"/proc/{watcher_of(claims_dir)}")
+    assert pipes.isdisjoint(
+        os.path.basename(os.path.realpath(each)) for each in watcher.glob("fd/*")
+    )
+    assert os.readlink(watcher / "cwd") == "/"
+
+
+def test_totals_count_each_moment_once(log):
+    log("outer", 0, 4, gpus=("GPU-1", "GPU-gone"))
+    log("inner", 1, 2, outer=("outer",), budgets=(GIB,))
+    log("outlives", 3, 5, outer=("outer",))
+    log("share-a", 6, 8, budgets=(GIB,), peak=2 * GIB)
+    log("share-b", 7, 9, budgets=(GIB,))
+    log("lost", 10, None)
+
+    found = past()
+    keys = ("claims", "exclusive_seconds", "shared_seconds", "untimed")
+    assert [[user[key] for key in keys] for user in found["users"]] == [[6, 9 * HOUR, 3 * HOUR, 1]]
+    assert {gpu["index"]: [gpu[key] for key in keys] for gpu in found["gpus"]} == {
+        0: [6, 5 * HOUR, 3 * HOUR, 1],
+        None: [1, 4 * HOUR, 0, 0],
+    }
+    lines = [line.split() for line in output(cli("history")).splitlines()]
+    assert lines[2][4:] == ["0,GPU-gone", "1m30s", "4h00m", "?", "whole"]
+    assert lines[5][-4:] == ["2.0", "1.0", "[over", "budget]"]
+    assert ["0", "6", "5h00m", "3h00m"] in lines
+
+
+def test_since_keeps_and_counts_only_what_came_after(log, monkeypatch):
+    monkeypatch.setenv("TZ", "UTC")
+    log("old", -5, -4)
+    log("across", -1, 2)
+    found = past("--since=2023-11-14 22:13:20")
+    assert [claim["id"] for claim in found["claims"]] == ["across"]
+    assert found["users"][0]["exclusive_seconds"] == 2 * HOUR
+    assert len(past("--since=9999w")["claims"]) == 2
+    assert output(cli("history", "--since=1d")) == "No claim has ended in that time."
+    refused = cli("history", "--since=01/02/2026")
+    assert refused.returncode == 2 and "like 12h, 7d or 2026-11-01" in refused.stderr
+
+
+def test_damaged_lines_are_skipped(log, claims_dir):
+    log("before", 0, 1)
+    (path,) = (claims_dir / "described").glob("history-*")
+    good = path.read_bytes()
+    with path.open("ab") as file:
+        file.write(b"\n\xff\0\n[]\n7\n{}\n" + b"[" * 100_000 + good.replace(b'["GPU-1"]', b"3"))
+        file.write(good[:40])
+    log("after", 2, 3)
+    log("far-future", 1e15, 1e15, label="\x1b[2J")
+    assert [claim["id"] for claim in past()["claims"]] == ["before", "after", "far-future"]
+    assert output(cli("history")).splitlines()[4].endswith(r"\x1b[2J")
+
+
+def test_the_log_is_bounded_and_keeps_the_latest(log, claims_dir):
+    for number in range(4000):
+        log(str(number), number, number + 1, label="x" * 1000)
+    assert sum(path.stat().st_size for path in (claims_dir / "described").iterdir()) < 2.01 * 2**20
+    kept = [int(claim["id"]) for claim in past()["claims"]]
+    assert len(kept) > 800 and kept == list(range(kept[0], 4000))
