@@ -1,125 +1,89 @@
 """Executors whose workers each have a GPU."""
 
+import contextlib
+import functools
 import multiprocessing
+import multiprocessing.util
 import os
 import threading
-import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from multiprocessing.context import BaseContext
-from typing import Any, NamedTuple, ParamSpec, TypeVar, Unpack
+from typing import Any, ParamSpec, Protocol, TypeVar, Unpack
 
-from gpuselect import _processes
-from gpuselect._claims import history
-from gpuselect._claims.acquire import acquire
-from gpuselect._claims.claimant import Claimant, Crew
-from gpuselect._claims.gang import seat_budgets
-from gpuselect._config import Settings, load_settings
-from gpuselect._devices.gpu import Gpu, Machine
+from gpuselect._api.pool_claim import Place, PoolClaim
+from gpuselect._api.pool_process import WorkerProcess, refuse_unguarded_script
+from gpuselect._errors import UsageError
 from gpuselect._pinning.held import Held
-from gpuselect._pinning.process import from_this_thread, gpus_in_sight, hold, let_go
-from gpuselect._selection.rank_map import Seat, parse_layout
-from gpuselect._selection.request import Request, RequestOptions, parse_count, parse_request
+from gpuselect._pinning.process import gpus_in_sight, let_go
+from gpuselect._selection.request import RequestOptions
 from gpuselect._selection.selectors import Selectors
 
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
 
 
-class _Place(NamedTuple):
-    """All that a worker needs to take its seat. It can be pickled."""
+class _Worker(Protocol):
+    def run(self, task: Callable[[], _T]) -> _T: ...
 
-    pool_id: str
-    seat: Seat
-    request: Request
-    settings: Settings
-    initializer: Callable[..., object] | None
-    initargs: tuple[Any, ...]
+    def dismiss(self) -> None: ...
 
-    def take(self) -> Held:
-        # The worker holds its own claim, so its GPU stays claimed if the pool's owner is killed.
-        process = _processes.this_process()
-        claimant = Claimant("python", process, os.environ, inside=self.pool_id, may_join=True)
-        held = hold(self.request, claimant, self.settings, self.seat)
-        try:
-            if self.initializer:
-                self.initializer(*self.initargs)
-        except BaseException:
-            let_go(held)
-            raise
-        return held
+    def wait(self) -> object: ...
 
 
-class _GpuPool(ThreadPoolExecutor):
-    """One claim for all the workers, and a thread for each seat."""
+class _GpuPool(Executor):
+    """One claim for all the workers, and a thread that feeds each of them."""
 
-    def __init__(
-        self,
-        gpus: int | None,
-        workers_per_gpu: int,
-        map: Selectors | None,
-        options: Mapping[str, object],
-        initializer: Callable[..., object] | None,
-        initargs: tuple[Any, ...],
-        sees: Callable[[Machine], list[Gpu]] | None,
-    ) -> None:
-        settings = load_settings()
-        request = parse_request(None, options, settings)
-        crowd = parse_count(workers_per_gpu, "workers_per_gpu")
-        layout = parse_layout(ranks_per_gpu=crowd, map=map)
-        count = parse_count(len(layout.map or "1") if gpus is None else gpus, "gpus")
-        crew = Crew(None, parse_count(count * crowd, "the number of workers"), 0, layout)
-        claimant = from_this_thread(
-            Claimant("pool", _processes.this_process(), os.environ, crew=crew)
-        )
-        self._grant = acquire(request, claimant._replace(sees=sees), settings)
+    def __init__(self, claim: PoolClaim, make_worker: Callable[[Place], _Worker]) -> None:
+        self._claim = claim
         self._owner = os.getpid()
-        record = self._grant.record
-        self._free_places = []
-        for seat in reversed(record.seats):
-            budgets = (
-                seat_budgets(record, record.seats, seat) if request.memory is not None else None
-            )
-            own = Request(
-                memory=budgets[0] if budgets else None,
-                only=tuple(uuid.lower() for uuid in seat.gpus),
-                label=request.label,
-                ids=request.ids,
-                enforce=request.enforce,
-                backend=request.backend,
-                bind_cpu=request.bind_cpu,
-            )
-            self._free_places.append(_Place(record.id, seat, own, settings, initializer, initargs))
+        self._workers = [make_worker(place) for place in claim.places()]
+        self._here = threading.local()
+        unfed = self._workers[::-1]
+        self._threads = ThreadPoolExecutor(
+            len(unfed), "gpuselect-worker", lambda: setattr(self._here, "worker", unfed.pop())
+        )
         self._closing = threading.Lock()
-        super().__init__(crew.size, "gpuselect-worker", lambda: self._open(self._free_places.pop()))
+        self._closed = threading.Event()
+        # Unlike atexit, this runs before multiprocessing waits for its children, and also in them.
+        # Queues close at priority 10, and the last tasks may need them.
+        self._at_exit = multiprocessing.util.Finalize(None, self._close, exitpriority=20)
 
-    def _open(self, place: _Place) -> None:
-        """Runs once in each of the pool's threads."""
-        raise NotImplementedError
-
-    def _close_workers(self) -> None:
-        raise NotImplementedError
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        return self._threads.submit(self._run, functools.partial(fn, *args, **kwargs))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """The GPUs are released when the last task has ended, whether or not this waits for it."""
-        super().shutdown(wait=False, cancel_futures=cancel_futures)
-        closer = threading.Thread(target=self._close, name="gpuselect-shutdown")
-        closer.start()
-        if wait:
-            closer.join()
+        if self._owner != os.getpid():
+            return
+        self._threads.shutdown(wait=False, cancel_futures=cancel_futures)
+        if not self._closed.is_set():
+            # In a thread, so that Ctrl-C ends the waiting but not the releasing.
+            threading.Thread(target=self._close, name="gpuselect-shutdown").start()
+        # A task or a callback would wait for itself.
+        if wait and not hasattr(self._here, "worker"):
+            self._closed.wait()
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        # Ctrl-C ends the running workers, whose replacements would go on with the queue.
+        self.shutdown(cancel_futures=isinstance(error, KeyboardInterrupt))
+
+    def _run(self, task: Callable[[], _T]) -> _T:
+        worker: _Worker = self._here.worker
+        return worker.run(task)
 
     def _close(self) -> None:
-        super().shutdown(wait=True)
-        with self._closing:
-            if self._owner != os.getpid():
-                return
-            self._owner = 0
-            try:
-                self._close_workers()
-                history.append(self._grant.lease.folder, self._grant.record, time.time())
-            finally:
-                self._grant.lease.release()
+        self._threads.shutdown()
+        with self._closing, contextlib.ExitStack() as steps:
+            if not self._closed.is_set():
+                # In reverse order, and each whatever the others raise.
+                steps.callback(self._closed.set)
+                steps.callback(self._at_exit.cancel)
+                steps.callback(self._claim.release)
+                for worker in self._workers:
+                    steps.callback(worker.wait)
+                for worker in self._workers:
+                    steps.callback(worker.dismiss)
 
 
 class GpuThreadPool(_GpuPool):
@@ -135,15 +99,12 @@ class GpuThreadPool(_GpuPool):
         initargs: tuple[Any, ...] = (),
         **request: Unpack[RequestOptions],
     ) -> None:
-        self._held: list[Held] = []
-        super().__init__(gpus, workers_per_gpu, map, request, initializer, initargs, _seen_by_cuda)
-
-    def _open(self, place: _Place) -> None:
-        self._held.append(place.take())
-
-    def _close_workers(self) -> None:
-        for held in self._held:
-            let_go(held)
+        initialize = _bind_initializer(initializer, initargs)
+        sees = functools.partial(gpus_in_sight, through_cuda=True)
+        super().__init__(
+            PoolClaim(gpus, workers_per_gpu, map, request, sees),
+            lambda place: _WorkerThread(place, initialize),
+        )
 
 
 class GpuProcessPool(_GpuPool):
@@ -164,76 +125,59 @@ class GpuProcessPool(_GpuPool):
         mp_context: BaseContext | None = None,
         **request: Unpack[RequestOptions],
     ) -> None:
+        refuse_unguarded_script()
+        initialize = _bind_initializer(initializer, initargs)
+        most_tasks = max_tasks_per_child
+        if most_tasks is not None and (type(most_tasks) is not int or most_tasks < 1):
+            raise UsageError(f"max_tasks_per_child cannot be {most_tasks!r}; give 1 or more")
         # A child that is forked after CUDA has started cannot use it.
-        self._context = mp_context or multiprocessing.get_context("spawn")
-        self._most_tasks = max_tasks_per_child
-        self._here = threading.local()
-        self._workers: list[_Worker] = []
-        super().__init__(gpus, workers_per_gpu, map, request, initializer, initargs, None)
-
-    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
-        return super().submit(lambda: self._here.worker.run(fn, args, kwargs))
-
-    def _open(self, place: _Place) -> None:
-        self._here.worker = _Worker(place, self._context, self._most_tasks)
-        self._workers.append(self._here.worker)
-
-    def _close_workers(self) -> None:
-        for worker in self._workers:
-            worker.stop()
+        context = multiprocessing.get_context("spawn") if mp_context is None else mp_context
+        if not (hasattr(context, "Process") and hasattr(context, "Pipe")):
+            raise UsageError(
+                f'mp_context cannot be {context!r}; give multiprocessing.get_context("spawn")'
+            )
+        super().__init__(
+            PoolClaim(gpus, workers_per_gpu, map, request),
+            lambda place: WorkerProcess(place, initialize, context, most_tasks),
+        )
 
 
-class _Worker:
-    """One seat's process. Each has an executor to itself, so that its death breaks no other."""
+class _WorkerThread:
+    """Takes its seat inside its first task, so that an error reaches the caller whole."""
 
-    def __init__(self, place: _Place, context: BaseContext, most_tasks: int | None) -> None:
+    def __init__(self, place: Place, initialize: Callable[[], object]) -> None:
         self._place = place
-        self._context = context
-        self._most_tasks = most_tasks
-        self._tasks = 0
-        self._executor: ProcessPoolExecutor | None = None
+        self._initialize = initialize
+        self._held: Held | None = None
 
-    def run(self, function: Callable[..., _T], args: Any, kwargs: Any) -> _T:
-        try:
-            future = self._started().submit(function, *args, **kwargs)
-        except BrokenProcessPool:
-            # It died while idle, so the task has not run.
-            self.stop()
-            future = self._started().submit(function, *args, **kwargs)
-        self._tasks += 1
-        if isinstance(future.exception(), BrokenProcessPool) or self._tasks == self._most_tasks:
-            self.stop()
-        return future.result()
-
-    def _started(self) -> ProcessPoolExecutor:
-        if self._executor is None:
-            self._tasks = 0
-            self._executor = ProcessPoolExecutor(1, self._context)
+    def run(self, task: Callable[[], _T]) -> _T:
+        if self._held is None:
+            self._held = self._place.take()
             try:
-                # As a task, not an initializer, so that its error reaches the caller whole.
-                self._executor.submit(_take_place, self._place).result()
+                self._initialize()
             except BaseException:
-                self.stop()
+                self.dismiss()
                 raise
-        return self._executor
+        return task()
 
-    def stop(self) -> None:
-        if self._executor:
-            self._executor.shutdown()
-            self._executor = None
+    def dismiss(self) -> None:
+        held, self._held = self._held, None
+        if held:
+            let_go(held)
 
-
-def _seen_by_cuda(machine: Machine) -> list[Gpu]:
-    return gpus_in_sight(machine, through_cuda=True)
-
-
-def _take_place(place: _Place) -> None:
-    place.take()
-    threading.Thread(target=_exit_with_parent, name="gpuselect-orphan", daemon=True).start()
+    def wait(self) -> None:
+        """Its thread is the pool's, and has ended."""
 
 
-def _exit_with_parent() -> None:
-    """A worker whose pool was killed would wait for tasks, and hold its GPU, for ever."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+def _bind_initializer(
+    initializer: Callable[..., object] | None, initargs: tuple[Any, ...]
+) -> Callable[[], object]:
+    if initializer is None:
+        return _do_nothing
+    if not callable(initializer):
+        raise UsageError(f"the initializer cannot be {initializer!r}; give a function, uncalled")
+    return functools.partial(initializer, *initargs)
+
+
+def _do_nothing() -> None:
+    pass
