@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuselect._api.claim import Claim, claim_best_gpu, claim_gpus, claim_rank_gpu
+    from gpuselect._api.dask import GpuWorkerPlugin as GpuWorkerPlugin
     from gpuselect._api.listing import list_gpus, rank_gpus
     from gpuselect._api.memory_report import memory_report
     from gpuselect._api.pools import GpuProcessPool, GpuThreadPool
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from gpuselect._memory.readings import MemoryReading, read_all_memory, read_memory
     from gpuselect._pinning.held import current_gpu
 
+# Without GpuWorkerPlugin, so that `import *` and help() work where Dask is not installed.
 __all__ = [
     "Build",
     "Claim",
@@ -70,6 +72,7 @@ __all__ = [
 
 _HOMES = {
     "_api.claim": "Claim claim_best_gpu claim_gpus claim_rank_gpu",
+    "_api.dask": "GpuWorkerPlugin",
     "_api.listing": "list_gpus rank_gpus",
     "_api.memory_report": "memory_report",
     "_api.pools": "GpuProcessPool GpuThreadPool",
