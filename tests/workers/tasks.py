@@ -1,7 +1,6 @@
 """What the tests' workers run. Spawned workers import it by name."""
 
 import os
-import threading
 from typing import NamedTuple
 
 import gpuselect
@@ -16,13 +15,15 @@ class Seen(NamedTuple):
     ordinal: int
     budget: int | None
     pid: int
-    thread: int
+    cpus: set[int]
 
 
 def look():
     gpu = gpuselect.current_gpu()
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return Seen(gpu.index, mask, gpu.ordinal, gpu.memory_budget, os.getpid(), threading.get_ident())
+    return Seen(
+        gpu.index, mask, gpu.ordinal, gpu.memory_budget, os.getpid(), os.sched_getaffinity(0)
+    )
 
 
 def share(barrier):

@@ -199,3 +199,11 @@ def test_ctrl_c_drops_the_queued_tasks(kind, script):
     job.signal(signal.SIGINT)
     assert job.line() == "True"
     assert job.finish().stdout == ""
+
+
+@pytest.mark.skipif(not {0, 1} <= os.sched_getaffinity(0), reason="needs CPUs 0 and 1")
+def test_workers_divide_their_gpus_cpus(kind):
+    allowed = os.sched_getaffinity(0)
+    first, second = census(kind, 2, only=0, workers_per_gpu=2, bind_cpu=True)
+    assert (first.cpus & second.cpus, first.cpus | second.cpus) == (set(), allowed & {*range(32)})
+    assert os.sched_getaffinity(0) == allowed
