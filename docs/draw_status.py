@@ -17,7 +17,7 @@ from rich.terminal_theme import MONOKAI
 from rich.text import Text
 
 from tests import standin, support
-from tests.cli.accounts import as_user
+from tests.accounts import as_user
 from tests.support import GIB, HOLD, Job
 
 USERS = {61001: "alice", 61002: "bob", 61003: "chen", 61004: "dara"}

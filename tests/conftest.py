@@ -96,3 +96,13 @@ def public(monkeypatch):
     monkeypatch.setenv("GPUSELECT_DIR", str(folder / "claims"))
     yield folder
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def in_namespaces():
+    """What to put before a command to give it PIDs and mounts of its own, as a container has."""
+    prefix = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    prefix += ["--map-root-user"] if os.geteuid() else []
+    if not shutil.which("unshare") or support.run(*prefix, "true").returncode:
+        pytest.skip("this system does not allow new namespaces")
+    return prefix

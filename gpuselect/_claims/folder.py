@@ -17,6 +17,7 @@ from gpuselect._config import Settings
 from gpuselect._errors import GpuSelectError
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
+_DESCRIBED = "/described"
 _STOP_SIGNALS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 # A forked child must not keep the folder locked after its parent has died.
@@ -37,7 +38,7 @@ class FolderLockedError(Exception):
 
 def folder_path(settings: Settings, described: bool) -> str:
     path = os.path.abspath(settings.dir)
-    return os.path.join(path, "described") if described else path
+    return path + _DESCRIBED if described else path
 
 
 @contextlib.contextmanager
@@ -62,8 +63,9 @@ class Folder:
 
     def __init__(self, path: str, create: bool = False) -> None:
         self.path = path
-        if os.path.islink(path) and os.lstat(path).st_uid not in (0, os.geteuid()):
-            raise OSError(errno.ELOOP, "it is another user's symbolic link")
+        for each in {path, path.removesuffix(_DESCRIBED)}:
+            if os.path.islink(each) and os.lstat(each).st_uid not in (0, os.geteuid()):
+                raise OSError(errno.ELOOP, "it is another user's symbolic link")
         try:
             self.descriptor = os.open(path, _DIRECTORY)
         except FileNotFoundError:

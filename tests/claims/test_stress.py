@@ -1,0 +1,31 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import witness
+from tests.support import output, python_job, run
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_four_promises_hold_under_random_kills():
+    command = [sys.executable, "-m", "tests.stress", "--claims=200", "--kills=30", "--at-once=12"]
+    tally = json.loads(output(run(*command, cwd=ROOT)))
+    assert tally["served"] >= 200 and tally["killed"] >= 30
+
+
+@pytest.mark.parametrize(
+    ("mask", "count", "percent", "verdict"),
+    [("0", 1, 40, 0), ("0", 1, 41, witness.OVERLAP), ("1,1", 2, 100, witness.WRONG_SET)],
+)
+def test_the_witness_notices_a_broken_promise(tmp_path, mask, count, percent, verdict):
+    code = f"""
+        from tests import witness
+        witness.time.sleep = lambda _: input("working\\n")
+        witness.occupy("{tmp_path}", 1, 60, 0)
+    """
+    python_job(code, CUDA_VISIBLE_DEVICES="0", PYTHONPATH=ROOT).line()
+    arguments = (witness.__file__, tmp_path, count, percent, 0)
+    assert run(sys.executable, *arguments, CUDA_VISIBLE_DEVICES=mask).returncode == verdict
