@@ -74,3 +74,14 @@ int cuMemFreeAsync(Block *block, void *stream) {
     pthread_mutex_unlock(&lock);
     return OK;
 }
+
+/* A plain allocation is a pool with one block. */
+int cuMemAlloc(Block **block, size_t size) {
+    Properties properties = {.type = PINNED, .location_type = ON_DEVICE};
+    Pool *pool;
+    TRY(cuCtxGetDevice(&properties.device));
+    TRY(cuMemPoolCreate(&pool, &properties));
+    return cuMemAllocFromPoolAsync(block, size, pool, NULL);
+}
+
+int cuMemFree(Block *block) { return cuMemFreeAsync(block, NULL); }

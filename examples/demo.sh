@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# The three ways of using gpuselect, with more jobs than GPUs. `make demo` runs this.
+set -euo pipefail
+cd "$(dirname "$0")"
+
+heading() { printf '\n=== %s\n' "$*"; }
+count_gpus() { python -c 'import gpuselect; print(len(gpuselect.rank_gpus()))' 2>/dev/null; }
+
+if [ "$(python -c 'import gpuselect; print(len(gpuselect.list_gpus()))')" = 0 ]; then
+    echo "This machine has no GPU, so the demo uses the bundled machine 'pcie-server'."
+    export GPUSELECT_MACHINE=pcie-server
+fi
+gpus=$(count_gpus)
+if [ "$gpus" = 0 ]; then
+    echo "No GPU is free now, so the demo uses the bundled machine 'pcie-server'."
+    export GPUSELECT_MACHINE=pcie-server
+    gpus=$(count_gpus)
+fi
+
+heading "1. with claim_best_gpu(): $((gpus + 2)) scripts compete, and two must wait"
+for number in $(seq $((gpus + 2))); do
+    python -c '
+import sys, time
+from gpuselect import claim_best_gpu
+
+with claim_best_gpu(label=sys.argv[1]) as gpu:
+    sys.stdout.write(f"{sys.argv[1]} runs on GPU {gpu.index} ({gpu.name})\n")
+    sys.stdout.flush()
+    time.sleep(3)
+' "script-$number" &
+    scripts+=($!)
+done
+sleep 2
+gpuselect status
+for pid in "${scripts[@]}"; do wait "$pid"; done
+
+heading "2. gpuselect mpirun: each rank is pinned, and its memory is shown"
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+if [ -n "${GPUSELECT_MACHINE-}" ]; then
+    program=(sh -c 'echo "rank $OMPI_COMM_WORLD_RANK sees GPU $CUDA_VISIBLE_DEVICES"')
+else
+    program=(python mpi_allocate.py)
+fi
+gpuselect mpirun -n 3 --oversubscribe "${program[@]}"
+
+heading "3. The launcher hook: a job script gets CUDA_VISIBLE_DEVICES"
+./job.sh gpuselect status
