@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# The tests start thousands of processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-recipes lint
+.PHONY: demo test test-gpu test-recipes lint benchmark
 
 demo: .venv/.demo
 	@bash examples/demo.sh
@@ -23,6 +25,11 @@ lint: .venv/.dev
 	ruff format --check .
 	mypy
 	lint-imports
+
+benchmark:
+	$(PYTHON) -m venv .venv-benchmark
+	.venv-benchmark/bin/python -m pip install -q -e . -r benchmarks/requirements.txt
+	PATH="$(CURDIR)/.venv-benchmark/bin:$$PATH" python -m benchmarks
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

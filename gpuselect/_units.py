@@ -4,8 +4,7 @@ import math
 import operator
 import re
 from collections.abc import Iterable
-from datetime import timedelta
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from gpuselect._errors import UsageError
 
@@ -84,9 +83,15 @@ def format_size(size: Size | None) -> str:
     return f"{size / KIB:.1f} KiB" if abs(size) >= KIB else f"{size} B"
 
 
-def parse_duration(value: float | str | timedelta) -> float:
+class TimeDelta(Protocol):
+    """Importing datetime for its own would slow the start of every job."""
+
+    def total_seconds(self) -> float: ...
+
+
+def parse_duration(value: float | str | TimeDelta) -> float:
     """Read a duration as seconds."""
-    if isinstance(value, timedelta):
+    if hasattr(value, "total_seconds"):
         value = value.total_seconds()
     if isinstance(value, int | float) and not isinstance(value, bool):
         if value >= 0 and not math.isnan(value):

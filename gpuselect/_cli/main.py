@@ -1,5 +1,6 @@
 """Choosing the command, and turning errors into one line and an exit status."""
 
+import gc
 import os
 import signal
 import sys
@@ -13,6 +14,8 @@ _EVALUATED = ("env", "release", "reserve")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # Imports make many objects and no garbage, and collecting among them delays every job.
+    gc.set_threshold(50_000)
     # `gpuselect status | head` ends quietly, as other commands do.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     for stream in (sys.stdout, sys.stderr):

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from gpuselect._config import Settings, parse_policy
@@ -12,7 +11,7 @@ from gpuselect._devices.machine import parse_backend
 from gpuselect._devices.mask import parse_ids
 from gpuselect._errors import UsageError
 from gpuselect._selection.selectors import Selectors, parse_selectors
-from gpuselect._units import Percent, Size, parse_duration, parse_size
+from gpuselect._units import Percent, Size, TimeDelta, parse_duration, parse_size
 
 if TYPE_CHECKING:
     from gpuselect._devices.builds import Build
@@ -34,7 +33,7 @@ class RequestOptions(TypedDict, total=False):
     exclude: Selectors | None
     idle: bool
     policy: Policy | None
-    timeout: float | str | timedelta | None
+    timeout: float | str | TimeDelta | None
     label: str | None
     reservation: str | None
     ids: str | None

@@ -1,0 +1,1 @@
+"""gpuselect beside nvisel, gpu-gate and gpurun. docs/benchmarks.md gives the method."""

@@ -1,0 +1,47 @@
+"""What a tool adds to the start of a job."""
+
+import os
+import statistics
+import sys
+import time
+
+from benchmarks.timing import Rows, median_times, milliseconds
+from gpuselect import claim_best_gpu
+
+FLOOR = """
+import filelock, pynvml
+pynvml.nvmlInit()
+for index in range(pynvml.nvmlDeviceGetCount()):
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetMemoryInfo(handle)
+"""
+
+
+def command_start() -> Rows:
+    commands = {
+        "floor": [sys.executable, "-c", FLOOR],
+        "gpuselect": ["gpuselect", "run", "--", "true"],
+        "nvisel": ["nvisel", "-n", "1"],
+        "gpu-gate": ["gpu-gate", "run", "--", "true"],
+        "gpurun": ["gpurun", "--gpus", "0", "true"],
+    }
+    times = median_times(commands, 31)
+    for tool, seconds in times.items():
+        yield "start-up", tool, f"{milliseconds(seconds)} ({seconds / times['floor']:.2f} floors)"
+
+
+def claim_and_release() -> Rows:
+    times = []
+    for _ in range(1000):
+        began = time.perf_counter()
+        with claim_best_gpu():
+            pass
+        times.append(time.perf_counter() - began)
+    yield "claim and release", "gpuselect", milliseconds(statistics.median(times))
+
+
+def mpirun_wrapper() -> Rows:
+    ranks = str(len(os.sched_getaffinity(0)))
+    job = ["mpirun", "--allow-run-as-root", "--use-hwthread-cpus", "-n", ranks, "true"]
+    for tool, seconds in median_times({"mpirun": job, "gpuselect": ["gpuselect", *job]}, 7).items():
+        yield f"mpirun, {ranks} ranks", tool, milliseconds(seconds)
