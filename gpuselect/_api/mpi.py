@@ -38,8 +38,6 @@ class _Member(NamedTuple):
 def hold_collectively(
     comm: "Comm", read_layout: Callable[[], Layout], options: Mapping[str, object], optional: bool
 ) -> Held:
-    if not hasattr(comm, "allgather"):
-        raise UsageError(f"{comm!r} is not a communicator; pass one such as MPI.COMM_WORLD")
     return _Collective(comm, read_layout, options, optional).run()
 
 
@@ -147,6 +145,9 @@ class _Collective:
 
 def together(comm: "Comm", step: Callable[[], _T]) -> list[_T]:
     """Every rank's result. If the step fails on one rank, this raises on all."""
+    # MPI.COMM_NULL is false.
+    if not hasattr(comm, "allgather") or not comm or comm.Is_inter():
+        raise UsageError(f"{comm!r} is not an intracommunicator; pass one such as MPI.COMM_WORLD")
     result, failure, report = None, None, None
     try:
         result = step()
@@ -155,7 +156,8 @@ def together(comm: "Comm", step: Callable[[], _T]) -> list[_T]:
         kind = type(error) if isinstance(error, GpuSelectError) else GpuSelectError
         # One rank's lack of a GPU is no reason for the others to go without.
         kind = NoSuchGpuError if kind is NoGpuVisibleError else kind
-        report = kind(f"rank {comm.rank} on {os.uname().nodename}: {error or type(error).__name__}")
+        cause = str(error) or type(error).__name__
+        report = kind(f"rank {comm.rank} on {os.uname().nodename}: {cause}")
     outcomes: list[tuple[Any, GpuSelectError | None]] = comm.allgather((result, report))
     if failure is not None:
         raise failure

@@ -41,7 +41,7 @@ def decide(request: Request, claimant: Claimant, look: Look, requested: float) -
     )
     if petition.joins_outer and look.outer:
         return Decision(_joined(record, look, look.outer))
-    crew, gang = petition.crew, gangs.find_gang(petition, claims)
+    crew, gang = petition.crew, gangs.gang_to_join(petition, request, claims)
     gang_is_new = gang is None
     if gang is None:
         if not look.is_enough():
@@ -53,7 +53,7 @@ def decide(request: Request, claimant: Claimant, look: Look, requested: float) -
         gang = record._replace(
             id=new_id(),
             kind="gang",
-            gang=petition.record.gang,
+            gang=gangs.gang_name(petition, request, crew),
             process=crew.launcher,
             thread=None,
             launch=None,
@@ -71,7 +71,7 @@ def decide(request: Request, claimant: Claimant, look: Look, requested: float) -
         seats=(),
         seat=crew.position,
     )
-    return Decision(member, gang, gang_is_new, gangs.check_seat(gang, crew, petition, gpus))
+    return Decision(member, gang, gang_is_new, gangs.check_seat(gang, crew, gpus))
 
 
 def with_best_gpus(

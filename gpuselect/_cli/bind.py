@@ -9,7 +9,10 @@ examples:
 """
 
 import argparse
+import contextlib
 import os
+import shutil
+from collections.abc import Callable, Mapping
 
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant, Crew, Grant
@@ -20,6 +23,7 @@ from gpuselect._claims.wording import summarize
 from gpuselect._cli import flags
 from gpuselect._config import Settings, load_settings
 from gpuselect._devices.gpu import short_name
+from gpuselect._devices.machine import read_machine
 from gpuselect._errors import GpuSelectError
 from gpuselect._launch.job import run_job
 from gpuselect._launch.rank_report import Reporter, rank_row
@@ -36,41 +40,73 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_layout_flags(parser)
     # Between `gpuselect mpirun` and its ranks; not for users.
     parser.add_argument("--report-to", help=argparse.SUPPRESS)
+    parser.add_argument("--inherit", action="append", help=argparse.SUPPRESS)
     flags.add_command(parser)
 
 
 def main(options: argparse.Namespace) -> int:
-    rank = detect_rank(os.environ)
+    if options.report_to:
+        return _bind_for_wrapper(options)
+    _bind(options, os.environ)
+    return 0
+
+
+def _bind(
+    options: argparse.Namespace,
+    environment: Mapping[str, str],
+    reporter: Reporter | None = None,
+    on_grant: Callable[[Grant], None] | None = None,
+) -> None:
+    settings = load_settings()
+    request, layout = flags.read_request(options, settings), flags.read_layout(options)
+    claimant = identify("run", _processes.this_process(), environment, layout, options.local_size)
+    if not options.dry_run:
+        command = flags.read_command(options, "bind")
+        run_job(request, claimant, settings, command, reporter, on_grant)
+    if claimant.crew is None or claimant.crew.key is None:
+        size = parse_count(options.local_size or 1, "--local-size")
+        if size == 1 and claimant.crew is None:
+            # An ordinary claim, whose one rank gets all that -g asks for.
+            layout = layout._replace(gpus_per_rank=request.gpu_count or 1)
+        claimant = claimant._replace(crew=Crew(None, size, 0, layout))
+    _show_map(request, claimant, settings)
+
+
+def _bind_for_wrapper(options: argparse.Namespace) -> int:
+    # The launcher is mpirun, so torch's variables can only be left from a launch around it.
+    rank = detect_rank(_without_local_rank())
     number, local_rank = (rank.rank, rank.local_rank) if rank else (0, 0)
-    reporter = Reporter(options.report_to, number) if options.report_to else None
+    reporter = Reporter(options.report_to, number)
+    if reporter.is_beside_wrapper:
+        # mpirun may have been told to pass no variables on.
+        for name, _, value in (each.partition("=") for each in options.inherit or ()):
+            os.environ.setdefault(name, value)
+    program = options.command[0]
+    if "/" not in program and not shutil.which(program) and shutil.which(f"./{program}"):
+        # Open MPI looks in the working directory too.
+        options.command[0] = f"./{program}"
 
     def report(grant: Grant) -> None:
-        if reporter:
-            world_size = rank.world_size if rank else 1
-            reporter.send(**rank_row(number, local_rank, grant.gpus), world_size=world_size)
+        world_size = rank.world_size if rank else 1
+        reporter.send(**rank_row(number, local_rank, grant.gpus), world_size=world_size)
 
     try:
-        settings = load_settings()
-        request, layout = flags.read_request(options, settings), flags.read_layout(options)
-        process = _processes.this_process()
-        claimant = identify("run", process, os.environ, layout, options.local_size)
-        if not options.dry_run:
-            run_job(
-                request, claimant, settings, flags.read_command(options, "bind"), reporter, report
-            )
+        if options.machine:
+            # The wrapper has said that the machine is a described one, which is said only once.
+            with contextlib.redirect_stderr(None):
+                read_machine()
+        _bind(options, _without_local_rank(), reporter, report)
     except GpuSelectError as error:
-        if reporter is None:
-            raise
         # The wrapper says it once, however many ranks fail alike.
         reporter.send(
             failed=error._exit_status, host=os.uname().nodename, message=str(error)[:1500]
         )
         return error._exit_status
-    if claimant.crew is None or claimant.crew.key is None:
-        size = parse_count(options.local_size or 1, "--local-size")
-        claimant = claimant._replace(crew=Crew(None, size, 0, layout))
-    _show_map(request, claimant, settings)
     return 0
+
+
+def _without_local_rank() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != "LOCAL_RANK"}
 
 
 def _show_map(request: Request, claimant: Claimant, settings: Settings) -> None:

@@ -11,17 +11,28 @@ examples:
 import argparse
 import contextlib
 import json
+import os
+import signal
 import sys
+from collections.abc import Sequence
 from typing import IO
 
+from gpuselect._claims.usage import CLAIM_VARIABLE
 from gpuselect._cli import flags
 from gpuselect._cli.commands import Parser
-from gpuselect._config import load_settings
+from gpuselect._config import Settings, load_settings
 from gpuselect._devices.machine import described_machine, read_machine
+from gpuselect._devices.mask import MASK, ORDER
 from gpuselect._errors import UsageError
 from gpuselect._launch.mpirun import MpiJob, find_mpirun
 from gpuselect._launch.mpirun_arguments import wrap_programs
-from gpuselect._launch.rank_report import print_rank_table
+from gpuselect._launch.rank_report import RankRow, print_rank_table
+from gpuselect._messages import say
+from gpuselect._selection.request import parse_count
+
+# What decides where a rank claims, and among which GPUs.
+_SETTINGS = ("GPUSELECT_DIR", "GPUSELECT_CONFIG", "GPUSELECT_POLICY", "GPUSELECT_THRESHOLD")
+_CONTEXT = (*_SETTINGS, CLAIM_VARIABLE, MASK, ORDER)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,23 +48,30 @@ def separate(arguments: list[str], parser: Parser) -> list[str]:
     own, at = parser.flags(), 0
     while at < len(arguments) and (name := arguments[at].partition("=")[0]) in own:
         at += 2 if own[name] and name == arguments[at] else 1
-    rest = arguments[at + (arguments[at : at + 1] == ["--"]) :]
+    ended = arguments[at : at + 1] == ["--"]
     # argparse would drop a later --, which may be the program's.
-    parser.set_defaults(arguments=rest)
+    parser.set_defaults(arguments=arguments[at + ended :], own_flags=() if ended else own)
     return arguments[:at]
 
 
 def main(options: argparse.Namespace) -> int:
+    # The job goes on when nobody reads our stderr any more.
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     # Mistakes are told once here, not by every rank.
-    flags.read_request(options, load_settings())
+    settings = load_settings()
+    flags.read_request(options, settings)
     flags.read_layout(options)
-    machine = read_machine().description if described_machine() else None
-    wrap_programs(options.arguments, [])
+    if options.local_size is not None:
+        parse_count(options.local_size, "--local-size")
+    wrap_programs(options.arguments, [], set(options.own_flags) - {"--help"})
     mpirun = find_mpirun(options.mpirun)
+    machine = read_machine().description if described_machine() else None
+    _make_paths_absolute(settings)
     bind = [sys.executable, "-P", "-m", "gpuselect", "bind", *flags.as_flags(options)]
     bind += [f"--machine={machine}"] if machine else []
+    bind += [f"--inherit={name}={os.environ[name]}" for name in _CONTEXT if name in os.environ]
 
-    job = MpiJob(lambda rows: print_rank_table(rows, "memory at the start"))
+    job = MpiJob(lambda rows: _show(rows, "memory at the start"))
     with _open_report(options.report) as report:
         status = job.run(
             lambda address: [
@@ -62,10 +80,29 @@ def main(options: argparse.Namespace) -> int:
             ]
         )
         if rows := job.rows():
-            print_rank_table(rows, "memory at the start, and peak use", ("memory_peak",))
-        if report:
-            print(json.dumps({"ranks": rows}, indent=2), file=report)
+            _show(rows, "memory at the start, and peak use", ("memory_peak",))
+        try:
+            if report:
+                with report:
+                    print(json.dumps({"ranks": rows}, indent=2), file=report)
+        except OSError as error:
+            say(f"--report: cannot write {options.report}: {error.strerror}")
+            return status or UsageError._exit_status
     return status
+
+
+def _make_paths_absolute(settings: Settings) -> None:
+    """Ranks may start in another directory, and must still use the same claims folder."""
+    if not os.path.isabs(settings.dir):
+        os.environ["GPUSELECT_DIR"] = os.path.abspath(settings.dir)
+    if config := os.environ.get("GPUSELECT_CONFIG"):
+        os.environ["GPUSELECT_CONFIG"] = os.path.abspath(config)
+
+
+def _show(rows: Sequence[RankRow], title: str, columns: Sequence[str] = ()) -> None:
+    # A closed log must not cost the job its report or its exit status.
+    with contextlib.suppress(OSError):
+        print_rank_table(rows, title, columns)
 
 
 def _open_report(path: str | None) -> contextlib.AbstractContextManager[IO[str] | None]:

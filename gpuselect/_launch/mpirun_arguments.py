@@ -1,7 +1,8 @@
 """Finding the program in each `:` section of an mpirun command line, to put `bind` before it."""
 
+import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gpuselect._errors import UsageError
 
@@ -12,15 +13,16 @@ _ONE_VALUE = """
     default-hostfile add-host add-hostfile rankfile rf x envlist genvlist wdir wd gwdir path gpath
     prefix map-by rank-by bind-to membind binding cpu-set cpu-list cpus-per-proc cpus-per-rank ppr
     output output-filename outfile-pattern errfile-pattern outfile errfile prepend-pattern xml-file
-    stdin s timeout tune am report-uri report-pid display runtime-options preload-files xterm
+    stdin timeout tune am report-uri report-pid display runtime-options preload-files xterm
     launcher launcher-exec bootstrap bootstrap-exec bootstrap-exec-args launch-agent exec-agent rmk
     iface demux topolib nameserver personality with-ft forward-signals gpus-per-proc hostos
+    rankmap localhost usize order-nodes memory-alloc-kinds
 """
 _NO_VALUE = """
     oversubscribe allow-run-as-root nooversubscribe use-hwthread-cpus nolocal pernode bynode
     tag-output timestamp-output merge-stderr-to-stdout report-bindings display-map xml
     display-allocation q quiet v verbose l prepend-rank genvall envall genvnone envnone
-    print-all-exitcodes disable-auto-cleanup
+    print-all-exitcodes disable-auto-cleanup pmi-port
 """
 _VALUES = {
     name: count
@@ -31,13 +33,16 @@ _FILES_OF_PROGRAMS = ("app", "configfile")
 _QUESTIONS = {"-h", "-help", "--help", "-V", "-version", "--version", "-info", "--info"}
 
 
-def wrap_programs(arguments: Sequence[str], wrapper: Sequence[str]) -> list[str]:
+def wrap_programs(
+    arguments: Sequence[str], wrapper: Sequence[str], own_flags: Collection[str] = ()
+) -> list[str]:
+    """`own_flags` are gpuselect's, which have no place among mpirun's."""
     wrapped: list[str] = []
-    sections = _sections(arguments)
-    for section in sections:
-        at = _program_position(section)
+    for section in _sections(arguments):
+        at = _program_position(section, own_flags)
         if at is not None:
-            section = [*(each for each in section[:at] if each != "--"), *wrapper, *section[at:]]
+            options = [each for each in section[:at] if each != "--"]
+            section = [*_wrap(options, wrapper, section[at]), *section[at + 1 :]]
         elif not _QUESTIONS.intersection(section):
             raise UsageError(
                 "no program was found among mpirun's arguments; name one, as in "
@@ -57,7 +62,20 @@ def _sections(arguments: Sequence[str]) -> list[list[str]]:
     return sections
 
 
-def _program_position(section: Sequence[str]) -> int | None:
+def _wrap(options: list[str], wrapper: Sequence[str], program: str) -> list[str]:
+    for at, option in enumerate(options):
+        name, equals, folders = option.partition("=")
+        if name in ("--path", "-path"):
+            # Open MPI would look for the wrapper there, even if its path is absolute.
+            folders = folders if equals else options[at + 1]
+            found = shutil.which(os.path.join(folders, program))
+            found = found or shutil.which(program, path=folders)
+            rest = options[at + (1 if equals else 2) :]
+            return [*options[:at], *rest, *wrapper, os.path.abspath(found) if found else program]
+    return [*options, *wrapper, program]
+
+
+def _program_position(section: Sequence[str], own_flags: Collection[str]) -> int | None:
     at = 0
     while at < len(section) and section[at].startswith("-"):
         name, equals, _ = section[at].lstrip("-").partition("=")
@@ -70,6 +88,11 @@ def _program_position(section: Sequence[str]) -> int | None:
                 f"{section[at]} hides the programs from gpuselect; "
                 "put `gpuselect bind --` before each one in that file, and run mpirun itself"
             )
+        if f"--{name}" in own_flags and section[at].startswith("--") and name not in _VALUES:
+            raise UsageError(
+                f"--{name} is gpuselect's flag; put it before mpirun's arguments, "
+                "or start those with -- if it is mpirun's"
+            )
         if equals:
             values = 0
         elif name in ("env", "genv") and "=" in following:
@@ -77,6 +100,10 @@ def _program_position(section: Sequence[str]) -> int | None:
         elif name in _VALUES:
             values = _VALUES[name]
         else:
-            values = 0 if following.startswith("-") or shutil.which(following) else 1
+            values = 0 if following.startswith("-") or _is_program(following) else 1
         at += 1 + values
     return at if at < len(section) else None
+
+
+def _is_program(word: str) -> bool:
+    return bool(shutil.which(word) or shutil.which(f"./{word}"))

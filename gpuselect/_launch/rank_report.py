@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import re
+import signal
+import stat
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +16,8 @@ from gpuselect._units import format_size
 
 RankRow = dict[str, Any]
 _HEADINGS = {"memory_used": "Used", "memory_peak": "Peak"}
+# What mpirun may put before each line: `[1] ` or `[job,1]<stderr>: `.
+_TAG = rb"(?:(?m:^)(?:\[[^]\n]{1,200}\])+(?:<stderr>:)? ?)?"
 
 
 def rank_row(
@@ -50,15 +54,14 @@ class Reporter:
     def __init__(self, address: str, rank: int) -> None:
         self._marker = os.path.basename(os.path.dirname(address))
         self._rank = rank
-        try:
-            self.descriptor = os.open(address, os.O_WRONLY | os.O_NONBLOCK)
-            os.set_blocking(self.descriptor, True)
-        except OSError:
-            self.descriptor = os.dup(2)
+        fifo = _open_fifo(address)
+        self.is_beside_wrapper = fifo is not None
+        self.descriptor = os.dup(2) if fifo is None else fifo
+        # A wrapper that was killed must take neither the rank nor its watcher with it.
+        signal.signal(signal.SIGPIPE, signal.SIG_IGN)
 
     def send(self, **news: Any) -> None:
-        # Hexadecimal passes unchanged through mpirun's XML and tagging options.
-        payload = json.dumps({"rank": self._rank, **news}).encode().hex()
+        payload = json.dumps({"rank": self._rank, **news}).replace("@", r"\u0040")
         with contextlib.suppress(OSError):
             os.write(self.descriptor, f"@{self._marker}@{payload}@\n".encode())
 
@@ -83,12 +86,26 @@ class Reporter:
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.descriptor)
 
 
+def _open_fifo(address: str) -> int | None:
+    try:
+        descriptor = os.open(address, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    except OSError:
+        return None
+    # On another host, anyone could have put something at that path.
+    status = os.fstat(descriptor)
+    if stat.S_ISFIFO(status.st_mode) and status.st_uid == os.geteuid():
+        os.set_blocking(descriptor, True)
+        return descriptor
+    os.close(descriptor)
+    return None
+
+
 class Collector:
     """Takes the ranks' news out of a stream, and passes the rest on."""
 
     def __init__(self, address: str) -> None:
         self._opening = f"@{os.path.basename(os.path.dirname(address))}@".encode()
-        self._pattern = re.compile(re.escape(self._opening) + rb"([0-9a-f]*)(@\r?\n|@?\r?\Z)")
+        self._pattern = re.compile(_TAG + re.escape(self._opening) + rb"([^@\n]*)(@\r?\n|@?\r?\Z)")
         self._pending = b""
 
     def feed(self, chunk: bytes) -> tuple[bytes, list[RankRow]]:
@@ -99,7 +116,7 @@ class Collector:
         def take(match: re.Match[bytes]) -> bytes:
             if match[2].endswith(b"\n"):
                 with contextlib.suppress(ValueError):
-                    news.append(json.loads(bytes.fromhex(match[1].decode())))
+                    news.append(json.loads(match[1]))
             else:
                 self._pending = match[0]
             return b""
@@ -119,6 +136,8 @@ def print_rank_table(rows: Sequence[RankRow], title: str, columns: Sequence[str]
             return f"unknown (device: {format_size(row['device_memory_peak'])})"
         return format_size(row[key])
 
+    if sys.stderr is None:
+        return
     keys = ("memory_free", "memory_total", *columns)
     headings = ("Free", "Total", *(_HEADINGS[key] for key in columns))
     print_table(

@@ -22,18 +22,16 @@ def identify(
 ) -> Claimant:
     """With a layout, it claims together with the other ranks on this node; with None, alone."""
     claimant = Claimant(kind, process, environment)
+    given = None if local_size is None else parse_count(local_size, "the local size")
     rank = detect_rank(environment)
-    if rank is None:
-        return as_only_rank(claimant, layout)
-    size = rank.local_size if local_size is None else parse_count(local_size, "the local size")
-    if size == 1:
+    if rank is None or (size := given or rank.local_size) == 1:
         return as_only_rank(claimant, layout)
 
     launcher = _launcher_process(rank.launcher, process, environment)
     launch = Launch(_launch_key(rank.launcher, launcher, environment), rank.local_rank)
     if layout is None:
         return claimant._replace(launch=launch, may_join=True)
-    size = _checked_size(rank, size)
+    size = _checked_size(rank, size, environment)
     crew = Crew(
         launch.key,
         size,
@@ -62,8 +60,9 @@ def binding(pid: int) -> frozenset[int] | None:
     return None if len(cpus) >= (os.cpu_count() or 0) else cpus
 
 
-def _checked_size(rank: Rank, size: int | None) -> int:
-    if size is None and rank.launcher.name == "Lightning":
+def _checked_size(rank: Rank, size: int | None, environment: Mapping[str, str]) -> int:
+    # Lightning counts only the whole job. If that has more nodes than one, the others will refuse.
+    if size is None and rank.launcher.name == "Lightning" and environment["NODE_RANK"] == "0":
         size = rank.world_size
     if size is None:
         raise UsageError(

@@ -1,7 +1,7 @@
 """Which rank this process is, from its launcher's variables. No side effects."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from gpuselect._errors import UsageError
@@ -31,11 +31,13 @@ def _scheduler(name: str, *variables: str, identity: tuple[str, ...]) -> Launche
     )
 
 
+_RUN_ID = "TORCHELASTIC_RUN_ID"
+
 # Innermost first: ranks of mpirun inside a batch job also inherit Slurm's variables.
 # fmt: off
 LAUNCHERS = (
     Launcher("torchrun", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE",
-             ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
+             (_RUN_ID, "TORCHELASTIC_RESTART_COUNT"),
              requires="LOCAL_WORLD_SIZE", default_mask="job"),
     Launcher("Lightning", "", "LOCAL_RANK", "", "WORLD_SIZE", ("MASTER_ADDR", "MASTER_PORT"), True,
              requires="NODE_RANK", default_mask="job"),
@@ -47,7 +49,9 @@ LAUNCHERS = (
              "MVP_COMM_WORLD_LOCAL_SIZE", "MVP_COMM_WORLD_SIZE"),
     Launcher("Intel MPI", "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_SIZE",
              ("I_MPI_HYDRA_UUID",), True, requires="I_MPI_HYDRA_UUID"),
-    Launcher("MPICH", "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_SIZE"),
+    Launcher("MPICH", "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_SIZE",
+             requires="PMI_RANK"),
+    Launcher("MPICH", "PMI_ID", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_SIZE"),
     Launcher("Cray PALS", "PALS_RANKID", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE", "PMI_SIZE",
              ("PALS_APID",), True),
     _scheduler("jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_LOCAL_RANK",
@@ -77,6 +81,25 @@ class Rank(NamedTuple):
 
 
 def detect_rank(environment: Mapping[str, str]) -> Rank | None:
+    ranks = _ranks(environment)
+    inner = next(ranks, None)
+    if inner and inner.launcher.local_rank == "LOCAL_RANK" and _RUN_ID not in environment:
+        # Job scripts copy their launcher's numbers into torch's variables, which name no launch.
+        outer = next((rank for rank in ranks if rank.launcher.local_rank != "LOCAL_RANK"), None)
+        if outer and _is_copy(inner, outer):
+            return outer._replace(launcher=outer.launcher._replace(default_mask="job"))
+    return inner
+
+
+def _is_copy(inner: Rank, outer: Rank) -> bool:
+    return (
+        inner.local_rank == outer.local_rank
+        and inner.local_size in (None, outer.local_size)
+        and (outer.local_size or 0) > 1
+    )
+
+
+def _ranks(environment: Mapping[str, str]) -> Iterator[Rank]:
     for launcher in LAUNCHERS:
         local_rank = _number(environment, launcher.local_rank)
         if local_rank is None or (launcher.requires and launcher.requires not in environment):
@@ -86,10 +109,9 @@ def detect_rank(environment: Mapping[str, str]) -> Rank | None:
         rank = _number(environment, launcher.rank)
         world_size = _number(environment, launcher.world_size)
         local_size = _local_size(launcher, environment) or (1 if world_size == 1 else None)
-        return Rank(
+        yield Rank(
             launcher, local_rank if rank is None else rank, local_rank, local_size, world_size
         )
-    return None
 
 
 def _number(environment: Mapping[str, str], variable: str) -> int | None:
