@@ -48,7 +48,7 @@ class WorkerProcess:
         self._tasks = 0
 
     def run(self, task: Callable[[], _T]) -> _T:
-        message = ForkingPickler.dumps(task)
+        message = _pack(task)
         if self._process is None or not self._process.is_alive():
             self._stop()
             self._start()
@@ -94,7 +94,7 @@ class WorkerProcess:
             self._stop()
             raise
 
-    def _send(self, message: bytes | memoryview) -> None:
+    def _send(self, message: bytes) -> None:
         # A death shows when the answer is awaited.
         with contextlib.suppress(OSError):
             self._pipe.send_bytes(message)
@@ -183,17 +183,22 @@ def _serve(
             let_go(held)
 
 
-def _outcome(task: Callable[[], object]) -> bytes | memoryview:
+def _outcome(task: Callable[[], object]) -> bytes:
     try:
-        return ForkingPickler.dumps((task(), None))
+        return _pack((task(), None))
     except BaseException as error:
         trace = "\n" + traceback.format_exc().rstrip()
         try:
-            message = ForkingPickler.dumps((error, trace))
+            message = _pack((error, trace))
             pickle.loads(message)
         except Exception:
-            return ForkingPickler.dumps((RuntimeError(repr(error)), trace))
+            return _pack((RuntimeError(repr(error)), trace))
         return message
+
+
+def _pack(value: object) -> bytes:
+    # Copied, because collecting a view in a traceback's cycle makes Python 3.12 complain.
+    return bytes(ForkingPickler.dumps(value))
 
 
 def _exit_with_parent() -> None:

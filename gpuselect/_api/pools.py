@@ -58,8 +58,12 @@ class _GpuPool(Executor):
             return
         self._threads.shutdown(wait=False, cancel_futures=cancel_futures)
         if not self._closed.is_set():
-            # In a thread, so that Ctrl-C ends the waiting but not the releasing.
-            threading.Thread(target=self._close, name="gpuselect-shutdown").start()
+            try:
+                # In a thread, so that Ctrl-C ends the waiting but not the releasing.
+                threading.Thread(target=self._close, name="gpuselect-shutdown").start()
+            except RuntimeError:
+                # From 3.12, Python starts no thread as it exits.
+                self._close()
         # A task or a callback would wait for itself.
         if wait and not hasattr(self._here, "worker"):
             self._closed.wait()

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Unpack
 
 from gpuselect._api.claim import claim_gpus
@@ -37,6 +38,29 @@ def pin_worker(
     if pinned is None or pinned.pid != os.getpid():
         pinned = _this_thread.pinned = _Pinned(claim.acquire()[0])
         if not on_main_thread():
-            # A thread's locals are dropped as it ends.
-            weakref.finalize(pinned, claim.release).atexit = False
+            _release_when_dropped(pinned, claim.release)
     return pinned.gpu
+
+
+def _release_when_dropped(pinned: _Pinned, release: Callable[[], None]) -> None:
+    """A thread's locals are dropped as it ends, and before a `join` of it returns.
+
+    By then `threading` has forgotten it, and would make it a dummy, so another thread releases.
+    """
+    dropped, released, pid = threading.Event(), threading.Event(), pinned.pid
+
+    def stand_by() -> None:
+        dropped.wait()
+        try:
+            release()
+        finally:
+            released.set()
+
+    def on_drop() -> None:
+        # A fork drops other threads' locals too.
+        if os.getpid() == pid:
+            dropped.set()
+            released.wait()
+
+    threading.Thread(target=stand_by, name="gpuselect-release", daemon=True).start()
+    weakref.finalize(pinned, on_drop).atexit = False

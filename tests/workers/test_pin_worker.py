@@ -52,6 +52,24 @@ def test_a_threads_gpu_is_released_as_it_ends():
     assert status()["claims"] == []
 
 
+def test_threads_leave_no_trace_and_survive_a_fork_and_an_exit():
+    code = """
+        import os, threading, gpuselect
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(gpuselect.pin_worker).result()
+            if os.fork() == 0:
+                os._exit(0)
+            os.wait()
+        for thread in threading.enumerate()[1:]:
+            thread.join()
+        never_closed = ThreadPoolExecutor(1)
+        print(never_closed.submit(gpuselect.pin_worker, only=0, timeout=0).result().index)
+    """
+    assert output(python(code)) == "0"
+
+
 def test_more_threads_than_gpus_still_finish():
     with claim_gpus(1, only=3), ThreadPoolExecutor(3, initializer=pin_worker) as pool:
         futures = [pool.submit(tasks.look) for _ in range(6)]

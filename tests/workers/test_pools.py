@@ -166,11 +166,13 @@ def test_a_callback_may_shut_the_pool_down(kind):
         assert done.wait(tasks.PATIENCE)
 
 
-def test_a_script_that_never_shuts_down_runs_its_tasks_and_ends(kind, script):
+@pytest.mark.parametrize("ending", ["pass", "atexit.register(pool.shutdown)"])
+def test_a_script_that_ends_first_still_runs_its_tasks(kind, script, ending):
     command = script(f"""
-        import gpuselect
+        import atexit, gpuselect
         if __name__ == "__main__":
             pool = gpuselect.{kind.__name__}()
+            {ending}
             for number in range(3):
                 pool.submit(print, number)
     """)
