@@ -50,11 +50,23 @@ def times_on_the_gpu(single_gpu):
 def test_claiming_makes_no_context(single_gpu):
     job = python_job("""
         import gpuselect
+        from cuda.bindings import driver
         with gpuselect.claim_best_gpu():
-            print("libcuda" in open("/proc/self/maps").read()); input()
+            print(driver.cuDeviceGetCount()[0].name); input()
     """)
-    assert job.line() == "False"
+    assert job.line() == "CUDA_ERROR_NOT_INITIALIZED"
     assert job.pid not in [process.pid for process in list_gpus()[0].processes]
+
+
+def test_reading_the_machine_does_not_fix_the_mask():
+    job = python_job("""
+        import os, gpuselect
+        from cuda.bindings import driver
+        gpuselect.list_gpus(), gpuselect.rank_gpus(), gpuselect.query_gpus()
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        print(driver.cuInit(0)[0].name)
+    """)
+    assert job.line() == "CUDA_ERROR_NO_DEVICE"
 
 
 def test_a_claim_after_cuda_has_started(script, times_on_the_gpu):
@@ -96,6 +108,7 @@ def test_lightnings_children_join_the_claim(script, times_on_the_gpu, tmp_path):
     pytest.importorskip("lightning")
     code = """
         import lightning
+        from lightning.pytorch.plugins.environments import LightningEnvironment
 
         class Model(lightning.LightningModule):
             def __init__(self):
@@ -113,7 +126,7 @@ def test_lightnings_children_join_the_claim(script, times_on_the_gpu, tmp_path):
             # NCCL refuses two ranks on one GPU.
             strategy = lightning.pytorch.strategies.DDPStrategy(
                 parallel_devices=[torch.device("cuda:0")] * 2,
-                cluster_environment=lightning.pytorch.plugins.environments.LightningEnvironment(),
+                cluster_environment=LightningEnvironment(),
                 process_group_backend="gloo",
             )
             trainer = lightning.Trainer(strategy=strategy, max_epochs=1, barebones=True)

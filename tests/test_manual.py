@@ -1,0 +1,28 @@
+import re
+
+import pytest
+
+import gpuselect
+from tests.samples import PAGES, ROOT, run_sample, samples
+from tests.support import output
+
+
+@pytest.mark.parametrize(("language", "code"), samples())
+def test_a_sample_runs(machine, tmp_path, language, code):
+    machine("dgx-a100")
+    output(run_sample(language, code, tmp_path))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_api_page_names_everything_public():
+    page = (ROOT / "docs/api.md").read_text()
+    assert [name for name in gpuselect.__all__ if not re.search(rf"`{name}\b", page)] == []
