@@ -1,0 +1,47 @@
+import json
+
+import pytest
+
+from gpuselect._devices.description import bundled_names, load_description
+from tests.support import cli, status
+
+
+@pytest.mark.parametrize("name", bundled_names())
+def test_a_saved_machine_is_the_same_machine(tmp_path, name):
+    saved = tmp_path / "saved.json"
+    saved.write_text(json.dumps(status(GPUSELECT_MACHINE=name)))
+    original, copy = load_description(name), load_description(str(saved))
+    assert copy.gpus == original.gpus
+    for a in original.gpus:
+        assert copy.topology.cpus(a) == original.topology.cpus(a)
+        for b in original.gpus:
+            assert copy.topology.nvlinks(a, b) == original.topology.nvlinks(a, b)
+            assert copy.topology.pcie_distance(a, b) == original.topology.pcie_distance(a, b)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "line 1"),
+        ("[]", 'a list "gpus"'),
+        ('{"gpus": [{}]}', '"uuid" is missing'),
+        ('{"gpus": [{"uuid": "GPU-1"}, {"uuid": "GPU-1"}]}', "stands twice"),
+        ('{"gpus": [{"uuid": "GPU-1", "memory_total": "lots"}]}', "memory_total is 'lots'"),
+        ('{"gpus": [{"uuid": "GPU-1", "compute_capability": "new"}]}', "'new'"),
+        ('{"gpus": [{"uuid": "GPU-1", "nvlinks": [1]}]}', "entry 0"),
+        (json.dumps({"gpus": [{"uuid": f"GPU-{n}"} for n in range(257)]}), "at most 256"),
+        (" " * 2**22 + "{}", "over 4 MiB"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_file_gets_one_line_with_the_remedy(tmp_path, claims_dir, content, words):
+    (tmp_path / "bad.json").write_text(content)
+    result = cli("run", "--machine", tmp_path / "bad.json", "--", "true")
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, words in line, "status --json" in line) == (2, True, True)
+    assert not claims_dir.exists()
+
+
+def test_an_unknown_name_lists_the_bundled_ones():
+    result = cli("--machine", "dgx")
+    assert (result.returncode, "dgx-a100" in result.stderr) == (2, True)

@@ -1,0 +1,28 @@
+"""The wheel, installed outside the checkout."""
+
+import os
+import sys
+
+from tests.samples import ROOT
+from tests.support import output, run
+
+
+def test_the_wheel_holds_one_package_and_its_launchers(tmp_path, machine):
+    machine("dgx-1")
+    site = tmp_path / "site"
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-compile"]
+    output(run(*pip, "--no-build-isolation", "--target", site, ROOT))
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
+        "bin",
+        "gpuselect",
+    }
+    assert set(os.listdir(site / "bin")) == {"gpuselect", *os.listdir(ROOT / "launchers")}
+    assert (site / "gpuselect/py.typed").exists()
+
+    script = """
+        . gpuselect-hook.sh
+        python -c 'import gpuselect; print(gpuselect.__file__, gpuselect.current_gpu().name)'
+    """
+    path = f"{site}/bin:{os.environ['PATH']}"
+    shown = output(run("sh", "-ec", script, cwd=tmp_path, PYTHONPATH=site, PATH=path))
+    assert shown.startswith(f"{site}/gpuselect/__init__.py Tesla V100")
