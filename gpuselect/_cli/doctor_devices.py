@@ -39,7 +39,8 @@ def check_driver() -> Iterator[Finding]:
 
 
 def check_libraries() -> Iterator[Finding]:
-    for package in ("nvidia-ml-py", "cuda-python"):
+    # PyTorch brings cuda-bindings without the rest of cuda-python, and that is enough.
+    for package in ("nvidia-ml-py", "cuda-bindings"):
         try:
             yield ok(f"{package} {metadata.version(package)}")
         except metadata.PackageNotFoundError:
