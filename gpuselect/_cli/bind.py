@@ -28,11 +28,13 @@ from gpuselect._errors import GpuSelectError
 from gpuselect._launch.job import run_job
 from gpuselect._launch.rank_report import Reporter, rank_row
 from gpuselect._messages import say
-from gpuselect._pinning.identity import identify
+from gpuselect._pinning.identity import identify, stay_for_first_rank
 from gpuselect._pinning.ranks import detect_rank
 from gpuselect._selection.policies import Candidate
 from gpuselect._selection.rank_map import rank_mask
 from gpuselect._selection.request import Request, parse_count
+
+_PATIENCE = 10.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -115,6 +117,7 @@ def _show_map(request: Request, claimant: Claimant, settings: Settings) -> None:
     refuse_if_hopeless(look.petition, claimant, look.machine)
     crew = look.petition.crew
     if crew is None or (crew.position and crew.size > 1):
+        stay_for_first_rank(claimant, _PATIENCE)
         return
     candidates = look.admission.candidates
     if not look.is_enough():

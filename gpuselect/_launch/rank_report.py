@@ -18,6 +18,7 @@ RankRow = dict[str, Any]
 _HEADINGS = {"memory_used": "Used", "memory_peak": "Peak"}
 # What mpirun may put before each line: `[1] ` or `[job,1]<stderr>: `.
 _TAG = rb"(?:(?m:^)(?:\[[^]\n]{1,200}\])+(?:<stderr>:)? ?)?"
+_LONE_TAG = re.compile(rb"(?m)^\[[0-9,]+\](<stderr>:)? ?\Z")
 
 
 def rank_row(
@@ -125,6 +126,9 @@ class Collector:
         start = text.rfind(b"@", -len(self._opening))
         if chunk and not self._pending and start >= 0 and self._opening.startswith(text[start:]):
             text, self._pending = text[:start], text[start:]
+        # MPICH writes a line's tag by itself, and only the rest shows whether that is news.
+        if chunk and (tag := _LONE_TAG.search(text)):
+            text, self._pending = text[: tag.start()], tag[0] + self._pending
         return text, news
 
 

@@ -1,7 +1,9 @@
 """The calling process as a claimant: alone, or one rank of a launch."""
 
+import contextlib
 import functools
 import os
+import select
 from collections.abc import Iterator, Mapping
 
 from gpuselect import _processes
@@ -58,6 +60,16 @@ def binding(pid: int) -> frozenset[int] | None:
     except OSError:
         return None
     return None if len(cpus) >= (os.cpu_count() or 0) else cpus
+
+
+def stay_for_first_rank(claimant: Claimant, seconds: float) -> None:
+    """Keep this rank's binding readable until the node's first rank has ended."""
+    rank, crew = detect_rank(claimant.environment), claimant.crew
+    if rank is None or crew is None or not rank.local_rank or binding(0) is None:
+        return
+    if first := dict(_siblings(rank.launcher, crew.launcher)).get(0):
+        with contextlib.suppress(OSError), open(os.pidfd_open(first), "rb") as end:
+            select.select([end], [], [], seconds)
 
 
 def _checked_size(rank: Rank, size: int | None, environment: Mapping[str, str]) -> int:

@@ -116,6 +116,11 @@ def test_exclusive_process_mode_refuses_sharing(driver, flags):
     assert status()["claims"] == []
 
 
+def test_verify_passes_over_a_gpu_for_the_whole_gang(driver):
+    driver([Card(broken="error"), Card(), Card()])
+    assert [output(brief_rank(open_mpi(n, 3), "--verify")) for n in range(3)] == ["1", "1", "2"]
+
+
 def test_memory_is_for_each_rank(one_gpu):
     code = "import gpuselect; print(gpuselect.current_gpu().memory_budget)"
     assert brief_rank(open_mpi(0, 2), "--memory=13G").returncode == 69

@@ -151,7 +151,12 @@ def test_the_exit_status_is_the_jobs(mpi, four_gpus):
     assert (result.returncode, len(tables(result.stderr)[END])) == (7, 1)
 
 
-def test_signals_are_forwarded(mpi, four_gpus, gate):
+@pytest.mark.parametrize("through_a_script", [False, True])
+def test_signals_are_forwarded(mpi, four_gpus, tmp_path, through_a_script):
+    if through_a_script:
+        (tmp_path / "mpirun").write_text(f'#!/bin/sh\n{mpi.path} "$@"\nexit $?\n')
+        (tmp_path / "mpirun").chmod(0o755)
+        mpi = mpi._replace(path=tmp_path / "mpirun")
     script = f'trap "echo got" USR1; echo "{RANK} - $$"; while :; do sleep 99 & wait; done'
     job = mpi.start("-n", 2, "sh", "-c", script)
     pids = pids_of(job, 2)
@@ -265,6 +270,13 @@ def test_a_closed_log_costs_neither_the_job_nor_its_report(ompi, four_gpus, tmp_
     result = run("sh", "-c", f"{{ {wrapper}; echo $? >status; }} {log}", cwd=tmp_path)
     assert (output(result), (tmp_path / "status").read_text()) == ("", "0\n")
     assert len(json.loads((tmp_path / "r.json").read_text())["ranks"]) == 1
+
+
+def test_a_launcher_script_with_a_log_of_its_own_still_gives_the_tables(ompi, four_gpus, tmp_path):
+    (tmp_path / "mpirun").write_text(f'#!/bin/sh\nexec {ompi.path} "$@" 2>/dev/null\n')
+    (tmp_path / "mpirun").chmod(0o755)
+    result = ompi._replace(path=tmp_path / "mpirun").wrap("-n", 2, "true")
+    assert list(map(len, tables(result.stderr).values())) == [2, 2]
 
 
 def test_no_launching_process_loads_cuda_mpi_or_a_framework(ompi, driver, gate):

@@ -30,6 +30,11 @@ def test_news_takes_mpiruns_tag_with_it(tag):
     assert Collector(ADDRESS).feed(tag + NEWS + tag + b"text\n")[0] == tag + b"text\n"
 
 
+def test_also_a_tag_that_comes_by_itself():
+    texts = [text for text, _ in map(Collector(ADDRESS).feed, [b"[1] ", NEWS, b"[1] ", b"a\n"])]
+    assert b"".join(texts) == b"[1] a\n"
+
+
 @pytest.mark.parametrize("plant", [os.symlink, os.link])
 def test_on_another_host_a_file_at_the_address_is_left_alone(one_gpu, tmp_path, plant):
     precious = tmp_path / "precious"
