@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from gpuselect._devices import cuda
 from gpuselect._devices.gpu import Gpu
-from gpuselect._pinning.limits import cupy_device
+from gpuselect._pinning.limits.calls import cupy_device
 
 
 class Cache(NamedTuple):

@@ -13,7 +13,7 @@ from gpuselect._errors import CudaError, MemoryLimitError, UsageError
 from gpuselect._memory.ledger import BOOKS_LOCK, UNTAGGED, MemoryLedger
 from gpuselect._messages import say
 from gpuselect._pinning.held import current_gpu, on_release
-from gpuselect._pinning.limits import allocator_limit
+from gpuselect._pinning.limits.amounts import allocator_limit
 from gpuselect._units import MIB, format_size, parse_bytes, parse_size, size_in_bytes
 
 # The driver grows a pool in steps of this size.

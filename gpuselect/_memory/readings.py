@@ -11,7 +11,7 @@ from gpuselect._errors import NoSuchGpuError, UsageError
 from gpuselect._memory.caches import Cache, read_caches
 from gpuselect._memory.places import default_gpu
 from gpuselect._pinning.held import held_gpus
-from gpuselect._pinning.limits import allocator_limit
+from gpuselect._pinning.limits.amounts import allocator_limit
 from gpuselect._units import MIB, Size, format_size, parse_size, size_in_bytes
 
 

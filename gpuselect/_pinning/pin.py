@@ -56,7 +56,7 @@ def pin_variables(
     shown = gpus_to_show(grant, claimant)
     variables |= mask_variables(shown, grant.machine, request.ids, environment)
     if is_enforced(grant, request):
-        from gpuselect._pinning.limits import limit_variables
+        from gpuselect._pinning.limits.variables import limit_variables
 
         variables |= limit_variables(claimed_gpus(grant, ordinals_in(shown)), environment, command)
     return variables

@@ -22,7 +22,7 @@ from gpuselect._devices.mask import MASK, ORDER, seen_by_cuda, visible_gpus
 from gpuselect._pinning import held as registry
 from gpuselect._pinning import pin
 from gpuselect._pinning.held import Held
-from gpuselect._pinning.limits import apply_limits
+from gpuselect._pinning.limits.calls import apply_limits
 from gpuselect._selection.rank_map import Seat
 from gpuselect._selection.request import Request
 

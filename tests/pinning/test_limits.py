@@ -6,7 +6,8 @@ import pytest
 
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._messages import say_once
-from gpuselect._pinning.limits import allocator_limit, limit_variables
+from gpuselect._pinning.limits.amounts import allocator_limit
+from gpuselect._pinning.limits.variables import limit_variables
 from gpuselect._units import GIB, MIB
 from tests.standin import Card
 
@@ -159,7 +160,8 @@ import contextlib, os, sys
 sys.path.insert(0, {str(FRAMEWORKS)!r})
 from gpuselect._devices import cuda, current
 from gpuselect._devices.gpu import ClaimedGpu
-from gpuselect._pinning.limits import apply_limits, limit_variables
+from gpuselect._pinning.limits.calls import apply_limits
+from gpuselect._pinning.limits.variables import limit_variables
 GIB = 2**30
 
 @contextlib.contextmanager

@@ -1,0 +1,35 @@
+"""From a budget to a limit, and the record of the limits that gpuselect wrote."""
+
+import math
+import re
+from collections.abc import Mapping
+
+from gpuselect._devices.gpu import ClaimedGpu
+from gpuselect._units import MIB
+
+# A bare context takes 526 MiB on an H200, and more as libraries load their kernels.
+_CONTEXT_ALLOWANCE = 768 * MIB
+
+# The limits that gpuselect wrote, as "torch=0.1,cupy=1024", to tell them from the user's own.
+RECORD = "GPUSELECT_SET_LIMITS"
+FRACTION_DIGITS = 6
+
+
+def allocator_limit(budget: int) -> int:
+    """What a budget leaves after the context. A small budget keeps a quarter, so that it runs."""
+    return max(budget - _CONTEXT_ALLOWANCE, budget // 4, 1)
+
+
+def fraction_of(limit: int, total: int) -> float:
+    # Rounded up, so that a buffer of exactly the limit fits.
+    scale: int = 10**FRACTION_DIGITS
+    return min(1.0, math.ceil(limit * scale / total) / scale)
+
+
+def cuda_total(gpu: ClaimedGpu) -> int | None:
+    """Fractions are of CUDA's total, which leaves out what the driver reserves."""
+    return gpu.memory_total - (gpu.memory_reserved or 0) if gpu.memory_total else None
+
+
+def read_record(environment: Mapping[str, str]) -> dict[str, str]:
+    return dict(re.findall(r"(\w+)=(\d+(?:\.\d+)?)", environment.get(RECORD, "")))

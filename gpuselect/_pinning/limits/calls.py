@@ -1,0 +1,157 @@
+"""Setting and lifting the limits of frameworks that are already imported."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from gpuselect._devices import cuda
+from gpuselect._devices.current import current_context, restore_context
+from gpuselect._devices.gpu import ClaimedGpu
+from gpuselect._errors import CudaError
+from gpuselect._messages import say_once
+from gpuselect._pinning.limits.amounts import (
+    FRACTION_DIGITS,
+    allocator_limit,
+    cuda_total,
+    fraction_of,
+    read_record,
+)
+from gpuselect._pinning.limits.torch_version import has_fraction_option
+
+
+class _Allocator:
+    """What one framework's limits should be, and which values are gpuselect's to change."""
+
+    def __init__(self, name: str, unlimited: float) -> None:
+        inherited = read_record(os.environ).get(name)
+        self.name = name
+        # Between claims, the limit of an ancestor's claim applies again.
+        self.between_claims = float(inherited) if inherited else unlimited
+        self.replaceable = {unlimited, self.between_claims}
+        self.wanted: dict[int, float] = {}
+        # The ordinals whose limit has yet to be lifted.
+        self.limited: set[int] = set()
+
+    def update(self, ordinal: int, present: float | None, change: Callable[[float], None]) -> None:
+        limit = self.wanted.get(ordinal, self.between_claims)
+        if present != limit and (present is None or present in self.replaceable):
+            self.replaceable.add(limit)
+            change(limit)
+        if ordinal in self.wanted:
+            self.limited.add(ordinal)
+        else:
+            self.limited.discard(ordinal)
+
+    def was_ever_limited(self) -> bool:
+        return bool(self.wanted) or self.replaceable != {self.between_claims}
+
+
+_torch = _Allocator("torch", unlimited=1.0)
+_cupy = _Allocator("cupy", unlimited=0)
+_torch_update_is_queued = False
+
+
+def recognize(record: Mapping[str, str]) -> None:
+    """A framework may read its variable at any time, and keep that limit past the claim."""
+    for allocator in (_torch, _cupy):
+        if allocator.name in record:
+            allocator.replaceable.add(float(record[allocator.name]))
+
+
+def apply_limits(gpus: Sequence[ClaimedGpu]) -> None:
+    """Bring imported frameworks in line with all the budgets that this process now holds.
+
+    Calls must not overlap.
+    """
+    sizes: dict[int, float] = {}
+    fractions: dict[int, float] = {}
+    for gpu in gpus:
+        if gpu.memory_budget and gpu.ordinal is not None:
+            sizes[gpu.ordinal] = limit = allocator_limit(gpu.memory_budget)
+            if total := cuda_total(gpu):
+                fractions[gpu.ordinal] = fraction_of(limit, total)
+    newly_limited = sizes.keys() - _cupy.wanted.keys()
+    just_released = _cupy.wanted.keys() - sizes.keys()
+    _torch.wanted, _cupy.wanted = fractions, sizes
+
+    if sys.modules.get("torch") and _torch.was_ever_limited():
+        with _reporting_failure("PyTorch"):
+            _queue_torch_update()
+    # Until CUDA starts, CuPy has made no pool, and will read its variable when it does.
+    if sys.modules.get("cupy") and _cupy.was_ever_limited() and cuda.has_started():
+        with _reporting_failure("CuPy"):
+            _update_cupy(just_released)
+    jax_backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())
+    if newly_limited and "cuda" in jax_backends:
+        say_once(
+            "JAX has already started, and keeps the memory limit that it started with; "
+            "claim before its first computation, or use `gpuselect run --memory`"
+        )
+
+
+@contextlib.contextmanager
+def _reporting_failure(framework: str) -> Iterator[None]:
+    # A custom allocator, or an import under way in another thread, must not break the claim.
+    try:
+        yield
+    except (AttributeError, RuntimeError, CudaError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        say_once(f"the budget cannot limit {framework} ({cause}); set its limit in the job")
+
+
+def _queue_torch_update() -> None:
+    """Update PyTorch now if it has started CUDA, and otherwise when it does."""
+    global _torch_update_is_queued
+    defer = sys.modules["torch"].cuda._lazy_call
+    if not _torch_update_is_queued:
+        _torch_update_is_queued = True
+        defer(_update_torch)
+
+
+def _update_torch() -> None:
+    global _torch_update_is_queued
+    _torch_update_is_queued = False
+    torch = sys.modules["torch"]
+    with _reporting_failure("PyTorch"):
+        # torch.cuda.device_count() may still go by the mask, which can differ from CUDA's view.
+        ordinals: Iterable[int] = range(torch._C._cuda_getDeviceCount())
+        # Older allocators switch to each device that they are asked about, which makes a context.
+        switches = not has_fraction_option(torch.__version__) or (
+            torch.cuda.get_allocator_backend() != "native"
+        )
+        if switches:
+            ordinals = [n for n in ordinals if n in _torch.wanted or n in _torch.limited]
+        # Before 2.6 a limit can be set but not read.
+        read = getattr(torch.cuda, "get_per_process_memory_fraction", None)
+        for ordinal in ordinals:
+            with torch.cuda.device(ordinal) if switches else contextlib.nullcontext():
+                present = round(read(ordinal), FRACTION_DIGITS) if read else None
+                change = torch.cuda.set_per_process_memory_fraction
+                _torch.update(ordinal, present, functools.partial(change, device=ordinal))
+
+
+def _update_cupy(just_released: set[int]) -> None:
+    cupy = sys.modules["cupy"]
+    pool = cupy.get_default_memory_pool()
+    # The variable reaches every device, but only these can be visited without trespassing.
+    ordinals = {cupy.cuda.runtime.getDevice(), *_cupy.wanted, *just_released}
+    for ordinal in ordinals:
+        with cupy_device(cupy, ordinal):
+            _cupy.update(ordinal, pool.get_limit(), lambda size: pool.set_limit(size=int(size)))
+
+
+@contextlib.contextmanager
+def cupy_device(cupy: Any, ordinal: int) -> Iterator[None]:
+    """Like cupy.cuda.Device, whose way back would make a context on the earlier device."""
+    if cupy.cuda.runtime.getDevice() == ordinal:
+        yield
+        return
+    context = current_context()
+    cupy.cuda.runtime.setDevice(ordinal)
+    try:
+        yield
+    finally:
+        restore_context(context)
