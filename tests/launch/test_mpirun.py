@@ -302,3 +302,11 @@ def test_gpuselect_mpirun_also_as_a_link_named_mpirun(ompi, four_gpus, tmp_path)
 def test_an_mpi_wheel_is_found_in_an_environment_that_is_not_activated(ompi, four_gpus, tmp_path):
     command = [sys.executable, "-m", "gpuselect", "mpirun", "--version"]
     assert "Open MPI" in output(run(*command, PATH=tmp_path))
+
+
+def test_mpirun_is_called_by_the_name_that_a_shell_would_use(tmp_path, monkeypatch):
+    """Under its full path, Open MPI 4 would give the ranks its own folder's `python`."""
+    source = "#include <stdio.h>\nint main(int count, char **words) { return !puts(*words); }"
+    output(run("cc", "-xc", "-", "-o", tmp_path / "mpirun", input=source))
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    assert output(cli("mpirun", "-n", "1", "true")) == "mpirun"
