@@ -126,10 +126,6 @@ def environment(pid: int) -> dict[str, str]:
     return dict(entry.split("=", 1) for entry in entries if "=" in entry)
 
 
-def command_line(pid: int) -> list[str]:
-    return os.fsdecode(_read(pid, "cmdline") or b"").split("\0")[:-1]
-
-
 def program_name(pid: int) -> str | None:
     return os.fsdecode(_read(pid, "comm") or b"").strip() or None
 

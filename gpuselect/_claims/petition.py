@@ -12,7 +12,6 @@ from gpuselect._claims.wording import summarize
 from gpuselect._devices.gpu import Gpu, Machine, capacity
 from gpuselect._devices.mask import MASK, visible_gpus
 from gpuselect._errors import NoSuchGpuError
-from gpuselect._messages import plural
 from gpuselect._selection.eligibility import too_small_reason, unfit_reason
 from gpuselect._selection.rank_map import demand
 from gpuselect._selection.request import Request
@@ -114,9 +113,9 @@ def refuse_if_hopeless(petition: Petition, claimant: Claimant, machine: Machine)
             f"no GPU is visible with {cause}; unset {MASK}, or name a GPU in it"
         )
     reasons = f" ({summarize(petition.unfit.items())})" if petition.unfit else ""
+    which = f"{count} GPUs are needed, but only {have}" if have else "no GPU"
     raise NoSuchGpuError(
-        f"{plural(count, 'GPU')} needed, but {have or 'none'} here can ever meet the request"
-        f"{reasons}; ask for less, or see `gpuselect pick`"
+        f"{which} here can ever meet the request{reasons}; ask for less, or see `gpuselect pick`"
     )
 
 

@@ -55,7 +55,8 @@ class Parser(argparse.ArgumentParser):
 
     def flags(self) -> dict[str, bool]:
         """Each flag, and whether it takes a value."""
-        return {flag: each.nargs != 0 for each in self._actions for flag in each.option_strings}
+        shown = (each for each in self._actions if each.help != argparse.SUPPRESS)
+        return {flag: each.nargs != 0 for each in shown for flag in each.option_strings}
 
 
 def load(name: str) -> ModuleType:

@@ -129,7 +129,7 @@ def test_errors_reach_the_caller_whole_and_nothing_stays_claimed(kind):
         ({"max_workers": 2}, UsageError, "give gpus and workers_per_gpu"),
         ({"initializer": 3}, UsageError, "initializer"),
         ({"initializer": int, "initargs": 3}, TypeError, "iterable"),
-        ({"gpus": 5}, NoSuchGpuError, "5 GPUs needed"),
+        ({"gpus": 5}, NoSuchGpuError, "5 GPUs are needed"),
         ({"map": [9]}, NoSuchGpuError, "GPU 9"),
         ({"workers_per_gpu": 5, "memory": "10G"}, NoSuchGpuError, "50.0 GiB"),
     ],
