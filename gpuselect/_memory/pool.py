@@ -42,7 +42,7 @@ def memory_pool(
     with _pools_lock:
         pool = _pools.get(id(gpu))
         if pool is None or pool.closed:
-            pool = _pools[id(gpu)] = MemoryPool(gpu, initial_size, ledger or MemoryLedger())
+            pool = _pools[id(gpu)] = MemoryPool(gpu, initial_size, ledger)
         elif initial_size or ledger not in (None, pool.ledger):
             raise UsageError(
                 f"GPU {short_name(gpu)} already has its pool; give initial_size and ledger in the "
@@ -62,6 +62,14 @@ def _close_pool_of(gpu: ClaimedGpu) -> None:
         say(f"the pool of GPU {short_name(gpu)} did not close cleanly: {error}")
 
 
+def _own_ledger(gpu: ClaimedGpu, limit: int | None) -> MemoryLedger:
+    """Its `fits` and `report` know the pool's limit, unless the environment sets a tighter one."""
+    ledger = MemoryLedger()
+    if limit:
+        ledger.set_limit(gpu, min(limit, ledger.limit(gpu) or limit))
+    return ledger
+
+
 class _Allocation(NamedTuple):
     pointer: int
     size: int
@@ -72,10 +80,12 @@ class _Allocation(NamedTuple):
 class MemoryPool:
     """Get one from `memory_pool`. It closes when its claim ends."""
 
-    def __init__(self, gpu: ClaimedGpu, initial_size: int | str, ledger: MemoryLedger) -> None:
+    def __init__(
+        self, gpu: ClaimedGpu, initial_size: int | str, ledger: MemoryLedger | None
+    ) -> None:
         self.gpu = gpu
-        self.ledger = ledger
         self.limit = allocator_limit(gpu.memory_budget) if gpu.memory_budget else None
+        self.ledger = ledger or _own_ledger(gpu, self.limit)
         self.used = 0
         self.closed = False
         # By serial number, since the driver uses addresses again.

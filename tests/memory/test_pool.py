@@ -1,3 +1,5 @@
+import pytest
+
 from gpuselect._units import GIB
 from tests.standin import Card
 
@@ -17,6 +19,16 @@ def test_the_pool_books_by_tag_and_keeps_to_the_budget(driver, check):
             assert pool.used == pool.ledger.used() == 0
     """
     assert "a limit of 1.2 GiB" in check(driver([Card()]), code).stdout
+
+
+@pytest.mark.parametrize(("limits", "mib"), [("", 1280), ("0=9GiB", 1280), ("0=1GiB", 1024)])
+def test_the_pools_own_ledger_has_the_tightest_limit(driver, check, monkeypatch, limits, mib):
+    monkeypatch.setenv("GPUSELECT_LEDGER_LIMITS", limits)
+    code = """
+        with gpuselect.claim_best_gpu(memory="2GiB") as gpu:
+            print(memory_pool().ledger.limit(gpu) // MIB)
+    """
+    assert int(check(driver([Card()]), code).stdout) == mib
 
 
 def test_the_end_of_the_claim_gives_everything_back(driver, check):
