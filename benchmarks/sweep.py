@@ -4,7 +4,9 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.timing import Command, Rows
 from gpuselect import list_gpus
@@ -48,13 +50,18 @@ def pytorch_sweep() -> Rows:
         return [sys.executable, "-c", JOB, str((mib - 1280) * 2**20)]
 
     subprocess.run(job(whole // 10), check=True, capture_output=True)
+    budgets = [whole * percent // 100 for percent in BUDGETS]
     for tool, launcher in launchers.items():
         began = time.perf_counter()
-        jobs = [
-            subprocess.Popen(
-                [*launcher(mib), *job(mib)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-            )
-            for mib in (whole * percent // 100 for percent in BUDGETS)
-        ]
-        failed = sum(each.wait() != 0 for each in jobs)
-        yield "sweep", tool, f"{time.perf_counter() - began:.0f} s, {failed} of {len(jobs)} failed"
+        with ThreadPoolExecutor(len(budgets)) as threads:
+            outcomes = Counter(threads.map(_outcome, [[*launcher(b), *job(b)] for b in budgets]))
+        yield "sweep", tool, f"{time.perf_counter() - began:.0f} s, {dict(outcomes)}"
+
+
+def _outcome(command: Command) -> str:
+    job = subprocess.run(command, capture_output=True, text=True, check=False)
+    if job.returncode == 0:
+        return "finished"
+    if "out of memory" in job.stderr:
+        return "out of memory"
+    return f"status {job.returncode}: {job.stderr.strip().splitlines()[-1:]}"
