@@ -60,3 +60,9 @@ def visible_devices() -> list[str]:
     )
     devices = [call("cuDeviceGet", ordinal) for ordinal in range(call("cuDeviceGetCount"))]
     return [bytes(call(get_uuid, device).bytes).hex() for device in devices]
+
+
+def ordinal_of(uuid: str) -> int | None:
+    """Start CUDA, and return its number for this GPU; None if it does not see it."""
+    keys, key = visible_devices(), uuid_key(uuid)
+    return keys.index(key) if key in keys else None

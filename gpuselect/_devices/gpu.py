@@ -76,12 +76,18 @@ def short_name(gpu: Gpu) -> str:
     return str(gpu.index) if gpu.mig_index is None else f"{gpu.index}:{gpu.mig_index}"
 
 
+def cuda_total(gpu: Gpu) -> int | None:
+    """The total as CUDA counts it, without what the driver reserves."""
+    return gpu.memory_total and gpu.memory_total - (gpu.memory_reserved or 0)
+
+
 def capacity(gpu: Gpu) -> int | None:
     """What the GPU can give to compute jobs: all but the driver's and the desktop's memory."""
-    if gpu.memory_total is None:
+    total = cuda_total(gpu)
+    if total is None:
         return None
     graphics = sum(process.memory or 0 for process in gpu.processes or () if process.graphics)
-    return max(0, gpu.memory_total - (gpu.memory_reserved or 0) - graphics)
+    return max(0, total - graphics)
 
 
 class Topology(Protocol):

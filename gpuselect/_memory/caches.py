@@ -19,10 +19,9 @@ def read_caches(gpu: Gpu, *, find_largest: bool) -> Cache:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if not (torch or cupy) or not cuda.has_started():
         return Cache()
-    keys, key = cuda.visible_devices(), cuda.uuid_key(gpu.uuid)
-    if key not in keys:
+    ordinal = cuda.ordinal_of(gpu.uuid)
+    if ordinal is None:
         return Cache()
-    ordinal = keys.index(key)
     # Without a context nothing is cached, and asking CuPy would make one.
     _, has_context = cuda.call("cuDevicePrimaryCtxGetState", cuda.call("cuDeviceGet", ordinal))
     if not has_context:

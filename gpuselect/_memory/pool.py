@@ -151,13 +151,13 @@ class MemoryPool:
         self.close()
 
     def _start_cuda(self) -> int:
-        keys, key = cuda.visible_devices(), cuda.uuid_key(self.gpu.uuid)
-        if key not in keys:
+        ordinal = cuda.ordinal_of(self.gpu.uuid)
+        if ordinal is None:
             raise UsageError(
                 f"CUDA cannot see the claimed GPU {short_name(self.gpu)}; leave "
                 "CUDA_VISIBLE_DEVICES as the claim set it, and GPUSELECT_MACHINE unset"
             )
-        return keys.index(key)
+        return ordinal
 
     def _properties(self) -> Any:
         driver = cuda.driver()

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
-from gpuselect._devices.gpu import ClaimedGpu, Gpu, short_name
+from gpuselect._devices.gpu import ClaimedGpu, Gpu, cuda_total, short_name
 from gpuselect._devices.machine import read_machine
 from gpuselect._devices.mask import visible_gpus
 from gpuselect._errors import NoSuchGpuError, UsageError
@@ -106,7 +106,7 @@ def _budget(gpu: Gpu) -> int | None:
 
 
 def _reading(gpu: Gpu, budget: int | None, reserve: Size, count_cache: bool) -> MemoryReading:
-    total = None if gpu.memory_total is None else gpu.memory_total - (gpu.memory_reserved or 0)
+    total = cuda_total(gpu)
     cache = read_caches(gpu, find_largest=count_cache) if budget or count_cache else Cache()
     available = gpu.memory_free
     if available is not None:

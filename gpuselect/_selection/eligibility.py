@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatchcase
 
-from gpuselect._devices.gpu import Gpu, capacity
+from gpuselect._devices.gpu import Gpu, capacity, cuda_total
 from gpuselect._selection.request import Request
 from gpuselect._selection.selectors import selects
 from gpuselect._units import Percent, Size, format_size, size_in_bytes
@@ -31,7 +31,7 @@ def too_small_reason(gpu: Gpu, memory: Size | None, min_free: Size | None) -> st
         unverifiable = isinstance(memory, Percent) or min_free
         return "the driver does not give its memory" if unverifiable else None
     # What a desktop holds now may come back, so only the driver's part is gone for good.
-    most = (gpu.memory_total or 0) - (gpu.memory_reserved or 0)
+    most = cuda_total(gpu) or 0
     wanted = max(size_in_bytes(size or 0, whole) for size in (memory, min_free))
     if wanted > most:
         return f"it can give {format_size(most)}, not {format_size(wanted)}"

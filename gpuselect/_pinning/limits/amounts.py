@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Mapping
 
-from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._units import MIB
 
 # A bare context takes 526 MiB on an H200, and more as libraries load their kernels.
@@ -24,11 +23,6 @@ def fraction_of(limit: int, total: int) -> float:
     # Rounded up, so that a buffer of exactly the limit fits.
     scale: int = 10**FRACTION_DIGITS
     return min(1.0, math.ceil(limit * scale / total) / scale)
-
-
-def cuda_total(gpu: ClaimedGpu) -> int | None:
-    """Fractions are of CUDA's total, which leaves out what the driver reserves."""
-    return gpu.memory_total - (gpu.memory_reserved or 0) if gpu.memory_total else None
 
 
 def read_record(environment: Mapping[str, str]) -> dict[str, str]:

@@ -9,13 +9,12 @@ from typing import Any
 
 from gpuselect._devices import cuda
 from gpuselect._devices.current import current_context, restore_context
-from gpuselect._devices.gpu import ClaimedGpu
+from gpuselect._devices.gpu import ClaimedGpu, cuda_total
 from gpuselect._errors import CudaError
 from gpuselect._messages import say_once
 from gpuselect._pinning.limits.amounts import (
     FRACTION_DIGITS,
     allocator_limit,
-    cuda_total,
     fraction_of,
     read_record,
 )

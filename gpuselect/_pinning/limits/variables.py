@@ -3,13 +3,12 @@
 import sys
 from collections.abc import Mapping, Sequence
 
-from gpuselect._devices.gpu import ClaimedGpu
+from gpuselect._devices.gpu import ClaimedGpu, cuda_total
 from gpuselect._messages import say_once
 from gpuselect._pinning.limits.amounts import (
     FRACTION_DIGITS,
     RECORD,
     allocator_limit,
-    cuda_total,
     fraction_of,
     read_record,
 )
