@@ -135,7 +135,7 @@ def _held_back(
 def _obstacle(need: Need, load: Load) -> Obstacle | None:
     gpu, rivals, room = load.gpu, load.rivals, load.room
     one_at_a_time = gpu.compute_mode == "exclusive-process" or room is None
-    shared = all(rival.budgets is not None for rival in rivals)
+    shared = not load.is_held_whole()
     if rivals and (need.memory is None or need.idle or one_at_a_time or not shared):
         return Obstacle("shared by" if shared else "held by", rivals)
     if gpu.compute_mode == "exclusive-process" and load.outsiders:
@@ -145,7 +145,7 @@ def _obstacle(need: Need, load: Load) -> Obstacle | None:
     if room is None:
         return None
     whole = capacity(gpu) or 0
-    least = max(least_budget(need.memory, whole), size_in_bytes(need.min_free or 0, whole))
+    least = least_room(need.memory, need.min_free, whole)
     if room < least:
         shortage = f"{format_size(max(0, room))} to give, {format_size(least)} needed"
         return Obstacle(f"{shortage}, shared by" if rivals else shortage, rivals)
@@ -157,7 +157,9 @@ def _obstacle(need: Need, load: Load) -> Obstacle | None:
     return None
 
 
-def least_budget(memory: Size | None, whole: int) -> int:
+def least_room(memory: Size | None, min_free: Size | None, whole: int) -> int:
     budget = size_in_bytes(memory or 0, whole)
     # The driver's own overhead must not keep the fourth 25% out, so a percentage may shrink a bit.
-    return budget - min(whole // 50, budget // 10) if isinstance(memory, Percent) else budget
+    if isinstance(memory, Percent):
+        budget -= min(whole // 50, budget // 10)
+    return max(budget, size_in_bytes(min_free or 0, whole))

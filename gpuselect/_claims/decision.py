@@ -49,7 +49,7 @@ def decide(request: Request, claimant: Claimant, look: Look, requested: float) -
         record = with_best_gpus(record, request, look, look.admission.candidates)
         if crew is None or crew.key is None:
             only_rank = crew is not None and crew.size == 1
-            return Decision(_in_seat_order(record) if only_rank else record)
+            return Decision(record.with_gpus(record.seats[0].gpus) if only_rank else record)
         gang = record._replace(
             id=new_id(),
             kind="gang",
@@ -93,12 +93,6 @@ def with_best_gpus(
         budgets=None if need.memory is None else budgets,
         seats=seats or (),
     )
-
-
-def _in_seat_order(record: Record) -> Record:
-    uuids = record.seats[0].gpus
-    budgets = tuple(record.budget(uuid) or 0 for uuid in uuids)
-    return record._replace(gpus=uuids, budgets=record.budgets and budgets)
 
 
 def _joined(record: Record, look: Look, outer: Record) -> Record:

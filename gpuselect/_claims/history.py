@@ -54,7 +54,7 @@ def as_past(record: Record, ended: float | None = None, peak: int | None = None)
         record.kind,
         record.gpus,
         record.label,
-        max(record.budgets) if record.budgets else None,
+        record.largest_budget(),
         outer[0] if outer else None,
         record.requested,
         record.started,

@@ -22,6 +22,9 @@ class Load(NamedTuple):
     # Memory in use that is neither a known process's nor likely to be a rival's.
     unexplained: int
 
+    def is_held_whole(self) -> bool:
+        return any(rival.budgets is None for rival in self.rivals)
+
 
 def measure_load(
     gpu: Gpu,

@@ -93,9 +93,7 @@ def _holding(claim: Record, situation: Situation, machine: Machine) -> Holding:
     claims = situation.claims
     if claim.kind == "gang":
         seated = {uuid for each in claims if claim.id in each.outer for uuid in each.gpus}
-        kept = tuple(uuid for uuid in claim.gpus if uuid not in seated)
-        budgets = claim.budgets and tuple(claim.budget(uuid) or 0 for uuid in kept)
-        claim = claim._replace(gpus=kept, budgets=budgets)
+        claim = claim.with_gpus(tuple(uuid for uuid in claim.gpus if uuid not in seated))
     outer = scope_of(claim, [each for each in claims if each.kind != "gang"])
     used: dict[str, int | None] = dict.fromkeys(claim.gpus)
     # Nothing runs on a described machine.

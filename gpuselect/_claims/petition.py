@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpuselect._claims.admission import least_budget
+from gpuselect._claims.admission import least_room
 from gpuselect._claims.claimant import Claimant, Crew
 from gpuselect._claims.record import Need, Record
 from gpuselect._claims.wording import summarize
@@ -15,7 +15,7 @@ from gpuselect._errors import NoSuchGpuError
 from gpuselect._selection.eligibility import too_small_reason, unfit_reason
 from gpuselect._selection.rank_map import demand
 from gpuselect._selection.request import Request
-from gpuselect._units import Percent, Size, format_size, size_in_bytes
+from gpuselect._units import Percent, Size, format_size
 
 
 class NoGpuVisibleError(NoSuchGpuError):
@@ -139,8 +139,7 @@ def _size_reason(
     budget = outer.budget(gpu.uuid) if outer else None
     if budget is None:
         return too_small_reason(gpu, memory, request.min_free)
-    whole = capacity(gpu) or 0
-    wanted = max(least_budget(memory, whole), size_in_bytes(request.min_free or 0, whole))
+    wanted = least_room(memory, request.min_free, capacity(gpu) or 0)
     if wanted > budget:
         return f"the outer claim's budget is {format_size(budget)}, not {format_size(wanted)}"
     return None

@@ -78,6 +78,14 @@ class Record(NamedTuple):
     def budget(self, uuid: str) -> int | None:
         return None if self.budgets is None else self.budgets[self.gpus.index(uuid)]
 
+    def largest_budget(self) -> int | None:
+        return max(self.budgets) if self.budgets else None
+
+    def with_gpus(self, uuids: tuple[str, ...]) -> "Record":
+        """Some of its GPUs, or the same in another order, each with its budget."""
+        budgets = self.budgets and tuple(self.budget(uuid) or 0 for uuid in uuids)
+        return self._replace(gpus=uuids, budgets=budgets)
+
 
 def new_id() -> str:
     return os.urandom(4).hex()

@@ -50,8 +50,7 @@ def _samples(overview: Overview) -> Iterator[_Sample]:
     for load in overview.loads:
         gpu = load.gpu
         labels = {"gpu": short_name(gpu), "uuid": gpu.uuid, "name": gpu.name}
-        exclusive = any(rival.budgets is None for rival in load.rivals)
-        room = 0 if exclusive else load.room and max(0, load.room)
+        room = 0 if load.is_held_whole() else load.room and max(0, load.room)
         strangers = sum(each.gpu == gpu for each in overview.strangers)
         yield "gpu_memory_total_bytes", labels, gpu.memory_total
         yield "gpu_memory_free_bytes", labels, gpu.memory_free

@@ -9,7 +9,7 @@ from rich.text import Text
 from gpuselect._claims.load import Load, has_hidden_user
 from gpuselect._claims.overview import Overview
 from gpuselect._cli import cells
-from gpuselect._devices.gpu import short_name
+from gpuselect._devices.gpu import cuda_total, short_name
 from gpuselect._messages import printable
 from gpuselect._tables import Cell, Column, table
 
@@ -50,7 +50,7 @@ def state_of(load: Load, overview: Overview) -> tuple[str, str]:
     gpu = load.gpu
     if gpu.fault:
         return "fault", "bold red"
-    if any(rival.budgets is None for rival in load.rivals):
+    if load.is_held_whole():
         reserved = any(rival.kind == "reservation" for rival in load.rivals)
         return "reserved" if reserved else "held", ""
     if load.rivals:
@@ -68,7 +68,7 @@ def state_of(load: Load, overview: Overview) -> tuple[str, str]:
 
 def _row(load: Load, overview: Overview, shades: _Shades) -> list[Cell]:
     gpu = load.gpu
-    whole = gpu.memory_total and gpu.memory_total - (gpu.memory_reserved or 0)
+    whole = cuda_total(gpu)
     used = None if whole is None or gpu.memory_free is None else max(0, whole - gpu.memory_free)
     return [
         short_name(gpu),
@@ -82,7 +82,7 @@ def _row(load: Load, overview: Overview, shades: _Shades) -> list[Cell]:
 
 
 def _bar(load: Load, used: int, whole: int, shades: _Shades) -> Text:
-    if any(rival.budgets is None for rival in load.rivals):
+    if load.is_held_whole():
         taken = whole
     else:
         taken = whole - max(0, load.room or 0) if load.rivals else used

@@ -38,7 +38,7 @@ def _claim(holding: Holding) -> dict[str, Any]:
         **_who(record),
         "kind": record.kind,
         "gpus": list(record.gpus),
-        "memory": max(record.budgets) if record.budgets else None,
+        "memory": record.largest_budget(),
         "memory_used": holding.most_used(),
         "idle": holding.idle,
         "outer": holding.outer and holding.outer.id,

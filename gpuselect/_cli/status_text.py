@@ -104,7 +104,7 @@ class StatusText:
                 cells.gpu_list(record.gpus, self.overview.situation.gpus),
                 self._since(record.started),
                 cells.gibibytes(holding.most_used()),
-                cells.budget(max(record.budgets) if record.budgets else None),
+                cells.budget(record.largest_budget()),
                 cells.clipped(record.label, self._notes(holding)),
             ]
 
