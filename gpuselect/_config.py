@@ -9,7 +9,7 @@ from gpuselect._units import Percent, Size, parse_size
 DEFAULT_FILE = "/etc/gpuselect.toml"
 POLICIES = ("memory", "capability", "pack")
 _LARGEST_FILE = 64 * 1024
-_VARIABLES = {
+VARIABLES = {
     "dir": "GPUSELECT_DIR",
     "policy": "GPUSELECT_POLICY",
     "threshold": "GPUSELECT_THRESHOLD",
@@ -35,7 +35,7 @@ def load_settings() -> Settings:
     values = {key: _checked(key, value, path) for key, value in written.items()}
     if not os.path.isabs(written.get("dir", "/")):
         raise UsageError(f"{path}: dir must be the same for everyone; give an absolute path")
-    for key, variable in _VARIABLES.items():
+    for key, variable in VARIABLES.items():
         if text := os.environ.get(variable):
             values[key] = _checked(key, text, variable)
     return Settings(**values)

@@ -20,7 +20,7 @@ from typing import IO
 from gpuselect._claims.usage import CLAIM_VARIABLE
 from gpuselect._cli import flags
 from gpuselect._cli.commands import Parser
-from gpuselect._config import Settings, load_settings
+from gpuselect._config import VARIABLES, Settings, load_settings
 from gpuselect._devices.machine import described_machine, read_machine
 from gpuselect._devices.mask import MASK, ORDER
 from gpuselect._errors import UsageError
@@ -31,8 +31,7 @@ from gpuselect._messages import say
 from gpuselect._selection.request import parse_count
 
 # What decides where a rank claims, and among which GPUs.
-_SETTINGS = ("GPUSELECT_DIR", "GPUSELECT_CONFIG", "GPUSELECT_POLICY", "GPUSELECT_THRESHOLD")
-_CONTEXT = (*_SETTINGS, CLAIM_VARIABLE, MASK, ORDER)
+_CONTEXT = (*VARIABLES.values(), "GPUSELECT_CONFIG", CLAIM_VARIABLE, MASK, ORDER)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

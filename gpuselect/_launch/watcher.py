@@ -58,7 +58,6 @@ class Watcher:
     def watch(self, grant: Grant) -> None:
         lease = grant.lease
         brief = {
-            "folder": lease.folder.path,
             "id": grant.record.id,
             "record": encode(grant.record).decode(),
             "described": grant.machine.description is not None,
