@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 GIB = 2**30
 MIB = 2**20
@@ -69,6 +70,16 @@ def wait_for_exit(pid):
         ended = select.select([descriptor], [], [], PATIENCE)[0]
         os.close(descriptor)
         assert ended, f"process {pid} did not end"
+
+
+def watchers(claims_dir):
+    """The /proc folders of the watchers whose environment names this claims folder."""
+    variable = f"GPUSELECT_DIR={claims_dir}\0".encode()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            named = (process / "comm").read_text() == "gpuselect-watch\n"
+            if named and variable in (process / "environ").read_bytes():
+                yield process
 
 
 class Job:

@@ -10,7 +10,17 @@ from gpuselect._claims import history
 from gpuselect._claims.folder import Folder
 from gpuselect._claims.record import Record
 from tests.standin import Card
-from tests.support import GIB, PATIENCE, cli, holder, mask_for, output, status, wait_for_exit
+from tests.support import (
+    GIB,
+    PATIENCE,
+    cli,
+    holder,
+    mask_for,
+    output,
+    status,
+    wait_for_exit,
+    watchers,
+)
 
 HOUR = 3600.0
 NOON = 1_700_000_000.0
@@ -21,16 +31,10 @@ def past(*flags):
 
 
 def watcher_of(claims_dir):
-    """The one watcher whose environment names this test's folder."""
-    variable, deadline = f"GPUSELECT_DIR={claims_dir}\0".encode(), time.monotonic() + PATIENCE
+    deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
-        for process in Path("/proc").glob("[0-9]*"):
-            try:
-                named = (process / "comm").read_text() == "gpuselect-watch\n"
-                if named and variable in (process / "environ").read_bytes():
-                    return int(process.name)
-            except OSError:
-                continue
+        if process := next(watchers(claims_dir), None):
+            return int(process.name)
     pytest.fail("there is no watcher")
 
 

@@ -70,6 +70,11 @@ def gate(tmp_path):
 
 
 @pytest.fixture
+def four_gpus(machine):
+    machine("polaris")
+
+
+@pytest.fixture
 def two_cpus():
     if len(own_cpus()) < 2:
         pytest.skip("needs two CPUs")

@@ -8,11 +8,6 @@ from tests.standin import Card
 from tests.support import GIB, HOLD, Job, cli, holder, mask_for, output, python, run, status
 
 
-@pytest.fixture
-def four_gpus(machine):
-    machine("polaris")
-
-
 def test_ranks_agree_though_free_memory_changes_between_their_starts(driver):
     standin = driver([Card() for _ in range(6)])
     ranks = []

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -23,16 +24,12 @@ from tests.support import (
     run,
     status,
     wait_for_exit,
+    watchers,
 )
 
 HOST = os.uname().nodename
 LAUNCHER = Path(__file__).parents[2] / "launchers/gpuselect-mpirun"
 START, END = "memory at the start", "memory at the start, and peak use"
-
-
-@pytest.fixture
-def four_gpus(machine):
-    machine("polaris")
 
 
 def pids_of(job, count):
@@ -41,18 +38,13 @@ def pids_of(job, count):
 
 def wait_for_samples(claims_dir, count):
     """A watcher is scheduled only to sample, so later bursts of work show a sample done."""
-    variable, deadline = f"GPUSELECT_DIR={claims_dir}\0".encode(), time.monotonic() + PATIENCE
-    readings = {}
+    deadline, readings = time.monotonic() + PATIENCE, {}
     while len(readings) < count or min(map(len, readings.values())) < 6:
         assert time.monotonic() < deadline
-        for process in Path("/proc").glob("[0-9]*"):
-            try:
-                named = (process / "comm").read_text() == "gpuselect-watch\n"
-                if named and variable in (process / "environ").read_bytes():
-                    work = "".join(map(Path.read_text, process.glob("task/*/status")))
-                    readings.setdefault(process, set()).add(work)
-            except OSError:
-                continue
+        for process in watchers(claims_dir):
+            with contextlib.suppress(OSError):
+                work = "".join(map(Path.read_text, process.glob("task/*/status")))
+                readings.setdefault(process, set()).add(work)
         time.sleep(0.05)
 
 

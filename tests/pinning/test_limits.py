@@ -5,7 +5,6 @@ from textwrap import dedent
 import pytest
 
 from gpuselect._devices.gpu import ClaimedGpu
-from gpuselect._messages import say_once
 from gpuselect._pinning.limits.amounts import allocator_limit
 from gpuselect._pinning.limits.variables import limit_variables
 from gpuselect._units import GIB, MIB
@@ -40,11 +39,6 @@ def venv(folder, torch_version, base=None):
 
 def variables(environment, limit=8 * GIB, command=()):
     return limit_variables([leaving(limit)], {"PATH": "", **environment}, command)
-
-
-@pytest.fixture(autouse=True)
-def nothing_said_yet():
-    say_once.cache_clear()
 
 
 @pytest.mark.parametrize(
