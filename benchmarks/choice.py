@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from benchmarks.timing import Rows, milliseconds
 from gpuselect._devices.description import load_description
 from gpuselect._devices.gpu import Machine
-from gpuselect._selection.choice import choose
-from gpuselect._selection.policies import Candidate
+from gpuselect._scheduling.choice import choose
+from gpuselect._scheduling.policies import Candidate
 
 
 def _machines() -> Iterator[tuple[str, Machine]]:

@@ -9,11 +9,7 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuselect._api.claim import Claim, claim_best_gpu, claim_gpus, claim_rank_gpu
-    from gpuselect._api.dask import GpuWorkerPlugin as GpuWorkerPlugin
     from gpuselect._api.listing import list_gpus, rank_gpus
-    from gpuselect._api.memory_report import memory_report
-    from gpuselect._api.pools import GpuProcessPool, GpuThreadPool
-    from gpuselect._api.workers import pin_worker
     from gpuselect._devices.builds import Build, runs_on
     from gpuselect._devices.current import get_device, reset_device, set_device
     from gpuselect._devices.gpu import ClaimedGpu, Gpu
@@ -32,6 +28,10 @@ if TYPE_CHECKING:
     from gpuselect._memory.pool import memory_pool
     from gpuselect._memory.readings import MemoryReading, read_all_memory, read_memory
     from gpuselect._pinning.held import current_gpu
+    from gpuselect._ranks.memory_report import memory_report
+    from gpuselect._workers.dask import GpuWorkerPlugin as GpuWorkerPlugin
+    from gpuselect._workers.pin_worker import pin_worker
+    from gpuselect._workers.pools import GpuProcessPool, GpuThreadPool
 
 # Without GpuWorkerPlugin, so that `import *` and help() work where Dask is not installed.
 __all__ = [
@@ -72,11 +72,11 @@ __all__ = [
 
 _HOMES = {
     "_api.claim": "Claim claim_best_gpu claim_gpus claim_rank_gpu",
-    "_api.dask": "GpuWorkerPlugin",
+    "_workers.dask": "GpuWorkerPlugin",
     "_api.listing": "list_gpus rank_gpus",
-    "_api.memory_report": "memory_report",
-    "_api.pools": "GpuProcessPool GpuThreadPool",
-    "_api.workers": "pin_worker",
+    "_ranks.memory_report": "memory_report",
+    "_workers.pools": "GpuProcessPool GpuThreadPool",
+    "_workers.pin_worker": "pin_worker",
     "_devices.builds": "Build runs_on",
     "_devices.current": "get_device reset_device set_device",
     "_devices.gpu": "ClaimedGpu Gpu",

@@ -14,11 +14,9 @@ import gpuselect, pynvml
 from gpuselect._cli.main import main
 from gpuselect._tables import Column, print_table
 
-for part in ("_cli", "_claims", "_launch", "_pinning"):
-    for module in pkgutil.iter_modules([f"{gpuselect.__path__[0]}/{part}"]):
-        importlib.import_module(f"gpuselect.{part}.{module.name}")
-for name in ("description", "health", "nvml", "nvml_topology"):
-    importlib.import_module(f"gpuselect._devices.{name}")
+for module in pkgutil.walk_packages(gpuselect.__path__, "gpuselect."):
+    if not module.name.endswith(("__main__", ".dask")):
+        importlib.import_module(module.name)
 with contextlib.suppress(pynvml.NVMLError):
     pynvml.nvmlInit()
 print_table([Column("é")], [], file=io.StringIO())

@@ -1,1 +1,1 @@
-"""The claims, pools and listings that Python programs call."""
+"""The claims and listings that Python programs call."""

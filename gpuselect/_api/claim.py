@@ -13,11 +13,11 @@ from gpuselect._config import load_settings
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._errors import UsageError
 from gpuselect._pinning.held import Held
-from gpuselect._pinning.identity import identify
 from gpuselect._pinning.process import hold, let_go, on_main_thread
-from gpuselect._selection.rank_map import Layout, parse_layout
-from gpuselect._selection.request import RequestOptions, parse_request
-from gpuselect._selection.selectors import Selectors
+from gpuselect._ranks.identity import identify
+from gpuselect._scheduling.rank_map import Layout, parse_layout
+from gpuselect._scheduling.request import RequestOptions, parse_request
+from gpuselect._scheduling.selectors import Selectors
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm
@@ -143,7 +143,7 @@ def claim_rank_gpu(
     present = _first if gpus_per_rank == 1 else tuple
     if comm is None:
         return Claim(_taker(None, request, layout(), local_size), present, optional)
-    from gpuselect._api.mpi import hold_collectively
+    from gpuselect._ranks.collective import hold_collectively
 
     # Checked inside the collective call, so that one rank's mistake reaches them all.
     return Claim(

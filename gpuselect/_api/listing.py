@@ -10,8 +10,8 @@ from gpuselect._config import load_settings
 from gpuselect._devices.gpu import Gpu
 from gpuselect._devices.machine import read_machine
 from gpuselect._pinning.process import from_this_thread, gpus_in_sight
-from gpuselect._selection.choice import best_first
-from gpuselect._selection.request import RequestOptions, parse_request
+from gpuselect._scheduling.choice import best_first
+from gpuselect._scheduling.request import RequestOptions, parse_request
 
 
 def list_gpus(*, backend: str = "cuda") -> list[Gpu]:

@@ -3,22 +3,22 @@
 import os
 import time
 
-from gpuselect._claims import history
 from gpuselect._claims.claimant import Claimant, Grant
-from gpuselect._claims.container import warn_once_if_private
 from gpuselect._claims.decision import Decision, decide
-from gpuselect._claims.folder import Folder, FolderLockedError, explain_failures, folder_path
-from gpuselect._claims.lease import Lease, end_claim, note_seat_taken, remove_files
 from gpuselect._claims.look import Look, take_look, uuids_of
 from gpuselect._claims.petition import draw_up, refuse_if_hopeless
-from gpuselect._claims.record import Record
-from gpuselect._claims.scan import Scan, read_waiters, scan
 from gpuselect._claims.waiting import Wait
 from gpuselect._config import Settings
 from gpuselect._devices.gpu import Gpu, Machine, short_name
 from gpuselect._devices.machine import read_machine
 from gpuselect._messages import say
-from gpuselect._selection.request import Request
+from gpuselect._scheduling.request import Request
+from gpuselect._store import history
+from gpuselect._store.container import warn_once_if_private
+from gpuselect._store.folder import Folder, FolderLockedError, explain_failures, folder_path
+from gpuselect._store.lease import Lease, end_claim, note_seat_taken, remove_files
+from gpuselect._store.record import Record
+from gpuselect._store.scan import Scan, read_waiters, scan
 
 # Readings age while the folder's lock is awaited, so after this long they are taken again.
 LOCK_PATIENCE = 0.25

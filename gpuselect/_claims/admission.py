@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuselect._claims.load import Load, has_hidden_user, measure_load
-from gpuselect._claims.record import Need, Record
 from gpuselect._claims.usage import Owner
 from gpuselect._devices.gpu import Gpu, capacity
-from gpuselect._selection.policies import Candidate
+from gpuselect._scheduling.policies import Candidate
+from gpuselect._store.record import Need, Record
 from gpuselect._units import Percent, Size, format_size, size_in_bytes
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from gpuselect._claims.lease import Lease
-from gpuselect._claims.record import Record
 from gpuselect._devices.gpu import Gpu, Machine
 from gpuselect._devices.mask import visible_gpus
 from gpuselect._processes import Process
-from gpuselect._selection.rank_map import Layout
+from gpuselect._scheduling.rank_map import Layout
+from gpuselect._store.lease import Lease
+from gpuselect._store.record import Record
 
 
 class Launch(NamedTuple):

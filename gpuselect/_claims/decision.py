@@ -7,12 +7,12 @@ from gpuselect._claims import gang as gangs
 from gpuselect._claims.admission import budget_for
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.look import Look
-from gpuselect._claims.record import Expiry, Record, new_id
 from gpuselect._devices.gpu import capacity
-from gpuselect._selection.choice import choose
-from gpuselect._selection.policies import Candidate
-from gpuselect._selection.rank_map import seat_ranks
-from gpuselect._selection.request import Request
+from gpuselect._scheduling.choice import choose
+from gpuselect._scheduling.policies import Candidate
+from gpuselect._scheduling.rank_map import seat_ranks
+from gpuselect._scheduling.request import Request
+from gpuselect._store.record import Expiry, Record, new_id
 from gpuselect._units import size_in_bytes
 
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from gpuselect._claims.admission import rivals_in, scope_of
 from gpuselect._claims.claimant import Crew
 from gpuselect._claims.petition import Petition
-from gpuselect._claims.record import Record
 from gpuselect._devices.gpu import Gpu, short_name
 from gpuselect._errors import NoSuchGpuError, UsageError
-from gpuselect._selection.rank_map import Seat
-from gpuselect._selection.request import Request
+from gpuselect._scheduling.rank_map import Seat
+from gpuselect._scheduling.request import Request
+from gpuselect._store.record import Record
 
 # For how long a gang whose ranks have all ended still expects the ones that never came.
 LATEST_RANK = 600.0

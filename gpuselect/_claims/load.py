@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gpuselect._claims.record import Record
 from gpuselect._claims.usage import Owner, driver_overhead, unexplained_memory
 from gpuselect._devices.gpu import Gpu, capacity
 from gpuselect._processes import Process
+from gpuselect._store.record import Record
 
 
 class Load(NamedTuple):

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 from gpuselect._claims.admission import Admission, Situation, admit, scope_of
 from gpuselect._claims.claimant import Claimant
-from gpuselect._claims.folder import Folder, explain_failures, folder_path
 from gpuselect._claims.outer import find_outer
 from gpuselect._claims.petition import Petition, draw_up
-from gpuselect._claims.record import Record
-from gpuselect._claims.scan import Scan, read_waiters, scan
 from gpuselect._claims.usage import find_owners
 from gpuselect._claims.wording import explain
 from gpuselect._config import Settings
 from gpuselect._devices.gpu import Gpu, Machine
 from gpuselect._devices.machine import read_machine
-from gpuselect._selection.request import Request
+from gpuselect._scheduling.request import Request
+from gpuselect._store.folder import Folder, explain_failures, folder_path
+from gpuselect._store.record import Record
+from gpuselect._store.scan import Scan, read_waiters, scan
 
 # Only so many of the waiters ahead are opened to count a place; the rest are taken to be alive.
 _MOST_COUNTED = 16

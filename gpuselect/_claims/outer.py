@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant
-from gpuselect._claims.record import Record
 from gpuselect._claims.usage import CLAIM_VARIABLE
 from gpuselect._errors import NoSuchGpuError
+from gpuselect._store.record import Record
 
 
 def find_outer(

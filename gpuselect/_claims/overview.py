@@ -7,14 +7,14 @@ from gpuselect import _processes
 from gpuselect._claims.admission import Situation, rivals_in, scope_of, usable_by
 from gpuselect._claims.load import Load, measure_load
 from gpuselect._claims.look import visit
-from gpuselect._claims.record import Record
-from gpuselect._claims.scan import Waiter, read_waiters
 from gpuselect._claims.usage import Owner, find_owners, memory_used_by
 from gpuselect._config import Settings
 from gpuselect._devices.gpu import Gpu, GpuProcess, Machine
 from gpuselect._devices.machine import read_machine
-from gpuselect._selection.request import parse_request
-from gpuselect._selection.selectors import selects
+from gpuselect._scheduling.request import parse_request
+from gpuselect._scheduling.selectors import selects
+from gpuselect._store.record import Record
+from gpuselect._store.scan import Waiter, read_waiters
 
 
 class Holding(NamedTuple):

@@ -4,10 +4,10 @@ import contextlib
 import threading
 from collections.abc import Callable, Sequence
 
-from gpuselect._claims.record import Record
 from gpuselect._claims.usage import find_owners, memory_used_by
 from gpuselect._devices.gpu import Gpu, capacity
 from gpuselect._errors import GpuSelectError
+from gpuselect._store.record import Record
 
 
 class PeakMeter:

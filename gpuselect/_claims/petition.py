@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from gpuselect._claims.admission import least_room
 from gpuselect._claims.claimant import Claimant, Crew
-from gpuselect._claims.record import Need, Record
 from gpuselect._claims.wording import summarize
 from gpuselect._devices.gpu import Gpu, Machine, capacity
 from gpuselect._devices.mask import MASK, visible_gpus
 from gpuselect._errors import NoSuchGpuError
-from gpuselect._selection.eligibility import too_small_reason, unfit_reason
-from gpuselect._selection.rank_map import demand
-from gpuselect._selection.request import Request
+from gpuselect._scheduling.eligibility import too_small_reason, unfit_reason
+from gpuselect._scheduling.rank_map import demand
+from gpuselect._scheduling.request import Request
+from gpuselect._store.record import Need, Record
 from gpuselect._units import Percent, Size, format_size
 
 

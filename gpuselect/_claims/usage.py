@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuselect import _processes
-from gpuselect._claims.record import Record
 from gpuselect._devices.gpu import Gpu, capacity
 from gpuselect._processes import Process
+from gpuselect._store.record import Record
 from gpuselect._units import MIB
 
 CLAIM_VARIABLE = "GPUSELECT_CLAIM"

@@ -4,18 +4,18 @@ import time
 from collections.abc import Sequence
 
 from gpuselect import _processes
-from gpuselect._claims.folder import Folder
 from gpuselect._claims.gang import find_gang
-from gpuselect._claims.lease import Lease
 from gpuselect._claims.look import Look, place_in_queue
 from gpuselect._claims.notice import Notice
-from gpuselect._claims.record import Record, new_id
-from gpuselect._claims.scan import LONGEST_NAP, Scan
-from gpuselect._claims.wakeup import Wakeup
 from gpuselect._claims.wording import summarize
 from gpuselect._devices.machine import free_memory
 from gpuselect._errors import GpuBusyError
 from gpuselect._messages import plural
+from gpuselect._store.folder import Folder
+from gpuselect._store.lease import Lease
+from gpuselect._store.record import Record, new_id
+from gpuselect._store.scan import LONGEST_NAP, Scan
+from gpuselect._store.wakeup import Wakeup
 from gpuselect._units import MIB, format_duration
 
 # The driver takes 110 to 150 ms to free a killed job's memory, and longer for a large one.

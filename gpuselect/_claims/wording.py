@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from gpuselect._claims.admission import Obstacle
-from gpuselect._claims.record import Record
 from gpuselect._devices.gpu import Gpu, short_name
 from gpuselect._processes import user_name
+from gpuselect._store.record import Record
 from gpuselect._units import format_ranges
 
 _MOST_HOLDERS = 2

@@ -25,14 +25,14 @@ from gpuselect._config import Settings, load_settings
 from gpuselect._devices.gpu import short_name
 from gpuselect._devices.machine import read_machine
 from gpuselect._errors import GpuSelectError
-from gpuselect._launch.job import run_job
-from gpuselect._launch.rank_report import Reporter, rank_row
+from gpuselect._jobs.job import run_job
 from gpuselect._messages import say
-from gpuselect._pinning.identity import identify, stay_for_first_rank
-from gpuselect._pinning.ranks import detect_rank
-from gpuselect._selection.policies import Candidate
-from gpuselect._selection.rank_map import rank_mask
-from gpuselect._selection.request import Request, parse_count
+from gpuselect._ranks.identity import identify, stay_for_first_rank
+from gpuselect._ranks.launchers import detect_rank
+from gpuselect._ranks.rank_report import Reporter, rank_row
+from gpuselect._scheduling.policies import Candidate
+from gpuselect._scheduling.rank_map import rank_mask
+from gpuselect._scheduling.request import Request, parse_count
 
 _PATIENCE = 10.0
 

@@ -12,18 +12,18 @@ import argparse
 
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.look import visit
-from gpuselect._claims.record import Record
 from gpuselect._cli import flags
 from gpuselect._cli.shell_flags import add_shell_flags, read_shell
 from gpuselect._config import Settings, load_settings
 from gpuselect._devices.machine import read_machine
-from gpuselect._launch import hook
-from gpuselect._launch.job import context_variables, start_watcher
-from gpuselect._launch.shell import assignments
-from gpuselect._pinning.identity import identify
+from gpuselect._jobs import hook
+from gpuselect._jobs.job import context_variables, start_watcher
+from gpuselect._jobs.shell import assignments
 from gpuselect._pinning.pin import bind_process, pin_variables
 from gpuselect._processes import Process
-from gpuselect._selection.rank_map import Layout
+from gpuselect._ranks.identity import identify
+from gpuselect._scheduling.rank_map import Layout
+from gpuselect._store.record import Record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

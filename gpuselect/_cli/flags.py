@@ -5,8 +5,8 @@ from typing import Any
 
 from gpuselect._config import Settings
 from gpuselect._errors import UsageError
-from gpuselect._selection.rank_map import Layout, parse_layout
-from gpuselect._selection.request import Request, parse_request
+from gpuselect._scheduling.rank_map import Layout, parse_layout
+from gpuselect._scheduling.request import Request, parse_request
 
 # Each flag's value, or None for a switch, and its help.
 _REQUEST: dict[str, tuple[str | None, str]] = {

@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     if status and name in _EVALUATED:
-        from gpuselect._launch.shell import failure
+        from gpuselect._jobs.shell import failure
 
         # `eval "$(...)"` sees only the output, never the status.
         print(failure(status), end="")

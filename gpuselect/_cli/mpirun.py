@@ -24,11 +24,11 @@ from gpuselect._config import VARIABLES, Settings, load_settings
 from gpuselect._devices.machine import described_machine, read_machine
 from gpuselect._devices.mask import MASK, ORDER
 from gpuselect._errors import UsageError
-from gpuselect._launch.mpirun import MpiJob, find_mpirun
-from gpuselect._launch.mpirun_arguments import wrap_programs
-from gpuselect._launch.rank_report import RankRow, print_rank_table
 from gpuselect._messages import say
-from gpuselect._selection.request import parse_count
+from gpuselect._ranks.mpirun import MpiJob, find_mpirun
+from gpuselect._ranks.mpirun_arguments import wrap_programs
+from gpuselect._ranks.rank_report import RankRow, print_rank_table
+from gpuselect._scheduling.request import parse_count
 
 # What decides where a rank claims, and among which GPUs.
 _CONTEXT = (*VARIABLES.values(), "GPUSELECT_CONFIG", CLAIM_VARIABLE, MASK, ORDER)

@@ -22,7 +22,7 @@ from gpuselect._devices.description import describe
 from gpuselect._devices.gpu import Gpu, short_name
 from gpuselect._errors import GpuBusyError
 from gpuselect._messages import plural
-from gpuselect._selection.choice import best_first, choose
+from gpuselect._scheduling.choice import best_first, choose
 from gpuselect._units import format_size
 
 

@@ -12,17 +12,17 @@ import os
 from collections.abc import Sequence
 
 from gpuselect._claims.acquire import finish
-from gpuselect._claims.lease import remove_files
 from gpuselect._claims.look import visit
-from gpuselect._claims.record import Record
 from gpuselect._claims.wording import name_holder
 from gpuselect._cli.shell_flags import add_shell_flags, read_shell
 from gpuselect._config import load_settings
 from gpuselect._devices.machine import read_machine
 from gpuselect._errors import UsageError
-from gpuselect._launch import hook
-from gpuselect._launch.shell import assignments
+from gpuselect._jobs import hook
+from gpuselect._jobs.shell import assignments
 from gpuselect._messages import say
+from gpuselect._store.lease import remove_files
+from gpuselect._store.record import Record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

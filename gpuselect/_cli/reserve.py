@@ -19,9 +19,9 @@ from gpuselect._cli import flags
 from gpuselect._cli.shell_flags import add_shell_flags, read_shell
 from gpuselect._config import load_settings
 from gpuselect._errors import UsageError
-from gpuselect._launch import hook
-from gpuselect._launch.job import context_variables
-from gpuselect._launch.shell import assignments
+from gpuselect._jobs import hook
+from gpuselect._jobs.job import context_variables
+from gpuselect._jobs.shell import assignments
 from gpuselect._messages import say
 from gpuselect._pinning.pin import pin_variables
 from gpuselect._units import parse_duration

@@ -14,9 +14,9 @@ import os
 from gpuselect import _processes
 from gpuselect._cli import flags
 from gpuselect._config import load_settings
-from gpuselect._launch.job import run_job
-from gpuselect._pinning.identity import identify
-from gpuselect._selection.rank_map import Layout
+from gpuselect._jobs.job import run_job
+from gpuselect._ranks.identity import identify
+from gpuselect._scheduling.rank_map import Layout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import os
 
 from gpuselect import _processes
 from gpuselect._errors import UsageError
-from gpuselect._launch.shell import evaluating_shell, parse_shell
+from gpuselect._jobs.shell import evaluating_shell, parse_shell
 from gpuselect._processes import Process
 
 

@@ -9,7 +9,7 @@ from typing import TextIO
 from gpuselect._errors import DriverError, NoSuchGpuError, UsageError
 from gpuselect._memory.readings import MemoryReading, read_memory
 from gpuselect._messages import printable, say, say_once
-from gpuselect._pinning.ranks import detect_rank
+from gpuselect._ranks.launchers import detect_rank
 from gpuselect._units import format_size
 
 VARIABLE = "GPUSELECT_CHECKPOINTS"

@@ -15,7 +15,7 @@ from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._devices.mask import MASK
 from gpuselect._errors import UsageError
 from gpuselect._pinning.pin import as_claimed, ordinals_in
-from gpuselect._selection.request import Request
+from gpuselect._scheduling.request import Request
 
 
 class Held:

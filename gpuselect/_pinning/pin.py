@@ -9,8 +9,8 @@ from gpuselect._claims.gang import seat_of
 from gpuselect._claims.usage import CLAIM_VARIABLE
 from gpuselect._devices.gpu import ClaimedGpu, Gpu
 from gpuselect._devices.mask import mask_variables
-from gpuselect._selection.rank_map import Seat, cpus_of, rank_mask
-from gpuselect._selection.request import Request
+from gpuselect._scheduling.rank_map import Seat, cpus_of, rank_mask
+from gpuselect._scheduling.request import Request
 
 _GPU_FIELDS = [field.name for field in dataclasses.fields(Gpu)]
 

@@ -11,7 +11,6 @@ import time
 import warnings
 from collections.abc import Mapping
 
-from gpuselect._claims import history
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.wording import name_gpus
@@ -23,8 +22,9 @@ from gpuselect._pinning import held as registry
 from gpuselect._pinning import pin
 from gpuselect._pinning.held import Held
 from gpuselect._pinning.limits.calls import apply_limits
-from gpuselect._selection.rank_map import Seat
-from gpuselect._selection.request import Request
+from gpuselect._scheduling.rank_map import Seat
+from gpuselect._scheduling.request import Request
+from gpuselect._store import history
 
 _SAMPLING_PERIOD = 1.0
 

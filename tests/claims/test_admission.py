@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from gpuselect._claims.admission import Situation, admit, budget_for
-from gpuselect._claims.record import Need, Record
 from gpuselect._claims.usage import Owner
 from gpuselect._devices.gpu import Gpu, GpuProcess
 from gpuselect._processes import Process
+from gpuselect._store.record import Need, Record
 from gpuselect._units import Percent
 from tests.support import GIB
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._claims.record import Need, decode
+from gpuselect._store.record import Need, decode
 from gpuselect._units import Percent
 from tests.support import GIB, cli, mask_for, output, status
 

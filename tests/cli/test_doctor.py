@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._claims import container
-from gpuselect._claims.container import Mount
-from gpuselect._cli import doctor, doctor_launch, doctor_site
-from gpuselect._cli.finding import ok
+from gpuselect._cli import doctor
+from gpuselect._cli.doctor import launch as doctor_launch
+from gpuselect._cli.doctor import site as doctor_site
+from gpuselect._cli.doctor.finding import ok
+from gpuselect._store import container
+from gpuselect._store.container import Mount
 from tests.accounts import as_user, needs_root
 from tests.standin import Card
 from tests.support import cli, python_job, run

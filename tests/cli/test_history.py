@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._claims import history
-from gpuselect._claims.folder import Folder
-from gpuselect._claims.record import Record
+from gpuselect._store import history
+from gpuselect._store.folder import Folder
+from gpuselect._store.record import Record
 from tests.standin import Card
 from tests.support import (
     GIB,

@@ -1,0 +1,134 @@
+"""Checks of the driver, its libraries, the GPUs and the mask."""
+
+import os
+from collections.abc import Iterator
+from importlib import metadata
+
+from gpuselect._claims.wording import name_gpus
+from gpuselect._cli.doctor.finding import Finding, fault, ok, warning
+from gpuselect._devices import child, cuda
+from gpuselect._devices.gpu import Gpu, short_name
+from gpuselect._devices.machine import described_machine, read_machine
+from gpuselect._devices.mask import MASK, ORDER, visible_gpus
+from gpuselect._errors import DriverError
+from gpuselect._messages import plural
+
+# Without persistence mode, CUDA takes seconds for each GPU.
+_CUDA_PATIENCE = 45
+_IN_A_CONTAINER = "in a container, start it with --gpus all"
+
+
+def check_driver() -> Iterator[Finding]:
+    machine = read_machine()
+    count = plural(len(machine.gpus), "GPU")
+    if machine.description:
+        yield ok(f"not checked: the described machine {machine.description} has {count}")
+        return
+    from gpuselect._devices import nvml
+
+    version = nvml.driver_version()
+    if machine.gpus:
+        yield ok(f"NVIDIA driver {version or 'of unknown version'}, {count}")
+    elif version:
+        yield fault(f"driver {version} shows no GPU", f"see `nvidia-smi`; {_IN_A_CONTAINER}")
+    else:
+        yield fault(
+            "no NVIDIA driver is loaded, or libnvidia-ml.so.1 is not on the library path",
+            f"install the driver; {_IN_A_CONTAINER}; to try without GPUs, add --machine dgx-a100",
+        )
+
+
+def check_libraries() -> Iterator[Finding]:
+    # PyTorch brings cuda-bindings without the rest of cuda-python, and that is enough.
+    for package in ("nvidia-ml-py", "cuda-bindings"):
+        try:
+            yield ok(f"{package} {metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            yield fault(f"{package} is not installed", f"run `pip install {package}`")
+    if described_machine() is None:
+        yield from _check_cuda([gpu for gpu in read_machine().gpus if not gpu.fault])
+
+
+def _check_cuda(gpus: list[Gpu]) -> Iterator[Finding]:
+    if not gpus:
+        return
+    unmasked = {name: value for name, value in os.environ.items() if name != MASK}
+    try:
+        seen = child.ask(cuda.visible_devices, environment=unmasked, timeout=_CUDA_PATIENCE)
+    except DriverError as error:
+        yield fault(
+            f"CUDA does not start: {str(error).removesuffix('; run `gpuselect doctor`')}",
+            "check that libcuda.so.1 is the driver's own, not a stub on LD_LIBRARY_PATH, that "
+            "nvidia_uvm is loaded, and that nvidia-fabricmanager runs on an NVSwitch machine",
+        )
+        return
+    # Before R570, a process sees one MIG slice and nothing else.
+    has_slices = any(gpu.mig_index is not None for gpu in gpus)
+    unseen = [gpu for gpu in gpus if cuda.uuid_key(gpu.uuid) not in seen]
+    if unseen and not (has_slices and seen):
+        yield fault(
+            f"NVML shows GPU {name_gpus(unseen)}, but CUDA does not",
+            "check the permissions of /dev/nvidia*, and look in `dmesg` for Xid errors",
+        )
+    else:
+        yield ok(f"CUDA starts, and sees {plural(len(seen), 'GPU')}")
+
+
+def check_gpus() -> Iterator[Finding]:
+    machine = read_machine()
+    well = []
+    for gpu in machine.gpus:
+        findings = list(_check_gpu(gpu, is_real=machine.description is None))
+        yield from (each._replace(text=f"GPU {short_name(gpu)}: {each.text}") for each in findings)
+        if not findings:
+            well.append(gpu)
+    if well:
+        yield ok(f"GPU {name_gpus(well)}: no fault is reported")
+
+
+def _check_gpu(gpu: Gpu, is_real: bool) -> Iterator[Finding]:
+    if gpu.fault and gpu.fault.startswith("forbidden"):
+        yield warning(gpu.fault, "unless a scheduler means it so, check access to /dev/nvidia*")
+    elif gpu.fault and gpu.fault.startswith("MIG"):
+        yield warning(gpu.fault, "make slices with `nvidia-smi mig -cgi`, or turn MIG off")
+    elif gpu.fault:
+        yield fault(gpu.fault, "look in `dmesg` for Xid errors, then reset the GPU or reboot")
+    elif is_real:
+        from gpuselect._devices.health import ailments
+
+        for text, remedy, endangers_jobs in ailments(gpu):
+            yield (fault if endangers_jobs else warning)(text, remedy)
+    if gpu.compute_mode == "prohibited":
+        yield warning(
+            "its compute mode is prohibited, so it is never chosen",
+            f"run `nvidia-smi -c DEFAULT -i {gpu.index}` as root",
+        )
+
+
+def check_mask() -> Iterator[Finding]:
+    mask = os.environ.get(MASK)
+    if mask is None:
+        yield ok(f"{MASK} is not set")
+        return
+    machine = read_machine()
+    visible = visible_gpus(machine, os.environ)
+    remedy = f"unset {MASK}, or give each GPU once, by index or by UUID, like 0,2"
+    if not visible:
+        yield fault(f"{MASK}={mask!r} hides every GPU", remedy)
+    elif len(visible) < len(mask.rstrip(", ").split(",")):
+        yield warning(f"CUDA reads {MASK}={mask!r} only as GPU {name_gpus(visible)}", remedy)
+    else:
+        yield ok(f"{MASK}={mask!r} keeps claims to GPU {name_gpus(visible)}")
+    mixed = len({gpu.name for gpu in machine.gpus if not gpu.fault}) > 1
+    if mixed and mask.strip()[:1].isdigit() and os.environ.get(ORDER) != "PCI_BUS_ID":
+        yield warning(
+            "the GPUs differ, so CUDA may number them otherwise than nvidia-smi does",
+            f"export {ORDER}=PCI_BUS_ID",
+        )
+
+
+def check_opencl() -> Iterator[Finding]:
+    if devices := read_machine(backend="opencl").gpus:
+        yield ok(f"OpenCL shows {plural(len(devices), 'device')}")
+    else:
+        yield fault("OpenCL shows no device", "install your GPU's OpenCL driver")

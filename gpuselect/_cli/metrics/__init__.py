@@ -1,0 +1,58 @@
+"""Print the GPUs, claims and queue as Prometheus text.
+
+A reading that the driver does not give is left out.
+
+examples:
+  gpuselect metrics
+  gpuselect metrics --output /var/lib/prometheus/node-exporter/gpuselect.prom
+"""
+
+import argparse
+import contextlib
+import os
+import sys
+
+from gpuselect._claims.overview import read_overview
+from gpuselect._config import load_settings
+from gpuselect._errors import GpuSelectError, UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--output", metavar="FILE", help="replace this file in one step, for node_exporter"
+    )
+
+
+def main(options: argparse.Namespace) -> int:
+    try:
+        from gpuselect._cli.metrics.text import exposition
+    except ModuleNotFoundError as error:
+        raise GpuSelectError(
+            f"metrics need prometheus-client ({error}); run `pip install prometheus-client`"
+        ) from None
+    text = exposition(read_overview(load_settings(), options.backend or "cuda"))
+    if options.output is None:
+        sys.stdout.buffer.write(text)
+    else:
+        _replace(options.output, text)
+    return 0
+
+
+def _replace(path: str, content: bytes) -> None:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UsageError(f"--output: {path} is not a plain file; name one, like gpuselect.prom")
+    # The collector reads only *.prom, so it never sees the draft.
+    draft = f"{path}.{os.urandom(4).hex()}"
+    try:
+        with open(draft, "xb") as file:
+            file.write(content)
+            # node_exporter runs as a user of its own.
+            os.fchmod(file.fileno(), 0o644)
+        os.replace(draft, path)
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {path}: {error.strerror}; give --output a file in a folder you can write"
+        ) from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)

@@ -1,0 +1,56 @@
+"""Show the GPUs, who holds them, who uses them without a claim, and who waits.
+
+examples:
+  gpuselect
+  gpuselect status --watch
+  gpuselect status --json > machine.json
+"""
+
+import argparse
+import json
+
+from gpuselect._claims.overview import Overview, read_overview
+from gpuselect._cli.status.document import status_document
+from gpuselect._config import load_settings
+from gpuselect._errors import UsageError
+from gpuselect._units import parse_duration
+
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.05, 86400
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, which --machine can read")
+    parser.add_argument(
+        "--watch", action="store_true", help="keep it up to date; in a pipe, print each change"
+    )
+    parser.add_argument("--interval", metavar="TIME", help="how often --watch looks (default: 1s)")
+
+
+def main(options: argparse.Namespace) -> int:
+    def read() -> Overview:
+        return read_overview(load_settings(), options.backend or "cuda")
+
+    interval = _read_interval(options)
+    if options.watch:
+        from gpuselect._cli.status.watch import watch_json, watch_text
+
+        (watch_json if options.json else watch_text)(read, interval)
+    elif options.json:
+        print(json.dumps(status_document(read()), indent=2))
+    else:
+        from gpuselect._cli.status.text import StatusText
+        from gpuselect._tables import console
+
+        print(*StatusText(read(), console()).lines(), sep="\n")
+    return 0
+
+
+def _read_interval(options: argparse.Namespace) -> float:
+    if options.interval is None:
+        return 1.0
+    if not options.watch:
+        raise UsageError("--interval has no meaning alone; add --watch")
+    interval = parse_duration(options.interval)
+    if not _SHORTEST_INTERVAL <= interval <= _LONGEST_INTERVAL:
+        raise UsageError(f"--interval: {options.interval} is out of range; give 50ms to 1d")
+    return interval

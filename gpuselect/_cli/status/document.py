@@ -1,0 +1,58 @@
+"""The status as JSON. The result also serves as a --machine file."""
+
+from typing import Any
+
+from gpuselect import _processes
+from gpuselect._claims.overview import Holding, Overview, Queued
+from gpuselect._devices.description import describe, describe_wiring
+from gpuselect._store.record import Record
+
+
+def status_document(overview: Overview) -> dict[str, Any]:
+    machine = overview.machine
+    return {
+        "machine": machine.description,
+        "gpus": [
+            {**describe(gpu), "offered": gpu not in overview.never_offered}
+            | describe_wiring(gpu, machine)
+            for gpu in machine.gpus
+        ],
+        "claims": [_claim(holding) for holding in overview.holdings],
+        "waiting": [_waiter(queued) for queued in overview.queue],
+        "unclaimed": [{**each._asdict(), "gpu": each.gpu.uuid} for each in overview.strangers],
+    }
+
+
+def _who(record: Record) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "user": None if record.uid is None else _processes.user_name(record.uid),
+        "pid": record.process and record.process.pid,
+        "label": record.label,
+    }
+
+
+def _claim(holding: Holding) -> dict[str, Any]:
+    record = holding.record
+    return {
+        **_who(record),
+        "kind": record.kind,
+        "gpus": list(record.gpus),
+        "memory": record.largest_budget(),
+        "memory_used": holding.most_used(),
+        "idle": holding.idle,
+        "outer": holding.outer and holding.outer.id,
+        "started": record.started,
+        "expires": record.expires.wall if record.kind == "reservation" and record.expires else None,
+    }
+
+
+def _waiter(queued: Queued) -> dict[str, Any]:
+    record = queued.record
+    return {
+        **_who(record),
+        "count": record.need and record.need.gpu_count,
+        "requested": record.requested,
+        "stopped": queued.asleep,
+        "held_back": queued.held_back,
+    }

@@ -1,0 +1,59 @@
+"""Claiming for a command, and becoming it."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from gpuselect._claims.acquire import acquire
+from gpuselect._claims.claimant import Claimant, Grant
+from gpuselect._config import Settings
+from gpuselect._devices.machine import MACHINE_VARIABLE, described_machine
+from gpuselect._jobs.become import become, find_command, users_environment
+from gpuselect._jobs.watcher import Watcher
+from gpuselect._pinning.pin import bind_process, pin_variables
+from gpuselect._scheduling.request import Request
+
+if TYPE_CHECKING:
+    from gpuselect._ranks.rank_report import Reporter
+
+
+def context_variables(grant: Grant, settings: Settings) -> dict[str, str]:
+    """What a job needs to find the same machine and folder, from any directory."""
+    variables = {}
+    if grant.machine.description:
+        variables[MACHINE_VARIABLE] = grant.machine.description
+    if not os.path.isabs(settings.dir):
+        variables["GPUSELECT_DIR"] = os.path.abspath(settings.dir)
+    return variables
+
+
+def run_job(
+    request: Request,
+    claimant: Claimant,
+    settings: Settings,
+    command: Sequence[str],
+    reporter: "Reporter | None" = None,
+    on_grant: Callable[[Grant], None] | None = None,
+) -> NoReturn:
+    path = find_command(command[0])
+    environment = users_environment()
+    watcher = start_watcher(reporter)
+    grant = acquire(request, claimant, settings)
+    try:
+        environment |= context_variables(grant, settings)
+        environment |= pin_variables(grant, request, claimant, command)
+        if request.bind_cpu:
+            bind_process(grant, os.getpid())
+        if on_grant:
+            on_grant(grant)
+        watcher.watch(grant)
+        become(path, command, environment, grant.lease.descriptors())
+    finally:
+        grant.lease.release()
+
+
+def start_watcher(reporter: "Reporter | None" = None) -> Watcher:
+    if described_machine() is None:
+        # Imported once for both processes; NVML itself starts only after the fork.
+        import gpuselect._devices.nvml  # noqa: F401
+    return Watcher(reporter)

@@ -1,1 +1,0 @@
-"""Jobs and ranks: launchers, becoming a command, and per-rank reports."""

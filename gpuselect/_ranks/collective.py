@@ -1,0 +1,166 @@
+"""Claiming collectively, through the caller's communicator. mpi4py is never imported here."""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from gpuselect import _processes
+from gpuselect._claims.claimant import Claimant, Crew
+from gpuselect._claims.petition import NoGpuVisibleError
+from gpuselect._config import Settings, load_settings
+from gpuselect._devices.machine import read_machine
+from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError, UsageError
+from gpuselect._pinning.held import Held
+from gpuselect._pinning.process import from_this_thread, hold, let_go
+from gpuselect._ranks.identity import as_only_rank, binding, identify
+from gpuselect._scheduling.rank_map import Layout
+from gpuselect._scheduling.request import Request, parse_request
+from gpuselect._store.folder import Folder, explain_failures, folder_path
+from gpuselect._store.lease import remove_files
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Comm
+
+_T = TypeVar("_T")
+
+
+class _Member(NamedTuple):
+    """What each rank tells the others before they claim."""
+
+    # Ranks claim together if they share a claims folder and see the same GPUs.
+    site: tuple[str, ...]
+    binding: frozenset[int] | None
+    token: str
+
+
+def hold_collectively(
+    comm: "Comm", read_layout: Callable[[], Layout], options: Mapping[str, object], optional: bool
+) -> Held:
+    return _Collective(comm, read_layout, options, optional).run()
+
+
+class _Collective:
+    _settings: Settings
+    _request: Request
+    _layout: Layout
+    _claimant: Claimant
+
+    def __init__(
+        self,
+        comm: "Comm",
+        read_layout: Callable[[], Layout],
+        options: Mapping[str, object],
+        optional: bool,
+    ) -> None:
+        self._comm = comm
+        self._optional = optional
+        self._held: Held | None = None
+        self._absence: NoGpuVisibleError | None = None
+        members = together(comm, lambda: self._prepare(read_layout, options))
+        own = members[comm.rank].site
+        group = [rank for rank, member in enumerate(members) if member.site == own]
+        self._sites = [member.site for member in members]
+        self._leads = comm.rank == group[0]
+        crew = Crew(
+            members[group[0]].token,
+            len(group),
+            group.index(comm.rank),
+            self._layout,
+            self._claimant.process,
+            lambda: [members[rank].binding for rank in group],
+        )
+        alone = as_only_rank(self._claimant, self._layout)
+        self._claimant = self._claimant._replace(crew=crew) if len(group) > 1 else alone
+
+    def _prepare(self, read_layout: Callable[[], Layout], options: Mapping[str, object]) -> _Member:
+        self._settings = load_settings()
+        self._request = parse_request(None, options, self._settings)
+        self._layout = read_layout()
+        claimant = identify("python", _processes.this_process(), os.environ, None)
+        self._claimant = from_this_thread(claimant._replace(may_join=False))
+        machine = read_machine(backend=self._request.backend)
+        fence = self._claimant.fence(machine, self._request.backend)
+        path = folder_path(self._settings, machine.description is not None)
+        with explain_failures(path), Folder(path, create=True) as folder:
+            status = os.fstat(folder.descriptor)
+        node = f"{_processes.boot_id()}/{status.st_dev}/{status.st_ino}"
+        site = (node, *sorted(gpu.uuid for gpu in fence))
+        return _Member(site, binding(0), os.urandom(8).hex())
+
+    def run(self) -> Held:
+        try:
+            self._claim_every_site()
+            together(self._comm, lambda: self._take(self._request.timeout))
+        except BaseException:
+            self._give_back()
+            raise
+        if self._held is None:
+            raise NoGpuVisibleError(str(self._absence))
+        return self._held
+
+    def _claim_every_site(self) -> None:
+        """A job waits for a node only while it holds none that sorts later, so no two deadlock."""
+        timeout, own = self._request.timeout, self._sites[self._comm.rank]
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            served = together(self._comm, self._try_to_lead)
+            busy = [site for site, done in zip(self._sites, served, strict=True) if not done]
+            if not busy:
+                return
+            if own > min(busy):
+                self._give_back()
+            left = None if deadline is None else max(0.0, deadline - time.monotonic())
+            waits = self._leads and own == min(busy)
+            together(self._comm, functools.partial(self._take, left) if waits else bool)
+
+    def _try_to_lead(self) -> bool:
+        try:
+            return not self._leads or self._take(0)
+        except GpuBusyError:
+            return False
+
+    def _take(self, timeout: float | None) -> bool:
+        if self._held is None and self._absence is None:
+            try:
+                self._held = hold(
+                    self._request._replace(timeout=timeout), self._claimant, self._settings
+                )
+            except NoGpuVisibleError as absence:
+                if not self._optional:
+                    raise
+                self._absence = absence
+        return True
+
+    def _give_back(self) -> None:
+        if self._held:
+            grant = self._held.grant
+            if grant.gang:
+                # Or it would be kept for the ranks that are now not coming.
+                remove_files(grant.lease.folder, grant.gang)
+            let_go(self._held)
+            self._held = None
+
+
+def together(comm: "Comm", step: Callable[[], _T]) -> list[_T]:
+    """Every rank's result. If the step fails on one rank, this raises on all."""
+    # MPI.COMM_NULL is false.
+    if not hasattr(comm, "allgather") or not comm or comm.Is_inter():
+        raise UsageError(f"{comm!r} is not an intracommunicator; pass one such as MPI.COMM_WORLD")
+    result, failure, report = None, None, None
+    try:
+        result = step()
+    except BaseException as error:
+        failure = error
+        kind = type(error) if isinstance(error, GpuSelectError) else GpuSelectError
+        # One rank's lack of a GPU is no reason for the others to go without.
+        kind = NoSuchGpuError if kind is NoGpuVisibleError else kind
+        cause = str(error) or type(error).__name__
+        report = kind(f"rank {comm.rank} on {os.uname().nodename}: {cause}")
+    outcomes: list[tuple[Any, GpuSelectError | None]] = comm.allgather((result, report))
+    if failure is not None:
+        raise failure
+    if reports := [report for _, report in outcomes if report]:
+        raise reports[0]
+    return [result for result, _ in outcomes]

@@ -1,0 +1,135 @@
+"""The calling process as a claimant: alone, or one rank of a launch."""
+
+import contextlib
+import functools
+import os
+import select
+from collections.abc import Iterator, Mapping
+
+from gpuselect import _processes
+from gpuselect._claims.claimant import Claimant, Crew, Launch
+from gpuselect._errors import UsageError
+from gpuselect._processes import Process
+from gpuselect._ranks.launchers import Launcher, Rank, detect_rank
+from gpuselect._scheduling.rank_map import Layout
+from gpuselect._scheduling.request import MOST, parse_count
+
+
+def identify(
+    kind: str,
+    process: Process,
+    environment: Mapping[str, str],
+    layout: Layout | None,
+    local_size: int | str | None = None,
+) -> Claimant:
+    """With a layout, it claims together with the other ranks on this node; with None, alone."""
+    claimant = Claimant(kind, process, environment)
+    given = None if local_size is None else parse_count(local_size, "the local size")
+    rank = detect_rank(environment)
+    if rank is None or (size := given or rank.local_size) == 1:
+        return as_only_rank(claimant, layout)
+
+    launcher = _launcher_process(rank.launcher, process, environment)
+    launch = Launch(_launch_key(rank.launcher, launcher, environment), rank.local_rank)
+    if layout is None:
+        return claimant._replace(launch=launch, may_join=True)
+    size = _checked_size(rank, size, environment)
+    crew = Crew(
+        launch.key,
+        size,
+        rank.local_rank,
+        layout._replace(mask=layout.mask or rank.launcher.default_mask),
+        launcher,
+        functools.cache(functools.partial(_bindings, rank, size, process, launcher)),
+        rank.launcher.is_scheduler,
+    )
+    return claimant._replace(launch=launch, crew=crew)
+
+
+def as_only_rank(claimant: Claimant, layout: Layout | None) -> Claimant:
+    """One rank needs no gang, so its threads and workers compete in the usual way."""
+    if layout is None or layout._replace(mask=None) == Layout():
+        return claimant
+    return claimant._replace(crew=Crew(None, 1, 0, layout))
+
+
+def binding(pid: int) -> frozenset[int] | None:
+    """The CPUs that a process is bound to; None if it may run on them all."""
+    try:
+        cpus = frozenset(os.sched_getaffinity(pid))
+    except OSError:
+        return None
+    return None if len(cpus) >= (os.cpu_count() or 0) else cpus
+
+
+def stay_for_first_rank(claimant: Claimant, seconds: float) -> None:
+    """Keep this rank's binding readable until the node's first rank has ended."""
+    rank, crew = detect_rank(claimant.environment), claimant.crew
+    if rank is None or crew is None or not rank.local_rank or binding(0) is None:
+        return
+    if first := dict(_siblings(rank.launcher, crew.launcher)).get(0):
+        with contextlib.suppress(OSError), open(os.pidfd_open(first), "rb") as end:
+            select.select([end], [], [], seconds)
+
+
+def _checked_size(rank: Rank, size: int | None, environment: Mapping[str, str]) -> int:
+    # Lightning counts only the whole job. If that has more nodes than one, the others will refuse.
+    if size is None and rank.launcher.name == "Lightning" and environment["NODE_RANK"] == "0":
+        size = rank.world_size
+    if size is None:
+        raise UsageError(
+            f"{rank.launcher.name} sets {rank.launcher.local_rank}, but does not say how many "
+            "ranks are on this node; give --local-size N (in Python, local_size=N)"
+        )
+    if not rank.local_rank < size <= MOST:
+        raise UsageError(
+            f"local rank {rank.local_rank} of {size} is out of range (at most {MOST} a node); "
+            "give the right --local-size N (in Python, local_size=N)"
+        )
+    return size
+
+
+def _launcher_process(
+    launcher: Launcher, process: Process, environment: Mapping[str, str]
+) -> Process | None:
+    """The nearest ancestor that is not itself this rank, as a wrapping shell is."""
+    names = (launcher.rank, launcher.local_rank, launcher.local_size, *launcher.identity)
+    for ancestor in _processes.lineage(process.pid):
+        inherited = _processes.environment(ancestor.pid)
+        if ancestor != process and any(inherited.get(n) != environment.get(n) for n in names):
+            return ancestor
+    return None
+
+
+def _launch_key(launcher: Launcher, process: Process | None, environment: Mapping[str, str]) -> str:
+    import hashlib
+
+    identity = [environment.get(name) for name in launcher.identity]
+    parts: list[object] = [launcher.name, identity]
+    if not (launcher.identity_is_unique and all(identity)):
+        parts.append(process)
+    elif not launcher.is_scheduler:
+        # These identities are made from a PID, which another container may have too.
+        parts.append(_processes.own_space())
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
+def _bindings(
+    rank: Rank, size: int, process: Process, launcher: Process | None
+) -> list[frozenset[int] | None]:
+    """Where each rank on this node is bound. One that is not there yet counts as unbound."""
+    bindings: list[frozenset[int] | None] = [None] * size
+    own = binding(process.pid)
+    if own is not None:
+        for local_rank, pid in _siblings(rank.launcher, launcher):
+            if local_rank < size:
+                bindings[local_rank] = binding(pid)
+    bindings[rank.local_rank] = own
+    return bindings
+
+
+def _siblings(launcher: Launcher, process: Process | None) -> Iterator[tuple[int, int]]:
+    for pid in _processes.children(process.pid) if process else ():
+        local_rank = _processes.environment(pid).get(launcher.local_rank, "")
+        if local_rank.isascii() and local_rank.isdigit():
+            yield int(local_rank), pid

@@ -1,0 +1,44 @@
+"""The per-rank table, from inside an mpi4py program."""
+
+from typing import TYPE_CHECKING
+
+from gpuselect import _processes
+from gpuselect._claims.peak import PeakMeter
+from gpuselect._devices.machine import read_again, read_machine
+from gpuselect._pinning import held as registry
+from gpuselect._ranks.collective import together
+from gpuselect._ranks.rank_report import RankRow, print_rank_table, rank_row
+from gpuselect._store.record import Record
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Comm
+
+
+def memory_report(comm: "Comm") -> list[RankRow]:
+    """Collective: print every rank's GPU memory on rank 0's stderr, and return the rows."""
+
+    def own_row() -> RankRow:
+        held = registry.innermost()
+        if held is None:
+            return _inherited_row(comm.rank)
+        held.meter.sample()
+        gpus = [read_again(held.grant.machine, gpu) for gpu in held.gpus]
+        return rank_row(comm.rank, 0, gpus, held.meter)
+
+    rows = together(comm, own_row)
+    for rank, row in enumerate(rows):
+        row["local_rank"] = sum(earlier["host"] == row["host"] for earlier in rows[:rank])
+    if comm.rank == 0:
+        print_rank_table(rows, "memory now", ("memory_used", "memory_peak"))
+    return rows
+
+
+def _inherited_row(rank: int) -> RankRow:
+    """For a rank that the wrapper pinned: its use is this process's, and its peak is unknown."""
+    machine = read_machine()
+    gpus = [read_again(machine, gpu) for gpu in registry.held_gpus()]
+    this_process = Record("", None, "python", (), process=_processes.this_process())
+    meter = PeakMeter(this_process, [] if machine.description else gpus)
+    meter.sample()
+    meter.peak = None
+    return rank_row(rank, 0, gpus, meter)

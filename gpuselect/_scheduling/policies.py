@@ -1,0 +1,69 @@
+"""How each policy values GPUs one by one. Lower is better throughout."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuselect._devices.gpu import Gpu
+from gpuselect._errors import UsageError
+from gpuselect._scheduling.request import Policy
+from gpuselect._units import MIB
+
+_MEMORY_TIE = 512 * MIB
+_UNKNOWN = 10**6
+
+
+class Candidate(NamedTuple):
+    """A GPU that could be claimed now."""
+
+    gpu: Gpu
+    # The memory that the caller could use: free, plus its own, less what others were promised.
+    room: int | None = None
+    others_compute: bool = False
+
+
+class Merit(NamedTuple):
+    # What the policy is about: no link makes up for it.
+    tier: tuple[int, ...]
+    # Decides between single GPUs, but yields to the links within a set.
+    detail: tuple[int, ...]
+
+
+def merits(candidates: Sequence[Candidate], policy: Policy) -> list[Merit]:
+    memory_classes = _memory_classes(candidates, tightest_first=policy == "pack")
+    key_places = _key_places(candidates, policy)
+    result = []
+    for (gpu, room, others_compute), key_place in zip(candidates, key_places, strict=True):
+        memory = memory_classes.get(room, _UNKNOWN)
+        capability = gpu.compute_capability
+        newest = _UNKNOWN if capability is None else -(10 * capability.major + capability.minor)
+        load = _UNKNOWN if gpu.utilization is None else gpu.utilization
+        if policy == "capability":
+            result.append(Merit((newest, others_compute), (memory, load)))
+        elif policy == "pack":
+            result.append(Merit((memory,), (not others_compute, abs(newest), load)))
+        else:
+            result.append(Merit((key_place, others_compute), (memory, newest, load)))
+    return result
+
+
+def _memory_classes(candidates: Sequence[Candidate], tightest_first: bool) -> dict[int | None, int]:
+    """Number the amounts of room, best first. Those close to a class's best one share it."""
+    rooms = {candidate.room for candidate in candidates if candidate.room is not None}
+    classes: dict[int | None, int] = {}
+    leaders: list[int] = []
+    for room in sorted(rooms, reverse=not tightest_first):
+        if not leaders or abs(room - leaders[-1]) > _MEMORY_TIE:
+            leaders.append(room)
+        classes[room] = len(leaders)
+    return classes
+
+
+def _key_places(candidates: Sequence[Candidate], policy: Policy) -> list[int]:
+    if isinstance(policy, str):
+        return [0] * len(candidates)
+    keys = [policy(candidate.gpu) for candidate in candidates]
+    try:
+        order = sorted(key for key in keys if key is not None)
+    except TypeError as error:
+        raise UsageError(f"the policy's keys cannot be sorted ({error}); return numbers") from None
+    return [_UNKNOWN if key is None else order.index(key) for key in keys]

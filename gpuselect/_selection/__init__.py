@@ -1,1 +1,0 @@
-"""What is best. Pure functions: no I/O, no clock, no environment."""

@@ -1,0 +1,1 @@
+"""The claims folder: locks, records, liveness, wake-ups and history. File I/O, and no policy."""

@@ -1,0 +1,1 @@
+"""Workers of pools, and of other libraries, that each get a GPU."""

@@ -1,0 +1,90 @@
+"""The Dask worker plugin."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, Unpack
+
+from gpuselect._api.claim import Claim, claim_gpus
+from gpuselect._config import load_settings
+from gpuselect._devices import cuda, current
+from gpuselect._errors import UsageError
+from gpuselect._pinning.process import on_main_thread
+from gpuselect._scheduling.request import RequestOptions, parse_request
+
+try:
+    from distributed import Worker, WorkerPlugin
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "GpuWorkerPlugin needs Dask; install it with `pip install distributed`", name=error.name
+    ) from error
+
+# The mask belongs to the main thread, so the claim has to wait in the worker's event loop.
+_DEFAULT_TIMEOUT = 30.0
+_TASK_EXECUTORS = ("default", "gpu", "actor")
+
+
+class GpuWorkerPlugin(WorkerPlugin):
+    """Gives each Dask worker a claimed GPU. A worker that got none fails its tasks, saying why."""
+
+    # Under one name, a second plugin replaces the first.
+    name = "gpuselect"
+    # The claim of this process's one worker.
+    _claims: ClassVar[dict[str, Claim[Any]]] = {}
+
+    def __init__(self, *, optional: bool = False, **request: Unpack[RequestOptions]) -> None:
+        timeout = parse_request(1, request, load_settings()).timeout
+        if timeout is not None and math.isinf(timeout):
+            raise UsageError("timeout: a Dask worker answers nobody while it waits; give a limit")
+        self._optional = optional
+        self._request = request
+        self._request["timeout"] = _DEFAULT_TIMEOUT if timeout is None else timeout
+
+    def setup(self, worker: Worker) -> None:
+        try:
+            ordinal = self._claim(worker)
+        except Exception as error:
+            # Dask only logs a plugin's failure, and would run the tasks on anyone's GPU.
+            _before_each_task(worker, functools.partial(_refuse, error))
+            raise
+        # If it was too late to hide the other GPUs, only the main thread has the right device.
+        if ordinal and cuda.has_started():
+            _before_each_task(worker, functools.partial(current.set_device, ordinal))
+
+    def teardown(self, worker: Worker) -> None:
+        for executor in _task_executors(worker):
+            vars(executor).pop("submit", None)
+        if claim := self._claims.pop(worker.id, None):
+            claim.release()
+
+    def _claim(self, worker: Worker) -> int | None:
+        if not on_main_thread() or self._claims:
+            raise UsageError(
+                "a Dask worker needs a process of its own to get a GPU of its own; "
+                "use LocalCluster(processes=True), or `dask worker`"
+            )
+        claim = claim_gpus(1, optional=self._optional, **self._request)
+        ordinal = claim.acquire()[0].ordinal
+        self._claims[worker.id] = claim
+        return ordinal
+
+
+def _task_executors(worker: Worker) -> list[Any]:
+    executors = (worker.executors.get(name) for name in _TASK_EXECUTORS)
+    return [executor for executor in executors if executor is not None]
+
+
+def _before_each_task(worker: Worker, step: Callable[[], None]) -> None:
+    """Dask has no hook in a task's thread, and treats an executor by its type, so that stays."""
+    for executor in _task_executors(worker):
+        submit = type(executor).submit
+        executor.submit = functools.partial(submit, executor, _run_after, step)
+
+
+def _run_after(step: Callable[[], None], task: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+    step()
+    return task(*args, **kw)
+
+
+def _refuse(error: Exception) -> None:
+    raise error.with_traceback(None)

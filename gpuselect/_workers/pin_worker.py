@@ -1,0 +1,66 @@
+"""Pinning the workers of other libraries' pools."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Unpack
+
+from gpuselect._api.claim import claim_gpus
+from gpuselect._devices.gpu import ClaimedGpu
+from gpuselect._errors import UsageError
+from gpuselect._pinning.process import on_main_thread
+from gpuselect._scheduling.request import RequestOptions
+
+_this_thread = threading.local()
+
+
+class _Pinned:
+    def __init__(self, gpu: ClaimedGpu) -> None:
+        self.gpu = gpu
+        self.pid = os.getpid()
+
+
+def pin_worker(
+    initarg: None = None, /, *, optional: bool = False, **request: Unpack[RequestOptions]
+) -> ClaimedGpu:
+    """Claim a GPU for the rest of this worker's life, be it a process or a thread.
+
+    Calling it again returns the same GPU, so a task may call it where a pool has no initializer.
+    """
+    if initarg is not None:
+        raise UsageError(
+            "pin_worker takes keywords only; "
+            'give initializer=functools.partial(pin_worker, memory="10G") and no initargs'
+        )
+    claim = claim_gpus(1, optional=optional, **request)
+    pinned: _Pinned | None = getattr(_this_thread, "pinned", None)
+    if pinned is None or pinned.pid != os.getpid():
+        pinned = _this_thread.pinned = _Pinned(claim.acquire()[0])
+        if not on_main_thread():
+            _release_when_dropped(pinned, claim.release)
+    return pinned.gpu
+
+
+def _release_when_dropped(pinned: _Pinned, release: Callable[[], None]) -> None:
+    """A thread's locals are dropped as it ends, and before a `join` of it returns.
+
+    By then `threading` has forgotten it, and would make it a dummy, so another thread releases.
+    """
+    dropped, released, pid = threading.Event(), threading.Event(), pinned.pid
+
+    def stand_by() -> None:
+        dropped.wait()
+        try:
+            release()
+        finally:
+            released.set()
+
+    def on_drop() -> None:
+        # A fork drops other threads' locals too.
+        if os.getpid() == pid:
+            dropped.set()
+            released.wait()
+
+    threading.Thread(target=stand_by, name="gpuselect-release", daemon=True).start()
+    weakref.finalize(pinned, on_drop).atexit = False

@@ -1,0 +1,100 @@
+"""One claim for all the workers of a pool, and each worker's place in it."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from gpuselect import _processes
+from gpuselect._claims.acquire import acquire
+from gpuselect._claims.claimant import Claimant, Crew
+from gpuselect._claims.gang import seat_budgets
+from gpuselect._config import Settings, load_settings
+from gpuselect._devices.gpu import Gpu, Machine, short_name
+from gpuselect._errors import UsageError
+from gpuselect._messages import plural
+from gpuselect._pinning.held import Held
+from gpuselect._pinning.process import from_this_thread, hold
+from gpuselect._scheduling.rank_map import Seat, parse_layout
+from gpuselect._scheduling.request import Request, parse_count, parse_request
+from gpuselect._scheduling.selectors import Selectors
+from gpuselect._store import history
+
+
+class Place(NamedTuple):
+    """All that a worker needs to take its seat. It can be pickled."""
+
+    pool_id: str
+    seat: Seat
+    request: Request
+    settings: Settings
+
+    def take(self) -> Held:
+        # The worker holds its own claim, so its GPU stays claimed if the pool's owner is killed.
+        process = _processes.this_process()
+        claimant = Claimant("python", process, os.environ, inside=self.pool_id, may_join=True)
+        return hold(self.request, claimant, self.settings, self.seat)
+
+
+class PoolClaim:
+    """Claims on being made, and pins nothing. `sees` is as a Claimant has it."""
+
+    def __init__(
+        self,
+        gpus: int | None,
+        workers_per_gpu: int,
+        map: Selectors | None,
+        options: Mapping[str, object],
+        sees: Callable[[Machine], list[Gpu]] | None = None,
+    ) -> None:
+        if "max_workers" in options:
+            raise UsageError("a GPU pool has no max_workers; give gpus and workers_per_gpu")
+        self._settings = load_settings()
+        self._request = parse_request(None, options, self._settings)
+        crew = _crew(gpus, workers_per_gpu, map)
+        claimant = Claimant("pool", _processes.this_process(), os.environ, crew=crew)
+        claimant = from_this_thread(claimant)._replace(sees=sees)
+        self._grant = acquire(self._request, claimant, self._settings)
+
+    def places(self) -> list[Place]:
+        """In the order to fill them: no GPU gets a second worker before each has one."""
+        seats = self._grant.record.seats
+        gpus = [seat.gpus for seat in seats]
+        order = sorted(range(len(seats)), key=lambda at: gpus[:at].count(gpus[at]))
+        return [self._place(seats[at]) for at in order]
+
+    def release(self) -> None:
+        try:
+            history.append(self._grant.lease.folder, self._grant.record, time.time())
+        finally:
+            self._grant.lease.release()
+
+    def _place(self, seat: Seat) -> Place:
+        record, request = self._grant.record, self._request
+        budgets = seat_budgets(record, record.seats, seat)
+        share = budgets[0] if budgets else None
+        # An outer claim's budget stays as that claim set it, unless workers have to divide it.
+        inherited = request.memory is None and share == record.budget(seat.gpus[0])
+        own = Request(
+            memory=None if inherited else share,
+            only=tuple(short_name(gpu) for gpu in self._grant.gpus if gpu.uuid in seat.gpus),
+            timeout=request.timeout,
+            label=request.label,
+            ids=request.ids,
+            enforce=request.enforce,
+            backend=request.backend,
+            bind_cpu=request.bind_cpu,
+        )
+        return Place(record.id, seat, own, self._settings)
+
+
+def _crew(gpus: int | None, workers_per_gpu: int, map: Selectors | None) -> Crew:
+    crowd = parse_count(workers_per_gpu, "workers_per_gpu")
+    layout = parse_layout(ranks_per_gpu=crowd, map=map)
+    count = (len(layout.map or ()) or 1) if gpus is None else parse_count(gpus, "gpus")
+    if layout.map is not None and len(layout.map) < count:
+        raise UsageError(
+            f"the map names {plural(len(layout.map), 'GPU')}, but the pool needs {count}; "
+            "add entries to the map"
+        )
+    return Crew(None, parse_count(count * crowd, "the number of workers"), 0, layout)
