@@ -1,105 +1,140 @@
-"""Site defaults: the environment beats the configuration file."""
+"""Reading the settings from the site file and the environment. The environment wins."""
 
+import functools
 import os
-from typing import Any, NamedTuple
+import stat
+from typing import Any
 
 from gpuselect._errors import UsageError
-from gpuselect._units import Percent, Size, parse_size
+from gpuselect._messages import nearest, say_once
+from gpuselect._settings import DEFAULT_FILE, LIMIT_KEYS, TOP_KEYS, Limits
+from gpuselect._settings import Settings as Settings
+from gpuselect._settings import parse_policy as parse_policy
 
-DEFAULT_FILE = "/etc/gpuselect.toml"
-POLICIES = ("memory", "capability", "pack")
-_LARGEST_FILE = 64 * 1024
+FILE_VARIABLE = "GPUSELECT_CONFIG"
 VARIABLES = {
     "dir": "GPUSELECT_DIR",
     "policy": "GPUSELECT_POLICY",
     "threshold": "GPUSELECT_THRESHOLD",
 }
-
-
-class Settings(NamedTuple):
-    dir: str = "/tmp/gpuselect"
-    # GPUs that are never offered, in the words of --exclude.
-    exclude: tuple[str, ...] = ()
-    policy: str = "memory"
-    # An exclusive claim passes over a GPU of which others use more than this.
-    threshold: Size = Percent(50)
+_LARGEST_FILE = 64 * 1024
+# The time that tomllib takes over a dotted key grows with the square of its number of parts.
+_MOST_DOTS_IN_A_LINE = 100
 
 
 def config_file() -> str:
-    return os.environ.get("GPUSELECT_CONFIG") or DEFAULT_FILE
+    """The site file's absolute path."""
+    path = os.environ.get(FILE_VARIABLE) or DEFAULT_FILE
+    if not os.path.isabs(path) and os.path.exists(path):
+        # This process or one of its children may change folder, and must still find the file.
+        path = os.environ[FILE_VARIABLE] = os.path.abspath(path)
+    return path
+
+
+# Programs such as Hydra change folder between their imports and their first claim.
+config_file()
 
 
 def load_settings() -> Settings:
+    """The settings as they are now. It is cheap to ask again: only a changed file is parsed."""
     path = config_file()
-    written = _read_file(path)
-    values = {key: _checked(key, value, path) for key, value in written.items()}
-    if not os.path.isabs(written.get("dir", "/")):
-        raise UsageError(f"{path}: dir must be the same for everyone; give an absolute path")
+    settings, warnings = _parse_file(path, _read_file(path))
+    for warning in warnings:
+        say_once(warning)
+    overrides: dict[str, Any] = {}
     for key, variable in VARIABLES.items():
         if text := os.environ.get(variable):
-            values[key] = _checked(key, text, variable)
-    return Settings(**values)
+            try:
+                overrides[key] = TOP_KEYS[key](text)
+            except UsageError as error:
+                raise UsageError(f"{variable}: {error}") from None
+    if "dir" in overrides:
+        overrides["dir"] = os.path.expanduser(overrides["dir"])
+    return settings._replace(**overrides)
 
 
-def parse_policy(text: object) -> str:
-    name = str(text).strip().lower()
-    if name not in POLICIES:
-        raise UsageError(f"{text!r} is not a policy; use {', '.join(POLICIES)}")
-    return name
+def unknown_key_warnings() -> tuple[str, ...]:
+    path = config_file()
+    return _parse_file(path, _read_file(path))[1]
 
 
-def _read_file(path: str) -> dict[str, Any]:
+def _read_file(path: str) -> bytes:
+    remedy = f"mend it, or point {FILE_VARIABLE} elsewhere"
     try:
+        if stat.S_ISFIFO(os.stat(path).st_mode):
+            raise UsageError(f"{path} is a pipe, which can be read only once; save it as a file")
         with open(path, "rb") as file:
             content = file.read(_LARGEST_FILE + 1)
     except OSError as error:
         if path == DEFAULT_FILE and isinstance(error, FileNotFoundError):
-            return {}
-        raise UsageError(
-            f"cannot read {path}: {error.strerror}; mend it, or point GPUSELECT_CONFIG elsewhere"
-        ) from None
+            return b""
+        raise UsageError(f"cannot read {path}: {error.strerror}; {remedy}") from None
     if len(content) > _LARGEST_FILE:
-        raise UsageError(f"{path} is over 64 KiB; point GPUSELECT_CONFIG at the right file")
+        raise UsageError(f"{path} is over 64 KiB; point {FILE_VARIABLE} at the right file")
+    return content
+
+
+@functools.lru_cache(maxsize=1)
+def _parse_file(path: str, content: bytes) -> tuple[Settings, tuple[str, ...]]:
+    """The file's settings, and a warning for each key that this release does not know."""
+    try:
+        top = _parse_toml(content) if content else {}
+        limits = top.pop("limits", {})
+        if not isinstance(limits, dict):
+            raise UsageError("limits is a section; write [limits] on a line of its own")
+        warnings = [_check_unknown_top_key(key, top[key]) for key in top if key not in TOP_KEYS]
+        warnings += [_check_unknown_limit(key) for key in limits if key not in LIMIT_KEYS]
+        settings = Settings(
+            **{key: parse(top[key]) for key, parse in TOP_KEYS.items() if key in top},
+            limits=Limits(
+                **{k: parse(limits[k]) for k, parse in LIMIT_KEYS.items() if k in limits}
+            ),
+            file=path,
+        )
+        if not os.path.isabs(settings.dir):
+            raise UsageError("dir must be the same for everyone; give an absolute path")
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply; remove the extra brackets") from None
+    except ValueError:
+        # Python refuses to convert a number of thousands of digits.
+        raise UsageError(f"{path} has a number that is far too long; shorten it") from None
+    return settings, tuple(f"{path}: {warning}" for warning in warnings)
+
+
+def _parse_toml(content: bytes) -> dict[str, Any]:
     import tomllib
 
     try:
-        return tomllib.loads(content.decode("utf-8-sig"))
+        text = content.decode("utf-8-sig")
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.count(".") > _MOST_DOTS_IN_A_LINE and not line.lstrip().startswith("#"):
+                raise UsageError(f"line {number} has over {_MOST_DOTS_IN_A_LINE} dots; shorten it")
+        return tomllib.loads(text)
     except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        raise UsageError("it is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f'{path}: {error}; write lines like policy = "pack"') from None
+        raise UsageError(f'{error}; write lines like policy = "pack"') from None
 
 
-def _checked(key: str, value: Any, source: str) -> Any:
-    try:
-        match key, value:
-            case _, dict():
-                raise UsageError(f"there are no sections; remove the line [{key}]")
-            case "dir", str() if value.isprintable():
-                return os.path.expanduser(value)
-            case "dir", _:
-                raise UsageError('dir must be a path in quotes, like "/var/tmp/gpuselect"')
-            case "exclude", _:
-                return tuple(map(str, value if isinstance(value, list) else [value]))
-            case "policy", _:
-                return parse_policy(value)
-            case "threshold", _:
-                return _parse_threshold(value)
-    except UsageError as error:
-        raise UsageError(f"{source}: {error}") from None
-    from difflib import get_close_matches
-
-    nearest = get_close_matches(key.lower(), Settings._fields, n=1, cutoff=0)[0]
-    raise UsageError(
-        f"{source}: unknown key {key!r}; did you mean {nearest!r}? "
-        f"The keys are {', '.join(Settings._fields)}"
-    )
+def _check_unknown_top_key(key: str, value: object) -> str:
+    if key in LIMIT_KEYS and not isinstance(value, dict):
+        raise UsageError(f"{key} is a limit; put it below the line [limits]")
+    if key == "gpuselect":
+        raise UsageError("the only section is [limits]; remove the line [gpuselect]")
+    name = f"section [{key}]" if isinstance(value, dict) else f"key {key!r}"
+    return _warning_unless_mistyped(name, nearest(key, [*TOP_KEYS, "limits"]))
 
 
-def _parse_threshold(value: Any) -> Size:
-    try:
-        return parse_size(value)
-    except UsageError:
-        raise UsageError(
-            f'the threshold cannot be {value!r}; write it like "50%" or "10GiB"'
-        ) from None
+def _check_unknown_limit(key: str) -> str:
+    if key in TOP_KEYS:
+        raise UsageError(f"{key} is not a limit; move it above the line [limits]")
+    return _warning_unless_mistyped(f"key {key!r} in [limits]", nearest(key, LIMIT_KEYS))
+
+
+def _warning_unless_mistyped(name: str, meant: str | None) -> str:
+    """A mistyped key is refused. Any other may be from a later release, which is no fault."""
+    if meant:
+        raise UsageError(f"unknown {name}; did you mean {meant!r}?")
+    return f"the unknown {name} is ignored; remove it, or upgrade gpuselect if it is a newer one"
