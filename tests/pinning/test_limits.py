@@ -60,6 +60,12 @@ def test_each_framework_gets_the_limit(capsys):
     assert capsys.readouterr().err == ""
 
 
+def test_a_server_that_fills_its_fraction_is_within_the_limit():
+    for limit in (8 * GIB, 3 * GIB + 1, 777 * MIB):
+        filled = float(variables({}, limit)["GPUSELECT_MEMORY_FRACTION"]) * 80 * GIB
+        assert limit - MIB < filled <= limit
+
+
 def test_unlike_gpus_get_the_tightest_value():
     found = limit_variables([leaving(8 * GIB), leaving(4 * GIB, 11 * GIB)], {"PATH": ""}, [])
     assert (found[JAX], found[CUPY]) == ("0.100000", str(4 * GIB))
@@ -108,9 +114,12 @@ def test_limits_that_the_user_set_inside_a_claim_are_kept():
     [("2.9.1", False), ("2.10.0a0+b558c98", False), ("2.10.0+cu128", True), ("3.0.0", True)],
 )
 def test_an_old_pytorch_is_not_given_an_option_that_it_fails_on(version, limited, tmp_path, capsys):
-    command = [venv(tmp_path / "env", version), "train.py"]
+    python = venv(tmp_path / "env", version)
+    assert (TORCH_CUDA in variables({TORCH_CUDA: ""}, command=[python, "train.py"])) == limited
+    assert capsys.readouterr().err == ""
     for _ in range(2):
-        assert (TORCH_CUDA in variables({TORCH_CUDA: ""}, command=command)) == limited
+        in_shell = variables({TORCH_CUDA: "", "PATH": str(Path(python).parent)})
+        assert (TORCH_CUDA in in_shell) == limited
     assert capsys.readouterr().err.count(f"will not limit PyTorch {version}") == (not limited)
 
 
@@ -142,11 +151,10 @@ def test_the_version_is_that_of_the_python_that_will_run(tmp_path):
     assert not is_limited("python", PYTHONPATH=str(tmp_path / "old/lib/python3.12/site-packages"))
 
 
-def test_this_interpreter_is_searched_by_its_own_path(tmp_path, monkeypatch, capsys):
+def test_this_interpreter_is_searched_by_its_own_path(tmp_path, monkeypatch):
     (tmp_path / "torch-2.4.1.dist-info").mkdir()
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     assert TORCH not in variables({}, command=None)
-    assert "PyTorch 2.4.1" in capsys.readouterr().err
 
 
 PRELUDE = f"""
@@ -274,6 +282,23 @@ def test_an_old_pytorch_is_limited_by_call_and_visits_no_other_gpu(check):
         assert (torch.cuda.fractions, torch.cuda.visited) == ([1, 1, 1], {1})
     """
     assert check(code, TORCH_VERSION="2.8.0") == ""
+
+
+@pytest.mark.parametrize("options", ["expandable_segments:True", "backend:cudaMallocAsync"])
+@pytest.mark.parametrize("imported_before", [False, True])
+def test_a_block_is_limited_whatever_options_its_script_sets(check, options, imported_before):
+    said = check(f"""
+        os.environ[{TORCH_CUDA!r}] = {options!r}
+        if {imported_before}:
+            import torch
+        with budget(1, 8):
+            os.environ[{TORCH_CUDA!r}] = {options!r}
+            import torch
+            torch.cuda.init()
+            assert torch.cuda.fractions[1] == 0.1
+        assert torch.cuda.fractions[1] == 1
+    """)
+    assert said == ""
 
 
 def test_what_cannot_be_limited_is_said_once_and_breaks_nothing(check):

@@ -1,16 +1,15 @@
-"""From a budget to a limit, and the record of the limits that gpuselect wrote."""
+"""From a budget to the limit that a framework's allocator gets."""
 
 import math
 import re
 from collections.abc import Mapping
 
+from gpuselect._pinning.limits.startup.sitecustomize import LIMITS_VARIABLE
 from gpuselect._units import MIB
 
 # A bare context takes 526 MiB on an H200, and more as libraries load their kernels.
 _CONTEXT_ALLOWANCE = 768 * MIB
 
-# The limits that gpuselect wrote, as "torch=0.1,cupy=1024", to tell them from the user's own.
-RECORD = "GPUSELECT_SET_LIMITS"
 FRACTION_DIGITS = 6
 
 
@@ -25,5 +24,6 @@ def fraction_of(limit: int, total: int) -> float:
     return min(1.0, math.ceil(limit * scale / total) / scale)
 
 
-def read_record(environment: Mapping[str, str]) -> dict[str, str]:
-    return dict(re.findall(r"(\w+)=(\d+(?:\.\d+)?)", environment.get(RECORD, "")))
+def limits_set_by_gpuselect(environment: Mapping[str, str]) -> dict[str, str]:
+    """By framework, the limits in this environment that a claim wrote, and not the user."""
+    return dict(re.findall(r"(\w+)=(\d+(?:\.\d+)?)", environment.get(LIMITS_VARIABLE, "")))

@@ -1,4 +1,4 @@
-"""Setting and lifting the limits of frameworks that are already imported."""
+"""Setting and lifting the limits of the frameworks in this process, by calling them."""
 
 import contextlib
 import functools
@@ -16,20 +16,26 @@ from gpuselect._pinning.limits.amounts import (
     FRACTION_DIGITS,
     allocator_limit,
     fraction_of,
-    read_record,
+    limits_set_by_gpuselect,
 )
-from gpuselect._pinning.limits.torch_version import has_fraction_option
+from gpuselect._pinning.limits.startup.sitecustomize import (
+    AfterImport,
+    limit_needs_context,
+    present_fraction,
+)
 
 
 class _Allocator:
     """What one framework's limits should be, and which values are gpuselect's to change."""
 
     def __init__(self, name: str, unlimited: float) -> None:
-        inherited = read_record(os.environ).get(name)
+        inherited = limits_set_by_gpuselect(os.environ).get(name)
         self.name = name
         # Between claims, the limit of an ancestor's claim applies again.
         self.between_claims = float(inherited) if inherited else unlimited
+        # A limit with any other value was set by the user, and is left alone.
         self.replaceable = {unlimited, self.between_claims}
+        # By ordinal, the limits that this process's claims ask for.
         self.wanted: dict[int, float] = {}
         # The ordinals whose limit has yet to be lifted.
         self.limited: set[int] = set()
@@ -53,11 +59,14 @@ _cupy = _Allocator("cupy", unlimited=0)
 _torch_update_is_queued = False
 
 
-def recognize(record: Mapping[str, str]) -> None:
-    """A framework may read its variable at any time, and keep that limit past the claim."""
+def remember_as_ours(limits: Mapping[str, str]) -> None:
+    """Note the limits that were put in this process's variables, so that they can be lifted.
+
+    A framework may read its variable at any time, and would keep that limit after the claim.
+    """
     for allocator in (_torch, _cupy):
-        if allocator.name in record:
-            allocator.replaceable.add(float(record[allocator.name]))
+        if allocator.name in limits:
+            allocator.replaceable.add(float(limits[allocator.name]))
 
 
 def apply_limits(gpus: Sequence[ClaimedGpu]) -> None:
@@ -77,8 +86,9 @@ def apply_limits(gpus: Sequence[ClaimedGpu]) -> None:
     _torch.wanted, _cupy.wanted = fractions, sizes
 
     if sys.modules.get("torch") and _torch.was_ever_limited():
-        with _reporting_failure("PyTorch"):
-            _queue_torch_update()
+        _queue_torch_update()
+    elif fractions and _torch_import_hook not in sys.meta_path:
+        sys.meta_path.insert(0, _torch_import_hook)
     # Until CUDA starts, CuPy has made no pool, and will read its variable when it does.
     if sys.modules.get("cupy") and _cupy.was_ever_limited() and cuda.has_started():
         with _reporting_failure("CuPy"):
@@ -104,10 +114,15 @@ def _reporting_failure(framework: str) -> Iterator[None]:
 def _queue_torch_update() -> None:
     """Update PyTorch now if it has started CUDA, and otherwise when it does."""
     global _torch_update_is_queued
-    defer = sys.modules["torch"].cuda._lazy_call
-    if not _torch_update_is_queued:
-        _torch_update_is_queued = True
-        defer(_update_torch)
+    with _reporting_failure("PyTorch"):
+        defer = sys.modules["torch"].cuda._lazy_call
+        if not _torch_update_is_queued:
+            _torch_update_is_queued = True
+            defer(_update_torch)
+
+
+# For a PyTorch that is first imported inside a claim.
+_torch_import_hook = AfterImport("torch", _queue_torch_update)
 
 
 def _update_torch() -> None:
@@ -117,17 +132,13 @@ def _update_torch() -> None:
     with _reporting_failure("PyTorch"):
         # torch.cuda.device_count() may still go by the mask, which can differ from CUDA's view.
         ordinals: Iterable[int] = range(torch._C._cuda_getDeviceCount())
-        # Older allocators switch to each device that they are asked about, which makes a context.
-        switches = not has_fraction_option(torch.__version__) or (
-            torch.cuda.get_allocator_backend() != "native"
-        )
-        if switches:
+        needs_context = limit_needs_context(torch)
+        if needs_context:
             ordinals = [n for n in ordinals if n in _torch.wanted or n in _torch.limited]
-        # Before 2.6 a limit can be set but not read.
-        read = getattr(torch.cuda, "get_per_process_memory_fraction", None)
         for ordinal in ordinals:
-            with torch.cuda.device(ordinal) if switches else contextlib.nullcontext():
-                present = round(read(ordinal), FRACTION_DIGITS) if read else None
+            with torch.cuda.device(ordinal) if needs_context else contextlib.nullcontext():
+                present = present_fraction(torch, ordinal)
+                present = present and round(present, FRACTION_DIGITS)
                 change = torch.cuda.set_per_process_memory_fraction
                 _torch.update(ordinal, present, functools.partial(change, device=ordinal))
 
@@ -135,7 +146,8 @@ def _update_torch() -> None:
 def _update_cupy(just_released: set[int]) -> None:
     cupy = sys.modules["cupy"]
     pool = cupy.get_default_memory_pool()
-    # The variable reaches every device, but only these can be visited without trespassing.
+    # CuPy applies its variable to every GPU. Only these are updated, because switching to a GPU
+    # makes a context on it, and the others may be someone else's.
     ordinals = {cupy.cuda.runtime.getDevice(), *_cupy.wanted, *just_released}
     for ordinal in ordinals:
         with cupy_device(cupy, ordinal):
@@ -144,7 +156,7 @@ def _update_cupy(just_released: set[int]) -> None:
 
 @contextlib.contextmanager
 def cupy_device(cupy: Any, ordinal: int) -> Iterator[None]:
-    """Like cupy.cuda.Device, whose way back would make a context on the earlier device."""
+    """Switch CuPy to a GPU. Leaving cupy.cuda.Device would make a context on the earlier one."""
     if cupy.cuda.runtime.getDevice() == ordinal:
         yield
         return

@@ -7,15 +7,6 @@ import shutil
 from collections.abc import Mapping, Sequence
 
 
-def has_fraction_option(version: str) -> bool:
-    match = re.match(r"(\d+)\.(\d+)(\.0\.?(?:a|dev))?", version)
-    if not match:
-        return False
-    release = int(match[1]), int(match[2])
-    # Snapshots of 2.10, as in NVIDIA's containers, may predate the option.
-    return release > (2, 10) or (release == (2, 10) and not match[3])
-
-
 @functools.cache
 def torch_version(folders: tuple[str, ...]) -> str | None:
     for folder in folders:

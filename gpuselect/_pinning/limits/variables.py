@@ -1,5 +1,7 @@
 """The variables from which a framework takes its limit as it starts."""
 
+import math
+import os
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -7,19 +9,15 @@ from gpuselect._devices.gpu import ClaimedGpu, cuda_total
 from gpuselect._messages import say_once
 from gpuselect._pinning.limits.amounts import (
     FRACTION_DIGITS,
-    RECORD,
     allocator_limit,
     fraction_of,
-    read_record,
+    limits_set_by_gpuselect,
 )
-from gpuselect._pinning.limits.calls import recognize
-from gpuselect._pinning.limits.torch_version import (
-    has_fraction_option,
-    library_folders,
-    torch_version,
-)
+from gpuselect._pinning.limits.calls import remember_as_ours
+from gpuselect._pinning.limits.startup import sitecustomize
+from gpuselect._pinning.limits.torch_version import library_folders, torch_version
 
-# PyTorch before 2.10 passes over the option in the first, but fails on it in the second.
+# PyTorch before 2.10 ignores the limit in the first variable, but fails on it in the second.
 # Where the second exists, even empty, PyTorch reads nothing else.
 _TORCH_CONF = "PYTORCH_ALLOC_CONF"
 _TORCH_CUDA_CONF = "PYTORCH_CUDA_ALLOC_CONF"
@@ -28,6 +26,21 @@ _TORCH_OPTION = "per_process_memory_fraction"
 _JAX_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _JAX_NEW_FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _CUPY_LIMIT = "CUPY_GPU_MEMORY_LIMIT"
+FRACTION_VARIABLE = "GPUSELECT_MEMORY_FRACTION"
+
+
+def fraction_variable(gpus: Sequence[ClaimedGpu]) -> dict[str, str]:
+    """For a server that fills a fraction of its GPU: the fraction that fits the budget."""
+    fractions = [
+        allocator_limit(gpu.memory_budget) / total
+        for gpu in gpus
+        if gpu.memory_budget and (total := cuda_total(gpu))
+    ]
+    if not fractions:
+        return {}
+    # Rounded down, so that a server that fills all of it is within its framework's limit.
+    scale = 10**FRACTION_DIGITS
+    return {FRACTION_VARIABLE: _as_text(max(1, math.floor(min(1, *fractions) * scale)) / scale)}
 
 
 def limit_variables(
@@ -42,67 +55,104 @@ def limit_variables(
     limits = [(gpu, allocator_limit(gpu.memory_budget)) for gpu in gpus if gpu.memory_budget]
     if not limits:
         return {}
-    outer = read_record(environment)
-    variables: dict[str, str] = {}
-    record: dict[str, str] = {}
+    outer = limits_set_by_gpuselect(environment)
+    variables = fraction_variable(gpus)
+    ours: dict[str, str] = {}
 
     # A variable holds one value for all GPUs, so the tightest counts.
     if environment.get(_CUPY_LIMIT) in (None, "", outer.get("cupy")):
-        variables[_CUPY_LIMIT] = record["cupy"] = str(min(limit for _, limit in limits))
+        variables[_CUPY_LIMIT] = ours["cupy"] = str(min(limit for _, limit in limits))
 
     fractions = [fraction_of(limit, total) for gpu, limit in limits if (total := cuda_total(gpu))]
     if fractions:
-        fraction = f"{min(fractions):.{FRACTION_DIGITS}f}"
+        fraction = _as_text(min(fractions))
         if environment.get(_JAX_FRACTION) in (None, "", outer.get("jax")):
             if not environment.get(_JAX_NEW_FRACTION):
-                variables[_JAX_FRACTION] = record["jax"] = fraction
+                variables[_JAX_FRACTION] = ours["jax"] = fraction
             elif environment.get(_JAX_FRACTION):
                 variables[_JAX_FRACTION] = ""
-
-        name = _TORCH_CUDA_CONF if _TORCH_CUDA_CONF in environment else _TORCH_CONF
-        options = [option for option in environment.get(name, "").split(",") if option.strip()]
-        kept = [option for option in options if option != f"{_TORCH_OPTION}:{outer.get('torch')}"]
-        set_by_user = any(_TORCH_OPTION in option for option in kept)
-        if not set_by_user and _torch_accepts_limit_in(name, environment, command):
-            kept.append(f"{_TORCH_OPTION}:{fraction}")
-            record["torch"] = fraction
-        if kept != options or "torch" in record:
-            variables[name] = ",".join(kept)
+        if not any(_TORCH_OPTION in option for option in _users_torch_options(environment)):
+            ours["torch"] = fraction
+        variables |= _torch_variables(ours.get("torch"), environment, command)
     else:
         say_once(
             "the driver does not give this GPU's size, so the budget cannot be passed to PyTorch "
             "or JAX as a fraction; set their limits in the job"
         )
 
-    if record or outer:
-        variables[RECORD] = ",".join(f"{key}={value}" for key, value in record.items())
+    if ours or outer:
+        written = ",".join(f"{framework}={limit}" for framework, limit in ours.items())
+        variables[sitecustomize.LIMITS_VARIABLE] = written
     if command is None:
-        recognize(record)
+        remember_as_ours(ours)
     return variables
+
+
+def _as_text(fraction: float) -> str:
+    return f"{fraction:.{FRACTION_DIGITS}f}"
+
+
+def _torch_variable(environment: Mapping[str, str]) -> str:
+    return _TORCH_CUDA_CONF if _TORCH_CUDA_CONF in environment else _TORCH_CONF
+
+
+def _users_torch_options(environment: Mapping[str, str]) -> list[str]:
+    """The allocator's options, without the limit that an outer claim added."""
+    outer_limit = f"{_TORCH_OPTION}:{limits_set_by_gpuselect(environment).get('torch')}"
+    options = environment.get(_torch_variable(environment), "").split(",")
+    return [option for option in options if option.strip() and option != outer_limit]
+
+
+def _torch_variables(
+    fraction: str | None, environment: Mapping[str, str], command: Sequence[str] | None
+) -> dict[str, str]:
+    """Pass the limit on in two ways, since each reaches jobs that the other does not.
+
+    `fraction` is None where the user has set a limit, which is then the only one.
+    """
+    variables = {}
+    name, options = _torch_variable(environment), _users_torch_options(environment)
+    if fraction and _torch_accepts_limit_in(name, environment, command):
+        options.append(f"{_TORCH_OPTION}:{fraction}")
+    if ",".join(options) != environment.get(name, ""):
+        variables[name] = ",".join(options)
+    # A shell's variables are put back when its claim ends. That would undo whatever its user had
+    # added to PYTHONPATH in the meantime, so a shell's is left alone.
+    if fraction and not _is_shell(command):
+        folders = (
+            environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
+        )
+        others = [folder for folder in folders if folder != sitecustomize.FOLDER]
+        variables["PYTHONPATH"] = os.pathsep.join([sitecustomize.FOLDER, *others])
+    return variables
+
+
+def _is_shell(command: Sequence[str] | None) -> bool:
+    return command is not None and not command
 
 
 def _torch_accepts_limit_in(
     variable: str, environment: Mapping[str, str], command: Sequence[str] | None
 ) -> bool:
-    """Whether the option is safe to write. Says so where the budget will not bind."""
+    """Whether the limit is safe to write there. A shell has no other way, and is told if not."""
     if command is not None:
         version = torch_version(library_folders(command, environment))
-    elif version := getattr(sys.modules.get("torch"), "__version__", None):
-        # An old one gets its limit from `apply_limits`.
-        return has_fraction_option(version)
     else:
-        version = torch_version(tuple(sys.path))
+        imported = getattr(sys.modules.get("torch"), "__version__", None)
+        version = imported or torch_version(tuple(sys.path))
 
     if version is None:
-        if variable == _TORCH_CUDA_CONF:
-            say_once(
-                f"the budget will not limit PyTorch: its version is unknown, and old ones fail on "
-                f"a limit in {_TORCH_CUDA_CONF}; move your options to {_TORCH_CONF}"
-            )
-        return variable == _TORCH_CONF
-    if not has_fraction_option(version):
-        say_once(
-            f"the budget will not limit PyTorch {version}; upgrade it to 2.10, or import torch "
-            "before a claim_best_gpu(memory=...) in the job"
+        accepts = variable == _TORCH_CONF
+        problem = (
+            f"the budget will not limit PyTorch: its version is unknown, and old ones fail on "
+            f"a limit in {_TORCH_CUDA_CONF}; move your options to {_TORCH_CONF}"
         )
-    return has_fraction_option(version)
+    else:
+        accepts = sitecustomize.has_fraction_option(version)
+        problem = (
+            f"the budget will not limit PyTorch {version} in this shell; upgrade it to 2.10, or "
+            "start the job with `gpuselect run --memory`"
+        )
+    if not accepts and _is_shell(command):
+        say_once(problem)
+    return accepts

@@ -42,6 +42,9 @@ class _Pool:
 
     total_bytes = free_bytes
 
+    def free_all_blocks(self):
+        self.idle_blocks.clear()
+
     def n_free_blocks(self):
         return len(self.idle_blocks)
 

@@ -1,6 +1,7 @@
 """The part of PyTorch's CUDA allocator that gpuselect talks to, over the stand-in driver.
 
-Like the real one, it reads its variable once, and starts CUDA only when it has to.
+Like the real one, it reads its variable once, and starts CUDA only when it has to. Its
+cudaMallocAsync allocator ignores the limit in the variable, and has a huge fraction for no limit.
 """
 
 import contextlib
@@ -16,6 +17,8 @@ _C = SimpleNamespace(_cuda_getDeviceCount=lambda: driver.call("cuDeviceGetCount"
 
 _options = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
 _option = re.search(r"per_process_memory_fraction:([\d.]+)", _options)
+_is_async = "backend:cudaMallocAsync" in _options
+_first_fraction = 2.0**27 if _is_async else float(_option[1]) if _option else 1.0
 
 
 class _Cuda:
@@ -28,9 +31,7 @@ class _Cuda:
 
     def init(self):
         if self.fractions is None:
-            self.fractions = [
-                float(_option[1]) if _option else 1.0 for _ in driver.visible_devices()
-            ]
+            self.fractions = [_first_fraction for _ in driver.visible_devices()]
             for call in self.queued:
                 call()
 
@@ -55,7 +56,7 @@ class _Cuda:
         yield
 
     def get_allocator_backend(self):
-        return "native"
+        return "cudaMallocAsync" if _is_async else "native"
 
     def get_per_process_memory_fraction(self, device):
         self.init()
@@ -71,6 +72,9 @@ class _Cuda:
     def hold(self, device, size, state):
         current.set_device(device)
         self.blocks.append((device, size, state))
+
+    def empty_cache(self):
+        self.blocks = [block for block in self.blocks if block[2] != "inactive"]
 
     def memory_stats(self, device):
         sizes = [(size, state) for place, size, state in self.blocks if place == device]

@@ -1,10 +1,12 @@
-"""What the caching allocators of PyTorch and CuPy hold in this process. Neither is imported."""
+"""The memory that PyTorch and CuPy cache in this process. Neither is imported here."""
 
+import contextlib
 import sys
 from typing import Any, NamedTuple
 
 from gpuselect._devices import cuda
 from gpuselect._devices.gpu import Gpu
+from gpuselect._errors import CudaError
 from gpuselect._pinning.limits.calls import cupy_device
 
 
@@ -16,17 +18,10 @@ class Cache(NamedTuple):
 
 
 def read_caches(gpu: Gpu, *, find_largest: bool) -> Cache:
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if not (torch or cupy) or not cuda.has_started():
-        return Cache()
-    ordinal = cuda.ordinal_of(gpu.uuid)
+    ordinal = _ordinal_if_in_use(gpu)
     if ordinal is None:
         return Cache()
-    # Without a context nothing is cached, and asking CuPy would make one.
-    _, has_context = cuda.call("cuDevicePrimaryCtxGetState", cuda.call("cuDeviceGet", ordinal))
-    if not has_context:
-        return Cache()
-
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     caches = [Cache()]
     if torch and torch.cuda.is_initialized():
         caches.append(_torch_cache(torch, ordinal, find_largest))
@@ -34,6 +29,34 @@ def read_caches(gpu: Gpu, *, find_largest: bool) -> Cache:
         caches.append(_cupy_cache(cupy, ordinal))
     held, idle, largest = zip(*caches, strict=True)
     return Cache(sum(held), sum(idle), None if None in largest else max(largest))
+
+
+def return_idle_memory(gpu: Gpu) -> None:
+    """Give the driver back what the frameworks have cached on a GPU and are not using."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    # A framework that has failed, as after an illegal memory access, must not fail a release too.
+    with contextlib.suppress(AttributeError, RuntimeError, CudaError):
+        ordinal = _ordinal_if_in_use(gpu)
+        if ordinal is None:
+            return
+        # PyTorch empties the caches of all its GPUs at once, so it is asked only if this has one.
+        if torch and torch.cuda.is_initialized() and _torch_cache(torch, ordinal, False).idle:
+            torch.cuda.empty_cache()
+        if cupy:
+            with cupy_device(cupy, ordinal):
+                cupy.get_default_memory_pool().free_all_blocks()
+
+
+def _ordinal_if_in_use(gpu: Gpu) -> int | None:
+    """The GPU's ordinal, if a framework is imported and this process has a context there."""
+    if not (sys.modules.get("torch") or sys.modules.get("cupy")) or not cuda.has_started():
+        return None
+    ordinal = cuda.ordinal_of(gpu.uuid)
+    if ordinal is None:
+        return None
+    # Without a context nothing is cached, and asking CuPy would make one.
+    _, has_context = cuda.call("cuDevicePrimaryCtxGetState", cuda.call("cuDeviceGet", ordinal))
+    return ordinal if has_context else None
 
 
 def _torch_cache(torch: Any, ordinal: int, find_largest: bool) -> Cache:
