@@ -1,0 +1,158 @@
+"""Finding all the processes of a job, and ending them.
+
+A process belongs to a job if it is one of the job's first processes, carries the job's tag, has
+the job's claim in its environment, or descends from such a process. The tag finds those that have
+left the session, lost their parent and cleared their environment.
+"""
+
+import contextlib
+import os
+import resource
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpuselect import _processes
+from gpuselect._claims.usage import CLAIM_VARIABLE
+from gpuselect._processes import Process
+
+WATCHER_NAME = "gpuselect-watch"
+DISPATCHER_NAME = "gpuselect-jobs"
+
+# The tag is kept in the limit on file locks. Every child inherits that limit, and Linux has not
+# enforced it since 2.4, so its value has no effect on the job.
+_RLIMIT_LOCKS = 10
+_TAG_BASE = 2**62
+# A killed process can stay for a while in the driver, or for ever on a dead file server.
+_KILL_PATIENCE = 30.0
+
+
+class JobIdentity(NamedTuple):
+    """What a job's processes are recognized by."""
+
+    uid: int
+    # The ID of its claim, and those of the claims inside it.
+    claim_ids: frozenset[str]
+    # The processes that hold those claims.
+    holders: frozenset[Process]
+
+
+def tag_process(pid: int, claim_id: str | None) -> None:
+    """Tag a process and its future children as a claim's. None takes the tag off."""
+    # Under a lower hard limit there is no tag, and the environment and ancestry have to do.
+    with contextlib.suppress(OSError, ValueError):
+        hard = resource.prlimit(pid, _RLIMIT_LOCKS)[1]
+        soft = hard if claim_id is None else _TAG_BASE + int(claim_id, 16)
+        resource.prlimit(pid, _RLIMIT_LOCKS, (soft, hard))
+
+
+def find_processes(*jobs: JobIdentity) -> list[Process]:
+    """The running processes of these jobs, parents before their children.
+
+    The caller is never among them, and neither is a watcher or a dispatcher.
+    """
+    owners: dict[str | Process, int] = {}
+    for job in jobs:
+        owners |= dict.fromkeys([*job.claim_ids, *job.holders], job.uid)
+    children: dict[int, list[Process]] = defaultdict(list)
+    pending: list[Process] = []
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        lineage = _processes.lineage(pid)
+        if process := next(lineage, None):
+            if parent := next(lineage, None):
+                children[parent.pid].append(process)
+            if _belongs(process, owners):
+                pending.append(process)
+    found: set[Process] = set()
+    while pending:
+        process = pending.pop()
+        is_ours = _processes.program_name(process.pid) in (WATCHER_NAME, DISPATCHER_NAME)
+        if process not in found and process.pid != os.getpid() and not is_ours:
+            found.add(process)
+            pending += children[process.pid]
+    return sorted(_running(found), key=lambda process: (process.start, process.pid))
+
+
+def end_processes(jobs: Iterable[JobIdentity], grace: float) -> list[Process]:
+    """Send SIGTERM, and SIGKILL to what is left after `grace` seconds. Returns any survivors."""
+    jobs = list(jobs)
+    left = find_processes(*jobs)
+    # A stopped or paused process acts on SIGTERM only once it is continued.
+    for number in (signal.SIGTERM, signal.SIGCONT):
+        for process in left:
+            send_signal(process, number)
+    kill_at, pause = time.monotonic() + grace, 0.002
+    while left and time.monotonic() < kill_at + _KILL_PATIENCE:
+        is_late = time.monotonic() >= kill_at
+        if is_late or not _running(left):
+            # Look again, for children that were started meanwhile. Those that were found before
+            # are kept, since they may have been recognized only by a parent that has now ended.
+            left = list({*_running(left), *find_processes(*jobs, *_as_jobs(left))})
+        if is_late and not [each for each in left if send_signal(each, signal.SIGKILL)]:
+            break
+        if left:
+            time.sleep(pause)
+            pause = min(2 * pause, 0.1)
+    return _running(left)
+
+
+def send_signal(process: Process, number: int) -> bool:
+    """Signal this very process, and never a later one with its PID. False if that failed."""
+    try:
+        # /proc/PID stays bound to one process once it is open.
+        descriptor = os.open(f"/proc/{process.pid}", os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return False
+    try:
+        if not _processes.is_running(process):
+            return False
+        try:
+            signal.pidfd_send_signal(descriptor, number)
+        except (ProcessLookupError, PermissionError):
+            raise
+        except (OSError, AttributeError):
+            # Linux before 5.1, or a Python that was built for it.
+            os.kill(process.pid, number)
+    except OSError:
+        return False
+    finally:
+        os.close(descriptor)
+    return True
+
+
+def _belongs(process: Process, owners: dict[str | Process, int]) -> bool:
+    """Anyone can write a claim that names another's process, so the owner must match as well."""
+    uid = _real_uid(process.pid)
+    if uid is None or uid not in owners.values():
+        return False
+    return (
+        owners.get(process) == uid
+        or owners.get(_tag_of(process.pid)) == uid
+        or owners.get(_processes.environment(process.pid).get(CLAIM_VARIABLE, "")) == uid
+    )
+
+
+def _tag_of(pid: int) -> str:
+    try:
+        return f"{resource.prlimit(pid, _RLIMIT_LOCKS)[0] - _TAG_BASE:08x}"
+    except OSError:
+        return ""
+
+
+def _real_uid(pid: int) -> int | None:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+        return next((int(line.split()[1]) for line in status if line.startswith(b"Uid:")), None)
+    return None
+
+
+def _as_jobs(processes: Iterable[Process]) -> list[JobIdentity]:
+    uids = ((each, _real_uid(each.pid)) for each in _running(processes))
+    return [
+        JobIdentity(uid, frozenset(), frozenset([each])) for each, uid in uids if uid is not None
+    ]
+
+
+def _running(processes: Iterable[Process]) -> list[Process]:
+    return [process for process in processes if _processes.is_running(process)]
