@@ -7,15 +7,15 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.timing import Rows, milliseconds
-from gpuselect._devices.description import load_description
+from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Machine
 from gpuselect._scheduling.choice import choose
 from gpuselect._scheduling.policies import Candidate
 
 
 def _machines() -> Iterator[tuple[str, Machine]]:
-    yield "DGX-1", load_description("dgx-1")
-    yield "DGX A100", load_description("dgx-a100")
+    yield "DGX-1", find_backend(None, "dgx-1").read()
+    yield "DGX A100", find_backend(None, "dgx-a100").read()
     for size in (16, 64):
         switched = [dict.fromkeys(range(size), 6) for _ in range(size)]
         cube = [{gpu ^ 1 << bit: 1 + bit % 2 for bit in range(4)} for gpu in range(size)]
@@ -32,7 +32,7 @@ def _machines() -> Iterator[tuple[str, Machine]]:
             with tempfile.NamedTemporaryFile("w") as file:
                 json.dump({"gpus": gpus}, file)
                 file.flush()
-                yield name, load_description(file.name)
+                yield name, find_backend(None, file.name).read()
 
 
 def set_choice() -> Rows:

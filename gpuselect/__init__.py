@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from gpuselect._api.claim import Claim, claim_best_gpu, claim_gpus, claim_rank_gpu
     from gpuselect._api.listing import list_gpus, rank_gpus
     from gpuselect._devices.builds import Build, runs_on
-    from gpuselect._devices.current import get_device, reset_device, set_device
     from gpuselect._devices.gpu import ClaimedGpu, Gpu
+    from gpuselect._devices.nvidia.current import get_device, reset_device, set_device
     from gpuselect._devices.query import query_gpus
     from gpuselect._errors import (
         CudaError,
@@ -78,7 +78,7 @@ _HOMES = {
     "_workers.pools": "GpuProcessPool GpuThreadPool",
     "_workers.pin_worker": "pin_worker",
     "_devices.builds": "Build runs_on",
-    "_devices.current": "get_device reset_device set_device",
+    "_devices.nvidia.current": "get_device reset_device set_device",
     "_devices.gpu": "ClaimedGpu Gpu",
     "_devices.query": "query_gpus",
     "_errors": "CudaError DriverError GpuBusyError GpuSelectError MemoryLimitError "

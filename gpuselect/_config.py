@@ -12,6 +12,7 @@ from gpuselect._settings import Settings as Settings
 from gpuselect._settings import parse_policy as parse_policy
 
 FILE_VARIABLE = "GPUSELECT_CONFIG"
+MACHINE_VARIABLE = "GPUSELECT_MACHINE"
 VARIABLES = {
     "dir": "GPUSELECT_DIR",
     "policy": "GPUSELECT_POLICY",
@@ -35,13 +36,20 @@ def config_file() -> str:
 config_file()
 
 
-def load_settings() -> Settings:
-    """The settings as they are now. It is cheap to ask again: only a changed file is parsed."""
+def described_machine() -> str | None:
+    return os.environ.get(MACHINE_VARIABLE) or None
+
+
+def load_settings(machine: str | None = None) -> Settings:
+    """The settings as they are now. It is cheap to ask again: only a changed file is parsed.
+
+    `machine` is the value of --machine, which wins over the variable.
+    """
     path = config_file()
     settings, warnings = _parse_file(path, _read_file(path))
     for warning in warnings:
         say_once(warning)
-    overrides: dict[str, Any] = {}
+    overrides: dict[str, Any] = {"machine": described_machine() if machine is None else machine}
     for key, variable in VARIABLES.items():
         if text := os.environ.get(variable):
             try:

@@ -35,6 +35,8 @@ class Settings(NamedTuple):
     limits: Limits = Limits()
     # The site file's absolute path, for messages. The file need not exist.
     file: str = DEFAULT_FILE
+    # The described machine to use in place of the real one, from --machine or its variable.
+    machine: str | None = None
 
 
 def parse_policy(value: object) -> str:

@@ -6,17 +6,17 @@ from typing import Unpack
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.look import preview
-from gpuselect._config import load_settings
+from gpuselect._config import described_machine, load_settings
+from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._devices.machine import read_machine
 from gpuselect._pinning.process import from_this_thread, gpus_in_sight
 from gpuselect._scheduling.choice import best_first
 from gpuselect._scheduling.request import RequestOptions, parse_request
 
 
-def list_gpus(*, backend: str = "cuda") -> list[Gpu]:
+def list_gpus(*, backend: str | None = None) -> list[Gpu]:
     """Every GPU and MIG slice, whatever the mask. Empty on a machine with no driver."""
-    return list(read_machine(backend=backend).gpus)
+    return list(find_backend(backend, described_machine()).read().gpus)
 
 
 def rank_gpus(**request: Unpack[RequestOptions]) -> list[Gpu]:

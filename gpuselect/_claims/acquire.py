@@ -9,8 +9,8 @@ from gpuselect._claims.look import Look, take_look, uuids_of
 from gpuselect._claims.petition import draw_up, refuse_if_hopeless
 from gpuselect._claims.waiting import Wait
 from gpuselect._config import Settings
+from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu, Machine, short_name
-from gpuselect._devices.machine import read_machine
 from gpuselect._messages import say
 from gpuselect._scheduling.request import Request
 from gpuselect._store import history
@@ -53,13 +53,13 @@ class _Acquisition:
         self._vanishings = 0
 
     def try_once(self) -> Grant | None:
-        machine = read_machine(backend=self._request.backend)
+        machine = find_backend(self._request.backend, self._settings.machine).read()
         if not machine.gpus:
             petition = draw_up(self._request, self._claimant, machine, None, {})
             refuse_if_hopeless(petition, self._claimant, machine)
-        path = folder_path(self._settings, machine.description is not None)
+        path = folder_path(self._settings, machine.backend.subfolder)
         with explain_failures(path), Folder(path, create=True) as folder:
-            if machine.description is None:
+            if machine.backend.is_real:
                 warn_once_if_private(folder)
             try:
                 return self._take_or_wait(machine, folder)
@@ -167,9 +167,7 @@ class _Acquisition:
 
 
 def _probe(gpu: Gpu, machine: Machine) -> str:
-    from gpuselect._devices.verify import probe
-
-    reason = None if machine.description else probe(gpu)
+    reason = machine.backend.probe(gpu)
     if reason:
         say(f"passing over GPU {short_name(gpu)}: {reason}")
     return reason or ""

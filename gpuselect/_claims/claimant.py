@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._devices.mask import visible_gpus
 from gpuselect._processes import Process
 from gpuselect._scheduling.rank_map import Layout
 from gpuselect._store.lease import Lease
@@ -53,11 +52,10 @@ class Claimant(NamedTuple):
     # For a reservation, which needs no process.
     duration: float | None = None
 
-    def fence(self, machine: Machine, backend: str) -> list[Gpu]:
-        if backend == "opencl":
-            # NVIDIA's platform has applied the mask already, and it binds no other.
-            return list(machine.gpus)
-        return self.sees(machine) if self.sees else visible_gpus(machine, self.environment)
+    def fence(self, machine: Machine) -> list[Gpu]:
+        if self.sees:
+            return self.sees(machine)
+        return machine.backend.visible_gpus(machine, self.environment)
 
 
 class Grant(NamedTuple):

@@ -13,8 +13,8 @@ from gpuselect._claims.petition import Petition, draw_up
 from gpuselect._claims.usage import find_owners
 from gpuselect._claims.wording import explain
 from gpuselect._config import Settings
+from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._devices.machine import read_machine
 from gpuselect._scheduling.request import Request
 from gpuselect._store.folder import Folder, explain_failures, folder_path
 from gpuselect._store.record import Record
@@ -64,7 +64,7 @@ def take_look(
     claims = [claim for claim in found.claims if claim.id != replaced]
     outer = find_outer(claimant, request.reservation, claims)
     petition = draw_up(request, claimant, machine, outer, unusable or {})
-    owners = find_owners(machine.gpus, claims, machine.description is not None)
+    owners = find_owners(machine.gpus, claims, not machine.backend.is_real)
     situation = Situation({gpu.uuid: gpu for gpu in machine.gpus}, claims, owners, settling)
     dead: list[tuple[int, str]] = []
     waiters = read_waiters(folder, _ahead(found, place), dead) if folder else ()
@@ -89,7 +89,7 @@ def _ahead(found: Scan, place: Record | None) -> list[tuple[int, str]]:
 
 def preview(request: Request, claimant: Claimant, settings: Settings) -> Look:
     """A look that claims nothing and creates nothing."""
-    machine = read_machine(backend=request.backend)
+    machine = find_backend(request.backend, settings.machine).read()
     with visit(machine, settings) as (folder, found):
         return take_look(request, claimant, machine, folder, found)
 
@@ -97,7 +97,7 @@ def preview(request: Request, claimant: Claimant, settings: Settings) -> Look:
 @contextlib.contextmanager
 def visit(machine: Machine, settings: Settings) -> Iterator[tuple[Folder | None, Scan]]:
     """This machine's folder and what it holds. There is none until someone has claimed."""
-    path = folder_path(settings, machine.description is not None)
+    path = folder_path(settings, machine.backend.subfolder)
     with explain_failures(path), contextlib.ExitStack() as stack:
         try:
             folder = stack.enter_context(Folder(path))

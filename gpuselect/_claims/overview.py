@@ -9,8 +9,8 @@ from gpuselect._claims.load import Load, measure_load
 from gpuselect._claims.look import visit
 from gpuselect._claims.usage import Owner, find_owners, memory_used_by
 from gpuselect._config import Settings
+from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu, GpuProcess, Machine
-from gpuselect._devices.machine import read_machine
 from gpuselect._scheduling.request import parse_request
 from gpuselect._scheduling.selectors import selects
 from gpuselect._store.record import Record
@@ -62,13 +62,13 @@ class Overview(NamedTuple):
     never_offered: list[Gpu]
 
 
-def read_overview(settings: Settings, backend: str = "cuda") -> Overview:
-    machine = read_machine(backend=backend)
+def read_overview(settings: Settings, backend: str | None = None) -> Overview:
+    machine = find_backend(backend, settings.machine).read()
     with visit(machine, settings) as (folder, found):
         waiters = list(read_waiters(folder, found.queue)) if folder else []
     gpus = {gpu.uuid: gpu for gpu in machine.gpus}
     claims = [claim for claim in found.claims if gpus.keys() & claim.gpus]
-    owners = find_owners(machine.gpus, claims, machine.description is not None)
+    owners = find_owners(machine.gpus, claims, not machine.backend.is_real)
     situation = Situation(gpus, claims, owners)
     holdings = (_holding(claim, situation, machine) for claim in claims)
     outermost = rivals_in(None, claims)
@@ -97,7 +97,7 @@ def _holding(claim: Record, situation: Situation, machine: Machine) -> Holding:
     outer = scope_of(claim, [each for each in claims if each.kind != "gang"])
     used: dict[str, int | None] = dict.fromkeys(claim.gpus)
     # Nothing runs on a described machine.
-    if machine.description is not None:
+    if not machine.backend.is_real:
         return Holding(claim, outer, used, None)
     gpus = [situation.gpus[uuid] for uuid in claim.gpus if uuid in situation.gpus]
     used |= {gpu.uuid: _used_by(claim, gpu, situation) for gpu in gpus}

@@ -5,34 +5,31 @@ import threading
 from collections.abc import Callable, Sequence
 
 from gpuselect._claims.usage import find_owners, memory_used_by
+from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu, capacity
 from gpuselect._errors import GpuSelectError
 from gpuselect._store.record import Record
 
 
 class PeakMeter:
-    """Samples a claim's GPUs. A figure is that of its fullest GPU; None until one is observed.
+    """Samples a claim's GPUs. A figure is that of its fullest GPU; None until one is observed."""
 
-    Give it no GPUs on a described machine, where there is nothing to observe.
-    """
-
-    def __init__(self, record: Record, gpus: Sequence[Gpu]) -> None:
+    def __init__(self, record: Record, gpus: Sequence[Gpu], backend: Backend) -> None:
         self.peak: int | None = None
         self.latest: int | None = None
         # Everyone's use together, for when the driver does not say whose is whose.
         self.device_peak: int | None = None
         self._record = record
-        self._gpus = gpus
+        self._gpus = gpus if backend.is_real else ()
+        self._backend = backend
         self._stop = threading.Event()
         self._lock = threading.Lock()
 
     def sample(self) -> None:
         if not self._gpus:
             return
-        from gpuselect._devices.nvml import read_again
-
         with self._lock, contextlib.suppress(GpuSelectError, OSError):
-            gpus = [read_again(gpu) for gpu in self._gpus]
+            gpus = [self._backend.read_again(gpu) for gpu in self._gpus]
             owners = find_owners(gpus, [self._record], described=False)
             self.latest = _most(*(memory_used_by(self._record.id, gpu, owners) for gpu in gpus))
             self.peak = _most(self.peak, self.latest)

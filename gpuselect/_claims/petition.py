@@ -9,7 +9,6 @@ from gpuselect._claims.admission import least_room
 from gpuselect._claims.claimant import Claimant, Crew
 from gpuselect._claims.wording import summarize
 from gpuselect._devices.gpu import Gpu, Machine, capacity
-from gpuselect._devices.mask import MASK, visible_gpus
 from gpuselect._errors import NoSuchGpuError
 from gpuselect._scheduling.eligibility import too_small_reason, unfit_reason
 from gpuselect._scheduling.rank_map import demand
@@ -40,7 +39,7 @@ def draw_up(
     outer: Record | None,
     unusable: Mapping[str, str],
 ) -> Petition:
-    fence = claimant.fence(machine, request.backend)
+    fence = claimant.fence(machine)
     visible = {gpu.uuid for gpu in fence}
     eligible, unfit = [], {}
     for gpu in machine.gpus:
@@ -102,15 +101,13 @@ def refuse_if_hopeless(petition: Petition, claimant: Claimant, machine: Machine)
     if have >= count:
         return
     if not machine.gpus:
-        raise NoGpuVisibleError(
-            "no GPU was found; check the NVIDIA driver with `gpuselect doctor`, "
-            "or try gpuselect with --machine dgx-a100"
-        )
+        raise NoGpuVisibleError(machine.backend.no_gpu_message())
     if not petition.fence:
-        mask = claimant.environment.get(MASK)
-        cause = f"{MASK}={mask!r}" if mask is not None else "what CUDA saw when it started"
+        name = machine.backend.mask_names[0]
+        mask = claimant.environment.get(name)
+        cause = f"{name}={mask!r}" if mask is not None else "what CUDA saw when it started"
         raise NoGpuVisibleError(
-            f"no GPU is visible with {cause}; unset {MASK}, or name a GPU in it"
+            f"no GPU is visible with {cause}; unset {name}, or name a GPU in it"
         )
     reasons = f" ({summarize(petition.unfit.items())})" if petition.unfit else ""
     which = f"{count} GPUs are needed, but only {have}" if have else "no GPU"
@@ -126,9 +123,9 @@ def _outside_reason(
         return f"outside the outer claim {outer.id}"
     if gpu.uuid in visible:
         return None
-    if claimant.sees and gpu in visible_gpus(machine, claimant.environment):
+    if claimant.sees and gpu in machine.backend.visible_gpus(machine, claimant.environment):
         return "CUDA had started in this process without it"
-    return f"hidden by {MASK}"
+    return f"hidden by {machine.backend.mask_names[0]}"
 
 
 def _size_reason(

@@ -8,7 +8,6 @@ from gpuselect._claims.gang import find_gang
 from gpuselect._claims.look import Look, place_in_queue
 from gpuselect._claims.notice import Notice
 from gpuselect._claims.wording import summarize
-from gpuselect._devices.machine import free_memory
 from gpuselect._errors import GpuBusyError
 from gpuselect._messages import plural
 from gpuselect._store.folder import Folder
@@ -89,7 +88,8 @@ class Wait:
 
         def memory_was_freed() -> bool:
             gains = (
-                (free_memory(look.machine, gpu) or 0) - (gpu.memory_free or 0) for gpu in short
+                (look.machine.backend.free_memory(gpu) or 0) - (gpu.memory_free or 0)
+                for gpu in short
             )
             return any(gain > _NOTABLE_MEMORY for gain in gains)
 

@@ -22,8 +22,8 @@ from gpuselect._claims.petition import refuse_if_hopeless
 from gpuselect._claims.wording import summarize
 from gpuselect._cli import flags
 from gpuselect._config import Settings, load_settings
+from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import short_name
-from gpuselect._devices.machine import read_machine
 from gpuselect._errors import GpuSelectError
 from gpuselect._jobs.job import run_job
 from gpuselect._messages import say
@@ -59,7 +59,7 @@ def _bind(
     reporter: Reporter | None = None,
     on_grant: Callable[[Grant], None] | None = None,
 ) -> None:
-    settings = load_settings()
+    settings = load_settings(options.machine)
     request, layout = flags.read_request(options, settings), flags.read_layout(options)
     claimant = identify("run", _processes.this_process(), environment, layout, options.local_size)
     if not options.dry_run:
@@ -96,7 +96,7 @@ def _bind_for_wrapper(options: argparse.Namespace) -> int:
         if options.machine:
             # The wrapper has said that the machine is a described one, which is said only once.
             with contextlib.redirect_stderr(None):
-                read_machine()
+                find_backend(None, options.machine).read()
         _bind(options, _without_local_rank(), reporter, report)
     except GpuSelectError as error:
         # The wrapper says it once, however many ranks fail alike.

@@ -95,5 +95,7 @@ def _fill(parser: Parser, name: str) -> Parser:
         metavar="NAME|FILE",
         help="work on a bundled machine, such as dgx-a100, or a file from `status --json`",
     )
-    group.add_argument("--backend", metavar="cuda|opencl", help="which devices (default: cuda)")
+    group.add_argument(
+        "--backend", metavar="NAME", help="cuda or opencl (default: by what the machine has)"
+    )
     return parser

@@ -15,7 +15,7 @@ from gpuselect._claims.look import visit
 from gpuselect._cli import flags
 from gpuselect._cli.shell_flags import add_shell_flags, read_shell
 from gpuselect._config import Settings, load_settings
-from gpuselect._devices.machine import read_machine
+from gpuselect._devices.backend import find_backend
 from gpuselect._jobs import hook
 from gpuselect._jobs.job import context_variables, start_watcher
 from gpuselect._jobs.shell import assignments
@@ -32,10 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    settings = load_settings()
+    settings = load_settings(options.machine)
     request = flags.read_request(options, settings)
     shell, syntax = read_shell(options)
-    watcher = start_watcher()
+    watcher = start_watcher(find_backend(request.backend, settings.machine))
     first, undo = _own_hook(shell, settings), hook.read_undo(shell)
     # A reservation's exports stay in force: the shell's claim is then an inner one.
     undo = undo if undo and undo.is_hook else None
@@ -65,5 +65,5 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _own_hook(shell: Process, settings: Settings) -> Record | None:
-    with visit(read_machine(), settings) as (_, found):
+    with visit(find_backend(None, settings.machine).read(), settings) as (_, found):
         return hook.hook_of(shell, hook.read_undo(shell), found.claims)

@@ -1,7 +1,6 @@
 """Choosing the command, and turning errors into one line and an exit status."""
 
 import gc
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -66,11 +65,5 @@ def _run(name: str, arguments: list[str]) -> int:
     if hasattr(command, "separate"):
         arguments = command.separate(arguments, parser)
     options = parser.parse_args(arguments)
-    if options.machine is not None:
-        from gpuselect._devices.description import resolve_description
-        from gpuselect._devices.machine import MACHINE_VARIABLE
-
-        # In the environment, it reaches the job too, whose own claims must be on the same machine.
-        os.environ[MACHINE_VARIABLE] = resolve_description(options.machine)
     status: int = command.main(options)
     return status

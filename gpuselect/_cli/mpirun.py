@@ -21,8 +21,7 @@ from gpuselect._claims.usage import CLAIM_VARIABLE
 from gpuselect._cli import flags
 from gpuselect._cli.commands import Parser
 from gpuselect._config import VARIABLES, Settings, load_settings
-from gpuselect._devices.machine import described_machine, read_machine
-from gpuselect._devices.mask import MASK, ORDER
+from gpuselect._devices.backend import find_backend
 from gpuselect._errors import UsageError
 from gpuselect._messages import say
 from gpuselect._ranks.mpirun import MpiJob, find_mpirun
@@ -31,7 +30,7 @@ from gpuselect._ranks.rank_report import RankRow, print_rank_table
 from gpuselect._scheduling.request import parse_count
 
 # What decides where a rank claims, and among which GPUs.
-_CONTEXT = (*VARIABLES.values(), "GPUSELECT_CONFIG", CLAIM_VARIABLE, MASK, ORDER)
+_CONTEXT = (*VARIABLES.values(), "GPUSELECT_CONFIG", CLAIM_VARIABLE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,18 +56,20 @@ def main(options: argparse.Namespace) -> int:
     # The job goes on when nobody reads our stderr any more.
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     # Mistakes are told once here, not by every rank.
-    settings = load_settings()
+    settings = load_settings(options.machine)
     flags.read_request(options, settings)
     flags.read_layout(options)
     if options.local_size is not None:
         parse_count(options.local_size, "--local-size")
     wrap_programs(options.arguments, [], set(options.own_flags) - {"--help"})
     mpirun = find_mpirun(options.mpirun)
-    machine = read_machine().description if described_machine() else None
+    backend = find_backend(options.backend, settings.machine)
+    machine = backend.description and backend.read().description
     _make_paths_absolute(settings)
     bind = [sys.executable, "-P", "-m", "gpuselect", "bind", *flags.as_flags(options)]
     bind += [f"--machine={machine}"] if machine else []
-    bind += [f"--inherit={name}={os.environ[name]}" for name in _CONTEXT if name in os.environ]
+    context = (*_CONTEXT, *backend.mask_names)
+    bind += [f"--inherit={name}={os.environ[name]}" for name in context if name in os.environ]
 
     job = MpiJob(lambda rows: _show(rows, "memory at the start"))
     with _open_report(options.report) as report:

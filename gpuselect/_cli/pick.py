@@ -18,7 +18,7 @@ from gpuselect._claims.look import preview
 from gpuselect._claims.petition import refuse_if_hopeless
 from gpuselect._cli import flags
 from gpuselect._config import load_settings
-from gpuselect._devices.description import describe
+from gpuselect._devices.described.saving import describe
 from gpuselect._devices.gpu import Gpu, short_name
 from gpuselect._errors import GpuBusyError
 from gpuselect._messages import plural
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    settings = load_settings()
+    settings = load_settings(options.machine)
     request = flags.read_request(options, settings)
     claimant = Claimant("run", _processes.this_process(), os.environ)
     look = preview(request, claimant, settings)

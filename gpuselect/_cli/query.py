@@ -15,8 +15,7 @@ from gpuselect._messages import plural, printable, say
 from gpuselect._units import KIB, format_size
 
 if TYPE_CHECKING:
-    from gpuselect._devices.properties import GpuProperties
-    from gpuselect._devices.query import Query
+    from gpuselect._devices.properties import GpuProperties, Query
 
 _LABEL_WIDTH = 34
 
@@ -31,7 +30,7 @@ def main(options: argparse.Namespace) -> int:
 
     from gpuselect._devices.query import query_gpus
 
-    query = query_gpus(machine=options.machine, backend=options.backend or "cuda")
+    query = query_gpus(machine=options.machine, backend=options.backend)
     if options.json:
         print(json.dumps(query.as_dict(), indent=2))
     else:

@@ -16,7 +16,7 @@ from gpuselect._claims.look import visit
 from gpuselect._claims.wording import name_holder
 from gpuselect._cli.shell_flags import add_shell_flags, read_shell
 from gpuselect._config import load_settings
-from gpuselect._devices.machine import read_machine
+from gpuselect._devices.backend import find_backend
 from gpuselect._errors import UsageError
 from gpuselect._jobs import hook
 from gpuselect._jobs.shell import assignments
@@ -33,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     shell, syntax = read_shell(options)
     undo = hook.read_undo(shell)
-    with visit(read_machine(), load_settings()) as (folder, found):
+    settings = load_settings(options.machine)
+    with visit(find_backend(None, settings.machine).read(), settings) as (folder, found):
         if options.id is None:
             entered = (each for each in found.claims if undo and each.id == undo.claim_id)
             claim = hook.hook_of(shell, undo, found.claims) or next(entered, None)

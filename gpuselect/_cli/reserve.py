@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    settings = load_settings()
+    settings = load_settings(options.machine)
     request = flags.read_request(options, settings)
     duration = parse_duration(options.duration)
     if not 0 < duration <= _LONGEST:

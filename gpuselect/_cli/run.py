@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    settings = load_settings()
+    settings = load_settings(options.machine)
     request = flags.read_request(options, settings)
     command = flags.read_command(options, "run")
     layout = Layout() if request.gpu_count is None else None

@@ -1,1 +1,1 @@
-"""What is there: the GPUs, as NVML, CUDA, OpenCL or a description tell of them."""
+"""What is there: the GPUs, as each back end reports them. `backend.py` is the way in."""

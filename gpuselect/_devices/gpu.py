@@ -1,9 +1,14 @@
 """Frozen readings of a GPU and of a machine."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from gpuselect._devices.capability import Capability
+from gpuselect._units import format_ranges
+
+if TYPE_CHECKING:
+    from gpuselect._devices.backend import Backend
 
 ComputeMode = Literal["default", "exclusive-process", "prohibited"]
 
@@ -76,6 +81,14 @@ def short_name(gpu: Gpu) -> str:
     return str(gpu.index) if gpu.mig_index is None else f"{gpu.index}:{gpu.mig_index}"
 
 
+def name_gpus(gpus: Iterable[Gpu]) -> str:
+    """Such as "0-3,5", or "0:1,0:2" for MIG slices."""
+    gpus = list(gpus)
+    if any(gpu.mig_index is not None for gpu in gpus):
+        return ",".join(map(short_name, gpus))
+    return format_ranges(gpu.index for gpu in gpus)
+
+
 def cuda_total(gpu: Gpu) -> int | None:
     """The total as CUDA counts it, without what the driver reserves."""
     return gpu.memory_total and gpu.memory_total - (gpu.memory_reserved or 0)
@@ -100,8 +113,25 @@ class Topology(Protocol):
     def cpus(self, gpu: Gpu) -> frozenset[int] | None: ...
 
 
+class UnknownTopology:
+    """The topology of devices about whose wiring nothing is known."""
+
+    def nvlinks(self, a: Gpu, b: Gpu) -> int:
+        return 0
+
+    def pcie_distance(self, a: Gpu, b: Gpu) -> int:
+        return 0 if a.index == b.index else FARTHEST
+
+    def cpus(self, gpu: Gpu) -> frozenset[int] | None:
+        return None
+
+
 class Machine(NamedTuple):
     gpus: tuple[Gpu, ...]
     topology: Topology
-    # The name or path of the description in use; None on real hardware.
-    description: str | None = None
+    backend: "Backend"
+
+    @property
+    def description(self) -> str | None:
+        """The name or path of the machine file in use; None on real hardware."""
+        return self.backend.description

@@ -2,11 +2,14 @@
 
 # ruff: noqa: RUF009 (_row returns a dataclass field)
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gpuselect._devices import architectures
 from gpuselect._devices.capability import Capability
-from gpuselect._devices.gpu import ComputeMode
+from gpuselect._devices.gpu import ComputeMode, Gpu
 
 Unit = Literal["", "bytes", "kHz", "bits", "flag", "extent"]
 Extent = tuple[int, ...]
@@ -112,3 +115,60 @@ class GpuProperties:
     compute_mode: ComputeMode | None = _row("Compute mode")
     # The indices of the GPUs whose memory this one can reach.
     peers: tuple[int, ...] | None = _row("Peer access to GPUs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenClPlatform:
+    """Devices are named by their `opencl_id`."""
+
+    name: str
+    vendor: str
+    version: str
+    devices: tuple[str, ...]
+    default_device: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Query:
+    gpus: tuple[GpuProperties, ...]
+    driver_version: str | None = None
+    cuda_driver_version: str | None = None
+    cuda_runtime_version: str | None = None
+    platforms: tuple[OpenClPlatform, ...] = ()
+    # The `opencl_id` of the default device of the first platform that has one.
+    default_device: str | None = None
+    # Why devices or properties are missing.
+    note: str | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `gpuselect query --json` prints."""
+        document = dataclasses.asdict(self)
+        for gpu in document["gpus"]:
+            gpu["compute_capability"] = gpu["compute_capability"] and str(gpu["compute_capability"])
+        return document
+
+
+def properties_of(gpu: Gpu, answers: Mapping[str, Any]) -> GpuProperties:
+    """Join a Gpu's own readings with a child's answers, and add what follows from them."""
+    values: dict[str, Any] = {
+        key: tuple(each) if isinstance(each, list) else each for key, each in answers.items()
+    }
+    numbers = gpu.compute_capability or values.get("compute_capability")
+    capability = Capability(*numbers) if numbers else None
+    cores = architectures.cores_per_sm(capability)
+    features = [name for name in architectures.FEATURES if architectures.supports(capability, name)]
+    values |= {
+        "uuid": gpu.uuid or None,
+        "mig_index": gpu.mig_index,
+        "fault": gpu.fault,
+        "pci_bus_id": gpu.pci_bus_id,
+        "opencl_id": gpu.opencl_id,
+        "memory_total": gpu.memory_total,
+        "compute_mode": gpu.compute_mode or values.get("compute_mode"),
+        "compute_capability": capability,
+        "architecture": architectures.architecture(capability),
+        "features": tuple(features) if capability else None,
+        "cores_per_multiprocessor": cores,
+        "cores": (cores or 0) * values.get("multiprocessors", 0) or None,
+    }
+    return GpuProperties(index=gpu.index, name=gpu.name, **values)

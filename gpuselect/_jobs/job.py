@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
-from gpuselect._config import Settings
-from gpuselect._devices.machine import MACHINE_VARIABLE, described_machine
+from gpuselect._config import MACHINE_VARIABLE, Settings
+from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._jobs.become import become, find_command, users_environment
 from gpuselect._jobs.watcher import Watcher
 from gpuselect._pinning.pin import bind_process, pin_variables
@@ -37,7 +37,7 @@ def run_job(
 ) -> NoReturn:
     path = find_command(command[0])
     environment = users_environment()
-    watcher = start_watcher(reporter)
+    watcher = start_watcher(find_backend(request.backend, settings.machine), reporter)
     grant = acquire(request, claimant, settings)
     try:
         environment |= context_variables(grant, settings)
@@ -52,8 +52,7 @@ def run_job(
         grant.lease.release()
 
 
-def start_watcher(reporter: "Reporter | None" = None) -> Watcher:
-    if described_machine() is None:
-        # Imported once for both processes; NVML itself starts only after the fork.
-        import gpuselect._devices.nvml  # noqa: F401
+def start_watcher(backend: Backend, reporter: "Reporter | None" = None) -> Watcher:
+    # Imported once for both processes; the driver itself starts only after the fork.
+    backend.prepare()
     return Watcher(reporter)

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 from gpuselect import _processes
 from gpuselect._claims.claimant import Grant
 from gpuselect._claims.peak import PeakMeter
+from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu
 from gpuselect._store import history, marks
 from gpuselect._store.folder import Folder
@@ -60,7 +61,7 @@ class Watcher:
         brief = {
             "id": grant.record.id,
             "record": encode(grant.record).decode(),
-            "described": grant.machine.description is not None,
+            "backend": [grant.machine.backend.name, grant.machine.backend.description],
             "marks": len(lease.marked()),
         }
         descriptors = array.array("i", [*lease.marked(), *filter(None, [lease.bell()])])
@@ -101,8 +102,8 @@ def _serve(connection: socket, reporter: "Reporter | None") -> None:
     if record is None or record.process is None:
         return
     folder = Folder(f"/proc/self/fd/{marked[0]}/.")
-    gpus = [] if brief["described"] else [Gpu(index=0, uuid=uuid, name="") for uuid in record.gpus]
-    meter = PeakMeter(record, gpus)
+    gpus = [Gpu(index=0, uuid=uuid, name="") for uuid in record.gpus]
+    meter = PeakMeter(record, gpus, find_backend(*brief["backend"]))
     meter.start(
         _REPORT_PERIOD if reporter else _HISTORY_PERIOD,
         reporter.on_growth(meter) if reporter else None,

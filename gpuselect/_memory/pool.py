@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
-from gpuselect._devices import cuda
 from gpuselect._devices.gpu import ClaimedGpu, short_name
+from gpuselect._devices.nvidia import cuda
 from gpuselect._errors import CudaError, MemoryLimitError, UsageError
 from gpuselect._memory.ledger import BOOKS_LOCK, UNTAGGED, MemoryLedger
 from gpuselect._messages import say

@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
-from gpuselect._devices.gpu import ClaimedGpu, Gpu, cuda_total, short_name
-from gpuselect._devices.machine import read_machine
-from gpuselect._devices.mask import visible_gpus
+from gpuselect._config import described_machine
+from gpuselect._devices.backend import find_backend
+from gpuselect._devices.gpu import ClaimedGpu, Gpu, Machine, cuda_total, short_name
 from gpuselect._errors import NoSuchGpuError, UsageError
 from gpuselect._memory.places import default_gpu
 from gpuselect._pinning.caches import Cache, read_caches
@@ -76,7 +76,7 @@ def read_memory(
         gpu = _gpu_at(gpu)
     elif gpu is None:
         gpu = default_gpu()
-    machine = read_machine(backend="opencl" if gpu.opencl_id else "cuda")
+    machine = _read_machine("opencl" if gpu.opencl_id else None)
     fresh = next((each for each in machine.gpus if each.uuid == gpu.uuid), None)
     if fresh is None:
         raise NoSuchGpuError(f"{gpu.name} is not among this machine's GPUs; see `gpuselect status`")
@@ -86,12 +86,17 @@ def read_memory(
 def read_all_memory(*, reserve: int | str = 0, count_cache: bool = False) -> list[MemoryReading]:
     """Read every GPU inside CUDA_VISIBLE_DEVICES. Empty on a machine with none."""
     kept_back = parse_size(reserve)
-    gpus = visible_gpus(read_machine(), os.environ)
+    machine = _read_machine()
+    gpus = machine.backend.visible_gpus(machine, os.environ)
     return [_reading(gpu, _budget(gpu), kept_back, count_cache) for gpu in gpus]
 
 
+def _read_machine(backend: str | None = None) -> Machine:
+    return find_backend(backend, described_machine()).read()
+
+
 def _gpu_at(index: int) -> Gpu:
-    gpus = [gpu for gpu in read_machine().gpus if gpu.index == index]
+    gpus = [gpu for gpu in _read_machine().gpus if gpu.index == index]
     if not gpus:
         raise NoSuchGpuError(f"this machine has no GPU {index}; see `gpuselect status`")
     if len(gpus) > 1:

@@ -4,8 +4,8 @@ import contextlib
 import sys
 from typing import Any, NamedTuple
 
-from gpuselect._devices import cuda
 from gpuselect._devices.gpu import Gpu
+from gpuselect._devices.nvidia import cuda
 from gpuselect._errors import CudaError
 from gpuselect._pinning.limits.calls import cupy_device
 

@@ -12,7 +12,7 @@ from gpuselect._claims.peak import PeakMeter
 from gpuselect._claims.usage import CLAIM_VARIABLE
 from gpuselect._config import load_settings
 from gpuselect._devices.gpu import ClaimedGpu
-from gpuselect._devices.mask import MASK
+from gpuselect._devices.nvidia.mask import MASK
 from gpuselect._errors import UsageError
 from gpuselect._pinning.pin import as_claimed, ordinals_in
 from gpuselect._scheduling.request import Request
@@ -26,7 +26,7 @@ class Held:
         self.gpus: tuple[ClaimedGpu, ...] = ()
         self.pid = os.getpid()
         self.thread = threading.current_thread()
-        self.meter = PeakMeter(grant.record, [] if grant.machine.description else grant.gpus)
+        self.meter = PeakMeter(grant.record, grant.gpus, grant.machine.backend)
         self.enforced = False
         self.previous_variables: dict[str, str | None] = {}
         self.undo: list[Callable[[], object]] = []

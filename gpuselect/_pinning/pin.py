@@ -8,7 +8,6 @@ from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.gang import seat_of
 from gpuselect._claims.usage import CLAIM_VARIABLE
 from gpuselect._devices.gpu import ClaimedGpu, Gpu
-from gpuselect._devices.mask import mask_variables
 from gpuselect._scheduling.rank_map import Seat, cpus_of, rank_mask
 from gpuselect._scheduling.request import Request
 
@@ -51,11 +50,10 @@ def pin_variables(
     """The variables that put a job inside the claim. `command` is as `limit_variables` takes it."""
     variables = {CLAIM_VARIABLE: grant.record.id}
     environment = claimant.environment
-    if request.backend == "opencl":
-        return variables | {"PYOPENCL_CTX": _opencl_context(grant.gpus)}
-    shown = gpus_to_show(grant, claimant)
-    variables |= mask_variables(shown, grant.machine, request.ids, environment)
-    if is_enforced(grant, request):
+    backend = grant.machine.backend
+    shown = gpus_to_show(grant, claimant) if backend.has_ordinals else grant.gpus
+    variables |= backend.mask_variables(shown, grant.machine, request.ids, environment)
+    if backend.has_ordinals and is_enforced(grant, request):
         from gpuselect._pinning.limits.variables import limit_variables
 
         variables |= limit_variables(claimed_gpus(grant, ordinals_in(shown)), environment, command)
@@ -66,13 +64,6 @@ def is_enforced(grant: Grant, request: Request) -> bool:
     """A budget that was only inherited is left as the outer claim chose to have it."""
     inherited = request.memory is None
     return request.enforce and not inherited and any(grant.record.budgets or ())
-
-
-def _opencl_context(gpus: Sequence[Gpu]) -> str:
-    """A context spans one platform: that of the first device."""
-    places = [(gpu.opencl_id or "").partition(":") for gpu in gpus]
-    platform = places[0][0]
-    return f"{platform}:{','.join(device for each, _, device in places if each == platform)}"
 
 
 def cpus_to_bind(grant: Grant, allowed: set[int], seat: Seat | None = None) -> set[int] | None:

@@ -9,15 +9,13 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.wording import name_gpus
 from gpuselect._config import Settings
-from gpuselect._devices import cuda, current
 from gpuselect._devices.gpu import ClaimedGpu, Gpu, Machine
-from gpuselect._devices.mask import MASK, ORDER, seen_by_cuda, visible_gpus
 from gpuselect._pinning import held as registry
 from gpuselect._pinning import pin
 from gpuselect._pinning.held import Held
@@ -36,9 +34,8 @@ def on_main_thread() -> bool:
 def gpus_in_sight(machine: Machine, through_cuda: bool) -> list[Gpu]:
     """What this process can use. `through_cuda` starts CUDA, which fixes that for good."""
     with registry.lock:
-        if machine.description or not machine.gpus or not (through_cuda or cuda.has_started()):
-            return visible_gpus(machine, os.environ)
-        return seen_by_cuda(machine, cuda.visible_devices())
+        seen = machine.backend.runtime_gpus(machine, start=through_cuda)
+        return machine.backend.visible_gpus(machine, os.environ) if seen is None else seen
 
 
 def from_this_thread(claimant: Claimant) -> Claimant:
@@ -108,29 +105,28 @@ def _log(held: Held) -> None:
 def _pin(held: Held, request: Request, claimant: Claimant) -> bool:
     """False if another thread has meanwhile started CUDA without the claimed GPUs."""
     grant = held.grant
-    real = grant.machine.description is None and request.backend == "cuda"
-    started = real and cuda.has_started()
+    backend = grant.machine.backend
+    seen = backend.runtime_gpus(grant.machine)
+    started = seen is not None
     narrows = on_main_thread() and not started
     shown = pin.gpus_to_show(grant, claimant) if narrows else grant.fence
     ordinals = pin.ordinals_in(shown)
-    if started:
-        keys = cuda.visible_devices()
-        if any(cuda.uuid_key(gpu.uuid) not in keys for gpu in grant.gpus):
+    if seen is not None:
+        ordinals = pin.ordinals_in(seen)
+        if any(gpu.uuid not in ordinals for gpu in grant.gpus):
             return False
-        ordinals = {gpu.uuid: keys.index(cuda.uuid_key(gpu.uuid)) for gpu in grant.gpus}
-        if on_main_thread() and len(keys) > len(pin.gpus_to_show(grant, claimant)):
+        if on_main_thread() and len(seen) > len(pin.gpus_to_show(grant, claimant)):
             _warn_too_late(grant, ordinals)
     held.gpus = pin.claimed_gpus(grant, ordinals)
 
     if on_main_thread():
         variables = pin.pin_variables(grant, request, claimant)
-        kept = () if narrows else (MASK, ORDER)
+        kept = () if narrows else backend.mask_names
         _set_variables(held, {name: variables[name] for name in variables if name not in kept})
     ordinal = held.gpus[0].ordinal
-    if real and ordinal is not None and (started or ordinal > 0):
-        context = current.current_context()
-        current.set_device(ordinal)
-        held.undo.append(functools.partial(_restore_context, held.thread, context))
+    if ordinal is not None and (started or ordinal > 0):
+        restore = backend.make_current(ordinal)
+        held.undo.append(functools.partial(_restore_context, held.thread, restore))
     held.enforced = pin.is_enforced(grant, request)
     apply_limits(_budgets())
     return True
@@ -156,9 +152,9 @@ def _frames_to_the_caller() -> int:
     return level
 
 
-def _restore_context(thread: threading.Thread, context: int | None) -> None:
+def _restore_context(thread: threading.Thread, restore: Callable[[], None]) -> None:
     if thread is threading.current_thread():
-        current.restore_context(context)
+        restore()
 
 
 def _set_variables(held: Held, variables: Mapping[str, str]) -> None:

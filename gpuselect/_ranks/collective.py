@@ -10,7 +10,7 @@ from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant, Crew
 from gpuselect._claims.petition import NoGpuVisibleError
 from gpuselect._config import Settings, load_settings
-from gpuselect._devices.machine import read_machine
+from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError, UsageError
 from gpuselect._pinning.held import Held
 from gpuselect._pinning.process import from_this_thread, hold, let_go
@@ -80,9 +80,9 @@ class _Collective:
         self._layout = read_layout()
         claimant = identify("python", _processes.this_process(), os.environ, None)
         self._claimant = from_this_thread(claimant._replace(may_join=False))
-        machine = read_machine(backend=self._request.backend)
-        fence = self._claimant.fence(machine, self._request.backend)
-        path = folder_path(self._settings, machine.description is not None)
+        machine = find_backend(self._request.backend, self._settings.machine).read()
+        fence = self._claimant.fence(machine)
+        path = folder_path(self._settings, machine.backend.subfolder)
         with explain_failures(path), Folder(path, create=True) as folder:
             status = os.fstat(folder.descriptor)
         node = f"{_processes.boot_id()}/{status.st_dev}/{status.st_ino}"

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from gpuselect import _processes
 from gpuselect._claims.peak import PeakMeter
-from gpuselect._devices.machine import read_again, read_machine
+from gpuselect._config import described_machine
+from gpuselect._devices.backend import find_backend
 from gpuselect._pinning import held as registry
 from gpuselect._ranks.collective import together
 from gpuselect._ranks.rank_report import RankRow, print_rank_table, rank_row
@@ -22,7 +23,7 @@ def memory_report(comm: "Comm") -> list[RankRow]:
         if held is None:
             return _inherited_row(comm.rank)
         held.meter.sample()
-        gpus = [read_again(held.grant.machine, gpu) for gpu in held.gpus]
+        gpus = [held.grant.machine.backend.read_again(gpu) for gpu in held.gpus]
         return rank_row(comm.rank, 0, gpus, held.meter)
 
     rows = together(comm, own_row)
@@ -35,10 +36,10 @@ def memory_report(comm: "Comm") -> list[RankRow]:
 
 def _inherited_row(rank: int) -> RankRow:
     """For a rank that the wrapper pinned: its use is this process's, and its peak is unknown."""
-    machine = read_machine()
-    gpus = [read_again(machine, gpu) for gpu in registry.held_gpus()]
+    backend = find_backend(None, described_machine())
+    gpus = [backend.read_again(gpu) for gpu in registry.held_gpus()]
     this_process = Record("", None, "python", (), process=_processes.this_process())
-    meter = PeakMeter(this_process, [] if machine.description else gpus)
+    meter = PeakMeter(this_process, gpus, backend)
     meter.sample()
     meter.peak = None
     return rank_row(rank, 0, gpus, meter)

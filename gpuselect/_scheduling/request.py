@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from gpuselect._config import Settings, parse_policy
+from gpuselect._devices.backend import parse_backend, parse_ids
 from gpuselect._devices.capability import Capability, CapabilityLike, parse_capability
 from gpuselect._devices.gpu import Gpu
-from gpuselect._devices.machine import parse_backend
-from gpuselect._devices.mask import parse_ids
 from gpuselect._errors import UsageError
 from gpuselect._scheduling.selectors import Selectors, parse_selectors
 from gpuselect._units import Percent, Size, TimeDelta, parse_duration, parse_size
@@ -39,7 +38,7 @@ class RequestOptions(TypedDict, total=False):
     ids: str | None
     enforce: bool
     verify: bool
-    backend: str
+    backend: str | None
     bind_cpu: bool
 
 
@@ -61,7 +60,7 @@ class Request(NamedTuple):
     ids: str | None = None
     enforce: bool = True
     verify: bool = False
-    backend: str = "cuda"
+    backend: str | None = None
     bind_cpu: bool = False
     threshold: Size = Percent(50)
     never_offered: tuple[str, ...] = ()

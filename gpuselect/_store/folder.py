@@ -17,10 +17,10 @@ from gpuselect._errors import GpuSelectError
 from gpuselect._store.marks import Marked
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
-_DESCRIBED = "/described"
 _STOP_SIGNALS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 # A forked child must not keep the folder locked after its parent has died.
+_DESCRIBED = "/described"
 _lock_descriptors: set[int] = set()
 
 
@@ -36,9 +36,8 @@ class FolderLockedError(Exception):
     """Another process kept the folder's lock for longer than the caller's patience."""
 
 
-def folder_path(settings: Settings, described: bool) -> str:
-    path = os.path.abspath(settings.dir)
-    return path + _DESCRIBED if described else path
+def folder_path(settings: Settings, subfolder: str) -> str:
+    return os.path.abspath(os.path.join(settings.dir, subfolder))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Unpack
 
 from gpuselect._api.claim import Claim, claim_gpus
 from gpuselect._config import load_settings
-from gpuselect._devices import cuda, current
+from gpuselect._devices.nvidia import cuda, current
 from gpuselect._errors import UsageError
 from gpuselect._pinning.process import on_main_thread
 from gpuselect._scheduling.request import RequestOptions, parse_request

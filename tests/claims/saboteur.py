@@ -15,7 +15,7 @@ import traceback
 from gpuselect import GpuBusyError, GpuSelectError, claim_gpus, rank_gpus
 from gpuselect._claims.look import visit
 from gpuselect._config import load_settings
-from gpuselect._devices.machine import read_machine
+from gpuselect._devices.backend import find_backend
 
 STEP_REACHED = 10
 WRITES = "write fchmod chmod mkdir mkfifo rename utime ftruncate"
@@ -76,7 +76,7 @@ def attempt(scenario, fault, step):
 
 
 def live_claims():
-    with visit(read_machine(), load_settings()) as (_, found):
+    with visit(find_backend(None, load_settings().machine).read(), load_settings()) as (_, found):
         return {claim.id for claim in found.claims}
 
 

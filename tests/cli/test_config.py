@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gpuselect._config import load_settings
-from gpuselect._devices.description import load_description
+from gpuselect._devices.described.file import load_description
 from gpuselect._errors import UsageError
 from gpuselect._settings import Limits, Settings
 from gpuselect._units import Percent

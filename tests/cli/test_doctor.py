@@ -8,7 +8,9 @@ import pytest
 from gpuselect._cli import doctor
 from gpuselect._cli.doctor import launch as doctor_launch
 from gpuselect._cli.doctor import site as doctor_site
-from gpuselect._cli.doctor.finding import ok
+from gpuselect._config import described_machine
+from gpuselect._devices.backend import find_backend
+from gpuselect._findings import ok
 from gpuselect._store import container
 from gpuselect._store.container import Mount
 from tests.accounts import as_user, needs_root
@@ -35,6 +37,10 @@ def examine(tmp_path):
     folder.mkdir()
     script = run("sh", "-c", "command -v gpuselect").stdout.strip()
     return lambda **environment: run(script, "doctor", "--json", PATH=folder, **environment)
+
+
+def check_folder():
+    return doctor_site.check_folder(find_backend(None, described_machine()))
 
 
 def here(check):
@@ -139,19 +145,19 @@ def site_folder(public, monkeypatch):
 
 
 def test_folders_that_cannot_be_shared(site_folder):
-    assert here(doctor_site.check_folder) == [] and not list(site_folder.iterdir())
+    assert here(check_folder) == [] and not list(site_folder.iterdir())
     for mode, start in {0o755: "fault", 0o777: "warning", 0o1770: "warning"}.items():
         site_folder.chmod(mode)
-        (finding,) = here(doctor_site.check_folder)
+        (finding,) = here(check_folder)
         assert finding.startswith(start) and f"chmod 1777 {site_folder}" in finding
     site_folder.parent.chmod(0o700)
-    assert here(doctor_site.check_folder)[0].startswith("fault: other users cannot reach")
+    assert here(check_folder)[0].startswith("fault: other users cannot reach")
 
 
 def test_folders_on_nfs_or_private(site_folder, monkeypatch):
     monkeypatch.setattr(doctor_site, "mount_of", lambda _: Mount("/tmp", "/", "nfs4"))
     monkeypatch.setattr(container, "mount_of", lambda _: Mount("/tmp", "/systemd-private-1", "xfs"))
-    on_nfs, private = here(doctor_site.check_folder)
+    on_nfs, private = here(check_folder)
     assert on_nfs.startswith(f"fault: {site_folder} is on nfs4") and "PrivateTmp=no" in private
 
 
@@ -164,7 +170,7 @@ def test_a_folder_locked_by_a_stopped_process(site_folder):
     """)
     job.line()
     job.stop()
-    (finding,) = here(doctor_site.check_folder)
+    (finding,) = here(check_folder)
     assert finding.startswith("fault") and f"kill -CONT {job.pid}" in finding
 
 

@@ -5,8 +5,8 @@ IMPORTS = """
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from gpuselect._devices import cuda
-from gpuselect._devices.current import *
+from gpuselect._devices.nvidia import cuda
+from gpuselect._devices.nvidia.current import *
 from gpuselect._errors import GpuSelectError
 """
 MADE_CONTEXT = "cuDevicePrimaryCtxRetain"

@@ -2,12 +2,12 @@
 
 import pytest
 
-from gpuselect._devices.description import load_description
-from gpuselect._devices.mask import visible_gpus
+from gpuselect._devices.backend import find_backend
+from gpuselect._devices.nvidia.mask import visible_gpus
 from tests.standin import Card
 from tests.support import GIB, cli, mask_for, output, python, run
 
-MACHINE = load_description("dgx-a100")
+MACHINE = find_backend(None, "dgx-a100").read()
 A, B = (gpu.uuid for gpu in MACHINE.gpus[:2])
 
 
@@ -44,7 +44,7 @@ def test_order_and_early_end():
 
 
 def test_mig_names():
-    machine = load_description("mig-a100")
+    machine = find_backend(None, "mig-a100").read()
     third = machine.gpus[2]
     for mask in (third.uuid, f"MIG-{third.mig_path}"):
         assert visible_gpus(machine, {"CUDA_VISIBLE_DEVICES": mask}) == [third]
@@ -80,7 +80,7 @@ def slow_then_fast(driver):
 
 
 def test_the_job_runs_on_the_claimed_gpu_although_cuda_sorts_by_speed(slow_then_fast):
-    code = "from gpuselect._devices import cuda; print(*cuda.visible_devices())"
+    code = "from gpuselect._devices.nvidia import cuda; print(*cuda.visible_devices())"
     seen = output(run("gpuselect", "run", "--name=old", "--", "python", "-c", code))
     assert seen == slow_then_fast.cards[0].uuid[4:].replace("-", "")
 

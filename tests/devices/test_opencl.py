@@ -4,10 +4,11 @@ import os
 
 import pytest
 
-from gpuselect._devices import child, opencl_driver
+from gpuselect._devices import child
+from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._devices.opencl import identify
-from gpuselect._devices.verify import probe
+from gpuselect._devices.opencl import driver as opencl_driver
+from gpuselect._devices.opencl.devices import identify
 from gpuselect._errors import DriverError
 from tests.devices.children import python
 from tests.standin import Card
@@ -15,7 +16,8 @@ from tests.standin import Card
 POCL = "Portable Computing Language"
 IMPORTS = """
 import json, os, sys
-from gpuselect._devices import opencl
+from gpuselect import list_gpus
+from gpuselect._devices.opencl import devices as opencl
 from gpuselect._devices.query import query_gpus
 """
 CARD = Gpu(index=3, uuid="GPU-0a1b-2C3D", name="A100", memory_free=5, pci_bus_id="00000000:1b:00.0")
@@ -73,7 +75,7 @@ def test_pocl_twins_follow_the_cards_and_keep_their_uuids(pocl, driver, monkeypa
     driver([Card(), Card()])
     monkeypatch.setenv("POCL_DEVICES", "basic basic")
     code = """
-        gpus = opencl.read()
+        gpus = list_gpus(backend='opencl')
         assert "pyopencl" not in sys.modules
         print(json.dumps([[g.index, g.uuid, g.memory_free, g.opencl_id] for g in gpus]))
     """
@@ -87,7 +89,7 @@ def test_a_broken_nvidia_driver_leaves_pocl_usable(pocl, driver):
     machine = driver([Card()])
     machine.init_error = 18
     machine.save()
-    assert pocl["name"] in python(IMPORTS, "print(opencl.read())")
+    assert pocl["name"] in python(IMPORTS, "print(list_gpus(backend='opencl'))")
 
 
 def test_platforms_are_listed_once_for_each_mask(pocl):
@@ -103,7 +105,7 @@ def test_platforms_are_listed_once_for_each_mask(pocl):
 def test_the_query_agrees_with_pyopencl(pocl):
     code = """
         import pyopencl
-        from gpuselect._devices.opencl_driver import raw_info
+        from gpuselect._devices.opencl.driver import raw_info
         query = query_gpus(backend="opencl")
         assert [p.name for p in query.platforms] == [p.name for p in pyopencl.get_platforms()]
         assert query.default_device in [gpu.opencl_id for gpu in query.gpus]
@@ -131,6 +133,7 @@ def test_the_command_shows_platforms_and_the_largest_buffer(pocl):
 
 def test_probing_makes_an_opencl_context(pocl):
     gpu = Gpu(index=0, uuid="OCL-0", name=pocl["name"], opencl_id=pocl["opencl_id"])
+    probe = find_backend("opencl", None).probe
     assert probe(gpu) is None
     assert "no device 0:99" in probe(dataclasses.replace(gpu, opencl_id="0:99"))
 
@@ -139,7 +142,7 @@ def test_a_missing_pyopencl_has_a_remedy():
     code = """
         sys.modules["pyopencl"] = None
         try:
-            opencl.read()
+            list_gpus(backend='opencl')
         except ValueError as error:
             print(error)
     """

@@ -10,7 +10,7 @@ from tests.standin import GIB, MIB, Card
 
 IMPORTS = """
 import json, os
-from gpuselect._devices import cuda, current
+from gpuselect._devices.nvidia import cuda, current
 from gpuselect._devices.query import query_gpus
 """
 COMMAND = """

@@ -137,5 +137,5 @@ def test_masks_are_read_as_the_real_driver_reads_them(driver):
 def test_cuda_skips_a_lost_card_and_sorts(driver, monkeypatch, order, expected):
     cards = driver([Card(), Card(fault="lost"), Card(speed=1)]).cards
     monkeypatch.setenv("CUDA_DEVICE_ORDER", order)
-    seen = python("from gpuselect._devices import cuda; print(*cuda.visible_devices())")
+    seen = python("from gpuselect._devices.nvidia import cuda; print(*cuda.visible_devices())")
     assert seen.split() == [cards[index].uuid[4:].replace("-", "") for index in expected]

@@ -187,7 +187,7 @@ def run(code):
 
 def test_readings_agree_with_cuda():
     facts = run("""
-        from gpuselect._devices import cuda, current
+        from gpuselect._devices.nvidia import cuda, current
         from gpuselect._memory.readings import read_memory
         with claim_best_gpu() as gpu:
             read_memory()
@@ -217,7 +217,7 @@ with claim_best_gpu(memory=BUDGET):
 
 def test_the_pool_allocates_and_refuses_past_its_limit():
     facts = run("""
-        from gpuselect._devices import cuda, current
+        from gpuselect._devices.nvidia import cuda, current
         from gpuselect._memory.pool import memory_pool
         with claim_best_gpu(memory=BUDGET) as gpu:
             current.set_device(gpu.ordinal)

@@ -36,7 +36,7 @@ NEWER_TORCH_NAMES = {
 def query():
     code = """
         import json
-        from gpuselect._devices import cuda
+        from gpuselect._devices.nvidia import cuda
         from gpuselect._devices.query import query_gpus
         print(json.dumps(query_gpus().as_dict()))
         assert not cuda.has_started()
@@ -82,8 +82,8 @@ def test_the_query_agrees_with_nvidia_smi(query):
 
 def test_set_get_restore_and_reset():
     code = """
-        from gpuselect._devices import cuda
-        from gpuselect._devices.current import *
+        from gpuselect._devices.nvidia import cuda
+        from gpuselect._devices.nvidia.current import *
         nothing = current_context()
         print(get_device(), cuda.has_started())
         set_device(0)
@@ -106,7 +106,7 @@ def test_pytorch_follows_the_device_and_survives_a_restore():
     code = """
         import torch
         from gpuselect._devices.builds import runs_on
-        from gpuselect._devices.current import *
+        from gpuselect._devices.nvidia.current import *
         last = torch.cuda.device_count() - 1
         set_device(last)
         ones = torch.ones(3, device="cuda")
@@ -120,7 +120,7 @@ def test_pytorch_follows_the_device_and_survives_a_restore():
 
 def test_the_probe_passes_and_leaves_cuda_unstarted():
     code = """
-        from gpuselect._devices import cuda, nvml, verify
+        from gpuselect._devices.nvidia import cuda, nvml, verify
         print(verify.probe(nvml.read_gpus()[0]), cuda.has_started())
     """
     assert python(code).split() == ["None", "False"]
@@ -129,12 +129,15 @@ def test_the_probe_passes_and_leaves_cuda_unstarted():
 def test_opencl_shows_the_same_card(query):
     pytest.importorskip("pyopencl")
     code = """
-        from gpuselect._devices import cuda, opencl, verify
+        from gpuselect._devices.backend import find_backend
+        from gpuselect._devices.nvidia import cuda
+        from gpuselect._devices.opencl import devices as opencl
+        backend = find_backend("opencl", None)
         if any("NVIDIA" in platform["name"] for platform in opencl.platforms()):
-            card = opencl.read()[0]
+            card = backend.read().gpus[0]
             (device,) = [d for each in opencl.platforms() for d in each["devices"]
                          if d["opencl_id"] == card.opencl_id]
-            print(card.uuid, device["pci_bus_id"], verify.probe(card), cuda.has_started())
+            print(card.uuid, device["pci_bus_id"], backend.probe(card), cuda.has_started())
     """
     seen = python(code).split()
     if not seen:

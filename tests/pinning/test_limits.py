@@ -160,7 +160,7 @@ def test_this_interpreter_is_searched_by_its_own_path(tmp_path, monkeypatch):
 PRELUDE = f"""
 import contextlib, os, sys
 sys.path.insert(0, {str(FRAMEWORKS)!r})
-from gpuselect._devices import cuda, current
+from gpuselect._devices.nvidia import cuda, current
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._pinning.limits.calls import apply_limits
 from gpuselect._pinning.limits.variables import limit_variables

@@ -11,7 +11,7 @@ from tests.support import GIB, cli, holder, mask_for, output, python, python_job
 PRELUDE = """
         import os, threading, warnings
         from gpuselect import *
-        from gpuselect._devices import cuda
+        from gpuselect._devices.nvidia import cuda
         def mask(): return os.environ.get("CUDA_VISIBLE_DEVICES")
 """
 

@@ -7,7 +7,7 @@ import pytest
 from distributed import Client, LocalCluster, SchedulerPlugin
 
 from gpuselect import GpuBusyError, GpuWorkerPlugin, UsageError, get_device
-from gpuselect._devices.cuda import visible_devices
+from gpuselect._devices.nvidia.cuda import visible_devices
 from tests.standin import Card
 from tests.support import GIB, PATIENCE, holder, output, python, status
 from tests.workers import tasks

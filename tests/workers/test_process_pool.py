@@ -75,7 +75,7 @@ def test_a_script_that_starts_cuda_as_it_is_imported_sees_only_the_workers_gpu(d
     cards = driver([Card(), Card(), Card()]).cards
     command = script("""
         import gpuselect
-        from gpuselect._devices.cuda import visible_devices
+        from gpuselect._devices.nvidia.cuda import visible_devices
 
         AT_IMPORT = visible_devices()
 

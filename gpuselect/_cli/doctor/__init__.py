@@ -16,8 +16,10 @@ import textwrap
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
-from gpuselect._cli.doctor.finding import Finding, cause_and_remedy, fault
+from gpuselect._config import described_machine
+from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._errors import GpuSelectError
+from gpuselect._findings import Finding, cause_and_remedy, fault
 from gpuselect._messages import plural, printable
 
 _PATIENCE = 60
@@ -30,10 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from gpuselect._devices.machine import parse_backend
-
+    machine = described_machine() if options.machine is None else options.machine
     found: dict[Finding, str] = {}
-    for topic, finding in _findings(parse_backend(options.backend or "cuda")):
+    for topic, finding in _findings(find_backend(options.backend, machine)):
         # Every check that needs a broken driver fails with the same words.
         if finding not in found:
             found[finding] = topic
@@ -48,23 +49,15 @@ def main(options: argparse.Namespace) -> int:
     return 1 if "fault" in levels else 0
 
 
-def _findings(backend: str) -> Iterator[tuple[str, Finding]]:
-    from gpuselect._cli.doctor import devices, launch, site
+def _findings(backend: Backend) -> Iterator[tuple[str, Finding]]:
+    from gpuselect._cli.doctor import launch, site
 
-    checks: dict[str, Callable[[], Iterable[Finding]]] = {
-        "driver": devices.check_driver,
-        "library": devices.check_libraries,
-        "gpus": devices.check_gpus,
-        "mask": devices.check_mask,
-    }
-    if backend == "opencl":
-        checks = {"opencl": devices.check_opencl}
-    checks |= {
+    checks = backend.checks(backend) | {
         "launcher": launch.check_launcher,
         "mpi": launch.check_mpi,
         "config": site.check_configuration,
         "exclude": lambda: site.check_exclusions(backend),
-        "folder": site.check_folder,
+        "folder": lambda: site.check_folder(backend),
     }
     for topic, check in checks.items():
         yield from ((topic, finding) for finding in _run(topic, check))

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
 
-from gpuselect._cli.doctor.finding import Finding, fault, ok, warning
 from gpuselect._devices import child
 from gpuselect._errors import DriverError
+from gpuselect._findings import Finding, fault, ok, warning
 from gpuselect._ranks.launchers import detect_rank
 
 _PATIENCE = 20

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpuselect import _processes
-from gpuselect._cli.doctor.finding import Finding, cause_and_remedy, fault, ok, warning
 from gpuselect._config import Settings, config_file, load_settings
-from gpuselect._devices.machine import described_machine, read_machine
+from gpuselect._devices.backend import Backend
 from gpuselect._errors import UsageError
+from gpuselect._findings import Finding, cause_and_remedy, fault, ok, warning
 from gpuselect._scheduling.request import parse_request
 from gpuselect._scheduling.selectors import selects
 from gpuselect._store.container import mount_of, private_folder_warning
@@ -32,9 +32,9 @@ def check_configuration() -> Iterator[Finding]:
         yield warning(f"other users cannot read {path}", f"run `chmod 644 {shlex.quote(path)}`")
 
 
-def check_exclusions(backend: str) -> Iterator[Finding]:
+def check_exclusions(backend: Backend) -> Iterator[Finding]:
     words = parse_request(None, {}, load_settings()).never_offered
-    gpus = read_machine(backend=backend).gpus if words else ()
+    gpus = backend.read().gpus if words else ()
     if unmatched := [word for word in words if not any(selects(word, gpu) for gpu in gpus)]:
         yield warning(
             f"exclude names {','.join(unmatched)}, which is no GPU here",
@@ -44,20 +44,19 @@ def check_exclusions(backend: str) -> Iterator[Finding]:
         yield ok(f"never offered: GPU {','.join(words)}")
 
 
-def check_folder() -> Iterator[Finding]:
+def check_folder(backend: Backend) -> Iterator[Finding]:
     try:
         settings = load_settings()
     except UsageError:
         # The configuration's own check reports that.
         settings = Settings(os.environ.get(_DIR_VARIABLE) or Settings().dir)
-    is_described = described_machine() is not None
-    path = folder_path(settings, is_described)
+    path = folder_path(settings, backend.subfolder)
     if (kind := mount_of(path).kind).startswith(_NETWORK_FILE_SYSTEMS):
         yield fault(
             f"{path} is on {kind}, where locks are unreliable and other machines' claims mix in",
             f'set dir to a local folder, such as "/var/tmp/gpuselect", in {config_file()}',
         )
-    if not is_described and (private := private_folder_warning(path)):
+    if backend.is_real and (private := private_folder_warning(path)):
         yield warning(*cause_and_remedy(private))
     with explain_failures(path):
         yield from _check_sharing(path)

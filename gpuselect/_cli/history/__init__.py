@@ -20,8 +20,8 @@ from typing import Any
 from gpuselect._claims.look import visit
 from gpuselect._cli.history.totals import totals_by_gpu, totals_by_user
 from gpuselect._config import load_settings
+from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._devices.machine import read_machine
 from gpuselect._errors import UsageError
 from gpuselect._processes import user_name
 from gpuselect._store import history
@@ -38,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     since = 0.0 if options.since is None else _parse_since(options.since)
-    settings = load_settings()
-    machine = read_machine(backend=options.backend or "cuda")
+    settings = load_settings(options.machine)
+    machine = find_backend(options.backend, settings.machine).read()
     with visit(machine, settings) as (folder, found):
         past = history.read(folder, found.ended) if folder else []
     claims = [claim for claim in past if (claim.ended or claim.started or 0) >= since]

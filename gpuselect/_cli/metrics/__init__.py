@@ -30,7 +30,7 @@ def main(options: argparse.Namespace) -> int:
         raise GpuSelectError(
             f"metrics need prometheus-client ({error}); run `pip install prometheus-client`"
         ) from None
-    text = exposition(read_overview(load_settings(), options.backend or "cuda"))
+    text = exposition(read_overview(load_settings(options.machine), options.backend))
     if options.output is None:
         sys.stdout.buffer.write(text)
     else:

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     def read() -> Overview:
-        return read_overview(load_settings(), options.backend or "cuda")
+        return read_overview(load_settings(options.machine), options.backend)
 
     interval = _read_interval(options)
     if options.watch:

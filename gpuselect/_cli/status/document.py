@@ -4,7 +4,7 @@ from typing import Any
 
 from gpuselect import _processes
 from gpuselect._claims.overview import Holding, Overview, Queued
-from gpuselect._devices.description import describe, describe_wiring
+from gpuselect._devices.described.saving import describe, describe_wiring
 from gpuselect._store.record import Record
 
 

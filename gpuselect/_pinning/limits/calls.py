@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gpuselect._devices import cuda
-from gpuselect._devices.current import current_context, restore_context
 from gpuselect._devices.gpu import ClaimedGpu, cuda_total
+from gpuselect._devices.nvidia import cuda
+from gpuselect._devices.nvidia.current import current_context, restore_context
 from gpuselect._errors import CudaError
 from gpuselect._messages import say_once
 from gpuselect._pinning.limits.amounts import (

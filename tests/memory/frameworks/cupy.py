@@ -7,8 +7,8 @@ calls act on the current device.
 import os
 from types import SimpleNamespace
 
-from gpuselect._devices import cuda as driver
-from gpuselect._devices import current
+from gpuselect._devices.nvidia import cuda as driver
+from gpuselect._devices.nvidia import current
 
 
 def _get_device():

@@ -9,8 +9,8 @@ import os
 import re
 from types import SimpleNamespace
 
-from gpuselect._devices import cuda as driver
-from gpuselect._devices import current
+from gpuselect._devices.nvidia import cuda as driver
+from gpuselect._devices.nvidia import current
 
 __version__ = os.environ.get("TORCH_VERSION", "2.11.0+cu130")
 _C = SimpleNamespace(_cuda_getDeviceCount=lambda: driver.call("cuDeviceGetCount"))

@@ -4,7 +4,7 @@ import sys
 import threading
 from typing import Any
 
-from gpuselect._devices import cuda
+from gpuselect._devices.nvidia import cuda
 from gpuselect._errors import CudaError, UsageError
 
 _NO_LIVE_CONTEXT = ("CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_CONTEXT_IS_DESTROYED")

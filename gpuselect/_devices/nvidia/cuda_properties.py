@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from gpuselect._devices import cuda
+from gpuselect._devices.nvidia import cuda
 from gpuselect._devices.properties import GpuProperties
 from gpuselect._errors import CudaError
 

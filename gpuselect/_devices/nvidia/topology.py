@@ -5,8 +5,8 @@ from collections import Counter
 
 import pynvml
 
-from gpuselect._devices import nvml
 from gpuselect._devices.gpu import FARTHEST, Gpu
+from gpuselect._devices.nvidia import nvml
 
 _SWITCH = "NVSwitch"
 _REMOTE_IS_SWITCH = 2

@@ -5,9 +5,9 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from gpuselect._devices import cuda
 from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._errors import DriverError, UsageError
+from gpuselect._devices.nvidia import cuda
+from gpuselect._errors import DriverError
 
 MASK = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
@@ -83,7 +83,7 @@ def _numbering_may_differ(
 ) -> bool:
     """Whether CUDA could mean other GPUs by these indices than nvidia-smi does."""
     cards = {gpu.index for gpu in machine.gpus}
-    if machine.description or len(cards) == 1:
+    if not machine.backend.is_real or len(cards) == 1:
         return False
     models = {(gpu.name, gpu.compute_capability) for gpu in machine.gpus if not gpu.fault}
     highest = max(gpu.index for gpu in named)
@@ -107,10 +107,3 @@ def _ask_cuda(mask: str, order: str | None) -> list[str]:
             f"only CUDA knows which GPUs {MASK}={mask} means here, and it cannot be asked "
             f"({error}); name them by UUID instead"
         ) from None
-
-
-def parse_ids(ids: object) -> str:
-    style = str(ids).strip().lower()
-    if style not in ("index", "uuid"):
-        raise UsageError(f"{ids!r} is no way to name GPUs; use index or uuid")
-    return style

@@ -7,15 +7,15 @@ import re
 from typing import Any, NamedTuple, get_args
 
 from gpuselect._devices.capability import parse_capability
-from gpuselect._devices.gpu import FARTHEST, PCIE_PATHS, ComputeMode, Gpu, GpuProcess, Machine
+from gpuselect._devices.gpu import FARTHEST, PCIE_PATHS, ComputeMode, Gpu, GpuProcess, Topology
 from gpuselect._errors import UsageError
-from gpuselect._units import MIB, format_ranges, parse_bytes, parse_ranges
+from gpuselect._units import MIB, parse_bytes, parse_ranges
 
 _BUNDLED = os.path.join(os.path.dirname(__file__), "machines")
 _LARGEST_FILE = 4 * MIB
 _MOST_GPUS = 256
-_TEXT_KEYS = ("pci_bus_id", "mig_path", "opencl_id", "fault")
-_SIZE_KEYS = ("memory_total", "memory_free", "memory_reserved")
+TEXT_KEYS = ("pci_bus_id", "mig_path", "opencl_id", "fault")
+SIZE_KEYS = ("memory_total", "memory_free", "memory_reserved")
 
 
 class _Wiring(NamedTuple):
@@ -43,6 +43,11 @@ class _DescribedTopology(NamedTuple):
         return self.wiring[gpu.uuid].cpus
 
 
+class Description(NamedTuple):
+    gpus: tuple[Gpu, ...]
+    topology: Topology
+
+
 def bundled_names() -> list[str]:
     return sorted(name.removesuffix(".json") for name in os.listdir(_BUNDLED))
 
@@ -52,14 +57,12 @@ def resolve_description(name: str) -> str:
     return name.lower() if name.lower() in bundled_names() else os.path.abspath(name)
 
 
-def load_description(name: str) -> Machine:
+def load_description(name: str) -> Description:
     resolved = resolve_description(name)
     path = resolved if os.path.isabs(resolved) else os.path.join(_BUNDLED, f"{resolved}.json")
     try:
         stat = os.stat(path)
-        return _load(path, (stat.st_ino, stat.st_mtime_ns, stat.st_size))._replace(
-            description=resolved
-        )
+        return _load(path, (stat.st_ino, stat.st_mtime_ns, stat.st_size))
     except OSError as error:
         raise UsageError(
             f"cannot read the machine {name!r}: {error.strerror}; give a file saved from "
@@ -72,7 +75,7 @@ def load_description(name: str) -> Machine:
 
 
 @functools.lru_cache(maxsize=4)
-def _load(path: str, _version: tuple[int, ...]) -> Machine:
+def _load(path: str, _version: tuple[int, ...]) -> Description:
     with open(path, "rb") as file:
         content = file.read(_LARGEST_FILE + 1)
     if len(content) > _LARGEST_FILE:
@@ -94,7 +97,7 @@ def _load(path: str, _version: tuple[int, ...]) -> Machine:
     gpus.sort(key=lambda gpu: (gpu.index, gpu.mig_index or 0))
     if len({(gpu.index, gpu.mig_index) for gpu in gpus}) < len(gpus):
         raise ValueError("two GPUs have one index")
-    return Machine(tuple(gpus), _DescribedTopology(wiring))
+    return Description(tuple(gpus), _DescribedTopology(wiring))
 
 
 def _whole_number(entry: dict[str, Any], key: str) -> int | None:
@@ -123,8 +126,8 @@ def _parse_gpu(entry: object, position: int) -> Gpu:
     index = _whole_number(entry, "index")
     capability, processes = entry.get("compute_capability"), entry.get("processes", [])
     optional: dict[str, Any] = {
-        **{key: str(entry[key]) for key in _TEXT_KEYS if entry.get(key)},
-        **{key: _whole_number(entry, key) for key in (*_SIZE_KEYS, "utilization", "mig_index")},
+        **{key: str(entry[key]) for key in TEXT_KEYS if entry.get(key)},
+        **{key: _whole_number(entry, key) for key in (*SIZE_KEYS, "utilization", "mig_index")},
     }
     if (optional["memory_free"] or 0) > (optional["memory_total"] or float("inf")):
         raise ValueError("memory_free is more than memory_total")
@@ -156,28 +159,3 @@ def _parse_wiring(entry: dict[str, Any]) -> _Wiring:
         if entry.get("cpus") not in (None, "")
         else None,
     )
-
-
-def describe(gpu: Gpu) -> dict[str, Any]:
-    keys = ("name", *_SIZE_KEYS, "utilization", "compute_mode", "mig_index", *_TEXT_KEYS)
-    return {
-        "index": gpu.index,
-        "uuid": gpu.uuid or None,
-        "compute_capability": gpu.compute_capability and str(gpu.compute_capability),
-        **{key: getattr(gpu, key) for key in keys},
-        "processes": None if gpu.processes is None else [each._asdict() for each in gpu.processes],
-    }
-
-
-def describe_wiring(gpu: Gpu, machine: Machine) -> dict[str, Any]:
-    if gpu.fault:
-        return {}
-    peers = [peer for peer in machine.gpus if peer.index != gpu.index and not peer.fault]
-    links = {str(peer.index): machine.topology.nvlinks(gpu, peer) for peer in peers}
-    return {
-        "cpus": format_ranges(machine.topology.cpus(gpu) or ()) or None,
-        "nvlinks": {peer: count for peer, count in links.items() if count},
-        "pcie": {
-            str(peer.index): PCIE_PATHS[machine.topology.pcie_distance(gpu, peer)] for peer in peers
-        },
-    }

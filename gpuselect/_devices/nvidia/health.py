@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuselect._devices import nvml
 from gpuselect._devices.gpu import Gpu
+from gpuselect._devices.nvidia import nvml
 from gpuselect._messages import plural
 
 _UNCORRECTED, _SINCE_DRIVER_LOADED = 1, 0

@@ -2,9 +2,10 @@
 
 import os
 
-from gpuselect._devices import child, cuda, current, opencl_driver
+from gpuselect._devices import child
 from gpuselect._devices.gpu import Gpu
-from gpuselect._devices.mask import MASK
+from gpuselect._devices.nvidia import cuda, current
+from gpuselect._devices.nvidia.mask import MASK
 from gpuselect._errors import DriverError
 
 
@@ -13,10 +14,7 @@ def probe(gpu: Gpu, timeout: float = 30) -> str | None:
     if gpu.fault:
         return gpu.fault
     try:
-        if gpu.opencl_id is not None:
-            child.ask(opencl_driver.make_context, gpu.opencl_id, timeout=timeout)
-        else:
-            child.ask(make_context, environment={**os.environ, MASK: gpu.uuid}, timeout=timeout)
+        child.ask(make_context, environment={**os.environ, MASK: gpu.uuid}, timeout=timeout)
     except DriverError as error:
         return f"it gives no context: {error}"
     return None

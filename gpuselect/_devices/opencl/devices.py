@@ -9,36 +9,38 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from gpuselect._devices import child, cuda, nvml, opencl_driver
-from gpuselect._devices.gpu import Gpu
-from gpuselect._devices.mask import MASK, ORDER
+from gpuselect._devices import child
+from gpuselect._devices.backend import Backend
+from gpuselect._devices.gpu import Gpu, Machine, UnknownTopology
+from gpuselect._devices.nvidia import cuda
+from gpuselect._devices.nvidia.mask import MASK, ORDER
+from gpuselect._devices.opencl import driver
 from gpuselect._errors import DriverError, UsageError
 
 _NVIDIA = 0x10DE
 
-# As `opencl_driver.list_platforms` gives them.
+# As `driver.list_platforms` gives them.
 Platforms = Sequence[dict[str, Any]]
 
 
-def read() -> tuple[Gpu, ...]:
+def read(cards: Sequence[Gpu]) -> tuple[Gpu, ...]:
     """One Gpu for each device, by index. Of several platforms that show it, the first is used."""
     gpus: dict[str, Gpu] = {}
-    for gpu in read_all():
+    for gpu in identify(platforms(), cards):
         gpus.setdefault(gpu.uuid, gpu)
     return tuple(sorted(gpus.values(), key=lambda gpu: (gpu.index, gpu.mig_index or 0)))
 
 
-def read_all() -> list[Gpu]:
-    """One Gpu for each device of each platform, in OpenCL's order."""
-    listed = platforms()
+def read_cards(vendor_backend: Backend, timeout: float | None = None) -> Machine:
+    """The cards as their vendor's own driver shows them."""
     try:
-        cards = nvml.read_gpus()
+        return vendor_backend.read(timeout)
     except DriverError:
         # Without NVML, an NVIDIA card would get a second identity, and so a second claim.
-        if any(device["vendor_id"] == _NVIDIA for each in listed for device in each["devices"]):
+        devices = (device for platform in platforms() for device in platform["devices"])
+        if any(device["vendor_id"] == _NVIDIA for device in devices):
             raise
-        cards = ()
-    return identify(listed, cards)
+        return Machine((), UnknownTopology(), vendor_backend)
 
 
 def platforms() -> Platforms:
@@ -87,6 +89,6 @@ def _ask_platforms(_mask: str | None, _order: str | None) -> Platforms:
     if importlib.util.find_spec("pyopencl") is None:
         raise UsageError("the OpenCL backend needs pyopencl; run `pip install pyopencl`")
     try:
-        return list(child.ask(opencl_driver.list_platforms))
+        return list(child.ask(driver.list_platforms))
     except DriverError as error:
         raise DriverError(f"OpenCL lists no devices ({error}); check that clinfo works") from None

@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator
 from importlib import metadata
 
-from gpuselect._claims.wording import name_gpus
-from gpuselect._cli.doctor.finding import Finding, fault, ok, warning
-from gpuselect._devices import child, cuda
-from gpuselect._devices.gpu import Gpu, short_name
-from gpuselect._devices.machine import described_machine, read_machine
-from gpuselect._devices.mask import MASK, ORDER, visible_gpus
+from gpuselect._devices import child
+from gpuselect._devices.backend import Backend
+from gpuselect._devices.gpu import Gpu, Machine, name_gpus, short_name
+from gpuselect._devices.nvidia import cuda
+from gpuselect._devices.nvidia.mask import MASK, ORDER, visible_gpus
 from gpuselect._errors import DriverError
+from gpuselect._findings import Finding, fault, ok, warning
 from gpuselect._messages import plural
 
 # Without persistence mode, CUDA takes seconds for each GPU.
@@ -18,13 +18,9 @@ _CUDA_PATIENCE = 45
 _IN_A_CONTAINER = "in a container, start it with --gpus all"
 
 
-def check_driver() -> Iterator[Finding]:
-    machine = read_machine()
+def check_driver(machine: Machine) -> Iterator[Finding]:
     count = plural(len(machine.gpus), "GPU")
-    if machine.description:
-        yield ok(f"not checked: the described machine {machine.description} has {count}")
-        return
-    from gpuselect._devices import nvml
+    from gpuselect._devices.nvidia import nvml
 
     version = nvml.driver_version()
     if machine.gpus:
@@ -38,15 +34,15 @@ def check_driver() -> Iterator[Finding]:
         )
 
 
-def check_libraries() -> Iterator[Finding]:
+def check_libraries(backend: Backend) -> Iterator[Finding]:
     # PyTorch brings cuda-bindings without the rest of cuda-python, and that is enough.
     for package in ("nvidia-ml-py", "cuda-bindings"):
         try:
             yield ok(f"{package} {metadata.version(package)}")
         except metadata.PackageNotFoundError:
             yield fault(f"{package} is not installed", f"run `pip install {package}`")
-    if described_machine() is None:
-        yield from _check_cuda([gpu for gpu in read_machine().gpus if not gpu.fault])
+    if backend.is_real:
+        yield from _check_cuda([gpu for gpu in backend.read().gpus if not gpu.fault])
 
 
 def _check_cuda(gpus: list[Gpu]) -> Iterator[Finding]:
@@ -74,11 +70,10 @@ def _check_cuda(gpus: list[Gpu]) -> Iterator[Finding]:
         yield ok(f"CUDA starts, and sees {plural(len(seen), 'GPU')}")
 
 
-def check_gpus() -> Iterator[Finding]:
-    machine = read_machine()
+def check_gpus(machine: Machine) -> Iterator[Finding]:
     well = []
     for gpu in machine.gpus:
-        findings = list(_check_gpu(gpu, is_real=machine.description is None))
+        findings = list(_check_gpu(gpu, is_real=machine.backend.is_real))
         yield from (each._replace(text=f"GPU {short_name(gpu)}: {each.text}") for each in findings)
         if not findings:
             well.append(gpu)
@@ -94,7 +89,7 @@ def _check_gpu(gpu: Gpu, is_real: bool) -> Iterator[Finding]:
     elif gpu.fault:
         yield fault(gpu.fault, "look in `dmesg` for Xid errors, then reset the GPU or reboot")
     elif is_real:
-        from gpuselect._devices.health import ailments
+        from gpuselect._devices.nvidia.health import ailments
 
         for text, remedy, endangers_jobs in ailments(gpu):
             yield (fault if endangers_jobs else warning)(text, remedy)
@@ -105,12 +100,12 @@ def _check_gpu(gpu: Gpu, is_real: bool) -> Iterator[Finding]:
         )
 
 
-def check_mask() -> Iterator[Finding]:
+def check_mask(backend: Backend) -> Iterator[Finding]:
     mask = os.environ.get(MASK)
     if mask is None:
         yield ok(f"{MASK} is not set")
         return
-    machine = read_machine()
+    machine = backend.read()
     visible = visible_gpus(machine, os.environ)
     remedy = f"unset {MASK}, or give each GPU once, by index or by UUID, like 0,2"
     if not visible:
@@ -125,10 +120,3 @@ def check_mask() -> Iterator[Finding]:
             "the GPUs differ, so CUDA may number them otherwise than nvidia-smi does",
             f"export {ORDER}=PCI_BUS_ID",
         )
-
-
-def check_opencl() -> Iterator[Finding]:
-    if devices := read_machine(backend="opencl").gpus:
-        yield ok(f"OpenCL shows {plural(len(devices), 'device')}")
-    else:
-        yield fault("OpenCL shows no device", "install your GPU's OpenCL driver")

@@ -48,10 +48,22 @@ def _start() -> bool:
     return True
 
 
-def _after_fork() -> None:
+def close() -> None:
+    """Shut NVML down, which closes the device files. The next reading starts it again."""
+    with _lock:
+        if _start.cache_info().currsize and _start():
+            _optional(pynvml.nvmlShutdown)
+        _forget()
+
+
+def _forget() -> None:
     _start.cache_clear()
     _card.cache_clear()
     _handles.clear()
+
+
+def _after_fork() -> None:
+    _forget()
     _lock.release()
 
 

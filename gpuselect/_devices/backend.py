@@ -1,0 +1,167 @@
+"""The interface of a back end, and the table of all back ends.
+
+To add one, write a folder with a subclass of `Backend`, and add its row to `_BACKENDS`.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from gpuselect._devices.gpu import Gpu, Machine
+from gpuselect._errors import UsageError
+
+if TYPE_CHECKING:
+    from gpuselect._devices.properties import Query
+    from gpuselect._findings import Finding
+
+# Each name, with its folder and class. Without --backend, the first that is present is used.
+_BACKENDS = {
+    "cuda": ("nvidia", "NvidiaBackend"),
+    "opencl": ("opencl", "OpenClBackend"),
+}
+BACKEND_NAMES = tuple(_BACKENDS)
+
+# The checks of `gpuselect doctor`, by the topic under which they are shown.
+Checks = dict[str, Callable[[], Iterable["Finding"]]]
+
+
+class Backend(ABC):
+    """One kind of device: how to read it, and how to keep a process on the ones it claimed."""
+
+    name: str
+    # The name or absolute path of the machine file in use; None on real hardware.
+    description: str | None = None
+    # Whether processes really run on its GPUs.
+    is_real = True
+    # The folder inside the claims folder that holds its claims, or "" for that folder itself.
+    subfolder = ""
+    # Whether frameworks such as PyTorch address its GPUs by number, as "cuda:0".
+    has_ordinals = True
+
+    def is_present(self) -> bool:
+        """Whether this machine has such GPUs, so that it can be used without being named."""
+        return False
+
+    @abstractmethod
+    def no_gpu_message(self) -> str:
+        """The cause and remedy to show when `read` finds no GPU."""
+
+    # Readings
+
+    def prepare(self) -> None:  # noqa: B027
+        """Import what `read` needs without starting the driver, so that a fork can share it."""
+
+    @abstractmethod
+    def read(self, timeout: float | None = None) -> Machine:
+        """Read every GPU, whatever the mask.
+
+        Raises DriverError if the driver does not answer within `timeout` seconds. None stands for
+        a limit that suits a person at a terminal, and math.inf waits for as long as it takes.
+        """
+
+    @abstractmethod
+    def read_again(self, gpu: Gpu) -> Gpu:
+        """Fresh memory and process readings of the GPU with this UUID. Cheap enough to poll."""
+
+    def free_memory(self, gpu: Gpu) -> int | None:
+        return self.read_again(gpu).memory_free
+
+    def probe(self, gpu: Gpu) -> str | None:
+        """Try the GPU as a job would. Returns why it is unusable, or None if it works."""
+        return gpu.fault
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the driver until the next reading, so that a GPU can be reset meanwhile."""
+
+    # Masks
+
+    @property
+    @abstractmethod
+    def mask_names(self) -> tuple[str, ...]:
+        """The environment variables that fence a process, the main one first."""
+
+    @abstractmethod
+    def visible_gpus(self, machine: Machine, environment: Mapping[str, str]) -> list[Gpu]:
+        """The GPUs that a process started with this environment sees, in its order."""
+
+    @abstractmethod
+    def mask_variables(
+        self, gpus: Sequence[Gpu], machine: Machine, ids: str | None, environment: Mapping[str, str]
+    ) -> dict[str, str]:
+        """The variables that show a process exactly these GPUs, in this order."""
+
+    # The runtime (such as CUDA) in this process, which reads the mask only once, as it starts
+
+    def runtime_gpus(self, machine: Machine, start: bool = False) -> list[Gpu] | None:
+        """The GPUs that the runtime shows this process, by ordinal. None if it has not started.
+
+        With `start`, the runtime is started now, where the back end is able to.
+        """
+        return None
+
+    def current_ordinal(self) -> int | None:
+        """The calling thread's current device, if it has one."""
+        return None
+
+    def make_current(self, ordinal: int) -> Callable[[], None]:
+        """Make a device current in this thread. Returns the function that undoes it."""
+        return lambda: None
+
+    # Reports
+
+    @abstractmethod
+    def query(self) -> "Query":
+        """Every property of each device, for `gpuselect query`."""
+
+    @abstractmethod
+    def checks(self, source: "Backend") -> Checks:
+        """What `gpuselect doctor` checks about the driver, the GPUs and the mask.
+
+        `source` reads the GPUs: it is this back end, or a described machine that imitates it.
+        """
+
+
+def find_backend(name: str | None, machine: str | None) -> Backend:
+    """The back end of this name, or the one that suits the hardware. `machine` is --machine."""
+    named = None if name is None else _load(parse_backend(name))
+    if machine is not None:
+        return _described(machine, named)
+    return named or _choose()
+
+
+def parse_backend(name: object) -> str:
+    backend = str(name).strip().lower()
+    if backend not in _BACKENDS:
+        raise UsageError(f"{name!r} is not a backend; use one of {', '.join(_BACKENDS)}")
+    return backend
+
+
+def parse_ids(ids: object) -> str:
+    """Read how a mask is to name its GPUs."""
+    style = str(ids).strip().lower()
+    if style not in ("index", "uuid"):
+        raise UsageError(f"{ids!r} is not a way to name GPUs; use index or uuid")
+    return style
+
+
+def _choose() -> Backend:
+    # The first is also the default, so it is asked only when another back end is present.
+    first, *others = map(_load, _BACKENDS)
+    other = next((backend for backend in others if backend.is_present()), None)
+    return first if other is None or first.is_present() else other
+
+
+# Back ends are imported by name, so that pure code can import this module.
+@functools.cache
+def _load(name: str) -> Backend:
+    folder, class_name = _BACKENDS[name]
+    backend: Backend = getattr(import_module(f"{__package__}.{folder}.backend"), class_name)()
+    return backend
+
+
+def _described(machine: str, imitated: Backend | None) -> Backend:
+    module = import_module(f"{__package__}.described.backend")
+    backend: Backend = module.DescribedBackend(machine, imitated)
+    return backend

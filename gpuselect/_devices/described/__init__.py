@@ -1,0 +1,1 @@
+"""Machines that exist only as a JSON file, for trying gpuselect without their GPUs."""
