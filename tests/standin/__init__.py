@@ -31,7 +31,7 @@ def build(folder: Path) -> Path:
     """Compile both libraries into the folder, and return it."""
     folder.mkdir(parents=True, exist_ok=True)
     for library, pattern in {"libnvidia-ml.so.1": "nvml*.c", "libcuda.so.1": "cuda*.c"}.items():
-        sources = [_SOURCES / "state.c", *sorted(_SOURCES.glob(pattern))]
+        sources = [_SOURCES / "state.c", _SOURCES / "live.c", *sorted(_SOURCES.glob(pattern))]
         flags = ["-shared", "-fPIC", "-Wall", "-pthread", f"-Wl,-soname,{library}"]
         subprocess.run(["cc", *flags, "-o", folder / library, *sources, "-ldl"], check=True)
     return folder
@@ -89,9 +89,23 @@ class Card:
 
 
 class Driver:
-    """The machine that the stand-ins show. `init_error` is the status of nvmlInit."""
+    """The machine that the stand-ins show. `init_error` is the status of nvmlInit.
 
-    def __init__(self, libraries: Path, state_file: Path, cards: list[Card], init_error: int = 0):
+    With `live`, NVML also lists the processes that use the stand-in CUDA, with their memory, and
+    they can be checkpointed.
+    """
+
+    def __init__(
+        self,
+        libraries: Path,
+        state_file: Path,
+        cards: list[Card],
+        init_error: int = 0,
+        live: bool = False,
+    ):
+        self.version = "580.65.06"
+        # cuCheckpointProcessCheckpoint or cuCheckpointProcessRestore, which then does not finish.
+        self.stalled = None
         self.cards = cards
         self.init_error = init_error
         self._state_file = state_file
@@ -103,11 +117,16 @@ class Driver:
         }
         self._log.write_text("")
         self._log.chmod(0o666)
+        if live:
+            table = Path(f"{state_file}.live")
+            table.write_bytes(bytes(2**16))
+            table.chmod(0o666)
         self.save()
 
     def save(self) -> None:
         """Show the present `cards` to every process, running ones included."""
         lines = [{"init_error": self.init_error, "cards": len(self.cards)}]
+        lines[0] |= {"version": self.version, "stalled": self.stalled}
         for index, card in enumerate(self.cards):
             lines += self._describe(index, card)
         draft = Path(f"{self._state_file}.{uuid4()}")
@@ -120,7 +139,8 @@ class Driver:
         """The slow or state-changing calls so far, by their C names.
 
         They are cuInit (once a process), cuDevicePrimaryCtxRetain (only when it makes a context),
-        cuDevicePrimaryCtxReset, and NVML's topology, NVLink and affinity queries.
+        cuDevicePrimaryCtxReset, cuCheckpointProcessCheckpoint and cuCheckpointProcessRestore (as
+        they begin), and NVML's topology, NVLink and affinity queries.
         """
         return self._log.read_text().split()
 

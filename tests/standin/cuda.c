@@ -10,6 +10,8 @@ static pid_t initialized_in;
 
 int ready(void) { return initialized_in == getpid() && !init_status ? OK : NOT_INITIALIZED; }
 
+bool has_called_init(void) { return initialized_in == getpid(); }
+
 int open_device(int ordinal, Line *card) {
     TRY(ready());
     if (ordinal < 0 || ordinal >= visible_count) return INVALID_DEVICE;
@@ -82,6 +84,7 @@ static void initialize(void) {
     log_call("cuInit");
     init_status = choose_devices();
     initialized_in = getpid();
+    if (!init_status) start_driver_thread();
 }
 
 int cuInit(unsigned flags) {

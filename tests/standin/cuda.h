@@ -1,9 +1,10 @@
 /* What the cuda*.c files share. Name an entry point as cuda.h does, with or without its _v2. */
-#include "state.h"
+#include "live.h"
 
 enum {
     OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, DEVICE_UNAVAILABLE = 46, NO_DEVICE = 100,
-    INVALID_DEVICE, INVALID_CONTEXT = 201, ECC_UNCORRECTABLE = 214, NOT_FOUND = 500,
+    INVALID_DEVICE, INVALID_CONTEXT = 201, ECC_UNCORRECTABLE = 214, OPERATING_SYSTEM = 304,
+    INVALID_HANDLE = 400, ILLEGAL_STATE, NOT_FOUND = 500,
     CONTEXT_IS_DESTROYED = 709, NOT_SUPPORTED = 801, SYSTEM_DRIVER_MISMATCH = 803
 };
 enum { MOST_DEVICES = 256 };
@@ -13,9 +14,19 @@ int ready(void);
 int open_device(int ordinal, Line *card);
 /* What this process holds on each ordinal. cuMemGetInfo takes it off the free memory. */
 extern _Atomic long long allocated[MOST_DEVICES];
+bool has_called_init(void);
+
+/* This process's row in the table of live processes, or NULL. */
+extern Live *self;
+void start_driver_thread(void);
+/* Calls that do work on the GPU block while the process is locked or checkpointed. */
+void wait_while_locked(void);
+/* Copies what this process has on a device into its row. */
+void show_use(int ordinal, bool has_context);
 #pragma GCC visibility pop
 
 int cuCtxGetDevice(int *ordinal);
+int cuCtxSynchronize(void);
 int cuMemGetInfo(size_t *free, size_t *total);
 
 /* Declares `card`, or returns the reason why there is none. */

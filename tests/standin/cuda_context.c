@@ -21,6 +21,7 @@ static int check_usable(Line card) {
 static int destroy(int device) {
     allocated[device] = 0;
     primary[device].active = false;
+    show_use(device, false);
     return OK;
 }
 
@@ -30,7 +31,9 @@ int cuDevicePrimaryCtxRetain(Context **context, int device) {
         log_call(__func__);
         TRY(check_usable(card));
     }
+    wait_while_locked();
     primary[device].active = true;
+    show_use(device, true);
     primary[device].users++;
     ANSWER(context, &primary[device]);
 }
@@ -81,12 +84,18 @@ int cuCtxGetDevice(int *device) {
     ANSWER(device, stack[top] - primary);
 }
 
-int cuCtxSynchronize(void) { return cuCtxGetDevice(&(int){0}); }
+int cuCtxSynchronize(void) {
+    wait_while_locked();
+    return cuCtxGetDevice(&(int){0});
+}
 
 int cuMemGetInfo(size_t *free, size_t *total) {
     int device;
     TRY(cuCtxGetDevice(&device));
     CARD(device);
-    *free = number(card, "free") > allocated[device] ? number(card, "free") - allocated[device] : 0;
+    /* Unlike most calls, this one fails in a checkpointed process, where they would block. */
+    if (self && self->state >= CHECKPOINTED) return INVALID_HANDLE;
+    long long left = free_memory(card, self) - allocated[device];
+    *free = left > 0 ? left : 0;
     ANSWER(total, number(card, "total") - number(card, "reserved"));
 }

@@ -22,6 +22,7 @@ static size_t whole_steps(size_t size) { return (size + GROWTH_STEP - 1) / GROWT
 static void reserve(Pool *pool, size_t size) {
     allocated[pool->device] += (long long)size - (long long)pool->reserved;
     pool->reserved = size;
+    show_use(pool->device, true);
 }
 
 int cuMemPoolCreate(Pool **pool, const Properties *properties) {
@@ -54,6 +55,7 @@ static int grow(Pool *pool, size_t size) {
 }
 
 int cuMemAllocFromPoolAsync(Block **block, size_t size, Pool *pool, void *stream) {
+    wait_while_locked();
     pthread_mutex_lock(&lock);
     int status = grow(pool, size);
     pthread_mutex_unlock(&lock);
@@ -82,6 +84,12 @@ int cuMemAlloc(Block **block, size_t size) {
     TRY(cuCtxGetDevice(&properties.device));
     TRY(cuMemPoolCreate(&pool, &properties));
     return cuMemAllocFromPoolAsync(block, size, pool, NULL);
+}
+
+int cuMemAllocManaged(Block **block, size_t size, unsigned flags) {
+    TRY(cuMemAlloc(block, size));
+    if (self) self->has_managed_memory = true;
+    return OK;
 }
 
 int cuMemFree(Block *block) { return cuMemFreeAsync(block, NULL); }

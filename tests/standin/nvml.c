@@ -1,5 +1,5 @@
 /* A stand-in libnvidia-ml.so.1. */
-#include "state.h"
+#include "live.h"
 
 enum {
     OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND = 6,
@@ -50,7 +50,7 @@ int nvmlSystemGetCudaDriverVersion(int *version) { ANSWER(version, CUDA_VERSION)
 
 int nvmlSystemGetDriverVersion(char *text, unsigned room) {
     TRY(ready());
-    snprintf(text, room, "580.65.06");
+    copy_text(*read_state(), "version", text, room);
     return OK;
 }
 
@@ -126,7 +126,7 @@ int nvmlDeviceGetUtilizationRates(Handle handle, unsigned *rates) {
 int nvmlDeviceGetMemoryInfo(Handle handle, Memory *memory) {
     CARD("memory");
     if (number(card, "slices")) return NO_PERMISSION;
-    Bytes total = number(card, "total"), free = number(card, "free");
+    Bytes total = number(card, "total"), free = free_memory(card, NULL);
     ANSWER(memory, ((Memory){total, free, total - free}));
 }
 
@@ -145,6 +145,12 @@ static int list_processes(Handle handle, const char *kind, unsigned *count, Proc
     long long pairs[MOST_LISTED];
     unsigned room = *count;
     *count = numbers(card, kind, pairs, MOST_LISTED) / 2;
+    for (int row = 0; row < MOST_LIVE && !strcmp(kind, "processes"); row++) {
+        Live *process = live_process(row);
+        if (!is_on_card(process, card)) continue;
+        pairs[2 * *count] = process->pid;
+        pairs[2 * (*count)++ + 1] = process->memory[number(card, "index")];
+    }
     if (*count > room) return INSUFFICIENT_SIZE;
     for (unsigned i = 0; i < *count; i++)
         processes[i] = (Process){pairs[2 * i], pairs[2 * i + 1], -1, -1};
