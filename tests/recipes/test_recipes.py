@@ -1,5 +1,6 @@
 """Runs the code blocks of docs/recipes.md as they stand."""
 
+import json
 import os
 import re
 import shutil
@@ -9,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import Job, holder, output, run, status
+from tests.recipes.docker import stand_in_daemon
+from tests.samples import ROOT
+from tests.support import GIB, Job, holder, output, run, status
 
 pytestmark = pytest.mark.recipe
 
@@ -41,6 +44,10 @@ def test_no_block_goes_untried():
         "Slurm": 2,
         "pytest-xdist": 1,
         "A job list": 1,
+        **dict.fromkeys(["accelerate", "DeepSpeed", "vLLM under a budget", "Docker", "tmux"], 1),
+        "Hydra": 2,
+        "Jupyter": 3,
+        "One install for all users": 1,
     }
 
 
@@ -79,6 +86,83 @@ def test_torchrun(observe, monkeypatch, claim_in_script):
         command = command.partition(" -- ")[2]
         saved(script, "train.py")
     assert sorted(observe(*offline("sh", "-c", command))) == [2, 3]
+
+
+def needs(program):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not installed")
+
+
+def test_accelerate_ignores_the_gpus_that_its_configuration_names(observe, project, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(project))
+    monkeypatch.setenv("PET_LOCAL_ADDR", "127.0.0.1")
+    (project / "accelerate").mkdir()
+    configuration = "compute_environment: LOCAL_MACHINE\ndistributed_type: MULTI_GPU\ngpu_ids: 0,1"
+    saved(configuration, "accelerate/default_config.yaml")
+    assert sorted(observe(*offline("sh", "-c", BLOCKS["accelerate"][0]))) == [2, 3]
+
+
+def test_deepspeed(observe, monkeypatch):
+    # In CPU mode it reads the same mask, and takes the number of devices from LOCAL_SIZE.
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    command = BLOCKS["DeepSpeed"][0].replace("-- deepspeed", "-- env LOCAL_SIZE=4 deepspeed")
+    assert sorted(observe(*offline("sh", "-c", command))) == [2, 3]
+
+
+def test_hydra(observe):
+    script, command = BLOCKS["Hydra"]
+    saved(script, "train.py")
+    used = observe("sh", "-c", command)
+    assert (len(used), set(used)) == (4, {2, 3})
+
+
+def test_vllm_is_given_a_fraction_that_fits_the_budget(project, monkeypatch):
+    Path(saved('#!/bin/sh\necho "$4"', "vllm")).chmod(0o755)
+    monkeypatch.setenv("PATH", str(project), prepend=os.pathsep)
+    fraction = float(output(run("sh", "-c", BLOCKS["vLLM under a budget"][0])))
+    assert 19 * GIB < fraction * status()["gpus"][0]["memory_total"] < 20 * GIB
+
+
+def test_dockers_client_asks_for_the_claimed_gpus(project):
+    needs("docker")
+    holder("--only=0")
+    with stand_in_daemon(project / "docker.socket") as containers:
+        environment = {"DOCKER_HOST": f"unix://{project}/docker.socket", "DOCKER_CONTEXT": None}
+        run("sh", "-c", BLOCKS["Docker"][0], DOCKER_CONFIG=project, **environment)
+    (asked,) = containers[0]["HostConfig"]["DeviceRequests"]
+    assert asked["DeviceIDs"] == [gpu["uuid"] for gpu in status()["gpus"][2:]]
+
+
+def test_tmux(observe, project, monkeypatch):
+    needs("tmux")
+    monkeypatch.delenv("TMUX", raising=False)
+    monkeypatch.setenv("TMUX_TMPDIR", str(project))
+    monkeypatch.setenv("SHELL", "/bin/sh")
+    until_they_end = "while tmux has-session; do sleep 0.1; done"
+    assert sorted(observe("sh", "-c", BLOCKS["tmux"][0] + until_they_end)) == [2, 3]
+
+
+def test_jupyter(observe, project, monkeypatch):
+    monkeypatch.setenv("HOME", str(project))
+    make, use, release = BLOCKS["Jupyter"]
+    blank = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
+    cells = [blank | {"source": source} for source in (make, use, use, release)]
+    notebook = {"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": cells}
+    saved(json.dumps(notebook), "it.ipynb")
+    twice = "jupyter execute it.ipynb & jupyter execute it.ipynb && wait $!"
+    assert sorted(observe(*offline("sh", "-c", twice))) == [2, 2, 3, 3]
+
+
+def test_one_install_for_all_users(public):
+    needs("micromamba")
+    (public / "bin").mkdir()
+    script = BLOCKS["One install for all users"][0].replace("/opt/", f"{public}/")
+    output(run("sh", "-ec", script.replace("/usr/local/", f"{public}/"), cwd=ROOT))
+    another_user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+    show = "echo $CUDA_VISIBLE_DEVICES"
+    session = f"GPUSELECT_REQUEST=--only=3; . gpuselect-hook.sh && gpuselect run -- sh -c '{show}'"
+    command = [*([] if os.geteuid() else another_user), "bash", "-c", session]
+    assert output(run(*command, cwd=public, PATH=f"{public}/bin:/usr/bin:/bin")) == "3"
 
 
 def test_xdist(observe):
