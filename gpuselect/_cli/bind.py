@@ -25,6 +25,7 @@ from gpuselect._config import Settings, load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import short_name
 from gpuselect._errors import GpuSelectError
+from gpuselect._jobs.escapes import warn_of_escape
 from gpuselect._jobs.job import run_job
 from gpuselect._messages import say
 from gpuselect._ranks.identity import identify, stay_for_first_rank
@@ -64,6 +65,8 @@ def _bind(
     claimant = identify("run", _processes.this_process(), environment, layout, options.local_size)
     if not options.dry_run:
         command = flags.read_command(options, "bind")
+        if claimant.launch is None or claimant.launch.local_rank == 0:
+            warn_of_escape(command)
         run_job(request, claimant, settings, command, reporter, on_grant)
     if claimant.crew is None or claimant.crew.key is None:
         size = parse_count(options.local_size or 1, "--local-size")

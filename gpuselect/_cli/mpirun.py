@@ -25,7 +25,7 @@ from gpuselect._devices.backend import find_backend
 from gpuselect._errors import UsageError
 from gpuselect._messages import say
 from gpuselect._ranks.mpirun import MpiJob, find_mpirun
-from gpuselect._ranks.mpirun_arguments import wrap_programs
+from gpuselect._ranks.mpirun_arguments import launcher_options, wrap_programs
 from gpuselect._ranks.rank_report import RankRow, print_rank_table
 from gpuselect._scheduling.request import parse_count
 
@@ -65,6 +65,8 @@ def main(options: argparse.Namespace) -> int:
     mpirun = find_mpirun(options.mpirun)
     backend = find_backend(options.backend, settings.machine)
     machine = backend.description and backend.read().description
+    # The same as --no-transfer, for a Cray PALS that a site's script hides from us.
+    os.environ["PALS_TRANSFER"] = "false"
     _make_paths_absolute(settings)
     bind = [sys.executable, "-P", "-m", "gpuselect", "bind", *flags.as_flags(options)]
     bind += [f"--machine={machine}"] if machine else []
@@ -76,6 +78,7 @@ def main(options: argparse.Namespace) -> int:
         status = job.run(
             lambda address: [
                 mpirun,
+                *launcher_options(mpirun),
                 *wrap_programs(options.arguments, [*bind, f"--report-to={address}"]),
             ]
         )

@@ -14,6 +14,7 @@ import os
 from gpuselect import _processes
 from gpuselect._cli import flags
 from gpuselect._config import load_settings
+from gpuselect._jobs.escapes import warn_of_escape
 from gpuselect._jobs.job import run_job
 from gpuselect._ranks.identity import identify
 from gpuselect._scheduling.rank_map import Layout
@@ -28,6 +29,7 @@ def main(options: argparse.Namespace) -> int:
     settings = load_settings(options.machine)
     request = flags.read_request(options, settings)
     command = flags.read_command(options, "run")
+    warn_of_escape(command)
     layout = Layout() if request.gpu_count is None else None
     claimant = identify("run", _processes.this_process(), os.environ, layout)
     run_job(request, claimant, settings, command)

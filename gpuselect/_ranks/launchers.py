@@ -1,9 +1,11 @@
-"""Which rank this process is, from its launcher's variables. No side effects."""
+"""Which rank this process is, from its launcher's variables. Asking changes nothing."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from gpuselect import _processes
 from gpuselect._errors import UsageError
 
 
@@ -15,9 +17,9 @@ class Launcher(NamedTuple):
     world_size: str
     # Variables that tell one launch from another.
     identity: tuple[str, ...] = ()
-    # Whether `identity` is enough, without the launcher's process.
+    # If not, launches are also told apart by their launcher's process.
     identity_is_unique: bool = False
-    # A variable without which the others are only inherited or mean something else.
+    # A variable that must be set too. Without it, the others come from some other program.
     requires: str | None = None
     # Schedulers number launches for the whole cluster, and may give each task its own GPUs.
     is_scheduler: bool = False
@@ -39,6 +41,9 @@ LAUNCHERS = (
     Launcher("torchrun", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE",
              (_RUN_ID, "TORCHELASTIC_RESTART_COUNT"),
              requires="LOCAL_WORLD_SIZE", default_mask="job"),
+    # Before Lightning, since clusters set NODE_RANK for any trainer.
+    Launcher("DeepSpeed", "RANK", "LOCAL_RANK", "LOCAL_SIZE", "WORLD_SIZE",
+             requires="LOCAL_SIZE", default_mask="job"),
     Launcher("Lightning", "", "LOCAL_RANK", "", "WORLD_SIZE", ("MASTER_ADDR", "MASTER_PORT"), True,
              requires="NODE_RANK", default_mask="job"),
     Launcher("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -63,7 +68,7 @@ LAUNCHERS = (
                )._replace(requires="SLURM_STEP_ID"),
     Launcher("Cray PALS", "PMI_RANK", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE", "PMI_SIZE",
              ("PALS_APID",), True),
-    Launcher("the launcher", "RANK", "LOCAL_RANK", "LOCAL_SIZE", "WORLD_SIZE", default_mask="job"),
+    Launcher("the launcher", "RANK", "LOCAL_RANK", "", "WORLD_SIZE", default_mask="job"),
 )
 # fmt: on
 
@@ -126,7 +131,27 @@ def _number(environment: Mapping[str, str], variable: str) -> int | None:
 
 def _is_task_step(environment: Mapping[str, str]) -> bool:
     step = _number(environment, "SLURM_STEP_ID")
-    return step is not None and step < _FIRST_SPECIAL_STEP
+    return step is not None and step < _FIRST_SPECIAL_STEP and not _in_pty_shell(environment)
+
+
+def _in_pty_shell(environment: Mapping[str, str]) -> bool:
+    """Whether this process was started from the shell of `srun -n 8 --pty bash`.
+
+    Only the first task gets the terminal. The other shells end at once, so their ranks never come.
+    """
+    if "SLURM_PTY_PORT" not in environment or _number(environment, "SLURM_PROCID"):
+        return False
+    task = _number(environment, "SLURM_TASK_PID")
+    if task is None or all(each.pid != task for each in _processes.lineage(os.getpid())):
+        return True
+    # Every task runs the command that srun was given, and the task prolog before it.
+    if task == os.getpid() or (_processes.program_name(task) or "").startswith("slurmstepd"):
+        return False
+    # A step that was started from that shell inherits SLURM_PTY_PORT, but not the terminal.
+    try:
+        return os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+    except OSError:
+        return True
 
 
 def _local_size(launcher: Launcher, environment: Mapping[str, str]) -> int | None:

@@ -1,12 +1,13 @@
 """Finding the program in each `:` section of an mpirun command line, to put `bind` before it."""
 
 import os
+import re
 import shutil
 from collections.abc import Collection, Sequence
 
 from gpuselect._errors import UsageError
 
-# The options of Open MPI, MPICH and Intel MPI by their number of values, without their dashes.
+# The options of Open MPI, MPICH, Intel MPI and Cray PALS by their number of values, without dashes.
 _TWO_VALUES = "mca gmca omca prtemca gprtemca pmixmca gpmixmca env genv"
 _ONE_VALUE = """
     n np c N npernode npersocket ppn perhost grr H host hosts hostfile machinefile f machine
@@ -17,18 +18,22 @@ _ONE_VALUE = """
     launcher launcher-exec bootstrap bootstrap-exec bootstrap-exec-args launch-agent exec-agent rmk
     iface demux topolib nameserver personality with-ft forward-signals gpus-per-proc hostos
     rankmap localhost usize order-nodes memory-alloc-kinds
+    depth cpu-bind mem-bind gpu-bind hostlist umask pmi rlimits include-tasks exclude-tasks
 """
 _NO_VALUE = """
     oversubscribe allow-run-as-root nooversubscribe use-hwthread-cpus nolocal pernode bynode
     tag-output timestamp-output merge-stderr-to-stdout report-bindings display-map xml
     display-allocation q quiet v verbose l prepend-rank genvall envall genvnone envnone
-    print-all-exitcodes disable-auto-cleanup pmi-port
+    print-all-exitcodes disable-auto-cleanup pmi-port transfer no-transfer line-buffer
+    abort-on-failure no-abort-on-failure no-vni single-node-vni
 """
 _VALUES = {
     name: count
     for count, names in enumerate((_NO_VALUE, _ONE_VALUE, _TWO_VALUES))
     for name in names.split()
 }
+# As in /opt/cray/pals/1.8/bin/mpiexec.
+_PALS_FOLDER = r"/pals/([\d.]+|default)/|/cray[/-]pals\b"
 _FILES_OF_PROGRAMS = ("app", "configfile")
 _QUESTIONS = {"-h", "-help", "--help", "-V", "-version", "--version", "-info", "--info"}
 
@@ -50,6 +55,17 @@ def wrap_programs(
             )
         wrapped += [":", *section]
     return wrapped[1:]
+
+
+def launcher_options(mpirun: str) -> list[str]:
+    """What this launcher must be told for the wrapper to work.
+
+    Cray PALS copies the program to each node. That program is now our Python, and a copy of it
+    does not find its packages.
+    """
+    path = shutil.which(mpirun) or mpirun
+    is_pals = re.search(_PALS_FOLDER, path) or re.search(_PALS_FOLDER, os.path.realpath(path))
+    return ["--no-transfer"] if is_pals else []
 
 
 def _sections(arguments: Sequence[str]) -> list[list[str]]:

@@ -3,7 +3,7 @@ import pytest
 from gpuselect._errors import UsageError
 from gpuselect._ranks.launchers import detect_rank
 from tests.ranks.launches import brief_rank, open_mpi, seated
-from tests.support import output, python
+from tests.support import holder, mask_for, output, python, run
 
 # Each describes global rank 6, the third of four on its node.
 LAUNCHES = {
@@ -19,6 +19,8 @@ LAUNCHES = {
     "Flux": "FLUX_TASK_RANK=6 FLUX_TASK_LOCAL_ID=2 FLUX_JOB_SIZE=4 FLUX_JOB_NNODES=1 FLUX_JOB_ID=ƒ",
     "srun": "SLURM_PROCID=6 SLURM_LOCALID=2 SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_NODEID=2 "
     "SLURM_STEP_TASKS_PER_NODE=2(x2),4,1",
+    "DeepSpeed": "RANK=6 LOCAL_RANK=2 LOCAL_SIZE=4 WORLD_SIZE=8",
+    "DeepSpeed with NODE_RANK": "RANK=6 LOCAL_RANK=2 LOCAL_SIZE=4 WORLD_SIZE=8 NODE_RANK=0",
     "torchrun": "RANK=6 LOCAL_RANK=2 LOCAL_WORLD_SIZE=4 TORCHELASTIC_RUN_ID=none",
 }
 BATCH_SCRIPT = "SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_LOCALID=0"
@@ -52,6 +54,20 @@ def test_local_rank_2_gets_the_third_gpu(machine, name):
 )
 def test_what_is_no_launch(text):
     assert detect_rank(variables(text)) is None
+
+
+def test_the_shell_of_srun_pty_claims_for_itself_alone(machine):
+    machine("polaris")
+    shell = variables(f"{ONE_TASK} SLURM_STEP_TASKS_PER_NODE=8 SLURM_PTY_PORT=40405")
+    assert (holder(**shell).mask, mask_for("-g3", **shell)) == ("0", "1,2,3")
+
+
+def test_a_step_started_from_that_shell_is_a_launch(machine):
+    machine("polaris")
+    step = variables(f"{ONE_TASK} SLURM_STEP_TASKS_PER_NODE=2 SLURM_PTY_PORT=40405")
+    task = "export SLURM_TASK_PID=$$; gpuselect bind --mask=job printenv CUDA_VISIBLE_DEVICES; true"
+    assert output(run("sh", "-c", task, **step)) == "0,1"
+    assert detect_rank(step | variables("SLURM_PROCID=1 SLURM_LOCALID=1")).local_size == 2
 
 
 def test_torchrun_inside_mpirun_is_the_launcher():

@@ -302,3 +302,14 @@ def test_mpirun_is_called_by_the_name_that_a_shell_would_use(tmp_path, monkeypat
     output(run("cc", "-xc", "-", "-o", tmp_path / "mpirun", input=source))
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     assert output(cli("mpirun", "-n", "1", "true")) == "mpirun"
+
+
+@pytest.mark.parametrize(("folder", "flags"), [("pals/1.8/bin", ["--no-transfer"]), ("site", [])])
+def test_cray_pals_is_told_not_to_copy_our_python(tmp_path, folder, flags):
+    mpiexec = tmp_path / folder / "mpiexec"
+    mpiexec.parent.mkdir(parents=True)
+    mpiexec.write_text('#!/bin/sh\necho "$PALS_TRANSFER" "$@"\n')
+    mpiexec.chmod(0o755)
+    options = ["--cpu-bind", "depth", "--depth", "8", "--line-buffer"]
+    words = output(cli("mpirun", f"--mpirun={mpiexec}", *options, "app")).split()
+    assert words[: words.index(sys.executable)] == ["false", *flags, *options]

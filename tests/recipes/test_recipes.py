@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -207,3 +208,21 @@ def test_slurm_site_prolog_pins_steps_but_not_the_scripts_around_them(slurm):
     output(run("sbatch", "-n2", "--gres=gpu:2", "--output=out", "--open-mode=append", "job.sh"))
     assert output(reader.finish()).split() == ["0,1", "0", "1", "0", "1"]
     assert status()["claims"] == []
+
+
+def test_slurm_pty_shell_is_no_launch_but_its_steps_are(slurm):
+    slurm()
+    show = "sh -c 'echo $0=$CUDA_VISIBLE_DEVICES'"
+    lines = [
+        f"gpuselect bind --mask=job -- {show} shell",
+        f"srun --overlap -n2 gpuselect bind --mask=job -- {show} step",
+        "exit",
+    ]
+    terminal, theirs = os.openpty()
+    command = ["srun", "-n8", "--gres=gpu:4", "--pty", "sh"]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs):
+        os.write(terminal, ("; ".join(lines) + "\n").encode())
+    shown = re.findall(r"(?:shell|step)=[\d,]+", os.read(terminal, 4096).decode())
+    os.close(terminal)
+    os.close(theirs)
+    assert shown == ["shell=2", "step=0,1", "step=0,1"]

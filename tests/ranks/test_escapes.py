@@ -1,0 +1,94 @@
+"""Commands whose work would run outside the claim, and the forms that the warnings advise."""
+
+import os
+import shlex
+import shutil
+
+import pytest
+
+from gpuselect._jobs.escapes import escapes
+from tests.ranks.launches import brief_rank, open_mpi
+from tests.support import cli, mask_for, output, run
+
+
+def warning_for(line):
+    return next(escapes(shlex.split(line)), None)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("tmux new -d job", "tmux new -d 'gpuselect run -- JOB'"),
+        ("/usr/bin/screen -dmS name job", "screen -dm gpuselect run -- JOB"),
+        ("systemd-run --user job", "systemd-run --user gpuselect run"),
+        ("env A=1 -u B nohup nice -n 5 timeout -k 1 2h setsid tmux new job", "tmux hands"),
+        ("sudo -u me docker run --gpus all image", "docker run --gpus all -e CUDA_VISIBLE_DEVICES"),
+        ("taskset -c 0,2-3 podman run image", "--device nvidia.com/gpu=all"),
+        ("docker run -e CUDA_VISIBLE_DEVICES=0 image", "does not inherit the mask"),
+        ("docker run -dit -e CUDA_VISIBLE_DEVICES image", "detached"),
+        ("docker compose up", "does not inherit the mask"),
+        ("bash -lc 'cd work && A=1 tmux new -d job; echo started'", "tmux hands"),
+        ("sh -c 'for n in 1 2; do screen -dm job $n; done'", "screen hands"),
+        ("deepspeed --num_gpus 2 train.py", "with --num_gpus, deepspeed discards the mask"),
+        ("ds --master_port 1 --include=localhost:0,1 train.py", "leave --include out"),
+        ("python -m deepspeed.launcher.runner --num_nodes 2 train.py", "with --num_nodes"),
+        ("accelerate launch --multi_gpu --gpu_ids 0,1 train.py", "with --gpu_ids, accelerate"),
+        ("env CUDA_VISIBLE_DEVICES=0 job", "CUDA_VISIBLE_DEVICES=0 replaces the mask"),
+        ("sh -c 'CUDA_VISIBLE_DEVICES=0,1 job'", "replaces the mask"),
+        ("env -i job", "env removes CUDA_VISIBLE_DEVICES"),
+        ("sudo job", "keep it with sudo -E"),
+    ],
+)
+def test_what_leaves_the_claim(line, words):
+    assert words in warning_for(line)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "python train.py --log tmux docker run",
+        "python -m",
+        "env",
+        "env A=tmux nohup echo screen",
+        "sudo -E job",
+        "systemd-run --user --scope job",
+        "docker ps",
+        "docker run --gpus all -e CUDA_VISIBLE_DEVICES image train -d data",
+        """sh -c 'docker run --gpus "device=$CUDA_VISIBLE_DEVICES" image'""",
+        """sh -c 'echo "a; tmux"'""",
+        """sh -c 'echo "never closed'""",
+        "bash job.sh",
+        "deepspeed --num_nodes=1 --no_local_rank train.py --num_gpus 2 -e 3",
+        "accelerate launch --gpu_ids all train.py",
+    ],
+)
+def test_what_stays_inside(line):
+    assert warning_for(line) is None
+
+
+def test_run_and_a_nodes_first_rank_warn_and_go_on(four_gpus):
+    command = ["env", "CUDA_VISIBLE_DEVICES=3", "echo", "ran"]
+    results = [brief_rank(open_mpi(n, 2), command=command) for n in range(2)]
+    results.append(cli("run", "--", *command))
+    assert [output(each) for each in results] == ["ran"] * 3
+    assert ["replaces the mask" in each.stderr for each in results] == [True, False, True]
+
+
+@pytest.mark.parametrize("server", ["tmux", "screen"])
+def test_the_advised_form_gives_each_job_its_own_gpu(four_gpus, tmp_path, gate, server):
+    if not shutil.which(server):
+        pytest.skip(f"{server} is not installed")
+    said, sockets = tmp_path / "said", tmp_path / "s"
+    os.mkfifo(said)
+    sockets.mkdir(0o700)
+    job = tmp_path / "job"
+    job.write_text(f"#!/bin/sh\necho $CUDA_VISIBLE_DEVICES > {said}\nflock -s {gate.path} true\n")
+    job.chmod(0o755)
+    advice = warning_for(f"{server} job").partition("instead: ")[2].replace("JOB", str(job))
+    # The servers are this test's own, and end with their jobs.
+    private = {"TMUX_TMPDIR": sockets, "SCREENDIR": sockets, "TMUX": None, "STY": None}
+    masks = []
+    for _ in range(2):
+        output(run("sh", "-c", advice, **private))
+        masks.append(output(run("cat", said)))
+    assert (masks, mask_for("-g2")) == (["0", "1"], "2,3")
