@@ -1,59 +1,144 @@
-"""The most memory that a claim is seen to use."""
+"""Watching the GPU memory that a claim uses: now, at its peak, and against its budget."""
 
 import contextlib
+import dataclasses
 import threading
+import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from gpuselect._claims.usage import find_owners, memory_used_by
+from gpuselect import _processes
+from gpuselect._claims.usage import Owner, find_owners, memory_used_by
 from gpuselect._devices.backend import Backend
-from gpuselect._devices.gpu import Gpu, capacity
+from gpuselect._devices.gpu import Gpu, capacity, short_name
 from gpuselect._errors import GpuSelectError
 from gpuselect._store.record import Record
+from gpuselect._units import MIB, format_size
+
+# Short enough to catch a peak of 100 ms, even when the thread wakes a little late.
+_PERIOD = 0.075
+# The list of processes is read at least this often, even while a GPU's free memory stands still.
+_FULL_READING_PERIOD = 2.0
+# A job that obeys its framework's limit can still be a little over, if its context is large.
+_BUDGET_SLACK = 256 * MIB
+
+
+class Excess(NamedTuple):
+    """A claim's use of one GPU beyond its budget. As text, it is what the job is told."""
+
+    gpu: Gpu
+    used: int
+    budget: int
+    # By time.monotonic(), since when the claim has been over its budget without a break.
+    since: float
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.since
+
+    def __str__(self) -> str:
+        return (
+            f"this job uses {format_size(self.used)} on GPU {short_name(self.gpu)}, which is over "
+            f"its budget of {format_size(self.budget)}, so others on that GPU may run out of "
+            "memory; ask for a larger budget, or use less"
+        )
 
 
 class PeakMeter:
-    """Samples a claim's GPUs. A figure is that of its fullest GPU; None until one is observed."""
+    """Samples a claim's GPUs. Sizes are bytes, and None where the driver does not show them."""
 
     def __init__(self, record: Record, gpus: Sequence[Gpu], backend: Backend) -> None:
-        self.peak: int | None = None
+        # What the claim uses now on each GPU, by UUID. A GPU is left out if that is unknown.
+        self.used: dict[str, int] = {}
+        # What it uses on its fullest GPU: now, and at most so far.
         self.latest: int | None = None
-        # Everyone's use together, for when the driver does not say whose is whose.
+        self.peak: int | None = None
+        # The peak of everyone's use together, for when the driver does not say whose is whose.
         self.device_peak: int | None = None
+        self.excess: Excess | None = None
         self._record = record
         self._gpus = gpus if backend.is_real else ()
         self._backend = backend
-        self._stop = threading.Event()
+        # By PID, whose each listed process is. None for one that is not running here.
+        self._owners: dict[int, Owner | None] = {}
+        self._next_full_reading = 0.0
+        self._is_stopped = False
         self._lock = threading.Lock()
 
     def sample(self) -> None:
+        """Read the GPUs' processes now."""
         if not self._gpus:
             return
         with self._lock, contextlib.suppress(GpuSelectError, OSError):
-            gpus = [self._backend.read_again(gpu) for gpu in self._gpus]
-            owners = find_owners(gpus, [self._record], described=False)
-            self.latest = _most(*(memory_used_by(self._record.id, gpu, owners) for gpu in gpus))
+            self._next_full_reading = time.monotonic() + _FULL_READING_PERIOD
+            self._gpus = [self._backend.read_again(gpu) for gpu in self._gpus]
+            owners = self._find_owners()
+            used = {gpu.uuid: memory_used_by(self._record.id, gpu, owners) for gpu in self._gpus}
+            self.used = {uuid: size for uuid, size in used.items() if size is not None}
+            self.latest = _most(*used.values())
             self.peak = _most(self.peak, self.latest)
             if self.latest is None and not self.peak:
-                # An early "nothing yet" must not pass for the peak of a job that cannot be seen.
+                # The zero that was read before the job began is not its peak: that is unknown.
                 self.peak = None
-            self.device_peak = _most(self.device_peak, *map(_in_use, gpus))
+            self.device_peak = _most(self.device_peak, *map(_in_use, self._gpus))
+            self.excess = self._find_excess()
 
-    def start(self, period: float, on_sample: Callable[[], None] | None = None) -> None:
+    def start(self, period: float = _PERIOD, on_sample: Callable[[], None] | None = None) -> None:
+        """Sample in a thread until `stop`. `on_sample` is called once every period."""
+
         def run() -> None:
-            # Short jobs are sampled sooner, but never in the way of their start.
-            pause = min(period, 0.2)
-            while not self._stop.wait(pause):
-                self.sample()
+            # A plain sleep costs half of what waiting on an Event does.
+            time.sleep(period)
+            while not self._is_stopped:
+                if self._may_have_changed():
+                    self.sample()
                 if on_sample:
                     on_sample()
-                pause = min(period, pause * 1.2)
+                time.sleep(period)
 
         if self._gpus:
+            # A job that may start no more threads still runs, only unwatched.
             with contextlib.suppress(RuntimeError):
                 threading.Thread(target=run, name="gpuselect-peak", daemon=True).start()
 
     def stop(self) -> None:
-        self._stop.set()
+        self._is_stopped = True
+
+    def _may_have_changed(self) -> bool:
+        """Free memory is one cheap call, while a full reading grows with the GPU's processes."""
+        if time.monotonic() >= self._next_full_reading:
+            return True
+        try:
+            return any(
+                gpu.memory_free is None or self._backend.free_memory(gpu) != gpu.memory_free
+                for gpu in self._gpus
+            )
+        except (GpuSelectError, OSError):
+            return False
+
+    def _find_owners(self) -> dict[int, Owner]:
+        """Look each process up in /proc only once, when it first appears."""
+        known, self._owners = self._owners, {}
+        owners: dict[int, Owner] = {}
+        for gpu in self._gpus:
+            listed = {each.pid: each for each in gpu.processes or ()}
+            for pid in listed.keys() - known.keys():
+                alone = dataclasses.replace(gpu, processes=(listed[pid],))
+                known[pid] = find_owners([alone], [self._record], described=False).get(pid)
+            self._owners |= {pid: known[pid] for pid in listed}
+            found = {pid: owner for pid in listed if (owner := known[pid]) is not None}
+            # In a container, one PID that is not here shows that they all are the host's PIDs.
+            if len(found) == len(listed) or _processes.in_host_namespace():
+                owners |= found
+        return owners
+
+    def _find_excess(self) -> Excess | None:
+        since = self.excess.since if self.excess else time.monotonic()
+        for gpu in self._gpus:
+            used, budget = self.used.get(gpu.uuid, 0), self._record.budget(gpu.uuid)
+            if budget and used > budget + _BUDGET_SLACK:
+                return Excess(gpu, used, budget, since)
+        return None
 
 
 def _most(*sizes: int | None) -> int | None:
