@@ -10,22 +10,54 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from gpuselect._errors import UsageError
+from gpuselect._messages import nearest
 
-COMMANDS = (
-    "status",
-    "pick",
-    "run",
-    "env",
-    "release",
-    "mpirun",
-    "bind",
-    "query",
-    "reserve",
-    "history",
-    "metrics",
-    "doctor",
-    "completion",
-)
+# The commands with their lines in --help, grouped by what people want to do.
+_GROUPS: dict[str, dict[str, str]] = {
+    "run something on a GPU": {
+        "run": "wait for GPUs, then run a command on them",
+        "pick": "show which GPUs a request would get, and why",
+    },
+    "run a sweep in the background": {},
+    "hold GPUs for a shell, or for later": {
+        "env": "claim GPUs for as long as this shell lives",
+        "reserve": "claim GPUs for a stated time",
+        "release": "give back a claim or a reservation",
+    },
+    "stop or pause a job": {},
+    "give each rank of a parallel job its GPU": {
+        "mpirun": "start an MPI job, and report each rank's memory",
+        "bind": "pin one rank under any launcher, such as srun",
+    },
+    "see what is going on": {
+        "status": "who holds each GPU, and who waits",
+        "history": "past claims, and GPU-hours by user",
+        "query": "every property of each GPU",
+    },
+    "set up and look after the machine": {
+        "doctor": "check the driver, the GPUs and the settings",
+        "metrics": "print metrics for Prometheus",
+        "completion": "print the completion script for a shell",
+    },
+}
+COMMANDS = {name: summary for group in _GROUPS.values() for name, summary in group.items()}
+
+# What other tools call each command.
+_SYNONYMS = {
+    "cancel": "kill stop abort terminate end rm remove delete del scancel qdel",
+    "jobs": "ls list queue squeue qstat",
+    "status": "ps top show who watch smi sinfo",
+    "submit": "sbatch qsub batch enqueue sweep",
+    "run": "exec start srun",
+    "logs": "tail cat output",
+    "retry": "rerun requeue resubmit",
+    "pause": "suspend",
+    "resume": "continue unpause",
+    "release": "free unlock",
+    "history": "usage sacct",
+    "mpirun": "mpiexec",
+    "doctor": "check",
+}
 
 _EXAMPLES = """\
 examples:
@@ -33,7 +65,7 @@ examples:
   gpuselect run -- python train.py           run on the best free GPU
   gpuselect run --memory 20G -- ./sweep.sh   share a GPU
   eval "$(gpuselect env -g 2)"               claim two for this shell
-  gpuselect mpirun -n 4 ./app                one GPU a rank
+  gpuselect mpirun -n 4 ./app                one GPU for each rank
 
 Each command has its own --help."""
 
@@ -47,16 +79,30 @@ class Parser(argparse.ArgumentParser):
         hint = f"see `{self.prog} --help`"
         unknown = message.partition("unrecognized arguments: ")[2].partition(" ")[0]
         if unknown.startswith("-"):
-            from difflib import get_close_matches
-
-            for nearest in get_close_matches(unknown.partition("=")[0], self.flags(), n=1):
-                hint = f"did you mean {nearest}?"
+            meant = nearest(unknown.partition("=")[0], self.flags())
+            hint = f"did you mean {meant}?" if meant else hint
         raise UsageError(f"{message}; {hint}")
 
     def flags(self) -> dict[str, bool]:
         """Each flag, and whether it takes a value."""
         shown = (each for each in self._actions if each.help != argparse.SUPPRESS)
         return {flag: each.nargs != 0 for each in shown for flag in each.option_strings}
+
+
+class _TopParser(Parser):
+    def format_help(self) -> str:
+        """argparse would list the commands in one long column."""
+        width = max(map(len, COMMANDS))
+        parts = ["usage: gpuselect [-h] [-V] COMMAND ...", str(self.description)]
+        for purpose, names in _GROUPS.items():
+            if rows := [f"    {name:{width}}  {COMMANDS[name]}" for name in names]:
+                parts.append("\n".join([f"{purpose}:", *rows]))
+        return "\n\n".join([*parts, _EXAMPLES]) + "\n"
+
+
+def command_meant_by(word: str) -> str | None:
+    synonyms = (name for name in COMMANDS if word.lower() in _SYNONYMS.get(name, "").split())
+    return next(synonyms, None) or nearest(word, COMMANDS)
 
 
 def load(name: str) -> ModuleType:
@@ -71,16 +117,14 @@ def top_parser() -> Parser:
     """The parser of all commands, for --help and shell completion."""
     from gpuselect import __version__
 
-    parser = Parser(
+    parser = _TopParser(
         prog="gpuselect",
         description="Pick the best GPUs, claim them against collisions, and pin work to them.",
-        epilog=_EXAMPLES,
     )
     parser.add_argument("-V", "--version", action="version", version=f"gpuselect {__version__}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    subparsers = parser.add_subparsers(metavar="COMMAND", prog="gpuselect", parser_class=Parser)
     for name in COMMANDS:
-        summary = (load(name).__doc__ or "").partition("\n")[0]
-        _fill(subparsers.add_parser(name, help=summary), name)
+        _fill(subparsers.add_parser(name, help=COMMANDS[name]), name)
     return parser
 
 

@@ -1,32 +1,38 @@
 """Choosing the command, and turning errors into one line and an exit status."""
 
+import contextlib
 import gc
 import signal
 import sys
 from collections.abc import Sequence
 
-from gpuselect._cli.commands import COMMANDS, load, parser_for, top_parser
+from gpuselect._cli.commands import COMMANDS, command_meant_by, load, parser_for, top_parser
+from gpuselect._cli.streams import OutputError, prepare_streams
 from gpuselect._errors import GpuSelectError, UsageError
 from gpuselect._messages import say
 
+# The commands whose output a shell evaluates.
 _EVALUATED = ("env", "release", "reserve")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    # Imports make many objects and no garbage, and collecting among them delays every job.
+    # Imports make many objects and no garbage, so collecting during them only delays the job.
     gc.set_threshold(50_000)
     # `gpuselect status | head` ends quietly, as other commands do.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+    prepare_streams()
     name, rest = "", list(sys.argv[1:] if arguments is None else arguments)
     try:
-        name, rest = _split(rest)
-        if name in _EVALUATED:
-            # Under `timeout`, a silent end would leave `eval` nothing to fail on.
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-        status = _run(name, rest)
+        try:
+            name, rest = _split(rest)
+            if name in _EVALUATED:
+                # These signals would end the process silently, and could leave a claim behind
+                # that the shell never heard of. As exceptions they release it and say so.
+                signal.signal(signal.SIGTERM, signal.default_int_handler)
+                signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+            status = _run(name, rest)
+        finally:
+            sys.stdout.flush()
     except GpuSelectError as error:
         say(str(error))
         status = error._exit_status
@@ -35,8 +41,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if status and name in _EVALUATED:
         from gpuselect._jobs.shell import failure
 
-        # `eval "$(...)"` sees only the output, never the status.
-        print(failure(status), end="")
+        # `eval "$(...)"` does not see our exit status, so the output itself must fail.
+        with contextlib.suppress(OutputError):
+            print(failure(status), end="", flush=True)
     return status
 
 
@@ -51,12 +58,9 @@ def _split(arguments: list[str]) -> tuple[str, list[str]]:
     if word.startswith("-"):
         return "status", arguments
     if word not in COMMANDS:
-        from difflib import get_close_matches
-
-        nearest = get_close_matches(word, COMMANDS, n=1, cutoff=0)[0]
-        raise UsageError(
-            f"{word!r} is not a command; did you mean {nearest!r}? See gpuselect --help"
-        )
+        meant = command_meant_by(word)
+        hint = f"did you mean {meant!r}? See" if meant else "see"
+        raise UsageError(f"{word!r} is not a command; {hint} `gpuselect --help`")
     return word, arguments[:at] + arguments[at + 1 :]
 
 
