@@ -82,3 +82,23 @@ def test_a_private_folder_is_warned_of_once(driver, in_namespaces, tmp_path, sha
     result = run(*in_namespaces, "sh", "-c", script, GPUSELECT_DIR=folder)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count(f"-v /tmp/gpuselect:{folder}") == (0 if shared else 1)
+
+
+@pytest.mark.parametrize(
+    ("source", "slurm", "warns"),
+    [
+        ("70812/.70812/_tmp", {}, True),
+        ("job-70812", {"SLURM_JOB_GPUS": "0", "SLURM_SHARDS_ON_NODE": "1"}, True),
+        ("70812/.70812/_tmp", {"SLURM_JOB_GPUS": "0"}, False),
+        ("scratch708120", {}, False),
+    ],
+)
+def test_a_slurm_jobs_own_tmp_is_noticed(driver, in_namespaces, tmp_path, source, slurm, warns):
+    driver([Card()])
+    (tmp_path / source).mkdir(parents=True)
+    (tmp_path / "tmp").mkdir()
+    script = f"mount --bind {tmp_path}/{source} {tmp_path}/tmp && gpuselect run -- true"
+    settings = {"GPUSELECT_DIR": tmp_path / "tmp/gpuselect", "SLURM_JOB_ID": 70812, **slurm}
+    result = run(*in_namespaces, "sh", "-c", script, **settings)
+    assert result.returncode == 0, result.stderr
+    assert ("private to this Slurm job" in result.stderr) == warns

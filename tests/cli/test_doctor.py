@@ -101,13 +101,22 @@ def test_many_faults_are_all_reported(machine, examine, claims_dir):
 
 def test_warnings_alone_do_not_fail(machine, examine):
     machine("workstation")
-    Path(os.environ["GPUSELECT_CONFIG"]).write_text("exclude = [1, 9]")
+    Path(os.environ["GPUSELECT_CONFIG"]).write_text("mail_to = 'root'")
     result = examine(CUDA_VISIBLE_DEVICES="0,7,1", LOCAL_RANK="1")
     cut_short, order = problems(result, "mask")
     assert "only as GPU 0" in cut_short and "PCI_BUS_ID" in order
     assert "unset LOCAL_RANK" in problems(result, "launcher")[0]
-    assert "exclude names 9," in problems(result, "exclude")[0]
+    assert "unknown key 'mail_to' is ignored" in " ".join(result.stdout.split())
     assert result.returncode == 0
+
+
+@pytest.mark.parametrize("entry", ["9", "GPU-ffff"])
+def test_an_exclusion_that_names_no_gpu_is_a_fault(machine, examine, entry):
+    machine("workstation")
+    Path(os.environ["GPUSELECT_CONFIG"]).write_text(f'exclude = [1, "{entry}"]')
+    result = examine()
+    assert f"exclude names {entry.lower()}," in problems(result, "exclude")[0]
+    assert result.returncode == 1
 
 
 def test_a_check_that_crashes_or_hangs_keeps_what_it_found(monkeypatch):

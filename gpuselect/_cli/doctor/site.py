@@ -7,15 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpuselect import _processes
-from gpuselect._config import Settings, config_file, load_settings
+from gpuselect._config import Settings, config_file, load_settings, unknown_key_warnings
 from gpuselect._devices.backend import Backend
 from gpuselect._errors import UsageError
 from gpuselect._findings import Finding, cause_and_remedy, fault, ok, warning
 from gpuselect._scheduling.request import parse_request
 from gpuselect._scheduling.selectors import selects
+from gpuselect._settings import Limits
 from gpuselect._store.container import mount_of, private_folder_warning
 from gpuselect._store.folder import Folder, FolderLockedError, explain_failures, folder_path
-from gpuselect._units import format_size
+from gpuselect._units import format_duration, format_size
 
 _DIR_VARIABLE = "GPUSELECT_DIR"
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse.sshfs")
@@ -27,16 +28,32 @@ def check_configuration() -> Iterator[Finding]:
     settings, path = load_settings(), config_file()
     exists = os.path.exists(path)
     source = path if exists else f"there is no {path}"
-    yield ok(f"{source}: policy {settings.policy}, threshold {format_size(settings.threshold)}")
+    threshold = format_size(settings.threshold)
+    yield ok(f"{source}: policy {settings.policy}, threshold {threshold}, queue {settings.queue}")
+    if limits := list(_describe_limits(settings.limits)):
+        yield ok(f"limits: {', '.join(limits)}")
+    for unknown in unknown_key_warnings():
+        yield warning(*cause_and_remedy(unknown))
     if exists and not os.stat(path).st_mode & stat.S_IROTH:
         yield warning(f"other users cannot read {path}", f"run `chmod 644 {shlex.quote(path)}`")
+
+
+def _describe_limits(limits: Limits) -> Iterator[str]:
+    if limits.gpus_per_user is not None:
+        yield f"gpus_per_user {limits.gpus_per_user:g}"
+    for key, seconds in (("time", limits.time), ("reservation", limits.reservation)):
+        if seconds is not None:
+            yield f"{key} {format_duration(seconds)}"
+    if limits.over_budget == "end":
+        yield "a command that stays over its budget is ended"
 
 
 def check_exclusions(backend: Backend) -> Iterator[Finding]:
     words = parse_request(None, {}, load_settings()).never_offered
     gpus = backend.read().gpus if words else ()
     if unmatched := [word for word in words if not any(selects(word, gpu) for gpu in gpus)]:
-        yield warning(
+        # The GPU that the administrator meant to keep out of use is being handed out.
+        yield fault(
             f"exclude names {','.join(unmatched)}, which is no GPU here",
             f"in {config_file()}, give indices or UUIDs from `nvidia-smi -L`",
         )
@@ -65,7 +82,7 @@ def check_folder(backend: Backend) -> Iterator[Finding]:
 
 def _check_sharing(path: str) -> Iterator[Finding]:
     folder = Path(path).resolve()
-    # A folder of one's own is a choice; the site's must work for everyone.
+    # A folder named by the variable may be private on purpose. The site's must work for everyone.
     report = warning if os.environ.get(_DIR_VARIABLE) else fault
     for parent in folder.parents:
         if parent.exists() and not parent.stat().st_mode & (stat.S_IXOTH | stat.S_IXGRP):
