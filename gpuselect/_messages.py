@@ -8,6 +8,8 @@ from collections.abc import Iterable
 
 def printable(text: str) -> str:
     """Spell out control characters, so that other people's text cannot drive a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

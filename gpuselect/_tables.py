@@ -19,7 +19,7 @@ _PIPE_WIDTH = 10_000
 class Column(NamedTuple):
     heading: str
     right: bool = False
-    # Whether this is where a narrow terminal saves its room.
+    # Whether this column may be made narrower to fit the terminal.
     shrinks: bool = False
 
 
@@ -46,6 +46,19 @@ def print_table(
     heading = [Text(printable(title), style="bold")] if title else []
     lines = render(console(file), [*heading, table(columns, rows)])
     print(*lines, sep="\n", file=file, flush=True)
+
+
+def print_long_table(columns: Sequence[Column], rows: Iterable[Sequence[Cell]], title: str) -> None:
+    """Quick for any number of rows, because it uses no styles and ignores the terminal's width."""
+    lines = [tuple(column.heading for column in columns)]
+    lines += (tuple(sys.intern(printable(str(cell))) for cell in row) for row in rows)
+    widths = (max(len(line[at]) for line in lines) for at in range(len(columns)))
+    layout = "  ".join(
+        f"{{:{'>' if column.right else '<'}{width}}}"
+        for column, width in zip(columns, widths, strict=True)
+    )
+    print(title)
+    sys.stdout.writelines(layout.format(*line).rstrip() + "\n" for line in lines)
 
 
 def is_ascii(output: Console) -> bool:

@@ -1,5 +1,8 @@
+import csv
+import io
 import json
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -9,6 +12,7 @@ import pytest
 from gpuselect._store import history
 from gpuselect._store.folder import Folder
 from gpuselect._store.record import Record
+from tests.accounts import needs_root
 from tests.standin import Card
 from tests.support import (
     GIB,
@@ -64,7 +68,7 @@ def log(claims_dir, one_gpu):
 
 def test_nothing_yet(one_gpu, claims_dir):
     assert output(cli("history")) == "No claim has ended yet."
-    assert past() == {"claims": [], "users": [], "gpus": []}
+    assert past() == {"claims": [], "users": [], "gpus": [], "rows_missing_before": None}
     assert not claims_dir.exists()
 
 
@@ -144,9 +148,9 @@ def test_totals_count_each_moment_once(log):
         None: [1, 4 * HOUR, 0, 0],
     }
     lines = [line.split() for line in output(cli("history")).splitlines()]
-    assert lines[2][4:] == ["0,GPU-gone", "1m30s", "4h00m", "?", "whole"]
+    assert lines[2][0] == "outer" and lines[2][5:] == ["0,GPU-gone", "1m30s", "4h00m", "?", "whole"]
     assert lines[5][-4:] == ["2.0", "1.0", "[over", "budget]"]
-    assert ["0", "6", "5h00m", "3h00m"] in lines
+    assert ["0", "6", "5h00m", "3h00m", "5.17"] in lines
 
 
 def test_since_keeps_and_counts_only_what_came_after(log, monkeypatch):
@@ -175,9 +179,63 @@ def test_damaged_lines_are_skipped(log, claims_dir):
     assert output(cli("history")).splitlines()[4].endswith(r"\x1b[2J")
 
 
-def test_the_log_is_bounded_and_keeps_the_latest(log, claims_dir):
-    for number in range(4000):
-        log(str(number), number, number + 1, label="x" * 1000)
-    assert sum(path.stat().st_size for path in (claims_dir / "described").iterdir()) < 2.01 * 2**20
-    kept = [int(claim["id"]) for claim in past()["claims"]]
-    assert len(kept) > 800 and kept == list(range(kept[0], 4000))
+def test_a_period_is_charged_exactly_and_a_share_as_its_fraction(log, monkeypatch):
+    monkeypatch.setenv("TZ", "UTC")
+    log("two", 0, 10, gpus=("GPU-1", "GPU-gone"))
+    log("quarter", 10, 14, budgets=(6 * GIB,))
+    log("inside", 10, 14, budgets=(GIB,), outer=("quarter",))
+    log("later", 20, 21)
+    found = past("--since=2023-11-15T07:13:20", "--until=2023-11-15T10:13:20")
+    assert {each["id"]: each["gpu_seconds"] for each in found["claims"]} == {
+        "two": 2 * HOUR,
+        "quarter": HOUR / 2,
+        "inside": 0,
+    }
+    assert found["users"][0]["gpu_seconds"] == 2.5 * HOUR
+    refused = cli("history", "--since=1d", "--until=7d")
+    assert refused.returncode == 2 and "give a later end" in refused.stderr
+
+
+def test_a_live_claim_is_charged_up_to_now(one_gpu):
+    before = time.time()
+    holder("--memory=12G")
+    started = time.time()
+    output(cli("history"))
+    asked = time.time()
+    found = past()
+    assert found["claims"] == []
+    assert (asked - started) / 2 <= found["users"][0]["gpu_seconds"] <= (time.time() - before) / 2
+    (row,) = csv.DictReader(io.StringIO(output(cli("history", "--csv"))))
+    assert row["ended"] == "" and float(row["gpu_seconds"]) > 0
+
+
+@needs_root
+def test_one_users_claims_and_those_that_root_ended(log, claims_dir):
+    log("mine", 0, 1)
+    log("theirs", 1, 3, uid=61001)
+    assert (claims_dir / "described/history-61001.jsonl").stat().st_uid == 61001
+    found = past("--user=61001")
+    assert [claim["id"] for claim in found["claims"]] == ["theirs"]
+    assert [(each["user"], each["gpu_seconds"]) for each in found["users"]] == [("61001", 2 * HOUR)]
+    refused = cli("history", "--user=roto")
+    assert refused.returncode == 2 and "did you mean 'root'" in refused.stderr
+
+
+def test_labels_stay_text_in_a_spreadsheet(log):
+    formulas, plain = ["=1+1", "+1", "-lr", "@x", "\t=1", " =1"], ['a,"b"\nc', "lr=1", "é"]
+    for number, label in enumerate([*formulas, *plain]):
+        log(str(number), number, number + 1, label=label)
+    rows = list(csv.DictReader(io.StringIO(output(cli("history", "--csv")))))
+    assert [row["label"] for row in rows] == [f"'{label}" for label in formulas] + plain
+    assert (float(rows[0]["started"]), float(rows[0]["gpu_seconds"])) == (NOON, HOUR)
+
+
+def test_the_latest_rows_are_listed_and_all_are_counted(log):
+    for number in range(300):
+        log(f"job{number}", number, number + 1)
+    shown = output(cli("history"))
+    assert re.findall(r"job(\d+)", shown) == [str(number) for number in range(280, 300)]
+    assert "latest 20 of 300" in shown and "300.00" in shown
+    every = output(cli("history", "--last=all")).splitlines()
+    assert every[301].split() == shown.splitlines()[21].split()
+    assert len(past()["claims"]) == 300

@@ -1,85 +1,134 @@
-"""Show past claims: who held what, how long they waited and ran, and their peak memory.
+"""Show past claims, and GPU-hours by user.
 
-The peak is the most that was seen on any one GPU of the claim. In the totals, a moment on a GPU
-counts once, however many inner claims or shares met there.
+Each row gives the wait, the run time and the most memory that was seen on any one GPU. The totals
+cover the whole period, however few rows are shown, and include claims that are still running. A
+share counts as its fraction of the GPU, and paused time is not counted.
+
+A date without a time means the midnight at its start, in this machine's time zone.
 
 examples:
   gpuselect history
-  gpuselect history --since 7d
-  gpuselect history --since 2026-11-01 --json
+  gpuselect history --since 7d --user alice --last all
+  gpuselect history --since 2026-11-01 --until 2026-12-01 --csv > november.csv
 """
 
 import argparse
 import contextlib
-import json
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
 
-from gpuselect._claims.look import visit
-from gpuselect._cli.history.totals import totals_by_gpu, totals_by_user
+from gpuselect._cli.history.report import Report, build_report
+from gpuselect._cli.users import add_user_flag, read_user
 from gpuselect._config import load_settings
-from gpuselect._devices.backend import find_backend
+from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._errors import UsageError
-from gpuselect._processes import user_name
+from gpuselect._errors import DriverError, UsageError
+from gpuselect._messages import say
 from gpuselect._store import history
-from gpuselect._store.history import PastClaim
+from gpuselect._store.folder import Folder, explain_failures, folder_path
+from gpuselect._store.gpu_time import Period
+from gpuselect._store.past_claim import PastClaim
+from gpuselect._store.scan import scan
 from gpuselect._units import parse_duration
+
+_DEFAULT_ROWS = 20
+_DRIVER_PATIENCE = 1.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--since", metavar="TIME|DATE", help="only from then on: 12h, 7d, 2026-11-01T14:00"
+        "--since", metavar="TIME|DATE", help="the period's start: 12h, 7d, 2026-11-01T14:00"
     )
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--until", metavar="TIME|DATE", help="the period's end (default: now)")
+    add_user_flag(parser, "claims")
+    parser.add_argument(
+        "--last",
+        metavar="N|all",
+        help=f"list the latest N claims (default: {_DEFAULT_ROWS}, or all with --json and --csv)",
+    )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument("--csv", action="store_true", help="print CSV, one row for each claim")
 
 
 def main(options: argparse.Namespace) -> int:
-    since = 0.0 if options.since is None else _parse_since(options.since)
+    period, uid, last = _read_period(options), read_user(options), _read_last(options)
     settings = load_settings(options.machine)
-    machine = find_backend(options.backend, settings.machine).read()
-    with visit(machine, settings) as (folder, found):
-        past = history.read(folder, found.ended) if folder else []
-    claims = [claim for claim in past if (claim.ended or claim.started or 0) >= since]
-    gpus = {gpu.uuid: gpu for gpu in machine.gpus}
-    if options.json:
-        print(json.dumps(_document(claims, gpus, since), indent=2))
-    elif claims:
-        from gpuselect._cli.history.text import print_history
+    backend = find_backend(options.backend, settings.machine)
+    past, live = _read_folder(folder_path(settings, backend.subfolder))
+    has_any = bool(past.claims or past.older or live)
+    report = build_report(past, live, _read_gpus(backend) if has_any else (), period, uid, last)
+    if options.json or options.csv:
+        from gpuselect._cli.history.export import print_csv, print_json
 
-        print_history(claims, gpus, since)
+        (print_json if options.json else print_csv)(report)
+        for note in report.notes_on_missing_rows():
+            say(note)
     else:
-        print("No claim has ended in that time." if past else "No claim has ended yet.")
+        _print_text(report, has_any)
     return 0
 
 
-def _parse_since(text: str) -> float:
-    # A date comes first, since 20261101 would also pass for seconds.
+def _print_text(report: Report, has_any: bool) -> None:
+    from gpuselect._cli.history.text import print_history
+
+    if not report.claim_count:
+        whose = "" if report.uid is None else " of that user"
+        print(f"No claim{whose} has ended {'in that time' if has_any else 'yet'}.")
+    print_history(report)
+
+
+def _read_folder(path: str) -> tuple[history.History, list[PastClaim]]:
+    """The claims that have ended, and the live ones as if they ended now."""
+    with explain_failures(path), contextlib.suppress(FileNotFoundError), Folder(path) as folder:
+        found, now = scan(folder, ()), time.time()
+        live = [
+            history.as_past(each, now) for each in found.claims if history.is_worth_keeping(each)
+        ]
+        return history.read(folder, found.ended), live
+    return history.History([], {}), []
+
+
+def _read_gpus(backend: Backend) -> Sequence[Gpu]:
+    """The driver is asked only for the GPUs' indices and sizes, and history can do without."""
+    try:
+        return backend.read(_DRIVER_PATIENCE).gpus
+    except DriverError:
+        say("the GPU driver does not answer, so GPUs are named by UUID; see `gpuselect doctor`")
+        return ()
+
+
+def _read_period(options: argparse.Namespace) -> Period:
+    since = 0.0 if options.since is None else _parse_moment("--since", options.since)
+    until = math.inf if options.until is None else _parse_moment("--until", options.until)
+    if options.since is not None and until <= since:
+        raise UsageError(
+            f"--until {options.until} is not after --since {options.since}; give a later end "
+            "(a date means the midnight at its start, and 7d means 7 days ago)"
+        )
+    return Period(since, until)
+
+
+def _parse_moment(flag: str, text: str) -> float:
+    if text.strip().lower() == "now":
+        return time.time()
+    # A date is tried first, since 20261101 would also pass for a number of seconds.
     with contextlib.suppress(ValueError, OverflowError):
         return datetime.fromisoformat(text.strip()).timestamp()
     try:
         return time.time() - parse_duration(text)
     except UsageError:
         raise UsageError(
-            f"--since: {text!r} is no duration or date; write it like 12h, 7d or 2026-11-01"
+            f"{flag}: {text!r} is no duration or date; write it like 12h, 7d or 2026-11-01"
         ) from None
 
 
-def _document(claims: Sequence[PastClaim], gpus: Mapping[str, Gpu], since: float) -> dict[str, Any]:
-    return {
-        "claims": [
-            {**claim._asdict(), "user": user_name(claim.uid)}
-            | {"waited": claim.waited(), "ran": claim.ran()}
-            for claim in claims
-        ],
-        "users": [
-            {"user": user_name(uid), **total._asdict()}
-            for uid, total in totals_by_user(claims, since).items()
-        ],
-        "gpus": [
-            {"uuid": uuid, "index": gpus[uuid].index if uuid in gpus else None, **total._asdict()}
-            for uuid, total in totals_by_gpu(claims, since).items()
-        ],
-    }
+def _read_last(options: argparse.Namespace) -> int | None:
+    if options.last is None:
+        return None if options.json or options.csv else _DEFAULT_ROWS
+    text = options.last.strip().lower()
+    if text != "all" and not (text.isdecimal() and len(text) < 20):
+        raise UsageError(f"--last: {options.last!r} is not a number of rows; give a number, or all")
+    return None if text == "all" else int(text)

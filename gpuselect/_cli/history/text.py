@@ -1,40 +1,57 @@
 """Past claims and their totals, as tables."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from gpuselect._cli import cells
-from gpuselect._cli.history.totals import Total, totals_by_gpu, totals_by_user
+from gpuselect._cli.history.report import Report
 from gpuselect._devices.gpu import Gpu
-from gpuselect._messages import plural
+from gpuselect._messages import plural, printable
 from gpuselect._processes import user_name
-from gpuselect._store.history import PastClaim
-from gpuselect._tables import Cell, Column, print_table
+from gpuselect._store.gpu_time import Total
+from gpuselect._store.past_claim import PastClaim
+from gpuselect._tables import Cell, Column, print_long_table, print_table
 
 _CLAIM_COLUMNS = (
-    Column("Started"),
-    Column("User"),
-    Column("GPU"),
+    *map(Column, ("ID", "Started", "User", "GPU")),
     *(Column(heading, right=True) for heading in ("Waited", "Ran", "Peak", "Budget")),
     Column("Label", shrinks=True),
 )
-_TOTAL_COLUMNS = tuple(Column(heading, right=True) for heading in ("Claims", "Whole", "Shared"))
+_TOTAL_COLUMNS = tuple(
+    Column(heading, right=True) for heading in ("Claims", "Whole", "Shared", "GPU-hours")
+)
+# Fitting a row to the terminal takes a millisecond, so longer lists are printed as they are.
+_MOST_FITTED_ROWS = 200
 
 
-def print_history(claims: Sequence[PastClaim], gpus: Mapping[str, Gpu], since: float) -> None:
-    rows = (_claim_row(claim, gpus) for claim in claims)
-    print_table(_CLAIM_COLUMNS, rows, "Past claims (GiB on each GPU; ? was not observed)")
+def print_history(report: Report) -> None:
+    if report.rows:
+        rows = (_claim_row(claim, report.gpus) for claim in report.rows)
+        show = print_table if len(report.rows) <= _MOST_FITTED_ROWS else print_long_table
+        show(_CLAIM_COLUMNS, rows, "Past claims (GiB on each GPU; ? was not observed)")
+    if report.by_user:
+        most_first = sorted(report.by_user.items(), key=lambda item: -item[1].gpu_seconds)
+        users = [(user_name(uid), total) for uid, total in most_first]
+        _print_totals("User", users, "GPU time by user")
 
-    by_user = totals_by_user(claims, since)
-    users = sorted((user_name(uid), total) for uid, total in by_user.items())
-    _print_totals("User", users, "GPU time by user")
+        uuids = [uuid for uuid in {**report.gpus, **report.by_gpu} if uuid in report.by_gpu]
+        gpus = [(cells.gpu_list([uuid], report.gpus), report.by_gpu[uuid]) for uuid in uuids]
+        _print_totals("GPU", gpus, "Time by GPU")
+    if notes := list(_notes(report)):
+        print("", *map(printable, notes), sep="\n")
 
-    by_gpu = totals_by_gpu(claims, since)
-    uuids = [uuid for uuid in {**gpus, **by_gpu} if uuid in by_gpu]
-    _print_totals("GPU", [(cells.gpu_list([u], gpus), by_gpu[u]) for u in uuids], "Time by GPU")
 
-    if untimed := sum(total.untimed for total in by_user.values()):
-        print(f"\nThe times leave out {plural(untimed, 'claim')} whose end was not observed.")
+def _notes(report: Report) -> Iterator[str]:
+    if len(report.rows) < report.claim_count:
+        yield (
+            f"The latest {len(report.rows):,} of {report.claim_count:,} claims are listed; "
+            "--last all lists every one."
+        )
+    if report.live:
+        yield f"The totals include {plural(len(report.live), 'claim')} still running."
+    if untimed := sum(total.untimed for total in report.by_user.values()):
+        yield f"The totals leave out {plural(untimed, 'claim')} whose end was not observed."
+    yield from report.notes_on_missing_rows()
 
 
 def _claim_row(claim: PastClaim, gpus: Mapping[str, Gpu]) -> list[Cell]:
@@ -44,6 +61,7 @@ def _claim_row(claim: PastClaim, gpus: Mapping[str, Gpu]) -> list[Cell]:
         "over budget": claim.memory is not None and (claim.memory_peak or 0) > claim.memory,
     }
     return [
+        claim.id,
         _moment(claim.started),
         user_name(claim.uid),
         cells.gpu_list(claim.gpus, gpus),
@@ -64,9 +82,11 @@ def _moment(seconds: float | None) -> str:
 
 def _print_totals(heading: str, totals: Sequence[tuple[str, Total]], title: str) -> None:
     def row(name: str, total: Total) -> list[str]:
-        observed = total.untimed < total.claims
+        observed = total.untimed < total.claims or total.gpu_seconds > 0
         times = (total.exclusive_seconds, total.shared_seconds)
-        return [name, str(total.claims), *(cells.duration(t if observed else None) for t in times)]
+        hours = f"{total.gpu_seconds / 3600:.2f}" if observed else cells.UNKNOWN
+        durations = (cells.duration(seconds if observed else None) for seconds in times)
+        return [name, str(total.claims), *durations, hours]
 
     print()
     print_table([Column(heading), *_TOTAL_COLUMNS], (row(*each) for each in totals), title)

@@ -1,0 +1,116 @@
+"""Adding up how long GPUs were claimed. This module reads no file and no clock."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
+from typing import NamedTuple
+
+from gpuselect._store.past_claim import PastClaim
+
+
+class Total(NamedTuple):
+    """Seconds are summed over GPUs. A moment on one GPU counts once, however many claims met."""
+
+    claims: int = 0
+    # The time for which a GPU was held whole.
+    exclusive_seconds: float = 0.0
+    # The time for which only shares held a GPU.
+    shared_seconds: float = 0.0
+    # The number of claims whose end is unknown, which the seconds leave out.
+    untimed: int = 0
+    # What is charged: a share counts as its fraction of the GPU.
+    gpu_seconds: float = 0.0
+
+    def plus(self, other: "Total") -> "Total":
+        return Total(
+            self.claims + other.claims,
+            self.exclusive_seconds + other.exclusive_seconds,
+            self.shared_seconds + other.shared_seconds,
+            self.untimed + other.untimed,
+            self.gpu_seconds + other.gpu_seconds,
+        )
+
+
+class Period(NamedTuple):
+    since: float = 0.0
+    until: float = math.inf
+
+    def overlap(self, start: float, end: float) -> float:
+        return max(0.0, min(end, self.until) - max(start, self.since))
+
+    def includes(self, claim: PastClaim) -> bool:
+        """Whether some of the claim lies in this period."""
+        start = claim.started or claim.ended or 0
+        return start < self.until and (start >= self.since or (claim.ended or 0) > self.since)
+
+
+class Stretch(NamedTuple):
+    """A time in which the claims on one GPU did not change."""
+
+    start: float
+    end: float
+    exclusive: bool
+    fraction: float
+
+    def within(self, period: Period) -> Total:
+        seconds = period.overlap(self.start, self.end)
+        exclusive = seconds if self.exclusive else 0.0
+        return Total(0, exclusive, seconds - exclusive, 0, seconds * self.fraction)
+
+
+def count_of(claims: Sequence[PastClaim]) -> Total:
+    untimed = sum(claim.started is None or claim.ended is None for claim in claims)
+    return Total(claims=len(claims), untimed=untimed)
+
+
+def fraction_of(claim: PastClaim) -> float:
+    """A share of unknown size counts as the whole GPU."""
+    return 1.0 if claim.fraction is None else min(1.0, claim.fraction)
+
+
+def by_gpu(claims: Iterable[PastClaim]) -> dict[str, list[PastClaim]]:
+    groups = defaultdict(list)
+    for claim in claims:
+        for uuid in claim.gpus:
+            groups[uuid].append(claim)
+    return groups
+
+
+def time_on_one_gpu(claims: Iterable[PastClaim], period: Period) -> Total:
+    exclusive = shared = charged = 0.0
+    since, until = period
+    for start, end, is_exclusive, fraction in stretches(claims):
+        seconds = end - start if since <= start and end <= until else period.overlap(start, end)
+        charged += seconds * fraction
+        if is_exclusive:
+            exclusive += seconds
+        else:
+            shared += seconds
+    return Total(0, exclusive, shared, 0, charged)
+
+
+def stretches(claims_on_one_gpu: Iterable[PastClaim]) -> Iterator[Stretch]:
+    """The times in which the GPU was held, in order."""
+    changes = []
+    for claim in claims_on_one_gpu:
+        kind = (claim.outer is not None, claim.memory is None, fraction_of(claim))
+        for start, end in claim.held_spans():
+            changes += [(start, 1, kind), (end, -1, kind)]
+    changes.sort(key=itemgetter(0))
+
+    previous = outer_fraction = inner_fraction = 0.0
+    outer_claims = inner_claims = exclusive_claims = 0
+    for moment, step, (is_inner, is_exclusive, fraction) in changes:
+        if moment > previous and (outer_claims or inner_claims):
+            # An inner claim is paid for by the one around it, for as long as that one lasts.
+            held = outer_fraction if outer_claims else inner_fraction
+            yield Stretch(previous, moment, exclusive_claims > 0, min(1.0, held))
+        previous = moment
+        exclusive_claims += step * is_exclusive
+        if is_inner:
+            inner_claims += step
+            inner_fraction += step * fraction
+        else:
+            outer_claims += step
+            outer_fraction += step * fraction

@@ -1,0 +1,97 @@
+"""What remains of one user's claims once their rows are dropped: GPU time by the hour."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gpuselect._store.gpu_time import Period, Total, by_gpu, count_of, stretches
+from gpuselect._store.past_claim import PastClaim
+from gpuselect._store.record import FORMAT, typed
+
+KEPT_DAYS = 400
+_HOUR = 3600
+# Stands in place of a UUID in the entries that count the user's claims, whatever their GPUs.
+ANY_GPU = ""
+
+
+class HourlyTotals(NamedTuple):
+    # By the start of the hour and the GPU's UUID. A claim is counted in the hour of its end.
+    hours: dict[tuple[int, str], Total]
+    # The number of the last full log that has been added.
+    last_log: int = 0
+    # When the latest of the added claims ended.
+    rows_dropped_until: float = 0.0
+    # Release 0.1 may have dropped claims that ended before this, without adding them.
+    incomplete_until: float = 0.0
+
+    def within(self, period: Period) -> Iterator[tuple[str, Total]]:
+        """Each GPU's totals. An hour that is only partly in the period counts in proportion."""
+        for (hour, uuid), total in self.hours.items():
+            end = max(hour + 1, min(hour + _HOUR, self.rows_dropped_until))
+            if part := period.overlap(hour, end) / (end - hour):
+                yield (
+                    uuid,
+                    Total(
+                        round(total.claims * part),
+                        total.exclusive_seconds * part,
+                        total.shared_seconds * part,
+                        round(total.untimed * part),
+                        total.gpu_seconds * part,
+                    ),
+                )
+
+    def with_claims(self, claims: Sequence[PastClaim], now: float) -> "HourlyTotals":
+        """These totals with the claims added, and without the hours that have grown too old."""
+        kept = Period(_hour_of(now - KEPT_DAYS * 24 * _HOUR), now + 24 * _HOUR)
+        hours = {key: total for key, total in self.hours.items() if key[0] >= kept.since}
+
+        def add(hour: int, uuid: str, total: Total) -> None:
+            hours[hour, uuid] = hours.get((hour, uuid), Total()).plus(total)
+
+        latest = self.rows_dropped_until
+        for claim in claims:
+            if (end := claim.ended or claim.started or 0) < kept.until:
+                latest = max(latest, end)
+                for uuid in (ANY_GPU, *claim.gpus) if end >= kept.since else ():
+                    add(_hour_of(end), uuid, count_of([claim]))
+
+        # An inner claim whose outer claim is in another log is paid for there.
+        outermost = {None, *(claim.id for claim in claims if claim.outer is None)}
+        for uuid, group in by_gpu(claim for claim in claims if claim.outer in outermost).items():
+            for stretch in stretches(group):
+                first, last = max(stretch.start, kept.since), min(stretch.end, kept.until)
+                for hour in range(_hour_of(first), math.ceil(last), _HOUR):
+                    add(hour, uuid, stretch.within(Period(hour, hour + _HOUR)))
+        return self._replace(hours=hours, rows_dropped_until=latest)
+
+
+def _hour_of(moment: float) -> int:
+    return int(moment // _HOUR) * _HOUR
+
+
+def encode_totals(totals: HourlyTotals) -> bytes:
+    gpus: dict[str, list[list[float]]] = {}
+    for (hour, uuid), total in totals.hours.items():
+        gpus.setdefault(uuid, []).append([hour, *(round(value, 3) for value in total)])
+    fields = {"format": FORMAT, **totals._asdict(), "hours": gpus}
+    return json.dumps(fields, separators=(",", ":")).encode()
+
+
+def decode_totals(content: bytes) -> HourlyTotals | None:
+    """None if the content is damaged."""
+    try:
+        fields = json.loads(content)
+        hours = {
+            (typed(hour, int), uuid): Total._make(typed(value, float) for value in values)
+            for uuid, entries in fields["hours"].items()
+            for hour, *values in entries
+        }
+        return HourlyTotals(
+            hours,
+            typed(fields["last_log"], int),
+            typed(fields["rows_dropped_until"], float),
+            typed(fields["incomplete_until"], float),
+        )
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return None
