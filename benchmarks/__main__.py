@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import choice, handover, startup, sweep
+from benchmarks import choice, handover, history, startup, sweep
 from tests import standin
 
 BENCHMARKS = {
@@ -18,6 +18,7 @@ BENCHMARKS = {
     "waiter": handover.cost_of_a_waiter,
     "queue": handover.long_queues,
     "choice": choice.set_choice,
+    "history": history.long_history,
     "sweep": sweep.pytorch_sweep,
 }
 
