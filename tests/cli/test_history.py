@@ -43,12 +43,12 @@ def watcher_of(claims_dir):
 
 
 def wait_for_sample(watcher):
-    """A watcher reads files only to sample, so a later burst of reads shows one sample done."""
+    """A watcher wakes only to sample, so later changes in its threads show a sample done."""
     deadline, bursts, last = time.monotonic() + PATIENCE, 0, None
-    while bursts < 4:
+    while bursts < 6:
         assert time.monotonic() < deadline
-        reads = Path(f"/proc/{watcher}/io").read_text()
-        bursts, last = bursts + (reads != last), reads
+        work = [each.read_text() for each in Path(f"/proc/{watcher}").glob("task/*/status")]
+        bursts, last = bursts + (work != last), work
         time.sleep(0.05)
 
 
