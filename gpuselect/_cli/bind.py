@@ -34,6 +34,7 @@ from gpuselect._ranks.rank_report import Reporter, rank_row
 from gpuselect._scheduling.policies import Candidate
 from gpuselect._scheduling.rank_map import rank_mask
 from gpuselect._scheduling.request import Request, parse_count
+from gpuselect._units import format_ranges
 
 _PATIENCE = 10.0
 
@@ -92,8 +93,15 @@ def _bind_for_wrapper(options: argparse.Namespace) -> int:
         options.command[0] = f"./{program}"
 
     def report(grant: Grant) -> None:
-        world_size = rank.world_size if rank else 1
-        reporter.send(**rank_row(number, local_rank, grant.gpus), world_size=world_size)
+        budgets = grant.record.budgets
+        reporter.send(
+            **rank_row(number, local_rank, grant.gpus),
+            world_size=rank.world_size if rank else 1,
+            memory_budget=min(budgets) if budgets else None,
+            cpus=format_ranges(os.sched_getaffinity(0)),
+            numa_nodes=None,
+            nic=None,
+        )
 
     try:
         if options.machine:

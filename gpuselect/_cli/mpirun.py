@@ -5,17 +5,14 @@ Its own flags are long ones and come first; -- may end them. All the rest goes t
 examples:
   gpuselect mpirun -n 4 ./app
   gpuselect mpirun --ranks-per-gpu 2 --memory 10G --report ranks.json -n 8 ./app
+  gpuselect mpirun --trace memory.csv --plot memory.png --warn-at 90% -n 4 ./app
   gpuselect mpirun --dry-run -n 4 --map-by socket ./app
 """
 
 import argparse
-import contextlib
-import json
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from typing import IO
 
 from gpuselect._claims.usage import CLAIM_VARIABLE
 from gpuselect._cli import flags
@@ -23,10 +20,11 @@ from gpuselect._cli.commands import Parser
 from gpuselect._config import VARIABLES, Settings, load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import UsageError
-from gpuselect._messages import say
+from gpuselect._ranks.monitor import Monitor
 from gpuselect._ranks.mpirun import MpiJob, find_mpirun
 from gpuselect._ranks.mpirun_arguments import launcher_options, wrap_programs
-from gpuselect._ranks.rank_report import RankRow, print_rank_table
+from gpuselect._ranks.outputs import Outputs
+from gpuselect._ranks.warn_at import parse_warn_at
 from gpuselect._scheduling.request import parse_count
 
 # What decides where a rank claims, and among which GPUs.
@@ -36,7 +34,13 @@ _CONTEXT = (*VARIABLES.values(), "GPUSELECT_CONFIG", CLAIM_VARIABLE)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_request_flags(parser)
     flags.add_layout_flags(parser)
-    parser.add_argument("--report", metavar="FILE", help="write the per-rank table as JSON too")
+    group = parser.add_argument_group("each rank's memory")
+    group.add_argument("--report", metavar="FILE", help="write the last table as JSON too")
+    group.add_argument("--trace", metavar="FILE", help="write it over time as CSV, as the job runs")
+    group.add_argument("--plot", metavar="FILE", help="draw it over time: a .png, .svg or .pdf")
+    group.add_argument(
+        "--warn-at", metavar="90%", help="name a rank that reaches this much of its budget or GPU"
+    )
     parser.add_argument("--mpirun", metavar="PATH", help="the launcher (default: mpirun on PATH)")
     parser.add_argument("arguments", nargs="*", metavar="MPIRUN-ARGS", help="as for mpirun itself")
 
@@ -57,10 +61,11 @@ def main(options: argparse.Namespace) -> int:
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     # Mistakes are told once here, not by every rank.
     settings = load_settings(options.machine)
-    flags.read_request(options, settings)
+    request = flags.read_request(options, settings)
     flags.read_layout(options)
     if options.local_size is not None:
         parse_count(options.local_size, "--local-size")
+    warn_at = None if options.warn_at is None else parse_warn_at(options.warn_at)
     wrap_programs(options.arguments, [], set(options.own_flags) - {"--help"})
     mpirun = find_mpirun(options.mpirun)
     backend = find_backend(options.backend, settings.machine)
@@ -73,25 +78,18 @@ def main(options: argparse.Namespace) -> int:
     context = (*_CONTEXT, *backend.mask_names)
     bind += [f"--inherit={name}={os.environ[name]}" for name in context if name in os.environ]
 
-    job = MpiJob(lambda rows: _show(rows, "memory at the start"))
-    with _open_report(options.report) as report:
-        status = job.run(
-            lambda address: [
-                mpirun,
-                *launcher_options(mpirun),
-                *wrap_programs(options.arguments, [*bind, f"--report-to={address}"]),
-            ]
-        )
-        if rows := job.rows():
-            _show(rows, "memory at the start, and peak use", ("memory_peak",))
-        try:
-            if report:
-                with report:
-                    print(json.dumps({"ranks": rows}, indent=2), file=report)
-        except OSError as error:
-            say(f"--report: cannot write {options.report}: {error.strerror}")
-            return status or UsageError._exit_status
-    return status
+    def command_for(address: str) -> list[str]:
+        wrapped = wrap_programs(options.arguments, [*bind, f"--report-to={address}"])
+        return [mpirun, *launcher_options(mpirun), *wrapped]
+
+    # A dry run must not empty the files of an earlier run.
+    paths = (None, None) if options.dry_run else (options.trace, options.plot)
+    files = Outputs(options.report, *paths)
+    monitor = Monitor(files.trace, warn_at, shows_placement=request.bind_cpu)
+    status = MpiJob(monitor).run(command_for)
+    monitor.finish(failed=status != 0)
+    is_written = files.finish(monitor.rows(), monitor.timeline)
+    return status or (0 if is_written else UsageError._exit_status)
 
 
 def _make_paths_absolute(settings: Settings) -> None:
@@ -100,19 +98,3 @@ def _make_paths_absolute(settings: Settings) -> None:
         os.environ["GPUSELECT_DIR"] = os.path.abspath(settings.dir)
     if config := os.environ.get("GPUSELECT_CONFIG"):
         os.environ["GPUSELECT_CONFIG"] = os.path.abspath(config)
-
-
-def _show(rows: Sequence[RankRow], title: str, columns: Sequence[str] = ()) -> None:
-    # A closed log must not cost the job its report or its exit status.
-    with contextlib.suppress(OSError):
-        print_rank_table(rows, title, columns)
-
-
-def _open_report(path: str | None) -> contextlib.AbstractContextManager[IO[str] | None]:
-    """Before the job, so that a wrong path does not lose its report."""
-    try:
-        return open(path, "w") if path else contextlib.nullcontext()
-    except OSError as error:
-        raise UsageError(
-            f"--report: cannot write {path}: {error.strerror}; choose another"
-        ) from None

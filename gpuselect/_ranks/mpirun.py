@@ -17,23 +17,20 @@ from gpuselect import _processes
 from gpuselect._errors import GpuSelectError
 from gpuselect._jobs.become import CommandError, users_environment
 from gpuselect._messages import say
-from gpuselect._ranks.rank_report import Collector, RankRow
+from gpuselect._ranks.collector import Collector
+from gpuselect._ranks.monitor import Monitor
+from gpuselect._ranks.rank_report import RankRow
 
-_FORWARDED = {
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-}
+_ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+_FORWARDED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2}
 _SENT_BY_THE_TERMINAL = 0x80
 # One read empties a pipe, so what mpirun left there is never cut off.
 _PIPE_SIZE = 2**20
 _SHELLS = ("sh", "dash", "bash", "ksh", "zsh")
-# An ssh connection that mpirun opened may keep its stderr open long after it.
+# How long to go on listening after mpirun has ended. An ssh connection that it opened may keep
+# its stderr open for much longer.
 _LAST_WORDS = 1.0
-# Ranks that all fail alike end the job sooner than this, and more quietly than a signal does.
+# How long mpirun gets to end by itself after a rank has failed. That is quieter than a signal.
 _GRACE = 1.0
 
 
@@ -57,7 +54,10 @@ def find_mpirun(name: str | None) -> str:
 
 
 def _recipients(pid: int, number: int) -> list[int]:
-    """Intel's mpirun, like many a site's, is a script that would end and leave the job running."""
+    """The processes that must get a signal meant for mpirun.
+
+    Intel's mpirun and many sites' are shell scripts, which would end and leave the job running.
+    """
     with contextlib.suppress(OSError):
         if os.path.basename(os.readlink(f"/proc/{pid}/exe")) in _SHELLS:
             inner = [each for c in _processes.children(pid) for each in _recipients(c, number)]
@@ -66,17 +66,15 @@ def _recipients(pid: int, number: int) -> list[int]:
 
 
 class MpiJob:
-    """One run of mpirun. `on_start` gets the rows once every rank has its GPUs."""
+    """One run of mpirun. What its ranks report goes to the monitor."""
 
-    def __init__(self, on_start: Callable[[list[RankRow]], None]) -> None:
-        self._rows: dict[int, RankRow] = {}
-        self._on_start = on_start
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
         self._failure: int | None = None
         self._pid: int | None = None
         self._lock = threading.Lock()
-
-    def rows(self) -> list[RankRow]:
-        return [row for _, row in sorted(self._rows.items()) if "gpus" in row]
+        # The ranks on this host that have started, and have not yet reported their end.
+        self._running_here: set[int] = set()
 
     def run(self, command_for: Callable[[str], Sequence[str]]) -> int:
         """`command_for` makes the command from the address that ranks report to."""
@@ -109,7 +107,7 @@ class MpiJob:
             os.close(running)
             listener.join(2 * _LAST_WORDS)
             if listener.is_alive():
-                # Our stderr has a slow reader, and signals have nobody to go to but us.
+                # Our stderr has a slow reader. With mpirun gone, Ctrl-C should end us.
                 signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
                 listener.join()
         return self._failure or (128 - status if status < 0 else status)
@@ -117,6 +115,8 @@ class MpiJob:
     def _wait(self) -> int:
         while True:
             event = signal.sigwaitinfo({*_FORWARDED, signal.SIGCHLD})
+            if event.si_signo in _ENDING:
+                self._monitor.note_interruption()
             # The terminal has told mpirun already, and a second Ctrl-C makes it abandon its ranks.
             if event.si_signo != signal.SIGCHLD and event.si_code != _SENT_BY_THE_TERMINAL:
                 self._signal(event.si_signo)
@@ -135,42 +135,43 @@ class MpiJob:
     def _listen(self, address: str, fifo: int, stderr: int, ended: int) -> None:
         collectors = {fifo: Collector(address), stderr: Collector(address)}
 
-        def relay(ready: list[int]) -> None:
-            for descriptor in ready:
+        def relay(seconds: float | None, *others: int) -> list[int]:
+            ready = select.select([*collectors, *others], [], [], seconds)[0]
+            for descriptor in collectors.keys() & ready:
                 chunk = os.read(descriptor, _PIPE_SIZE)
-                self._pass_on(*collectors[descriptor].feed(chunk))
+                text, news = collectors[descriptor].feed(chunk)
+                self._pass_on(text)
+                for each in news:
+                    self._note(each, is_local=descriptor == fifo)
                 if not chunk:
                     del collectors[descriptor]
+            return ready
 
-        while ended not in (ready := select.select([*collectors, ended], [], [])[0]):
-            relay(ready)
+        while ended not in relay(self._monitor.tick(), ended):
+            pass
         deadline = time.monotonic() + _LAST_WORDS
         while (left := deadline - time.monotonic()) > 0:
-            relay(
-                ready := select.select(collectors, [], [], left if stderr in collectors else 0)[0]
-            )
-            if not ready:
+            expects_more = stderr in collectors or self._running_here
+            if not relay(left if expects_more else 0):
                 break
 
-    def _pass_on(self, text: bytes, news: list[RankRow]) -> None:
-        # After a rank's failure has been told, mpirun's account of it would only bury that.
+    def _pass_on(self, text: bytes) -> None:
+        # Once we have said why a rank failed, mpirun's long account of it would only hide that.
         with contextlib.suppress(OSError):
             while text and sys.stderr and self._failure is None:
                 text = text[os.write(2, text) :]
-        for each in news:
-            self._note(each)
 
-    def _note(self, news: RankRow) -> None:
-        if "failed" in news:
+    def _note(self, news: RankRow, is_local: bool) -> None:
+        if "gpus" in news and is_local:
+            self._running_here.add(news["rank"])
+        if "ended" in news or "failed" in news:
+            self._running_here.discard(news["rank"])
+        if "failed" not in news:
+            self._monitor.note(news)
+        elif self._failure is None:
+            self._failure = news["failed"]
+            say(f"rank {news['rank']} on {news['host']}: {news['message']}")
             # Not every mpirun ends a job whose rank fails before it has started MPI.
-            if self._failure is None:
-                self._failure = news["failed"]
-                say(f"rank {news['rank']} on {news['host']}: {news['message']}")
-                timer = threading.Timer(_GRACE, self._signal, [signal.SIGTERM])
-                timer.daemon = True
-                timer.start()
-            return
-        world_size = news.pop("world_size", None)
-        self._rows.setdefault(news["rank"], {}).update(news)
-        if world_size and len(self._rows) >= world_size == len(self.rows()):
-            self._on_start(self.rows())
+            timer = threading.Timer(_GRACE, self._signal, [signal.SIGTERM])
+            timer.daemon = True
+            timer.start()

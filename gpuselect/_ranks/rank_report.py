@@ -1,30 +1,30 @@
-"""Each rank's memory: its row, the way from the rank to the wrapper, and the table."""
+"""What a rank tells the wrapper: its row of the table, its memory as it changes, and its end."""
 
 import contextlib
 import json
 import os
-import re
+import select
 import signal
 import stat
-import sys
+import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gpuselect._claims.peak import PeakMeter
 from gpuselect._devices.gpu import Gpu, short_name
-from gpuselect._units import format_size
+
+if TYPE_CHECKING:
+    from gpuselect._claims.peak import PeakMeter
 
 RankRow = dict[str, Any]
-_HEADINGS = {"memory_used": "Used", "memory_peak": "Peak"}
-# What mpirun may put before each line: `[1] ` or `[job,1]<stderr>: `.
-_TAG = rb"(?:(?m:^)(?:\[[^]\n]{1,200}\])+(?:<stderr>:)? ?)?"
-_LONE_TAG = re.compile(rb"(?m)^\[[0-9,]+\](<stderr>:)? ?\Z")
+# A rank reports at most once in this fraction of its age, and at least this often if it has news.
+_PAUSE_BY_AGE = 0.01
+_LONGEST_PAUSE = 1.0
 
 
 def rank_row(
-    rank: int, local_rank: int, gpus: Sequence[Gpu], meter: PeakMeter | None = None
+    rank: int, local_rank: int, gpus: Sequence[Gpu], meter: "PeakMeter | None" = None
 ) -> RankRow:
-    """With several GPUs, free and total memory are the least and the use is the most of any one."""
+    """A rank with several GPUs shows the least free and total memory, and the highest use."""
 
     def least(sizes: list[int | None]) -> int | None:
         return min((size for size in sizes if size is not None), default=None)
@@ -58,32 +58,52 @@ class Reporter:
         fifo = _open_fifo(address)
         self.is_beside_wrapper = fifo is not None
         self.descriptor = os.dup(2) if fifo is None else fifo
-        # A wrapper that was killed must take neither the rank nor its watcher with it.
+        # If the wrapper is killed, writing to it must not end the rank or its watcher.
         signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+        self._started = time.monotonic()
+        self._next_report = 0.0
+        self._sent: RankRow = {}
+        self._unsent: RankRow = {}
 
     def send(self, **news: Any) -> None:
         payload = json.dumps({"rank": self._rank, **news}).replace("@", r"\u0040")
         with contextlib.suppress(OSError):
             os.write(self.descriptor, f"@{self._marker}@{payload}@\n".encode())
 
-    def on_growth(self, meter: PeakMeter) -> Callable[[], None]:
-        """Peaks are sent as they rise, since a rank that is killed gets no last word."""
-        sent: dict[str, int | None] = {}
+    def on_growth(self, meter: "PeakMeter") -> Callable[[], None]:
+        """The function for the meter to call after each sample."""
+        return lambda: self._note_sample(meter)
 
-        def send_peaks() -> None:
-            peaks = {"memory_peak": meter.peak, "device_memory_peak": meter.device_peak}
-            if (
-                not sent
-                or meter.peak != sent["memory_peak"]
-                or (meter.peak is None and peaks != sent)
-            ):
-                sent.update(peaks)
-                self.send(**peaks)
+    def _note_sample(self, meter: "PeakMeter") -> None:
+        # Between two reports the highest use is kept, so that no spike is lost.
+        used = dict(self._unsent.get("used", {}))
+        for uuid, size in meter.used.items():
+            if size is not None:
+                used[uuid] = max(size, used.get(uuid, 0))
+        news = self._unsent = {"used": used, "memory_peak": meter.peak}
+        if meter.latest is None:
+            news["device_memory_peak"] = meter.device_peak
 
-        return send_peaks
+        # A new peak goes at once, since the watcher may be killed together with its rank.
+        now = time.monotonic()
+        is_due = now >= self._next_report or meter.peak != self._sent.get("memory_peak")
+        if is_due and self._has_room(0):
+            if news != self._sent:
+                self.send(**news | {"device_memory_peak": meter.device_peak})
+            self._sent, self._unsent = news, {}
+            self._next_report = now + min(_LONGEST_PAUSE, (now - self._started) * _PAUSE_BY_AGE)
+
+    def _has_room(self, seconds: float) -> bool:
+        """A wrapper that has been stopped reads nothing, and the watcher has other work to do."""
+        poll = select.poll()
+        poll.register(self.descriptor, select.POLLOUT)
+        return bool(poll.poll(seconds * 1000))
 
     def close(self) -> None:
-        """Later news goes nowhere."""
+        """Say that the rank has ended. Later news goes nowhere."""
+        ended = time.time()
+        if self._has_room(_LONGEST_PAUSE):
+            self.send(**self._unsent, ended=ended)
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.descriptor)
 
 
@@ -99,69 +119,3 @@ def _open_fifo(address: str) -> int | None:
         return descriptor
     os.close(descriptor)
     return None
-
-
-class Collector:
-    """Takes the ranks' news out of a stream, and passes the rest on."""
-
-    def __init__(self, address: str) -> None:
-        self._opening = f"@{os.path.basename(os.path.dirname(address))}@".encode()
-        self._pattern = re.compile(_TAG + re.escape(self._opening) + rb"([^@\n]*)(@\r?\n|@?\r?\Z)")
-        self._pending = b""
-
-    def feed(self, chunk: bytes) -> tuple[bytes, list[RankRow]]:
-        """An empty chunk ends the stream."""
-        text, news = self._pending + chunk, []
-        self._pending = b""
-
-        def take(match: re.Match[bytes]) -> bytes:
-            if match[2].endswith(b"\n"):
-                with contextlib.suppress(ValueError):
-                    news.append(json.loads(match[1]))
-            else:
-                self._pending = match[0]
-            return b""
-
-        text = self._pattern.sub(take, text)
-        start = text.rfind(b"@", -len(self._opening))
-        if chunk and not self._pending and start >= 0 and self._opening.startswith(text[start:]):
-            text, self._pending = text[:start], text[start:]
-        # MPICH writes a line's tag by itself, and only the rest shows whether that is news.
-        if chunk and (tag := _LONE_TAG.search(text)):
-            text, self._pending = text[: tag.start()], tag[0] + self._pending
-        return text, news
-
-
-def print_rank_table(rows: Sequence[RankRow], title: str, columns: Sequence[str] = ()) -> None:
-    from gpuselect._tables import Column, print_table
-
-    def size(row: RankRow, key: str) -> str:
-        if key == "memory_peak" and row[key] is None and row["device_memory_peak"]:
-            return f"unknown (device: {format_size(row['device_memory_peak'])})"
-        return format_size(row[key])
-
-    if sys.stderr is None:
-        return
-    keys = ("memory_free", "memory_total", *columns)
-    headings = ("Free", "Total", *(_HEADINGS[key] for key in columns))
-    print_table(
-        [
-            Column("Host"),
-            Column("Rank", right=True),
-            Column("GPU", right=True),
-            Column("Name", shrinks=True),
-            *(Column(heading, right=True) for heading in headings),
-        ],
-        [
-            [
-                row["host"],
-                str(row["rank"]),
-                ",".join(row["indices"]) or "none",
-                row["name"] or "",
-                *(size(row, key) for key in keys),
-            ]
-            for row in rows
-        ],
-        title=f"gpuselect: {title}",
-        file=sys.stderr,
-    )

@@ -1,9 +1,12 @@
 """Ranks that a test starts one by one, and what the ranks of a real mpirun run."""
 
+import csv
+import io
 import json
 import os
+import time
 
-from tests.support import HOLD, Job, cli
+from tests.support import GIB, HOLD, PATIENCE, Job, cli
 
 # The global rank, under Open MPI and MPICH alike.
 RANK = "$OMPI_COMM_WORLD_RANK$PMI_RANK"
@@ -75,3 +78,17 @@ def describe_gpus(path, *cpus):
 
 def own_cpus():
     return sorted(os.sched_getaffinity(0))
+
+
+def read_trace(path):
+    return list(csv.DictReader(io.StringIO(path.read_text()))) if path.exists() else []
+
+
+def wait_for_trace(path, expected):
+    """Wait until the trace's last rows show these GiB for each rank and GPU."""
+    deadline, latest = time.monotonic() + PATIENCE, None
+    while latest != expected:
+        assert time.monotonic() < deadline, latest
+        time.sleep(0.05)
+        rows = read_trace(path)
+        latest = {(int(r["rank"]), int(r["gpu"])): int(r["memory_used"]) / GIB for r in rows}

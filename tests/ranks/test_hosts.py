@@ -6,8 +6,9 @@ import socket
 
 import pytest
 
-from tests.ranks.launches import SHOW, by_rank, tables
-from tests.support import cli, holder, output, run
+from tests.ranks.launches import SHOW, by_rank, tables, wait_for_trace
+from tests.standin import Card
+from tests.support import GIB, cli, holder, output, run
 
 HOSTS = ("127.0.0.2", "127.0.0.3")
 _SSH = """#!/bin/sh
@@ -60,3 +61,19 @@ def test_a_timeout_on_one_host_ends_the_job_and_frees_the_other(mpi, two_hosts, 
     result = mpi.wrap("--timeout=0.5", *two_hosts, *gate.hold)
     assert (result.returncode, result.stderr.count("still busy")) == (75, 1)
     assert output(cli("run", "-g4", "true", GPUSELECT_DIR=tmp_path / HOSTS[0])) == ""
+
+
+@pytest.mark.parametrize("mpi", ["ompi"], indirect=True)
+def test_every_hosts_memory_is_traced_as_it_runs(mpi, two_hosts, driver, tmp_path, gate):
+    standin, trace = driver([Card(), Card()]), tmp_path / "m.csv"
+    files = ["--trace", trace, "--report", tmp_path / "ranks.json"]
+    job = mpi.start(*files, *two_hosts, *gate.hold, GPUSELECT_MACHINE=None)
+    expected = {}
+    for rank, gpu, pid in (map(int, job.line().split()) for _ in range(4)):
+        standin.cards[gpu].processes.append((pid, (rank + 1) * GIB))
+        expected[rank, gpu] = rank + 1
+    standin.save()
+    wait_for_trace(trace, expected)
+    gate.open()
+    assert "@" not in job.finish().stderr
+    assert all(rank["ended"] for rank in json.loads((tmp_path / "ranks.json").read_text())["ranks"])

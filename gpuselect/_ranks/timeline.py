@@ -1,0 +1,69 @@
+"""Each rank's memory over time, in a size that does not grow with the length of the job."""
+
+from collections.abc import Iterable, Mapping
+
+# A rank's number, and the UUID of one of its GPUs.
+Key = tuple[int, str]
+# One size for each step. None where the rank was not running, or its use was unknown.
+Series = list[int | None]
+
+FIRST_STEP = 0.1
+MOST_STEPS = 2_000
+MOST_VALUES = 200_000
+
+
+class Timeline:
+    """Time goes in steps, and each step keeps the highest use that was reported during it.
+
+    When the timeline is full, neighbouring steps are merged and later ones last twice as long.
+    """
+
+    def __init__(self) -> None:
+        self.step = FIRST_STEP
+        # When each step ended, in seconds since the launch.
+        self.times: list[float] = []
+        self.series: dict[Key, Series] = {}
+        self._latest: dict[int, Mapping[str, int]] = {}
+        self._highest: dict[Key, int] = {}
+
+    def note(self, rank: int, used: Mapping[str, int]) -> None:
+        """A rank's use of each GPU, which stands until the rank reports again."""
+        self._latest[rank] = used
+        for uuid, size in used.items():
+            self._highest[rank, uuid] = max(size, self._highest.get((rank, uuid), 0))
+
+    def end_step(self, time: float) -> None:
+        standing = {
+            (rank, uuid): size for rank, used in self._latest.items() for uuid, size in used.items()
+        }
+        sizes, self._highest = standing | self._highest, {}
+        # While ranks wait for their GPUs there is nothing to keep, and steps should stay short.
+        if not sizes and not self.series:
+            return
+        for key in sizes.keys() - self.series.keys():
+            self.series[key] = [None] * len(self.times)
+        self.times.append(time)
+        for key, series in self.series.items():
+            series.append(sizes.get(key))
+
+    def is_full(self) -> bool:
+        steps = len(self.times)
+        return steps >= MOST_STEPS or (steps > 1 and steps * len(self.series) >= MOST_VALUES)
+
+    def merge_steps(self) -> None:
+        starts = range(0, len(self.times), 2)
+        self.step *= 2
+        self.times = [self.times[at : at + 2][-1] for at in starts]
+        for series in self.series.values():
+            series[:] = [highest(series[at : at + 2]) for at in starts]
+
+    def by_rank(self) -> dict[int, Series]:
+        """For a rank with several GPUs, the use of whichever was fullest at each step."""
+        grouped: dict[int, list[Series]] = {}
+        for (rank, _), series in sorted(self.series.items()):
+            grouped.setdefault(rank, []).append(series)
+        return {rank: list(map(highest, zip(*each, strict=True))) for rank, each in grouped.items()}
+
+
+def highest(sizes: Iterable[int | None]) -> int | None:
+    return max((size for size in sizes if size is not None), default=None)
