@@ -12,7 +12,9 @@ from gpuselect._units import GIB
 # More colours than this cannot be told apart, so the ranks with lower peaks are drawn in grey.
 _MOST_NAMED = 8
 # matplotlib's own, without its grey.
-_COLOURS = [f"C{number}" for number in (0, 1, 2, 3, 4, 5, 6, 9)]
+_COLOURS = [
+    f"tab:{name}" for name in ["blue", "orange", "green", "red", "purple", "brown", "pink", "cyan"]
+]
 
 
 def draw(rows: Sequence[RankRow], timeline: Timeline) -> Figure:
