@@ -7,13 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import choice, handover, history, startup, sweep
+from benchmarks import choice, handover, history, startup, sweep, wrapper
 from tests import standin
 
 BENCHMARKS = {
     "start": startup.command_start,
     "claim": startup.claim_and_release,
-    "mpirun": startup.mpirun_wrapper,
+    "mpirun": wrapper.added_to_a_launch,
     "handover": handover.five_waiting,
     "waiter": handover.cost_of_a_waiter,
     "queue": handover.long_queues,

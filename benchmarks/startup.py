@@ -1,6 +1,5 @@
 """What a tool adds to the start of a job."""
 
-import os
 import statistics
 import sys
 import time
@@ -38,10 +37,3 @@ def claim_and_release() -> Rows:
             pass
         times.append(time.perf_counter() - began)
     yield "claim and release", "gpuselect", milliseconds(statistics.median(times))
-
-
-def mpirun_wrapper() -> Rows:
-    ranks = str(len(os.sched_getaffinity(0)))
-    job = ["mpirun", "--allow-run-as-root", "--use-hwthread-cpus", "-n", ranks, "true"]
-    for tool, seconds in median_times({"mpirun": job, "gpuselect": ["gpuselect", *job]}, 7).items():
-        yield f"mpirun, {ranks} ranks", tool, milliseconds(seconds)

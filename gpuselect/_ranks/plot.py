@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 
 from gpuselect._ranks.rank_report import RankRow
@@ -11,10 +12,7 @@ from gpuselect._units import GIB
 
 # More colours than this cannot be told apart, so the ranks with lower peaks are drawn in grey.
 _MOST_NAMED = 8
-# matplotlib's own, without its grey.
-_COLOURS = [
-    f"tab:{name}" for name in ["blue", "orange", "green", "red", "purple", "brown", "pink", "cyan"]
-]
+_COLOURS = [colour for name, colour in TABLEAU_COLORS.items() if name != "tab:gray"]
 
 
 def draw(rows: Sequence[RankRow], timeline: Timeline) -> Figure:

@@ -1,0 +1,16 @@
+"""What `gpuselect mpirun` adds to a launch, and how that grows with the ranks."""
+
+from benchmarks.timing import Rows, median_times, milliseconds
+
+_MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+
+
+def added_to_a_launch() -> Rows:
+    """If the cost grows no faster than the ranks, the figure for each rank does not rise."""
+    for ranks in (16, 32, 64, 128):
+        job = [*_MPIRUN, "-n", str(ranks), "true"]
+        times = median_times({"plain": job, "wrapped": ["gpuselect", *job]}, 7 if ranks < 64 else 3)
+        added = times["wrapped"] - times["plain"]
+        figure = f"+{milliseconds(added)}, {milliseconds(added / ranks)} for each rank"
+        yield f"mpirun, {ranks} ranks", "mpirun", milliseconds(times["plain"])
+        yield f"mpirun, {ranks} ranks", "gpuselect", figure
