@@ -3,91 +3,68 @@
 import contextlib
 import functools
 import multiprocessing
-import multiprocessing.util
-import os
-import threading
+import weakref
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from multiprocessing.context import BaseContext
-from typing import Any, ParamSpec, Protocol, TypeVar, Unpack
+from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
+from gpuselect._api.sure_exit import SureExit, when_block_is_left
 from gpuselect._errors import UsageError
+from gpuselect._interrupts import uninterrupted
 from gpuselect._pinning.held import Held
 from gpuselect._pinning.process import gpus_in_sight, let_go
 from gpuselect._scheduling.request import RequestOptions
 from gpuselect._scheduling.selectors import Selectors
 from gpuselect._workers.pool_claim import Place, PoolClaim
 from gpuselect._workers.pool_process import WorkerProcess, refuse_unguarded_script
+from gpuselect._workers.running_pool import RunningPool, Worker
 
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
 
 
-class _Worker(Protocol):
-    def run(self, task: Callable[[], _T]) -> _T: ...
-
-    def dismiss(self) -> None: ...
-
-    def wait(self) -> object: ...
-
-
 class _GpuPool(Executor):
-    """One claim for all the workers, and a thread that feeds each of them."""
+    """The object that users hold. If they drop it, the pool closes once its tasks have ended."""
 
-    def __init__(self, claim: PoolClaim, make_worker: Callable[[Place], _Worker]) -> None:
-        self._claim = claim
-        self._owner = os.getpid()
-        self._workers = [make_worker(place) for place in claim.places()]
-        self._here = threading.local()
-        unfed = self._workers[::-1]
-        self._threads = ThreadPoolExecutor(
-            len(unfed), "gpuselect-worker", lambda: setattr(self._here, "worker", unfed.pop())
-        )
-        self._closing = threading.Lock()
-        self._closed = threading.Event()
-        # Unlike atexit, this runs before multiprocessing waits for its children, and also in them.
-        # Queues close at priority 10, and the last tasks may need them.
-        self._at_exit = multiprocessing.util.Finalize(None, self._close, exitpriority=20)
+    def __init__(
+        self, take_claim: Callable[[], PoolClaim], make_worker: Callable[[Place], Worker]
+    ) -> None:
+        with contextlib.ExitStack() as undo:
+            # A Ctrl-C that was held off is raised as this block ends, and undoes the claim.
+            with uninterrupted():
+                claim = take_claim()
+                undo.callback(claim.release)
+                self._pool = pool = RunningPool(claim, make_worker)
+                undo.pop_all()
+                undo.callback(self.shutdown)
+                self._when_dropped = weakref.finalize(self, pool.shutdown, False, False)
+                self._when_dropped.atexit = False
+            undo.pop_all()
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
-        return self._threads.submit(self._run, functools.partial(fn, *args, **kwargs))
+        return self._pool.submit(functools.partial(fn, *args, **kwargs))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """The GPUs are released when the last task has ended, whether or not this waits for it."""
-        if self._owner != os.getpid():
-            return
-        self._threads.shutdown(wait=False, cancel_futures=cancel_futures)
-        if not self._closed.is_set():
+        with uninterrupted():
+            self._when_dropped.detach()
+            self._exit_guard: object = None
             try:
-                # In a thread, so that Ctrl-C ends the waiting but not the releasing.
-                threading.Thread(target=self._close, name="gpuselect-shutdown").start()
-            except RuntimeError:
-                # From 3.12, Python starts no thread as it exits.
-                self._close()
-        # A task or a callback would wait for itself.
-        if wait and not hasattr(self._here, "worker"):
-            self._closed.wait()
+                self._pool.shutdown(wait, cancel_futures)
+            except KeyboardInterrupt:
+                self._pool.shutdown(wait=False, cancel_futures=True)
+                raise
 
+    def __enter__(self) -> Self:
+        abandon = functools.partial(self.shutdown, wait=False, cancel_futures=True)
+        self._exit_guard = when_block_is_left(self, abandon)
+        return self
+
+    @SureExit
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         # Ctrl-C ends the running workers, whose replacements would go on with the queue.
         self.shutdown(cancel_futures=isinstance(error, KeyboardInterrupt))
-
-    def _run(self, task: Callable[[], _T]) -> _T:
-        worker: _Worker = self._here.worker
-        return worker.run(task)
-
-    def _close(self) -> None:
-        self._threads.shutdown()
-        with self._closing, contextlib.ExitStack() as steps:
-            if not self._closed.is_set():
-                # In reverse order, and each whatever the others raise.
-                steps.callback(self._closed.set)
-                steps.callback(self._at_exit.cancel)
-                steps.callback(self._claim.release)
-                for worker in self._workers:
-                    steps.callback(worker.wait)
-                for worker in self._workers:
-                    steps.callback(worker.dismiss)
 
 
 class GpuThreadPool(_GpuPool):
@@ -106,7 +83,7 @@ class GpuThreadPool(_GpuPool):
         initialize = _bind_initializer(initializer, initargs)
         sees = functools.partial(gpus_in_sight, through_cuda=True)
         super().__init__(
-            PoolClaim(gpus, workers_per_gpu, map, request, sees),
+            lambda: PoolClaim(gpus, workers_per_gpu, map, request, sees),
             lambda place: _WorkerThread(place, initialize),
         )
 
@@ -141,13 +118,13 @@ class GpuProcessPool(_GpuPool):
                 f'mp_context cannot be {context!r}; give multiprocessing.get_context("spawn")'
             )
         super().__init__(
-            PoolClaim(gpus, workers_per_gpu, map, request),
+            lambda: PoolClaim(gpus, workers_per_gpu, map, request),
             lambda place: WorkerProcess(place, initialize, context, most_tasks),
         )
 
 
 class _WorkerThread:
-    """Takes its seat inside its first task, so that an error reaches the caller whole."""
+    """Claims its GPU inside its first task, so that an error in doing so fails that task."""
 
     def __init__(self, place: Place, initialize: Callable[[], object]) -> None:
         self._place = place
@@ -170,7 +147,7 @@ class _WorkerThread:
             let_go(held)
 
     def wait(self) -> None:
-        """Its thread is the pool's, and has ended."""
+        """There is nothing to wait for: the pool has already joined this worker's thread."""
 
 
 def _bind_initializer(

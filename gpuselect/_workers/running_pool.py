@@ -1,0 +1,94 @@
+"""What a pool has while it runs: one claim, its workers, and a thread that feeds each of them."""
+
+import contextlib
+import multiprocessing.util
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol, TypeVar
+
+from gpuselect._interrupts import interruptible, uninterrupted
+from gpuselect._workers.pool_claim import Place, PoolClaim
+
+_T = TypeVar("_T")
+
+# Ctrl-C is held off for this long at a shutdown, so that an idle pool has released by then.
+_CLOSING_GRACE = 1.0
+
+
+class Worker(Protocol):
+    def run(self, task: Callable[[], _T]) -> _T: ...
+
+    def dismiss(self) -> None: ...
+
+    def wait(self) -> object: ...
+
+
+class RunningPool:
+    def __init__(self, claim: PoolClaim, make_worker: Callable[[Place], Worker]) -> None:
+        self._claim = claim
+        self._owner = os.getpid()
+        self._workers = [make_worker(place) for place in claim.places()]
+        self._here = threading.local()
+        unfed = self._workers[::-1]
+        self._threads = ThreadPoolExecutor(
+            len(unfed), "gpuselect-worker", lambda: setattr(self._here, "worker", unfed.pop())
+        )
+        self._closing = threading.Lock()
+        self._is_closed = False
+        # Held until the pool has closed. Unlike an Event, a lock cannot be broken by Ctrl-C.
+        self._open = threading.Lock()
+        self._open.acquire()
+        # Unlike atexit, this runs before multiprocessing waits for its children, and also in them.
+        # Queues close at priority 10, and the last tasks may need them.
+        self._at_exit = multiprocessing.util.Finalize(None, self._close, exitpriority=20)
+
+    def submit(self, task: Callable[[], _T]) -> Future[_T]:
+        # Interrupted halfway, the executor would lose track of a thread that it had started.
+        with uninterrupted():
+            return self._threads.submit(self._run, task)
+
+    def shutdown(self, wait: bool, cancel_futures: bool) -> None:
+        if self._owner != os.getpid():
+            return
+        with uninterrupted():
+            self._threads.shutdown(wait=False, cancel_futures=cancel_futures)
+            if not self._is_closed:
+                self._start_closing()
+            # A task or a callback would wait for itself.
+            if wait and not hasattr(self._here, "worker"):
+                self._wait_until_closed()
+
+    def _start_closing(self) -> None:
+        try:
+            # In a thread, so that Ctrl-C ends the waiting but not the releasing.
+            threading.Thread(target=self._close, name="gpuselect-shutdown").start()
+        except RuntimeError:
+            # From 3.12, Python starts no thread as it exits.
+            self._close()
+
+    def _wait_until_closed(self) -> None:
+        if self._open.acquire(timeout=_CLOSING_GRACE):
+            self._open.release()
+            return
+        with interruptible(), self._open:
+            pass
+
+    def _run(self, task: Callable[[], _T]) -> _T:
+        worker: Worker = self._here.worker
+        return worker.run(task)
+
+    def _close(self) -> None:
+        self._threads.shutdown()
+        with self._closing, contextlib.ExitStack() as steps:
+            if not self._is_closed:
+                self._is_closed = True
+                # These run in reverse order, and each runs even if another raises.
+                steps.callback(self._open.release)
+                steps.callback(self._at_exit.cancel)
+                steps.callback(self._claim.release)
+                for worker in self._workers:
+                    steps.callback(worker.wait)
+                for worker in self._workers:
+                    steps.callback(worker.dismiss)
