@@ -6,14 +6,17 @@ cd "$(dirname "$0")"
 heading() { printf '\n=== %s\n' "$*"; }
 count_gpus() { python -c 'import gpuselect; print(len(gpuselect.rank_gpus()))' 2>/dev/null; }
 
-if [ "$(python -c 'import gpuselect; print(len(gpuselect.list_gpus()))')" = 0 ]; then
+if [ -n "${GPUSELECT_MACHINE-}" ]; then
+    echo "The demo uses the described machine '$GPUSELECT_MACHINE', not real GPUs."
+    export GPUSELECT_MACHINE_ANNOUNCED=$GPUSELECT_MACHINE
+elif [ "$(python -c 'import gpuselect; print(len(gpuselect.list_gpus()))')" = 0 ]; then
     echo "This machine has no GPU, so the demo uses the bundled machine 'pcie-server'."
-    export GPUSELECT_MACHINE=pcie-server
+    export GPUSELECT_MACHINE=pcie-server GPUSELECT_MACHINE_ANNOUNCED=pcie-server
 fi
 gpus=$(count_gpus)
 if [ "$gpus" = 0 ]; then
     echo "No GPU is free now, so the demo uses the bundled machine 'pcie-server'."
-    export GPUSELECT_MACHINE=pcie-server
+    export GPUSELECT_MACHINE=pcie-server GPUSELECT_MACHINE_ANNOUNCED=pcie-server
     gpus=$(count_gpus)
 fi
 

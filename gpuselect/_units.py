@@ -3,6 +3,7 @@
 import math
 import operator
 import re
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
@@ -11,6 +12,8 @@ from gpuselect._errors import UsageError
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 _LARGEST_SIZE = 1024 * TIB
 _LARGEST_LIST_ENTRY = 65535
+# Linux supports no more CPUs than this.
+_LONGEST_LIST = 8192
 _NUMBER = r"(?:\d{1,20}(?:\.\d*)?|\.\d+)"
 _SIZE_FACTORS = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}
 _SECONDS = {
@@ -52,7 +55,7 @@ def parse_bytes(value: int | str) -> int:
 
 
 def parse_size(value: int | str) -> Size:
-    """Read a size in a request: it may be a percentage, and must not have lost its unit."""
+    """Read a size in a request. It may be a percentage. A small bare number is refused."""
     text = value.strip() if isinstance(value, str) else ""
     if match := re.fullmatch(rf"({_NUMBER})\s*%", text):
         if float(match[1]) > 100:
@@ -60,7 +63,7 @@ def parse_size(value: int | str) -> Size:
         return Percent(float(match[1]))
     size = parse_bytes(value)
     if not 0 <= size <= _LARGEST_SIZE:
-        raise UsageError(f"the size {value!r} is out of range; give 0 to 1024 TiB")
+        raise UsageError("the size is out of range; give 0 to 1024 TiB")
     bare = re.fullmatch(rf"\+?{_NUMBER}", text)
     if (bare and float(text)) or (not text and 0 < size < MIB):
         raise UsageError(f"the size {value!r} has no unit; write it like {value}GiB or {value}MiB")
@@ -84,7 +87,7 @@ def format_size(size: Size | None) -> str:
 
 
 class TimeDelta(Protocol):
-    """Importing datetime for its own would slow the start of every job."""
+    """Stands for datetime.timedelta, whose import would slow the start of every job."""
 
     def total_seconds(self) -> float: ...
 
@@ -94,8 +97,9 @@ def parse_duration(value: float | str | TimeDelta) -> float:
     if hasattr(value, "total_seconds"):
         value = value.total_seconds()
     if isinstance(value, int | float) and not isinstance(value, bool):
-        if value >= 0 and not math.isnan(value):
-            return float(value)
+        if value >= 0:
+            # An int may be too large for a float.
+            return float(value) if value < sys.float_info.max else math.inf
     elif isinstance(value, str):
         text = value.strip().lower()
         if re.fullmatch(_NUMBER, text):
@@ -128,6 +132,8 @@ def parse_ranges(text: str) -> list[int]:
         if not match or not int(match[1]) <= int(match[2] or match[1]) <= _LARGEST_LIST_ENTRY:
             raise UsageError(f"{text!r} is not a list of numbers; write it like 0,2-3")
         numbers += range(int(match[1]), int(match[2] or match[1]) + 1)
+        if len(numbers) > _LONGEST_LIST:
+            raise UsageError(f"the list names too many numbers; give at most {_LONGEST_LIST}")
     return numbers
 
 

@@ -13,7 +13,7 @@ def test_the_demo_on_a_machine_with_no_gpu(driver):
     driver([])
     result = run("bash", EXAMPLES / "demo.sh")
     shown = output(result)
-    assert "has no GPU" in shown
+    assert "has no GPU" in shown and "using the described machine" not in result.stderr
     assert len(re.findall(r"script-\d runs on GPU", shown)) == 6
     assert len(set(re.findall(r"rank \d sees GPU (\d)", shown))) == 3
     assert "peak" in result.stderr.lower() and shown.endswith("released")

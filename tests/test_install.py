@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tomllib
 
 from tests.samples import ROOT
 from tests.support import output, run
@@ -26,3 +27,10 @@ def test_the_wheel_holds_one_package_and_its_launchers(tmp_path, machine):
     path = f"{site}/bin:{os.environ['PATH']}"
     shown = output(run("sh", "-ec", script, cwd=tmp_path, PYTHONPATH=site, PATH=path))
     assert shown.startswith(f"{site}/gpuselect/__init__.py Tesla V100")
+
+
+def test_no_requirement_can_move_a_frameworks_pin():
+    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    # cuda-python pins its own version of cuda-bindings, which PyTorch pins too.
+    assert [each for each in requirements if "cuda" in each] == ["cuda-bindings>=12.8"]
+    assert not any("<" in each or "==" in each for each in requirements)

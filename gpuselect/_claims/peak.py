@@ -11,6 +11,7 @@ from gpuselect import _processes
 from gpuselect._claims.usage import Owner, find_owners, memory_used_by
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu, capacity, short_name
+from gpuselect._devices.rest import DriverRest
 from gpuselect._errors import GpuSelectError
 from gpuselect._store.record import Record
 from gpuselect._units import MIB, format_size
@@ -89,9 +90,12 @@ class PeakMeter:
         def run() -> None:
             # A plain sleep costs half of what waiting on an Event does.
             time.sleep(period)
+            rest = DriverRest(self._backend)
             while not self._is_stopped:
-                if self._may_have_changed():
-                    self.sample()
+                if rest.is_over():
+                    if self._may_have_changed():
+                        self.sample()
+                    rest.after_look(self._gpus)
                 if on_sample:
                     on_sample()
                 time.sleep(period)

@@ -3,7 +3,7 @@
 from gpuselect._devices.capability import Capability
 from gpuselect._errors import UsageError
 
-# The name and the FP32 cores of one SM.
+# The name and the FP32 cores of one SM, where they are known.
 _ARCHITECTURES = {
     Capability(major, minor): (name, cores)
     for name, cores, major, minors in [
@@ -18,11 +18,16 @@ _ARCHITECTURES = {
         ("Ada", 128, 8, (9,)),
         ("Hopper", 128, 9, (0,)),
         ("Blackwell", 128, 10, (0, 1, 3)),
+        ("Rubin", None, 10, (7,)),
         ("Blackwell", 128, 11, (0,)),
         ("Blackwell", 128, 12, (0, 1)),
     ]
     for minor in minors
 }
+
+# NVIDIA's Tegra chips, as in Jetson boards. Thor was 10.1 until CUDA 13 renamed it 11.0.
+TEGRA = {Capability(*each) for each in [(3, 2), (5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)]}
+_GB10 = Capability(12, 1)
 
 # The first capability that has each feature in hardware.
 FEATURES = {
@@ -44,6 +49,11 @@ def architecture(capability: Capability | None) -> str:
 
 def cores_per_sm(capability: Capability | None) -> int | None:
     return _ARCHITECTURES[capability][1] if capability in _ARCHITECTURES else None
+
+
+def is_integrated(capability: Capability | None) -> bool:
+    """Whether GPUs of this capability use the host's memory as their own."""
+    return capability in TEGRA or capability == _GB10
 
 
 def supports(capability: Capability | None, feature: str) -> bool:

@@ -31,6 +31,8 @@ class Backend(ABC):
     """One kind of device: how to read it, and how to keep a process on the ones it claimed."""
 
     name: str
+    # The environment variables that fence a process, the main one first.
+    mask_names: tuple[str, ...]
     # The name or absolute path of the machine file in use; None on real hardware.
     description: str | None = None
     # Whether processes really run on its GPUs.
@@ -43,6 +45,10 @@ class Backend(ABC):
     def is_present(self) -> bool:
         """Whether this machine has such GPUs, so that it can be used without being named."""
         return False
+
+    @abstractmethod
+    def can_use(self, gpu: Gpu) -> bool:
+        """Whether a GPU of a described machine is one that this back end could have read."""
 
     @abstractmethod
     def no_gpu_message(self) -> str:
@@ -66,6 +72,7 @@ class Backend(ABC):
         """Fresh memory and process readings of the GPU with this UUID. Cheap enough to poll."""
 
     def free_memory(self, gpu: Gpu) -> int | None:
+        """The cheapest reading, for noticing a change."""
         return self.read_again(gpu).memory_free
 
     def probe(self, gpu: Gpu) -> str | None:
@@ -76,11 +83,6 @@ class Backend(ABC):
         """Let go of the driver until the next reading, so that a GPU can be reset meanwhile."""
 
     # Masks
-
-    @property
-    @abstractmethod
-    def mask_names(self) -> tuple[str, ...]:
-        """The environment variables that fence a process, the main one first."""
 
     @abstractmethod
     def visible_gpus(self, machine: Machine, environment: Mapping[str, str]) -> list[Gpu]:
@@ -146,9 +148,13 @@ def parse_ids(ids: object) -> str:
     return style
 
 
+def all_backends() -> list[Backend]:
+    return [_load(name) for name in _BACKENDS]
+
+
 def _choose() -> Backend:
     # The first is also the default, so it is asked only when another back end is present.
-    first, *others = map(_load, _BACKENDS)
+    first, *others = all_backends()
     other = next((backend for backend in others if backend.is_present()), None)
     return first if other is None or first.is_present() else other
 

@@ -4,13 +4,25 @@ import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from gpuselect._devices.architectures import TEGRA
 from gpuselect._devices.capability import Capability, CapabilityLike, parse_capability
 from gpuselect._errors import UsageError
 
 Kind = Literal["cubin", "ptx"]
 
 _ENTRY = re.compile(r"(sm|compute)?_?(\d{1,2}\.\d|\d{2,3})([af]?)(\+ptx|-real|-virtual)?")
-_SPELLING = "write it like sm_80,compute_90 or '8.0;9.0+PTX'"
+_GFX = re.compile(r"(gfx(?:[0-9]{2,3}[0-9a-f]|[0-9-]+-generic))(:[a-z]+[+-])*")
+_RENAMED = {Capability(10, 1): Capability(11, 0)}
+# The chips that each of LLVM's generic AMD targets runs on.
+_GFX_FAMILIES = {
+    "gfx9-generic": r"gfx90[02469c]",
+    "gfx9-4-generic": r"gfx9(42|50)",
+    "gfx10-1-generic": r"gfx101.",
+    "gfx10-3-generic": r"gfx103.",
+    "gfx11-generic": r"gfx11[05].",
+    "gfx12-generic": r"gfx120.",
+}
+_SPELLING = "write it like sm_80,compute_90, '8.0;9.0+PTX' or gfx90a"
 
 
 class Target(NamedTuple):
@@ -22,11 +34,14 @@ class Target(NamedTuple):
     suffix: str
 
     def runs_on(self, capability: Capability) -> bool:
-        if self.suffix == "a":
-            return capability == self.capability
+        built, wanted = (_RENAMED.get(each, each) for each in (self.capability, capability))
         if self.kind == "ptx" and not self.suffix:
-            return capability >= self.capability
-        return capability >= self.capability and capability.major == self.capability.major
+            # PTX for 10.1 is older than 10.3, though the chip now has a higher number.
+            return wanted >= self.capability
+        # Machine code for a Tegra chip and for other GPUs is not interchangeable.
+        if self.suffix == "a" or built in TEGRA or wanted in TEGRA:
+            return wanted == built
+        return wanted >= built and wanted.major == built.major
 
     def __str__(self) -> str:
         prefix = "sm" if self.kind == "cubin" else "compute"
@@ -46,12 +61,19 @@ class Build:
             raise UsageError(
                 f"the list of architectures is empty, as in a build without CUDA; {_SPELLING}"
             )
-        self.targets = tuple(sorted({target for entry in entries for target in _parse(entry)}))
+        amd = {entry: match[1] for entry in entries if (match := _GFX.fullmatch(entry.lower()))}
+        nvidia = (target for entry in entries if entry not in amd for target in _parse(entry))
+        self.targets = tuple(sorted(set(nvidia)))
+        self._gfx_targets = tuple(sorted(set(amd.values())))
 
     def runs_on(self, capability: CapabilityLike | None) -> bool:
-        """Whether a GPU of this capability finds a kernel image. False if it is unknown."""
+        """Whether a GPU of this capability or gfx target finds a kernel image. False for None."""
         if capability is None:
             return False
+        if chip := _GFX.fullmatch(str(capability).strip().lower()):
+            return any(
+                re.fullmatch(_GFX_FAMILIES.get(each, each), chip[1]) for each in self._gfx_targets
+            )
         wanted = _as_capability(capability)
         return any(target.runs_on(wanted) for target in self.targets)
 
@@ -76,13 +98,13 @@ class Build:
         )
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Build) and self.targets == other.targets
+        return isinstance(other, Build) and str(self) == str(other)
 
     def __hash__(self) -> int:
-        return hash(self.targets)
+        return hash(str(self))
 
     def __str__(self) -> str:
-        return ",".join(map(str, self.targets))
+        return ",".join(map(str, (*self.targets, *self._gfx_targets)))
 
     def __repr__(self) -> str:
         return f"Build({str(self)!r})"

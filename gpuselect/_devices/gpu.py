@@ -47,13 +47,23 @@ class Gpu:
     opencl_id: str | None = field(default=None, repr=False)
     # Why the GPU cannot be claimed. Its uuid is empty if the driver would not give one.
     fault: str | None = field(default=None, repr=False)
+    # What an AMD GPU has in place of a compute capability, such as "gfx90a".
+    gfx_target: str | None = field(default=None, repr=False)
+    # Memory that no job can have for now: the MPS server's, or the host's on an integrated GPU.
+    memory_overhead: int = field(default=0, repr=False)
+    # Memory that ended processes left counted as used, and that a new job can have.
+    memory_leftover: int = field(default=0, repr=False)
+    # Whether the caller's jobs reach it through MPS, which lets them share it in any compute mode.
+    mps: bool = field(default=False, repr=False)
+    # Whether a process that uses it can use no other GPU, as with MIG before driver R570.
+    solitary: bool = field(default=False, repr=False)
 
     @property
     def architecture(self) -> str:
-        """Such as "Ampere", or "unknown"."""
+        """Such as "Ampere" or "gfx90a", or "unknown"."""
         from gpuselect._devices.architectures import architecture
 
-        return architecture(self.compute_capability)
+        return self.gfx_target or architecture(self.compute_capability)
 
     def supports(self, feature: str) -> bool:
         """Whether its compute capability has a feature, such as "bf16" or "tensor_cores"."""
@@ -66,7 +76,7 @@ class Gpu:
 class ClaimedGpu(Gpu):
     """A GPU as its holder sees it. The readings are from the moment of the claim."""
 
-    # Its number for CUDA in this process. None under the OpenCL backend.
+    # Its number for CUDA or HIP in this process. None under the OpenCL backend.
     ordinal: int | None
     # None for an exclusive claim.
     memory_budget: int | None = None
@@ -95,35 +105,41 @@ def cuda_total(gpu: Gpu) -> int | None:
 
 
 def capacity(gpu: Gpu) -> int | None:
-    """What the GPU can give to compute jobs: all but the driver's and the desktop's memory."""
+    """What the GPU can give to compute jobs: its total, less what the system uses itself."""
     total = cuda_total(gpu)
     if total is None:
         return None
     graphics = sum(process.memory or 0 for process in gpu.processes or () if process.graphics)
-    return max(0, total - graphics)
+    return max(0, total - graphics - gpu.memory_overhead)
+
+
+def takes_one_process(gpu: Gpu) -> bool:
+    """Whether the driver refuses a second process on the GPU."""
+    return gpu.compute_mode == "exclusive-process" and not gpu.mps
+
+
+def gpu_instance(gpu: Gpu) -> str | None:
+    """The MIG GPU instance that a slice lies in. All slices of one instance share its memory."""
+    return gpu.mig_path and gpu.mig_path.rpartition("/")[0]
 
 
 class Topology(Protocol):
     """How GPUs are wired. Answers may be slow the first time, so ask only when they matter."""
 
-    def nvlinks(self, a: Gpu, b: Gpu) -> int: ...
-
-    def pcie_distance(self, a: Gpu, b: Gpu) -> int: ...
-
-    def cpus(self, gpu: Gpu) -> frozenset[int] | None: ...
-
-
-class UnknownTopology:
-    """The topology of devices about whose wiring nothing is known."""
-
     def nvlinks(self, a: Gpu, b: Gpu) -> int:
-        return 0
+        """How many fast links join the two: NVLinks, or AMD's XGMI links."""
 
     def pcie_distance(self, a: Gpu, b: Gpu) -> int:
-        return 0 if a.index == b.index else FARTHEST
+        """A place in PCIE_PATHS."""
 
     def cpus(self, gpu: Gpu) -> frozenset[int] | None:
-        return None
+        """The CPUs beside the GPU. None if they are unknown."""
+
+    def numa_nodes(self, gpu: Gpu) -> tuple[int, ...]:
+        """The NUMA nodes of the host memory beside the GPU. Empty if they are unknown."""
+
+    def nics(self, gpu: Gpu) -> tuple[str, ...]:
+        """The nearest active network cards, such as "mlx5_0:1" or "cxi0". Empty if unknown."""
 
 
 class Machine(NamedTuple):

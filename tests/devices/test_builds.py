@@ -57,7 +57,28 @@ def test_asking_what_a_build_holds():
         build.has("sass")
 
 
-@pytest.mark.parametrize("arch_list", ["", [], None, "gfx90a", "sm_8", "sm_80x", "8.0+", "Ampere"])
+@pytest.mark.parametrize("arch_list", ["", [], None, "gfx", "sm_8", "sm_80x", "8.0+", "Ampere"])
 def test_bad_lists_say_how_to_write_one(arch_list):
     with pytest.raises(UsageError, match="write it like sm_80,compute_90"):
         Build(arch_list)
+
+
+@pytest.mark.parametrize(
+    ("build", "runs", "fails"),
+    [
+        ("sm_70", "7.0 7.5", "7.2"),
+        ("sm_72", "7.2", "7.5"),
+        ("sm_80,sm_86", "8.6 8.9", "8.7"),
+        ("sm_87", "8.7", "8.9"),
+        ("compute_80", "8.7 10.1", "7.2"),
+        ("sm_100", "10.0 10.3 10.7", "10.1 11.0"),
+        ("sm_100f", "10.3 10.7", "10.1"),
+        ("sm_100a,sm_103a", "10.0 10.3", "10.7"),
+        ("sm_101", "10.1 11.0", "10.3 10.7"),
+        ("sm_110a", "10.1 11.0", "12.0"),
+        ("gfx90a:xnack-;gfx1100;sm_80", "gfx90a gfx1100 8.0", "gfx942 gfx1101 9.0"),
+        ("gfx11-generic", "gfx1101 gfx1151", "gfx1030"),
+    ],
+)
+def test_jetson_rubin_and_amd(build, runs, fails):
+    assert [gpu for gpu in f"{runs} {fails}".split() if runs_on(build, gpu)] == runs.split()

@@ -18,7 +18,23 @@ def indices(mask, machine=MACHINE):
 @pytest.mark.parametrize(
     "mask",
     [
-        *["0", " 0", "0 ", "0,", "+0", "00", "0gpu", "0;1", "0 1", "0.5", "0,-1", "0,x", "0,9,0"],
+        *[
+            "0",
+            " 0",
+            "0 ",
+            "0,",
+            "+0",
+            "-0",
+            "-00,-1",
+            "00",
+            "0gpu",
+            "0;1",
+            "0 1",
+            "0.5",
+            "0,-1",
+            "0,x",
+            "0,9,0",
+        ],
         *[A, f"{A} ", f"{A}x", A[:9], f"GPU-{A[4:].upper()}", f"{A},1", f"0,{B}", f"{A},GPU-ffff"],
     ],
 )
@@ -29,7 +45,21 @@ def test_masks_that_mean_the_first_gpu(mask):
 @pytest.mark.parametrize(
     "mask",
     [
-        *["", ",0", "9,0", "-1", "-1,0", '"0"', "[0]", "all", "none", "NoDevFiles", "GPU-", "0,0"],
+        *[
+            "",
+            ",0",
+            "9,0",
+            "-1",
+            "-1,0",
+            "-01",
+            '"0"',
+            "[0]",
+            "all",
+            "none",
+            "NoDevFiles",
+            "GPU-",
+            "0,0",
+        ],
         *[A.lower(), A[4:], f" {A}", f"GPU-ffff,{A}", f"{A},{A}", f"{A},{A[:9]}"],
     ],
 )

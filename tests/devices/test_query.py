@@ -107,7 +107,7 @@ def test_without_cuda_nvml_answers_and_the_note_says_why(driver, monkeypatch, tm
 
 def test_no_gpu_is_no_error(driver):
     machine = driver([])
-    assert "no NVIDIA GPU" in python(COMMAND)
+    assert "no GPU was found" in python(COMMAND)
     assert machine.calls() == []
 
 

@@ -120,8 +120,9 @@ def test_pytorch_follows_the_device_and_survives_a_restore():
 
 def test_the_probe_passes_and_leaves_cuda_unstarted():
     code = """
-        from gpuselect._devices.nvidia import cuda, nvml, verify
-        print(verify.probe(nvml.read_gpus()[0]), cuda.has_started())
+        from gpuselect._devices.nvidia import cuda, verify
+        from gpuselect import list_gpus
+        print(verify.probe(list_gpus()[0]), cuda.has_started())
     """
     assert python(code).split() == ["None", "False"]
 

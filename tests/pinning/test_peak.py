@@ -27,6 +27,9 @@ class Readings:
     def free_memory(self, gpu):
         return 79 * GIB - self.own
 
+    def close(self):
+        pass
+
     def read_again(self, gpu):
         self.full_readings += 1
         processes = (GpuProcess(os.getpid(), self.own), GpuProcess(os.getppid(), GIB))

@@ -3,6 +3,7 @@
 The loader reads that variable at start-up, so only child processes see the stand-ins.
 """
 
+import contextlib
 import os
 import subprocess
 import time
@@ -49,9 +50,10 @@ class Card:
     used: int = 0
     utilization: int = 0
     compute_mode: int = 0
-    # Both hold (pid, bytes or None).
+    # All three hold (pid, bytes or None).
     processes: list = field(default_factory=list)
     graphics: list = field(default_factory=list)
+    mps_clients: list = field(default_factory=list)
     # "lost" or "forbidden".
     fault: str | None = None
     # Among memory, memory_v2, utilization, processes, capability, compute_mode, nvlink, fields,
@@ -63,8 +65,10 @@ class Card:
     nvswitch: int = 0
     # Peer index -> NVML's common-ancestor level.
     pcie: dict = field(default_factory=dict)
-    # Cards, with None for a gap. Slice N is GPU instance N + 1.
+    # Cards, with None for a gap.
     slices: list = field(default_factory=list)
+    # A slice's GPU instance, by default its place + 1. Slices in one instance share its memory.
+    gpu_instance: int | None = None
     # CUDA's default order is by this, highest first.
     speed: int = 0
     # What making a context does: "error" or "hang".
@@ -92,7 +96,7 @@ class Driver:
     """The machine that the stand-ins show. `init_error` is the status of nvmlInit.
 
     With `live`, NVML also lists the processes that use the stand-in CUDA, with their memory, and
-    they can be checkpointed.
+    they can be checkpointed. While `hung` is saved as true, NVML's calls do not return.
     """
 
     def __init__(
@@ -102,8 +106,13 @@ class Driver:
         cards: list[Card],
         init_error: int = 0,
         live: bool = False,
+        version: str = "580.65.06",
+        hung: bool = False,
     ):
-        self.version = "580.65.06"
+        self.version = version
+        self.hung = hung
+        self._control_file = Path(f"{state_file}.nvidiactl")
+        self._control_file.touch()
         # cuCheckpointProcessCheckpoint or cuCheckpointProcessRestore, which then does not finish.
         self.stalled = None
         self.cards = cards
@@ -125,12 +134,19 @@ class Driver:
 
     def save(self) -> None:
         """Show the present `cards` to every process, running ones included."""
-        lines = [{"init_error": self.init_error, "cards": len(self.cards)}]
-        lines[0] |= {"version": self.version, "stalled": self.stalled}
+        lines = [
+            {
+                "init_error": self.init_error,
+                "cards": len(self.cards),
+                "version": self.version,
+                "hung": self.hung,
+                "stalled": self.stalled,
+            }
+        ]
         for index, card in enumerate(self.cards):
             lines += self._describe(index, card)
         draft = Path(f"{self._state_file}.{uuid4()}")
-        draft.write_text("".join(map(_format_line, lines)))
+        draft.write_text("".join(map(_format_line, lines)), errors="surrogateescape")
         # The libraries watch this time, and the file system's own clock ticks too slowly.
         os.utime(draft, ns=(time.time_ns(),) * 2)
         draft.replace(self._state_file)
@@ -144,6 +160,14 @@ class Driver:
         """
         return self._log.read_text().split()
 
+    def is_open_in(self, pid) -> bool:
+        """Whether the process has NVML open, which would block a reset."""
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if descriptor.readlink() == self._control_file:
+                    return True
+        return False
+
     def _describe(self, index, card):
         card.name_slices()
         links, pcie = [_SWITCH] * card.nvswitch, []
@@ -154,16 +178,35 @@ class Driver:
 
         parts = [(place, part) for place, part in enumerate(card.slices) if part]
         for place, part in parts:
+            instance = part.gpu_instance or place + 1
+            sharers = [each for at, each in parts if (each.gpu_instance or at + 1) == instance]
+            number = sharers.index(part)
             # In a mask, the card's own UUID means its first slice.
-            aliases = [f"MIG-{card.uuid}/{place + 1}/0"] + [card.uuid] * (place == parts[0][0])
+            aliases = [f"MIG-{card.uuid}/{instance}/{number}"] + [card.uuid] * (
+                place == parts[0][0]
+            )
             inherited = {"fault": part.fault or card.fault, "speed": card.speed, "pcie": pcie}
-            yield _fields(part, index, place) | inherited | {"aliases": aliases}
+            yield (
+                _fields(part, index, place)
+                | inherited
+                | {
+                    "aliases": aliases,
+                    "gpu_instance": instance,
+                    "compute_instance": number,
+                    "free": _free(part, sharers),
+                }
+            )
+
+
+def _free(card, sharers):
+    lists = (each for part in sharers for each in (part.processes, part.graphics, part.mps_clients))
+    held = sum(size or 0 for size in dict(chain.from_iterable(lists)).values())
+    return max(0, card.total - card.reserved - card.used - held)
 
 
 def _fields(card, index, place):
     bus = 0x10 + index
     major, minor = card.capability
-    held = sum(size or 0 for _, size in [*card.processes, *card.graphics])
     attributes = _ATTRIBUTES | {20: card.compute_mode, 33: bus, 75: major, 76: minor}
     known = [pair for pair in (attributes | card.attributes).items() if pair[1] is not None]
     return {
@@ -173,7 +216,8 @@ def _fields(card, index, place):
         "bus": bus,
         "major": major,
         "minor": minor,
-        "free": max(0, card.total - card.reserved - card.used - held),
+        "free": _free(card, [card]),
+        "mps_clients": _flatten(card.mps_clients),
         "processes": _flatten(card.processes),
         "graphics": _flatten(card.graphics),
         "slices": len(card.slices),

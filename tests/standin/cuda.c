@@ -70,6 +70,24 @@ static int apply_mask(char *mask, Line *devices, int count) {
     return OK;
 }
 
+/* Before R570, a MIG slice hides all other devices. Later, only those of its own GPU instance. */
+static void apply_mig_limits(void) {
+    int kept = 0;
+    for (int i = 0; i < visible_count; i++) {
+        Line device = visible[i];
+        bool is_slice = number(device, "slice") != WHOLE, is_hidden = false;
+        if (is_slice && number(*read_state(), "version") < 570) {
+            visible[0] = device, visible_count = 1;
+            return;
+        }
+        for (int j = 0; is_slice && j < kept; j++)
+            is_hidden |= number(visible[j], "index") == number(device, "index") &&
+                         number(visible[j], "gpu_instance") == number(device, "gpu_instance");
+        if (!is_hidden) visible[kept++] = device;
+    }
+    visible_count = kept;
+}
+
 static int choose_devices(void) {
     int nvml_error = number(*read_state(), "init_error");
     if (nvml_error) return nvml_error == 18 ? SYSTEM_DRIVER_MISMATCH : NO_DEVICE;
@@ -77,6 +95,7 @@ static int choose_devices(void) {
     Line devices[MOST_DEVICES];
     if (mask) TRY(apply_mask(strdupa(mask), devices, enumerate(devices)));
     else visible_count = enumerate(visible);
+    apply_mig_limits();
     return visible_count ? OK : NO_DEVICE;
 }
 

@@ -1,6 +1,8 @@
 /* A stand-in libnvidia-ml.so.1. */
 #include "live.h"
 
+#include <fcntl.h>
+
 enum {
     OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND = 6,
     INSUFFICIENT_SIZE, FUNCTION_NOT_FOUND = 13, GPU_IS_LOST = 15
@@ -17,11 +19,19 @@ typedef struct { unsigned id, scope; long long time, delay; int type, status; By
 
 static pid_t initialized_in;
 static _Atomic int users;
+/* Open while NVML is, as /dev/nvidiactl would be. */
+static int control_file;
+
+/* A hung driver answers again once the state says so. */
+static void wait_while_hung(void) {
+    while (number(*read_state(), "hung")) usleep(10000);
+}
 
 static int ready(void) { return initialized_in == getpid() && users ? OK : UNINITIALIZED; }
 
 static int open_card(Handle handle, const char *topic, Line *card) {
     TRY(ready());
+    wait_while_hung();
     *card = find_card((int)(handle >> 16) - 1, (int)(handle & 0xffff) - 1);
     if (!*card) return INVALID_ARGUMENT;
     if (has_word(*card, "fault", "lost")) return GPU_IS_LOST;
@@ -36,15 +46,25 @@ static int open_card(Handle handle, const char *topic, Line *card) {
 /* The driver */
 
 int nvmlInitWithFlags(unsigned flags) {
+    wait_while_hung();
     TRY(number(*read_state(), "init_error"));
     if (initialized_in != getpid()) users = 0;
     initialized_in = getpid();
-    users++;
+    if (!users++) {
+        char path[4096];
+        snprintf(path, sizeof path, "%s.nvidiactl", getenv("STANDIN_STATE"));
+        control_file = open(path, O_RDONLY | O_CLOEXEC);
+    }
     return OK;
 }
 
 int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
-int nvmlShutdown(void) { TRY(ready()); users--; return OK; }
+int nvmlShutdown(void) {
+    TRY(ready());
+    if (!--users) close(control_file);
+    return OK;
+}
+
 const char *nvmlErrorString(int status) { return "Stand-in Error"; }
 int nvmlSystemGetCudaDriverVersion(int *version) { ANSWER(version, CUDA_VERSION); }
 
@@ -165,7 +185,11 @@ int nvmlDeviceGetGraphicsRunningProcesses_v3(Handle handle, unsigned *count, Pro
     return list_processes(handle, "graphics", count, processes);
 }
 
-/* MIG. Slice N is GPU instance N + 1, compute instance 0. */
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(Handle handle, unsigned *count, Process *processes) {
+    return list_processes(handle, "mps_clients", count, processes);
+}
+
+/* MIG */
 
 int nvmlDeviceGetMigMode(Handle handle, unsigned *current, unsigned *pending) {
     CARD("mig");
@@ -185,12 +209,14 @@ int nvmlDeviceGetMigDeviceHandleByIndex(Handle handle, unsigned index, Handle *r
 
 int nvmlDeviceGetGpuInstanceId(Handle handle, unsigned *id) {
     CARD("mig");
-    return (*id = number(card, "slice") + 1) ? OK : NOT_SUPPORTED;
+    if (number(card, "slice") == WHOLE) return NOT_SUPPORTED;
+    ANSWER(id, number(card, "gpu_instance"));
 }
 
 int nvmlDeviceGetComputeInstanceId(Handle handle, unsigned *id) {
     TRY(nvmlDeviceGetGpuInstanceId(handle, id));
-    ANSWER(id, 0);
+    CARD("mig");
+    ANSWER(id, number(card, "compute_instance"));
 }
 
 /* Topology. These calls are slow on real hardware, so they are logged. */

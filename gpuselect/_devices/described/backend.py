@@ -1,17 +1,21 @@
 """The back end for a described machine."""
 
-import functools
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from gpuselect._devices.backend import BACKEND_NAMES, Backend, Checks, find_backend
+from gpuselect._devices.backend import Backend, Checks, all_backends
 from gpuselect._devices.described.file import load_description, resolve_description
 from gpuselect._devices.gpu import Gpu, Machine
+from gpuselect._errors import UsageError
 from gpuselect._messages import plural, say_once
 
 if TYPE_CHECKING:
     from gpuselect._devices.properties import Query
     from gpuselect._findings import Finding
+
+# A script that has told its user about the machine sets this to its name, to silence the notice.
+_ANNOUNCED_VARIABLE = "GPUSELECT_MACHINE_ANNOUNCED"
 
 
 class DescribedBackend(Backend):
@@ -24,9 +28,13 @@ class DescribedBackend(Backend):
 
     def __init__(self, machine: str, imitated: Backend | None) -> None:
         self.description = resolve_description(machine)
-        self._imitated = imitated or find_backend(BACKEND_NAMES[0], None)
+        self._imitated = imitated or _backend_for(self.description)
         self.name = self._imitated.name
         self.has_ordinals = self._imitated.has_ordinals
+        self.mask_names = self._imitated.mask_names
+
+    def can_use(self, gpu: Gpu) -> bool:
+        return self._imitated.can_use(gpu)
 
     def no_gpu_message(self) -> str:
         return (
@@ -36,17 +44,13 @@ class DescribedBackend(Backend):
 
     def read(self, timeout: float | None = None) -> Machine:
         gpus, topology = load_description(self.description)
-        say_once(f"using the described machine {self.description}, not real GPUs")
-        # Without ordinals, a device can be addressed only by its OpenCL ID.
-        usable = tuple(gpu for gpu in gpus if self.has_ordinals or gpu.opencl_id)
-        return Machine(usable, topology, self)
+        announced = os.environ.get(_ANNOUNCED_VARIABLE)
+        if not announced or resolve_description(announced) != self.description:
+            say_once(f"using the described machine {self.description}, not real GPUs")
+        return Machine(tuple(filter(self.can_use, gpus)), topology, self)
 
     def read_again(self, gpu: Gpu) -> Gpu:
         return next((each for each in self.read().gpus if each.uuid == gpu.uuid), gpu)
-
-    @functools.cached_property
-    def mask_names(self) -> tuple[str, ...]:
-        return self._imitated.mask_names
 
     def visible_gpus(self, machine: Machine, environment: Mapping[str, str]) -> list[Gpu]:
         return self._imitated.visible_gpus(machine, environment)
@@ -72,3 +76,14 @@ class DescribedBackend(Backend):
 
         count = plural(len(self.read().gpus), "GPU")
         yield ok(f"not checked: the described machine {self.description} has {count}")
+
+
+def _backend_for(description: str) -> Backend:
+    """The first back end that can use one of the file's GPUs."""
+    backends = all_backends()
+    try:
+        gpus = load_description(description).gpus
+    except UsageError:
+        # `read` reports what is wrong with the file.
+        gpus = ()
+    return next((each for each in backends if any(map(each.can_use, gpus))), backends[0])

@@ -14,7 +14,16 @@ from gpuselect._units import MIB, parse_bytes, parse_ranges
 _BUNDLED = os.path.join(os.path.dirname(__file__), "machines")
 _LARGEST_FILE = 4 * MIB
 _MOST_GPUS = 256
-TEXT_KEYS = ("pci_bus_id", "mig_path", "opencl_id", "fault")
+_LARGEST_NUMBER = 2**60
+_LARGEST_INDEX = 1023
+_LONGEST_TEXT = 500
+_LONGEST_LIST = 1024
+_NAME = r"(?a)[\w/:.-]{1,80}"
+
+# The fields of a Gpu that are saved under their own names, by how they are read back.
+TEXT_KEYS = ("pci_bus_id", "mig_path", "opencl_id", "fault", "gfx_target")
+FLAG_KEYS = ("mps", "solitary")
+ZERO_BY_DEFAULT_KEYS = ("memory_overhead", "memory_leftover")
 SIZE_KEYS = ("memory_total", "memory_free", "memory_reserved")
 
 
@@ -23,7 +32,10 @@ class _Wiring(NamedTuple):
 
     nvlinks: dict[int, int]
     distances: dict[int, int]
-    cpus: frozenset[int] | None
+    # Kept as text, since a few bytes of ranges can stand for thousands of CPUs.
+    cpus: str
+    numa_nodes: tuple[int, ...]
+    nics: tuple[str, ...]
 
 
 class _DescribedTopology(NamedTuple):
@@ -40,7 +52,14 @@ class _DescribedTopology(NamedTuple):
         )
 
     def cpus(self, gpu: Gpu) -> frozenset[int] | None:
-        return self.wiring[gpu.uuid].cpus
+        cpus = self.wiring[gpu.uuid].cpus
+        return frozenset(parse_ranges(cpus)) if cpus else None
+
+    def numa_nodes(self, gpu: Gpu) -> tuple[int, ...]:
+        return self.wiring[gpu.uuid].numa_nodes
+
+    def nics(self, gpu: Gpu) -> tuple[str, ...]:
+        return self.wiring[gpu.uuid].nics
 
 
 class Description(NamedTuple):
@@ -70,7 +89,8 @@ def load_description(name: str) -> Description:
         ) from None
     except (ValueError, RecursionError) as error:
         raise UsageError(
-            f"{name} is not a machine description: {error}; save one with `gpuselect status --json`"
+            f"{name} is not a machine description: {error!s:.300}; "
+            "save one with `gpuselect status --json`"
         ) from None
 
 
@@ -100,7 +120,7 @@ def _load(path: str, _version: tuple[int, ...]) -> Description:
     return Description(tuple(gpus), _DescribedTopology(wiring))
 
 
-def _whole_number(entry: dict[str, Any], key: str) -> int | None:
+def _whole_number(entry: dict[str, Any], key: str, most: int = _LARGEST_NUMBER) -> int | None:
     value = entry.get(key)
     if value is None:
         return None
@@ -110,40 +130,61 @@ def _whole_number(entry: dict[str, Any], key: str) -> int | None:
         number = parse_bytes(value)
     except UsageError:
         number = -1
-    if number < 0:
-        raise ValueError(f"{key} is {value!r}, not a whole number")
+    if not 0 <= number <= most:
+        raise ValueError(f"{key} is {value!r:.40}, not a whole number from 0 to {most}")
     return number
+
+
+def _text(entry: dict[str, Any], key: str) -> str | None:
+    text = " ".join(str(entry.get(key) or "").split())
+    if len(text) > _LONGEST_TEXT:
+        raise ValueError(f"{key} is over {_LONGEST_TEXT} characters")
+    # JSON can hold half of a surrogate pair, which no output can encode.
+    return text.encode(errors="replace").decode() or None
+
+
+def _list(entry: dict[str, Any], key: str) -> list[Any]:
+    items = entry.get(key) or []
+    if not isinstance(items, list) or len(items) > _LONGEST_LIST:
+        raise ValueError(f"{key} is not a list of at most {_LONGEST_LIST} entries")
+    return items
 
 
 def _parse_gpu(entry: object, position: int) -> Gpu:
     if not isinstance(entry, dict):
         raise ValueError("there is no object")
     uuid = str(entry.get("uuid") or "").strip()
-    if not re.fullmatch(r"[\w/:.-]{1,80}", uuid, re.ASCII) and (uuid or not entry.get("fault")):
+    if not re.fullmatch(_NAME, uuid) and (uuid or not entry.get("fault")):
         raise ValueError('"uuid" is missing, or not like GPU-1a2b')
     if entry.get("compute_mode") not in (None, *get_args(ComputeMode)):
         raise ValueError(f"compute_mode is none of {', '.join(get_args(ComputeMode))}")
-    index = _whole_number(entry, "index")
-    capability, processes = entry.get("compute_capability"), entry.get("processes", [])
+    index = _whole_number(entry, "index", _LARGEST_INDEX)
+    capability = entry.get("compute_capability")
+    processes = tuple(map(_parse_process, _list(entry, "processes")))
     optional: dict[str, Any] = {
-        **{key: str(entry[key]) for key in TEXT_KEYS if entry.get(key)},
-        **{key: _whole_number(entry, key) for key in (*SIZE_KEYS, "utilization", "mig_index")},
+        **{key: _text(entry, key) for key in TEXT_KEYS},
+        **{key: _whole_number(entry, key) for key in SIZE_KEYS},
+        **{key: _whole_number(entry, key) or 0 for key in ZERO_BY_DEFAULT_KEYS},
+        **{key: bool(entry.get(key)) for key in FLAG_KEYS},
     }
-    if (optional["memory_free"] or 0) > (optional["memory_total"] or float("inf")):
-        raise ValueError("memory_free is more than memory_total")
+    for key in ("memory_free", "memory_reserved"):
+        if optional["memory_total"] and (optional[key] or 0) > optional["memory_total"]:
+            raise ValueError(f"{key} is more than memory_total")
     return Gpu(
         index=position if index is None else index,
         uuid=uuid,
-        name=" ".join(str(entry.get("name") or "unknown").split()),
+        name=_text(entry, "name") or "unknown",
         compute_capability=None if capability is None else parse_capability(capability),
         compute_mode=entry.get("compute_mode"),
-        processes=None if processes is None else tuple(map(_parse_process, processes)),
+        utilization=_whole_number(entry, "utilization", 100),
+        mig_index=_whole_number(entry, "mig_index", _LARGEST_INDEX),
+        processes=None if entry.get("processes", []) is None else processes,
         **optional,
     )
 
 
 def _parse_process(entry: dict[str, Any]) -> GpuProcess:
-    pid, memory = _whole_number(entry, "pid"), _whole_number(entry, "memory")
+    pid, memory = _whole_number(entry, "pid", 2**31 - 1), _whole_number(entry, "memory")
     return GpuProcess(pid or 0, memory, bool(entry.get("graphics")))
 
 
@@ -152,10 +193,21 @@ def _parse_wiring(entry: dict[str, Any]) -> _Wiring:
     paths = {peer: str(path).strip().upper() for peer, path in (entry.get("pcie") or {}).items()}
     if not all(path in PCIE_PATHS for path in paths.values()):
         raise ValueError(f"pcie takes only {', '.join(PCIE_PATHS)}")
+    nodes, nics = _list(entry, "numa_nodes"), _list(entry, "nics")
+    if not all(type(node) is int and 0 <= node <= _LARGEST_INDEX for node in nodes):
+        raise ValueError("numa_nodes is not a list like [0]")
+    if not all(isinstance(nic, str) and re.fullmatch(_NAME, nic) for nic in nics):
+        raise ValueError('nics is not a list like ["mlx5_0:1"]')
+    cpus = entry.get("cpus")
     return _Wiring(
-        {int(peer): _whole_number(links, peer) or 0 for peer in links},
+        {int(peer): _whole_number(links, peer, _LARGEST_INDEX) or 0 for peer in links},
         {int(peer): PCIE_PATHS.index(path) for peer, path in paths.items()},
-        frozenset(parse_ranges(str(entry["cpus"])))
-        if entry.get("cpus") not in (None, "")
-        else None,
+        "" if cpus in (None, "") else _checked_ranges(str(cpus)),
+        tuple(nodes),
+        tuple(nics),
     )
+
+
+def _checked_ranges(text: str) -> str:
+    parse_ranges(text)
+    return text

@@ -4,12 +4,17 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from gpuselect._devices import sysfs
 from gpuselect._devices.backend import Backend, Checks
 from gpuselect._devices.gpu import Gpu, Machine
 from gpuselect._devices.nvidia import cuda, current, mask
+from gpuselect._errors import DriverError
 
 if TYPE_CHECKING:
     from gpuselect._devices.properties import Query
+
+# A folder for each card that the kernel's driver has found.
+KERNEL_LIST = "/proc/driver/nvidia/gpus"
 
 
 class NvidiaBackend(Backend):
@@ -17,26 +22,50 @@ class NvidiaBackend(Backend):
     mask_names = (mask.MASK, mask.ORDER)
 
     def is_present(self) -> bool:
-        return bool(self.read().gpus)
+        if sysfs.names_in(KERNEL_LIST):
+            return True
+        try:
+            # WSL has no such list.
+            return bool(self.read().gpus)
+        except DriverError:
+            return False
+
+    def can_use(self, gpu: Gpu) -> bool:
+        return gpu.gfx_target is None
 
     def no_gpu_message(self) -> str:
+        if cuda.lacks_nvml():
+            return (
+                "CUDA is installed, but NVML (libnvidia-ml.so.1), through which gpuselect reads "
+                "GPUs, is not; on a Jetson upgrade to JetPack 6 or later, and in a container add "
+                "utility to NVIDIA_DRIVER_CAPABILITIES"
+            )
         return (
             "no GPU was found; check the NVIDIA driver with `gpuselect doctor`, "
             "or try gpuselect with --machine dgx-a100"
         )
 
     def prepare(self) -> None:
-        import gpuselect._devices.nvidia.nvml  # noqa: F401
+        import gpuselect._devices.nvidia.cards  # noqa: F401
 
     def read(self, timeout: float | None = None) -> Machine:
-        from gpuselect._devices.nvidia import nvml, topology
+        from gpuselect._devices.nvidia import cards, nvml, topology
 
-        return Machine(nvml.read_gpus(), topology.TOPOLOGY, self)
+        return Machine(
+            nvml.WATCHDOG.call(lambda: cards.read_gpus(KERNEL_LIST), timeout),
+            topology.TOPOLOGY,
+            self,
+        )
 
     def read_again(self, gpu: Gpu) -> Gpu:
-        from gpuselect._devices.nvidia import nvml
+        from gpuselect._devices.nvidia import cards, nvml
 
-        return nvml.read_again(gpu)
+        return nvml.WATCHDOG.poll(lambda: cards.read_again(gpu))
+
+    def free_memory(self, gpu: Gpu) -> int | None:
+        from gpuselect._devices.nvidia import memory, nvml
+
+        return nvml.WATCHDOG.poll(lambda: memory.read_free(gpu))
 
     def probe(self, gpu: Gpu) -> str | None:
         from gpuselect._devices.nvidia.verify import probe
@@ -72,7 +101,7 @@ class NvidiaBackend(Backend):
     def query(self) -> "Query":
         from gpuselect._devices.nvidia.query import query
 
-        return query(self.read().gpus)
+        return query(self.read().gpus, self.no_gpu_message())
 
     def checks(self, source: Backend) -> Checks:
         from gpuselect._devices.nvidia import checks

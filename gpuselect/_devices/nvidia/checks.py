@@ -10,7 +10,7 @@ from gpuselect._devices.gpu import Gpu, Machine, name_gpus, short_name
 from gpuselect._devices.nvidia import cuda
 from gpuselect._devices.nvidia.mask import MASK, ORDER, visible_gpus
 from gpuselect._errors import DriverError
-from gpuselect._findings import Finding, fault, ok, warning
+from gpuselect._findings import Finding, cause_and_remedy, fault, ok, warning
 from gpuselect._messages import plural
 
 # Without persistence mode, CUDA takes seconds for each GPU.
@@ -22,11 +22,13 @@ def check_driver(machine: Machine) -> Iterator[Finding]:
     count = plural(len(machine.gpus), "GPU")
     from gpuselect._devices.nvidia import nvml
 
-    version = nvml.driver_version()
+    version = nvml.WATCHDOG.call(nvml.driver_version)
     if machine.gpus:
         yield ok(f"NVIDIA driver {version or 'of unknown version'}, {count}")
     elif version:
         yield fault(f"driver {version} shows no GPU", f"see `nvidia-smi`; {_IN_A_CONTAINER}")
+    elif cuda.lacks_nvml():
+        yield fault(*cause_and_remedy(machine.backend.no_gpu_message()))
     else:
         yield fault(
             "no NVIDIA driver is loaded, or libnvidia-ml.so.1 is not on the library path",
@@ -35,7 +37,6 @@ def check_driver(machine: Machine) -> Iterator[Finding]:
 
 
 def check_libraries(backend: Backend) -> Iterator[Finding]:
-    # PyTorch brings cuda-bindings without the rest of cuda-python, and that is enough.
     for package in ("nvidia-ml-py", "cuda-bindings"):
         try:
             yield ok(f"{package} {metadata.version(package)}")
@@ -58,7 +59,7 @@ def _check_cuda(gpus: list[Gpu]) -> Iterator[Finding]:
             "nvidia_uvm is loaded, and that nvidia-fabricmanager runs on an NVSwitch machine",
         )
         return
-    # Before R570, a process sees one MIG slice and nothing else.
+    # A process may not see all MIG slices at once.
     has_slices = any(gpu.mig_index is not None for gpu in gpus)
     unseen = [gpu for gpu in gpus if cuda.uuid_key(gpu.uuid) not in seen]
     if unseen and not (has_slices and seen):
@@ -82,22 +83,43 @@ def check_gpus(machine: Machine) -> Iterator[Finding]:
 
 
 def _check_gpu(gpu: Gpu, is_real: bool) -> Iterator[Finding]:
+    faults, repairs = _read_ailments(gpu) if is_real else ([], [])
     if gpu.fault and gpu.fault.startswith("forbidden"):
         yield warning(gpu.fault, "unless a scheduler means it so, check access to /dev/nvidia*")
     elif gpu.fault and gpu.fault.startswith("MIG"):
         yield warning(gpu.fault, "make slices with `nvidia-smi mig -cgi`, or turn MIG off")
     elif gpu.fault:
-        yield fault(gpu.fault, "look in `dmesg` for Xid errors, then reset the GPU or reboot")
-    elif is_real:
-        from gpuselect._devices.nvidia.health import ailments
-
-        for text, remedy, endangers_jobs in ailments(gpu):
-            yield (fault if endangers_jobs else warning)(text, remedy)
+        unknown = "look in `dmesg` for Xid errors, then reset the GPU or reboot"
+        yield fault(gpu.fault, ", and ".join(dict.fromkeys(faults)) or unknown)
+    yield from repairs
     if gpu.compute_mode == "prohibited":
         yield warning(
             "its compute mode is prohibited, so it is never chosen",
             f"run `nvidia-smi -c DEFAULT -i {gpu.index}` as root",
         )
+
+
+def _read_ailments(gpu: Gpu) -> tuple[list[str], list[Finding]]:
+    """The remedies for the card's faults, and a warning for each repair that is pending."""
+    from gpuselect._devices.nvidia import health, nvml
+    from gpuselect._devices.nvidia.binding import pynvml
+
+    def read() -> tuple[list[str], list[Finding]]:
+        card = nvml.handle(gpu.mig_path.partition("/")[0] if gpu.mig_path else gpu.uuid)
+        if card is None:
+            return [], []
+        return (
+            [remedy.format(index=gpu.index) for _, remedy in health.faults(card)],
+            [
+                warning(text, remedy.format(index=gpu.index))
+                for text, remedy in health.pending_repairs(card)
+            ],
+        )
+
+    try:
+        return nvml.WATCHDOG.call(read)
+    except pynvml.NVMLError:
+        return [], []
 
 
 def check_mask(backend: Backend) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""The CUDA driver, through cuda-python. Only `has_started` leaves CUDA untouched."""
+"""The CUDA driver, through cuda-bindings. `has_started` and `lacks_nvml` do not start CUDA."""
 
 import ctypes
 import os
@@ -16,6 +16,19 @@ def has_started() -> bool:
     except OSError:
         return False
     return bool(library.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED)
+
+
+def lacks_nvml() -> bool:
+    """Whether the driver's CUDA library is installed without its NVML library."""
+    return not _can_load("libnvidia-ml.so.1") and _can_load("libcuda.so.1")
+
+
+def _can_load(library: str) -> bool:
+    try:
+        ctypes.CDLL(library)
+    except OSError:
+        return False
+    return True
 
 
 def driver() -> Any:

@@ -1,39 +1,50 @@
-"""What the driver knows to be wrong with a GPU. These readings are slow, so claims skip them."""
+"""The one judgement of a card's health, which claims, status, metrics and doctor all go by."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gpuselect._devices.gpu import Gpu
-from gpuselect._devices.nvidia import nvml
+from gpuselect._devices.nvidia.nvml import optional
 from gpuselect._messages import plural
 
 _UNCORRECTED, _SINCE_DRIVER_LOADED = 1, 0
 _RECOVERY_ACTION_FIELD = 230
-_REBOOT = 2
+# In a remedy, {index} stands for the card's index.
+_RESET = "end its jobs and run `nvidia-smi --gpu-reset -i {index}` as root"
+_RECOVERIES = {
+    2: "reboot the machine",
+    3: "end the jobs that use it together with other GPUs",
+    5: "recover the IMEX domain that it belongs to",
+}
 
 
 class Ailment(NamedTuple):
     text: str
     remedy: str
-    endangers_jobs: bool = True
 
 
-def ailments(gpu: Gpu) -> Iterator[Ailment]:
-    reset = f"end its jobs and run `nvidia-smi --gpu-reset -i {gpu.index}` as root"
-    errors = nvml.ask(gpu, "nvmlDeviceGetTotalEccErrors", _UNCORRECTED, _SINCE_DRIVER_LOADED)
+def fault_of(device: Any) -> str | None:
+    """Why the card must not be offered, or None."""
+    return ", and ".join(ailment.text for ailment in faults(device)) or None
+
+
+def faults(device: Any) -> Iterator[Ailment]:
+    """What would endanger a job on the card."""
+    errors = optional("nvmlDeviceGetTotalEccErrors", device, _UNCORRECTED, _SINCE_DRIVER_LOADED)
     if errors:
-        yield Ailment(f"it has had {plural(errors, 'uncorrected ECC error')}", reset)
-    _, _, pending, failed = nvml.ask(gpu, "nvmlDeviceGetRemappedRows") or (0, 0, 0, 0)
-    if failed:
-        yield Ailment(
-            "a bad memory row could not be remapped",
-            f"have the card replaced; until then put exclude = [{gpu.index}] in the configuration",
-        )
-    elif pending:
-        yield Ailment("a memory row waits to be remapped", reset, endangers_jobs=False)
-    if nvml.ask(gpu, "nvmlDeviceGetRetiredPagesPendingStatus"):
-        yield Ailment("a memory page waits to be retired", reset, endangers_jobs=False)
-    for field in nvml.ask(gpu, "nvmlDeviceGetFieldValues", [_RECOVERY_ACTION_FIELD]) or ():
+        yield Ailment(f"it has had {plural(errors, 'uncorrected ECC error')}", _RESET)
+    *_, remapping_failed = optional("nvmlDeviceGetRemappedRows", device) or (False,)
+    if remapping_failed:
+        yield Ailment("a bad memory row could not be remapped", "have the card replaced")
+    for field in optional("nvmlDeviceGetFieldValues", device, [_RECOVERY_ACTION_FIELD]) or ():
         if not field.nvmlReturn and (action := field.value.uiVal):
-            remedy = "reboot the machine" if action == _REBOOT else reset
+            remedy = _RECOVERIES.get(action, _RESET)
             yield Ailment(f"the driver asks for recovery (action {action})", remedy)
+
+
+def pending_repairs(device: Any) -> Iterator[Ailment]:
+    """What the next reset will mend. Jobs are safe meanwhile, so only doctor asks for these."""
+    _, _, pending, failed = optional("nvmlDeviceGetRemappedRows", device) or (0, 0, 0, 0)
+    if pending and not failed:
+        yield Ailment("a memory row waits to be remapped", _RESET)
+    if optional("nvmlDeviceGetRetiredPagesPendingStatus", device):
+        yield Ailment("a memory page waits to be retired", _RESET)

@@ -6,13 +6,14 @@ import re
 from collections.abc import Mapping, Sequence
 
 from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._devices.nvidia import cuda
+from gpuselect._devices.nvidia import cuda, mps
 from gpuselect._errors import DriverError
 
 MASK = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
 _BUS_ORDER = "PCI_BUS_ID"
-_INDEX = r"\s*\+?([0-9]{1,18})"
+# As C's strtol reads it: "+1", "1gpu" and "-0" are all indices.
+_INDEX = r"\s*(?:\+|-(?=0+(?![0-9])))?([0-9]{1,18})"
 _UUID_LENGTH = 40
 
 
@@ -46,11 +47,11 @@ def mask_variables(
     gpus: Sequence[Gpu], machine: Machine, ids: str | None, environment: Mapping[str, str]
 ) -> dict[str, str]:
     """The variables that show a process exactly these GPUs, in this order."""
-    # Even --ids index yields where an index could name another device.
+    # Where an index could name another device, UUIDs are used even with --ids index.
     by_uuid = (
         ids == "uuid"
-        or any(gpu.fault or gpu.mig_index is not None for gpu in machine.gpus)
-        or _under_mps(environment)
+        or any(gpu.fault or gpu.mps or gpu.mig_index is not None for gpu in machine.gpus)
+        or mps.may_be_in_use(environment)
     )
     names = (gpu.uuid if by_uuid else str(gpu.index) for gpu in gpus)
     return {MASK: ",".join(names), ORDER: _BUS_ORDER}
@@ -74,10 +75,6 @@ def _by_uuid(entry: str, machine: Machine) -> list[Gpu]:
     return devices + slices if len(devices) + len({gpu.index for gpu in slices}) == 1 else []
 
 
-def _under_mps(environment: Mapping[str, str]) -> bool:
-    return "CUDA_MPS_PIPE_DIRECTORY" in environment or os.path.exists("/tmp/nvidia-mps/control")
-
-
 def _numbering_may_differ(
     machine: Machine, named: Sequence[Gpu], environment: Mapping[str, str]
 ) -> bool:
@@ -90,8 +87,8 @@ def _numbering_may_differ(
     return (
         (len(models) > 1 and environment.get(ORDER) != _BUS_ORDER)
         or any(gpu.fault and gpu.index <= highest for gpu in machine.gpus)
-        or any(gpu.mig_index is not None for gpu in machine.gpus)
-        or _under_mps(environment)
+        or any(gpu.mps or gpu.mig_index is not None for gpu in machine.gpus)
+        or mps.may_be_in_use(environment)
     )
 
 

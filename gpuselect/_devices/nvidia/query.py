@@ -13,16 +13,16 @@ from gpuselect._devices.properties import GpuProperties, Query, properties_of
 from gpuselect._errors import DriverError
 
 
-def query(gpus: Sequence[Gpu]) -> Query:
+def query(gpus: Sequence[Gpu], no_gpu_message: str) -> Query:
     working = {cuda.uuid_key(gpu.uuid): gpu for gpu in gpus if not gpu.fault}
     answer: dict[str, Any] = {}
     found: dict[str, dict[str, Any]] = {}
-    note = None if gpus else "NVML finds no NVIDIA GPU; try the opencl backend, or a machine"
+    note = None if gpus else no_gpu_message
     try:
         if working:
             answer = _ask_cuda(None)
             found |= answer["devices"]
-        # Before R570, a process sees one MIG slice and nothing else.
+        # A process may not see all MIG slices at once, so the others are asked one by one.
         if any(gpu.mig_index is not None for gpu in gpus):
             for key in working.keys() - found.keys():
                 found |= _ask_cuda(working[key].uuid)["devices"]
@@ -39,7 +39,7 @@ def query(gpus: Sequence[Gpu]) -> Query:
 
     return Query(
         gpus=tuple(map(properties, gpus)),
-        driver_version=nvml.driver_version(),
+        driver_version=nvml.WATCHDOG.call(nvml.driver_version),
         cuda_driver_version=answer.get("driver"),
         cuda_runtime_version=answer.get("runtime"),
         note=note,

@@ -1,11 +1,11 @@
 """How real GPUs are wired. Each answer is read from NVML on first use, and kept."""
 
+import functools
 import os
 from collections import Counter
 
-import pynvml
-
 from gpuselect._devices.gpu import FARTHEST, Gpu
+from gpuselect._devices.locality import SysfsTopology
 from gpuselect._devices.nvidia import nvml
 
 _SWITCH = "NVSwitch"
@@ -14,7 +14,7 @@ _SWITCH_LINKS_FIELD = 147
 _MOST_LINKS = 36
 
 
-class NvmlTopology:
+class NvmlTopology(SysfsTopology):
     def __init__(self) -> None:
         self._peers: dict[str, Counter[str]] = {}
         self._distances: dict[frozenset[str], int] = {}
@@ -23,19 +23,19 @@ class NvmlTopology:
     def nvlinks(self, a: Gpu, b: Gpu) -> int:
         for gpu in (a, b):
             if gpu.uuid not in self._peers:
-                self._peers[gpu.uuid] = _read_peers(gpu)
+                self._peers[gpu.uuid] = nvml.WATCHDOG.call(functools.partial(_read_peers, gpu))
         from_a, from_b = self._peers[a.uuid], self._peers[b.uuid]
         return from_a[(b.pci_bus_id or "").lower()] + min(from_a[_SWITCH], from_b[_SWITCH])
 
     def pcie_distance(self, a: Gpu, b: Gpu) -> int:
         pair = frozenset((a.uuid, b.uuid))
         if pair not in self._distances:
-            self._distances[pair] = _read_distance(a, b)
+            self._distances[pair] = nvml.WATCHDOG.call(lambda: _read_distance(a, b))
         return self._distances[pair]
 
     def cpus(self, gpu: Gpu) -> frozenset[int] | None:
         if gpu.uuid not in self._cpus:
-            self._cpus[gpu.uuid] = _read_cpus(gpu)
+            self._cpus[gpu.uuid] = nvml.WATCHDOG.call(lambda: _read_cpus(gpu)) or super().cpus(gpu)
         return self._cpus[gpu.uuid]
 
 
@@ -48,15 +48,15 @@ def _read_peers(gpu: Gpu) -> Counter[str]:
     if gpu.mig_index is not None:
         return peers
     # One call answers for a whole NVSwitch node; walking the links takes dozens.
-    fields = nvml.ask(gpu, "nvmlDeviceGetFieldValues", [_SWITCH_LINKS_FIELD])
-    if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS and fields[0].value.uiVal:
+    fields = nvml.ask(gpu.uuid, "nvmlDeviceGetFieldValues", [_SWITCH_LINKS_FIELD])
+    if fields and not fields[0].nvmlReturn and fields[0].value.uiVal:
         return Counter({_SWITCH: fields[0].value.uiVal})
     for link in range(_MOST_LINKS):
-        if not nvml.ask(gpu, "nvmlDeviceGetNvLinkState", link):
+        if not nvml.ask(gpu.uuid, "nvmlDeviceGetNvLinkState", link):
             continue
-        if nvml.ask(gpu, "nvmlDeviceGetNvLinkRemoteDeviceType", link) == _REMOTE_IS_SWITCH:
+        if nvml.ask(gpu.uuid, "nvmlDeviceGetNvLinkRemoteDeviceType", link) == _REMOTE_IS_SWITCH:
             peers[_SWITCH] += 1
-        elif remote := nvml.ask(gpu, "nvmlDeviceGetNvLinkRemotePciInfo", link):
+        elif remote := nvml.ask(gpu.uuid, "nvmlDeviceGetNvLinkRemotePciInfo", link):
             peers[remote.busId.lower()] += 1
     return peers
 
@@ -64,13 +64,15 @@ def _read_peers(gpu: Gpu) -> Counter[str]:
 def _read_distance(a: Gpu, b: Gpu) -> int:
     if a.index == b.index:
         return 0
-    other = nvml.handle(b)
-    level = None if other is None else nvml.ask(a, "nvmlDeviceGetTopologyCommonAncestor", other)
+    other = nvml.handle(b.uuid)
+    level = (
+        None if other is None else nvml.ask(a.uuid, "nvmlDeviceGetTopologyCommonAncestor", other)
+    )
     return FARTHEST if level is None else min(int(level) // 10, FARTHEST)
 
 
 def _read_cpus(gpu: Gpu) -> frozenset[int] | None:
     word_count = os.sysconf("SC_NPROCESSORS_CONF") // 64 + 1
-    words = nvml.ask(gpu, "nvmlDeviceGetCpuAffinity", word_count) or ()
+    words = nvml.ask(gpu.uuid, "nvmlDeviceGetCpuAffinity", word_count) or ()
     cpus = (64 * at + bit for at, word in enumerate(words) for bit in range(64) if word >> bit & 1)
     return frozenset(cpus) or None

@@ -1,5 +1,6 @@
 """The back end for OpenCL devices. Slow imports wait until a method needs them."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,9 @@ class OpenClBackend(Backend):
     mask_names = (_CONTEXT_VARIABLE,)
     has_ordinals = False
 
+    def can_use(self, gpu: Gpu) -> bool:
+        return gpu.opencl_id is not None
+
     def no_gpu_message(self) -> str:
         return "no GPU was found through OpenCL; run `gpuselect doctor --backend opencl`"
 
@@ -34,6 +38,9 @@ class OpenClBackend(Backend):
 
     def read_again(self, gpu: Gpu) -> Gpu:
         return _vendor_backend().read_again(gpu)
+
+    def free_memory(self, gpu: Gpu) -> int | None:
+        return _vendor_backend().free_memory(gpu)
 
     def probe(self, gpu: Gpu) -> str | None:
         from gpuselect._devices import child
@@ -73,6 +80,7 @@ class OpenClBackend(Backend):
         return {"opencl": lambda: _check_devices(source.read())}
 
 
+@functools.cache
 def _vendor_backend() -> Backend:
     return find_backend(None, None)
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from gpuselect._devices import child
 from gpuselect._devices.backend import Backend
-from gpuselect._devices.gpu import Gpu, Machine, UnknownTopology
+from gpuselect._devices.gpu import Gpu, Machine
+from gpuselect._devices.locality import SysfsTopology
 from gpuselect._devices.nvidia import cuda
 from gpuselect._devices.nvidia.mask import MASK, ORDER
 from gpuselect._devices.opencl import driver
@@ -40,7 +41,7 @@ def read_cards(vendor_backend: Backend, timeout: float | None = None) -> Machine
         devices = (device for platform in platforms() for device in platform["devices"])
         if any(device["vendor_id"] == _NVIDIA for device in devices):
             raise
-        return Machine((), UnknownTopology(), vendor_backend)
+        return Machine((), SysfsTopology(), vendor_backend)
 
 
 def platforms() -> Platforms:

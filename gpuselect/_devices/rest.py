@@ -1,0 +1,52 @@
+"""Keeping the driver closed between looks at empty GPUs.
+
+An administrator cannot reset a GPU while any process has it open, even one that only watches.
+"""
+
+import time
+import weakref
+from collections.abc import Sequence
+
+from gpuselect._devices.backend import Backend
+from gpuselect._devices.gpu import Gpu
+
+# A rest lasts this many times as long as a look. The factor grows by one every second, since a
+# job that has left its GPU empty for long is less and less likely to be about to use it.
+_FIRST_FACTOR, _LAST_FACTOR = 10, 200
+_LONGEST_REST = 60.0
+
+# Those of this process whose GPUs have processes. They all share one session with the driver.
+_needing_driver: "weakref.WeakSet[DriverRest]" = weakref.WeakSet()
+
+
+class DriverRest:
+    """Paces one thread that watches some GPUs. Opening the driver again takes milliseconds."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._empty_since = self._look_began = self._rest_ends = time.monotonic()
+        self._last_cost = 0.0
+        # Choosing the GPUs opened them all, and watching needs only the chosen ones.
+        if not _needing_driver:
+            backend.close()
+
+    def is_over(self) -> bool:
+        self._look_began = time.monotonic()
+        return self._look_began >= self._rest_ends
+
+    def after_look(self, gpus: Sequence[Gpu]) -> None:
+        # A GPU with a process on it cannot be reset anyway.
+        if any(gpu.processes for gpu in gpus):
+            _needing_driver.add(self)
+            self._empty_since = self._look_began
+            return
+        _needing_driver.discard(self)
+        if _needing_driver:
+            return
+        self._backend.close()
+        now = time.monotonic()
+        # One look can be slow only because the machine is busy, so the faster of two counts.
+        cost = min(self._last_cost, now - self._look_began)
+        self._last_cost = now - self._look_began
+        factor = min(_FIRST_FACTOR + now - self._empty_since, _LAST_FACTOR)
+        self._rest_ends = now + min(factor * cost, _LONGEST_REST)
