@@ -25,6 +25,8 @@ _INHERITED = (
     "GPUSELECT_",
     "CUDA_VISIBLE",
     "CUDA_DEVICE_ORDER",
+    "HIP_VISIBLE",
+    "ROCR_VISIBLE",
     "SLURM_",
     "OMPI_COMM",
     "LOCAL_RANK",

@@ -140,6 +140,6 @@ def _fill(parser: Parser, name: str) -> Parser:
         help="work on a bundled machine, such as dgx-a100, or a file from `status --json`",
     )
     group.add_argument(
-        "--backend", metavar="NAME", help="cuda or opencl (default: by what the machine has)"
+        "--backend", metavar="NAME", help="cuda, amd or opencl (default: by what the machine has)"
     )
     return parser

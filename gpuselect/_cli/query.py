@@ -48,11 +48,11 @@ def _title(gpu: "GpuProperties") -> str:
 
 def _summary(gpu: "GpuProperties") -> str:
     memory = gpu.memory_total or gpu.global_memory
-    unit = "compute unit" if gpu.opencl_id else "SM"
+    unit = "SM" if gpu.compute_capability and not gpu.opencl_id else "compute unit"
     parts = [
         _title(gpu),
         gpu.fault,
-        gpu.compute_capability and f"{gpu.compute_capability} ({gpu.architecture})",
+        _generation(gpu),
         memory and format_size(memory),
         gpu.multiprocessors and plural(gpu.multiprocessors, unit),
         gpu.cores and plural(gpu.cores, "core"),
@@ -60,6 +60,12 @@ def _summary(gpu: "GpuProperties") -> str:
         gpu.uuid,
     ]
     return ", ".join(str(part) for part in parts if part)
+
+
+def _generation(gpu: "GpuProperties") -> str | None:
+    if gpu.compute_capability:
+        return f"{gpu.compute_capability} ({gpu.architecture})"
+    return None if gpu.architecture == "unknown" else gpu.architecture
 
 
 def _report(query: "Query") -> Iterator[str]:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # Each name, with its folder and class. Without --backend, the first that is present is used.
 _BACKENDS = {
     "cuda": ("nvidia", "NvidiaBackend"),
+    "amd": ("amd", "AmdBackend"),
     "opencl": ("opencl", "OpenClBackend"),
 }
 BACKEND_NAMES = tuple(_BACKENDS)
@@ -102,6 +103,9 @@ class Backend(ABC):
         With `start`, the runtime is started now, where the back end is able to.
         """
         return None
+
+    def note_mask(self) -> None:  # noqa: B027
+        """Call this before restoring the mask: some runtimes cannot say later what it was."""
 
     def current_ordinal(self) -> int | None:
         """The calling thread's current device, if it has one."""

@@ -166,9 +166,9 @@ def properties_of(gpu: Gpu, answers: Mapping[str, Any]) -> GpuProperties:
         "memory_total": gpu.memory_total,
         "compute_mode": gpu.compute_mode or values.get("compute_mode"),
         "compute_capability": capability,
-        "architecture": architectures.architecture(capability),
+        "architecture": gpu.gfx_target or architectures.architecture(capability),
         "features": tuple(features) if capability else None,
         "cores_per_multiprocessor": cores,
-        "cores": (cores or 0) * values.get("multiprocessors", 0) or None,
+        "cores": (cores or 0) * (values.get("multiprocessors") or 0) or None,
     }
     return GpuProperties(index=gpu.index, name=gpu.name, **values)

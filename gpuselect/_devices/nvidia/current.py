@@ -1,9 +1,9 @@
 """The calling thread's current CUDA device."""
 
-import sys
 import threading
 from typing import Any
 
+from gpuselect._devices.frameworks import tell_frameworks
 from gpuselect._devices.nvidia import cuda
 from gpuselect._errors import CudaError, UsageError
 
@@ -43,7 +43,7 @@ def set_device(ordinal: int) -> None:
             "CUDA_ERROR_INVALID_DEVICE",
         )
     cuda.call("cuCtxSetCurrent", _primary_context(ordinal))
-    _tell_frameworks(ordinal)
+    tell_frameworks(ordinal)
 
 
 def reset_device() -> None:
@@ -85,13 +85,3 @@ def _primary_context(ordinal: int) -> Any:
         if ordinal not in _contexts or not active:
             _contexts[ordinal] = cuda.call("cuDevicePrimaryCtxRetain", device)
         return _contexts[ordinal]
-
-
-def _tell_frameworks(ordinal: int) -> None:
-    # A module that another thread is still importing has no `cuda` yet.
-    torch_cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if torch_cuda is not None and torch_cuda.is_available():
-        torch_cuda.set_device(ordinal)
-    cupy_cuda = getattr(sys.modules.get("cupy"), "cuda", None)
-    if cupy_cuda is not None:
-        cupy_cuda.Device(ordinal).use()

@@ -1,4 +1,4 @@
-"""OpenCL's devices as Gpus. A card that NVML also shows is the same Gpu, with the same claim."""
+"""OpenCL's devices as Gpus. A card that its vendor's back end shows too keeps that identity."""
 
 import dataclasses
 import functools
@@ -9,16 +9,16 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from gpuselect._devices import child
+from gpuselect._devices import child, sysfs
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu, Machine
 from gpuselect._devices.locality import SysfsTopology
 from gpuselect._devices.nvidia import cuda
-from gpuselect._devices.nvidia.mask import MASK, ORDER
 from gpuselect._devices.opencl import driver
 from gpuselect._errors import DriverError, UsageError
 
 _NVIDIA = 0x10DE
+_MASKS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 # As `driver.list_platforms` gives them.
 Platforms = Sequence[dict[str, Any]]
@@ -45,11 +45,11 @@ def read_cards(vendor_backend: Backend, timeout: float | None = None) -> Machine
 
 
 def platforms() -> Platforms:
-    return _ask_platforms(os.environ.get(MASK), os.environ.get(ORDER))
+    return _ask_platforms(*map(os.environ.get, _MASKS))
 
 
 def identify(listed: Platforms, cards: Sequence[Gpu]) -> list[Gpu]:
-    """Give each device its card's identity, or else one of its own."""
+    """Give each device its card's identity, so that it has one claim, or else a new one."""
     gpus = []
     first_index = max((card.index for card in cards), default=-1) + 1
     indices: dict[str, int] = {}
@@ -72,21 +72,24 @@ def identify(listed: Platforms, cards: Sequence[Gpu]) -> list[Gpu]:
                     memory_total=device["properties"]["global_memory"],
                     pci_bus_id=device["pci_bus_id"],
                     opencl_id=device["opencl_id"],
-                    fault="OpenCL does not say which MIG slice it is" if matches else None,
+                    fault="OpenCL does not say which MIG slice or partition it is"
+                    if matches
+                    else None,
                 )
             )
     return gpus
 
 
 def _matching_cards(device: dict[str, Any], cards: Sequence[Gpu]) -> list[Gpu]:
+    address = device["pci_bus_id"] and sysfs.pci_address(device["pci_bus_id"])
     return [card for card in cards if cuda.uuid_key(card.uuid) == device["uuid"]] or [
-        card for card in cards if (card.pci_bus_id or "").upper() == device["pci_bus_id"]
+        card for card in cards if address and sysfs.pci_address(card.pci_bus_id or "") == address
     ]
 
 
 @functools.cache
-def _ask_platforms(_mask: str | None, _order: str | None) -> Platforms:
-    """NVIDIA's platform obeys the mask and the order, so each pair has its own answer."""
+def _ask_platforms(*_masks: str | None) -> Platforms:
+    """The vendors' platforms obey their masks, so the answer is kept for these masks only."""
     if importlib.util.find_spec("pyopencl") is None:
         raise UsageError("the OpenCL backend needs pyopencl; run `pip install pyopencl`")
     try:

@@ -1,0 +1,1 @@
+"""AMD's GPUs: the kernel's files describe them, and ROCm's variables fence a process."""

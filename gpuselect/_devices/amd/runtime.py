@@ -1,0 +1,51 @@
+"""HIP in this process. gpuselect never loads it, and so goes by what it can see of it."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from gpuselect._devices import sysfs
+from gpuselect._devices.frameworks import tell_frameworks
+
+
+class HipRuntime:
+    """HIP reads the masks once, as it starts. This remembers what they were."""
+
+    def __init__(self, mask_names: Sequence[str]) -> None:
+        self._mask_names = mask_names
+        self._masks: dict[str, str] | None = None
+        self._has_started = False
+
+    def masks(self, settle: bool = False) -> dict[str, str] | None:
+        """The masks that are in force, or None while they can still be changed.
+
+        A thread that is given an ordinal passes `settle`, since new masks would make it wrong.
+        """
+        if not self._has_started:
+            now = {name: os.environ[name] for name in self._mask_names if name in os.environ}
+            self._has_started = _has_kfd_open()
+            self._masks = now if self._has_started or settle or self._masks == now else None
+        return self._masks
+
+
+def current_ordinal() -> int | None:
+    torch_cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return torch_cuda.current_device() if torch_cuda and torch_cuda.is_initialized() else None
+
+
+def make_current(ordinal: int) -> Callable[[], None]:
+    before = current_ordinal()
+    tell_frameworks(ordinal)
+    return (lambda: None) if before is None else functools.partial(tell_frameworks, before)
+
+
+def _has_kfd_open() -> bool:
+    """ROCm opens /dev/kfd as it starts, and keeps it open."""
+    kfd = {"/dev/kfd", os.path.realpath(sysfs.path("dev/kfd"))}
+    for descriptor in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{descriptor}") in kfd:
+                return True
+    return False
