@@ -26,16 +26,13 @@ class DriverRest:
         self._backend = backend
         self._empty_since = self._look_began = self._rest_ends = time.monotonic()
         self._last_cost = 0.0
-        # Choosing the GPUs opened them all, and watching needs only the chosen ones.
-        if not _needing_driver:
-            backend.close()
 
     def is_over(self) -> bool:
         self._look_began = time.monotonic()
         return self._look_began >= self._rest_ends
 
     def after_look(self, gpus: Sequence[Gpu]) -> None:
-        # A GPU with a process on it cannot be reset anyway.
+        # A job at work is watched closely, and its GPU could not be reset anyway.
         if any(gpu.processes for gpu in gpus):
             _needing_driver.add(self)
             self._empty_since = self._look_began

@@ -6,7 +6,7 @@ from typing import Any
 from gpuselect._errors import DriverError
 
 # The latest additions to pynvml that gpuselect cannot do without.
-_NEEDED = ("nvmlMemory_v2", "nvmlDeviceGetMPSComputeRunningProcesses", "nvmlInitWithFlags")
+_NEEDED = ("nvmlMemory_v2", "nvmlDeviceGetMPSComputeRunningProcesses")
 
 
 def _import_pynvml() -> Any:

@@ -1,7 +1,8 @@
 """This process's session with NVML, the library that reads GPUs without a CUDA context.
 
-While a session is open, nobody can reset the GPUs that it has touched. It is therefore opened on
-demand, and `close` ends it. Call the other functions here only inside a call of WATCHDOG.
+While a session is open, it holds every GPU's device file, so nobody can reset one. It is
+therefore opened on demand, and `close` ends it. Call the other functions here only inside a call of
+WATCHDOG.
 """
 
 import contextlib
