@@ -1,11 +1,10 @@
-"""How real GPUs are wired. Each answer is read from NVML on first use, and kept."""
+"""How NVIDIA's GPUs are wired. NVML is slow to answer, so each answer is read once, on demand."""
 
 import functools
 import os
 from collections import Counter
 
-from gpuselect._devices.gpu import FARTHEST, Gpu
-from gpuselect._devices.locality import SysfsTopology
+from gpuselect._devices.gpu import FARTHEST, Gpu, Topology
 from gpuselect._devices.nvidia import nvml
 
 _SWITCH = "NVSwitch"
@@ -14,7 +13,7 @@ _SWITCH_LINKS_FIELD = 147
 _MOST_LINKS = 36
 
 
-class NvmlTopology(SysfsTopology):
+class NvmlTopology:
     def __init__(self) -> None:
         self._peers: dict[str, Counter[str]] = {}
         self._distances: dict[frozenset[str], int] = {}
@@ -35,8 +34,23 @@ class NvmlTopology(SysfsTopology):
 
     def cpus(self, gpu: Gpu) -> frozenset[int] | None:
         if gpu.uuid not in self._cpus:
-            self._cpus[gpu.uuid] = nvml.WATCHDOG.call(lambda: _read_cpus(gpu)) or super().cpus(gpu)
+            self._cpus[gpu.uuid] = nvml.WATCHDOG.call(lambda: _read_cpus(gpu)) or self._sysfs.cpus(
+                gpu
+            )
         return self._cpus[gpu.uuid]
+
+    def numa_nodes(self, gpu: Gpu) -> tuple[int, ...]:
+        return self._sysfs.numa_nodes(gpu)
+
+    def nics(self, gpu: Gpu) -> tuple[str, ...]:
+        return self._sysfs.nics(gpu)
+
+    @functools.cached_property
+    def _sysfs(self) -> Topology:
+        # Most claims never ask, and need not pay for the import.
+        from gpuselect._devices.locality import SysfsTopology
+
+        return SysfsTopology()
 
 
 TOPOLOGY = NvmlTopology()
