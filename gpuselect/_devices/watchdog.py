@@ -20,9 +20,10 @@ T = TypeVar("T")
 
 # Without persistence mode, a healthy NVIDIA driver can take seconds to start.
 DEFAULT_TIMEOUT = 15.0
-# Enough for a driver that has answered this process before.
+# For the readings of one GPU, which a caller can do without.
 SHORT_TIMEOUT = 1.0
-_SILENT_WAIT = 3.0
+# For reading all GPUs, the driver gets this long even if the caller's own timeout is shorter.
+_GRACE = 3.0
 
 
 class Watchdog:
@@ -46,9 +47,20 @@ class Watchdog:
 
     def call(self, function: Callable[[], T], timeout: float | None = None) -> T:
         """Return function(), or raise DriverError. `timeout` is as `Backend.read` takes it."""
+        return self._call_in_thread(function, self._limit(timeout))
+
+    def poll(self, function: Callable[[], T]) -> T:
+        """For calls that are made many times a second.
+
+        Nobody waits for a daemon thread, so it calls the driver itself and saves a second thread.
+        """
+        if threading.current_thread().daemon and self._inside != _thread.get_ident():
+            return self._call_here(function)
+        return self._call_in_thread(function, SHORT_TIMEOUT)
+
+    def _call_in_thread(self, function: Callable[[], T], limit: float) -> T:
         if self._inside == _thread.get_ident():
             return function()
-        limit = self._limit(timeout)
         # Time that the driver has already spent on an earlier call counts towards the limit.
         started = self._entered or time.monotonic()
         if time.monotonic() >= started + limit:
@@ -75,15 +87,6 @@ class Watchdog:
             raise outcome[0]
         return outcome[0][0]
 
-    def poll(self, function: Callable[[], T]) -> T:
-        """For calls that are made many times a second.
-
-        Nobody waits for a daemon thread, so it calls the driver itself and saves a second thread.
-        """
-        if threading.current_thread().daemon and self._inside != _thread.get_ident():
-            return self._call_here(function)
-        return self.call(function, SHORT_TIMEOUT)
-
     def _call_here(self, function: Callable[[], T]) -> T:
         with self._lock:
             self._inside, self._entered = _thread.get_ident(), time.monotonic()
@@ -96,7 +99,7 @@ class Watchdog:
         # A timeout of 0 means "do not wait for other people", so a slow start is still allowed.
         if timeout is None or (timeout <= 0 and not self._has_answered):
             return DEFAULT_TIMEOUT
-        return max(timeout, SHORT_TIMEOUT)
+        return max(timeout, _GRACE)
 
     def _wait(self, finished: _thread.LockType, started: float, limit: float) -> bool:
         def wait_until(seconds: float) -> bool:
@@ -107,7 +110,7 @@ class Watchdog:
         if (done := wait_until(SHORT_TIMEOUT)) or limit <= SHORT_TIMEOUT:
             return done
         with interruptible():
-            if (done := wait_until(_SILENT_WAIT)) or limit <= _SILENT_WAIT:
+            if (done := wait_until(_GRACE)) or limit <= _GRACE:
                 return done
             say(f"waiting for the {self._driver} driver, which does not answer; {self._remedy}")
             return wait_until(limit)

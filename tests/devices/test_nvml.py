@@ -117,3 +117,9 @@ def test_verify_passes_over_a_gpu_that_makes_no_context(driver):
     assert (mask_for(), mask_for("--verify")) == ("0", "1")
     assert mask_for("--verify", "-g2") == 69
     assert status()["claims"] == []
+
+
+def test_slow_cards_are_read_in_threads_and_keep_their_order(driver):
+    delays = (7000, 20000, 0, 7000)
+    cards = driver([Card(attach_microseconds=delay) for delay in delays]).cards
+    assert [gpu["uuid"] for gpu in status()["gpus"]] == [card.uuid for card in cards]

@@ -23,8 +23,8 @@ def until(condition):
 
 
 def test_callers_give_up_without_piling_up_and_the_driver_may_recover(monkeypatch):
-    monkeypatch.setattr(watchdog, "SHORT_TIMEOUT", 0.2)
-    monkeypatch.setattr(watchdog, "DEFAULT_TIMEOUT", 0.2)
+    for limit in ("SHORT_TIMEOUT", "DEFAULT_TIMEOUT", "_GRACE"):
+        monkeypatch.setattr(watchdog, limit, 0.2)
     dog, answers, calls = watchdog.Watchdog("Acme", "acme-smi"), threading.Event(), []
     for timeout in (None, 0, 0.1):
         with pytest.raises(DriverError, match="the Acme driver did not answer"):
@@ -44,7 +44,7 @@ READ = """
     from gpuselect._devices import watchdog
     from gpuselect._devices.backend import find_backend
     from gpuselect._interrupts import uninterrupted
-    watchdog.SHORT_TIMEOUT = watchdog._SILENT_WAIT = 0.3
+    watchdog.SHORT_TIMEOUT = watchdog._GRACE = 0.3
     backend = find_backend("cuda", None)
 """
 

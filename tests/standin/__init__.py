@@ -75,6 +75,8 @@ class Card:
     broken: str | None = None
     # A slice's prefix becomes MIG- when its card is made or saved.
     uuid: str = field(default_factory=lambda: f"GPU-{uuid4()}")
+    # How long fetching its handle takes.
+    attach_microseconds: int = 0
     # Uncorrected errors.
     ecc_errors: int = 0
     # Corrected, uncorrected, pending, failed.

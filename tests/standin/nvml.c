@@ -89,6 +89,7 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *handle) {
     TRY(ready());
     Line card = find_card(index, WHOLE);
+    usleep(number(card, "attach_microseconds"));
     return card ? give_handle(card, handle) : INVALID_ARGUMENT;
 }
 

@@ -1,8 +1,10 @@
 """Reading NVIDIA's cards and their MIG slices as Gpus. Call these inside a call of the watchdog."""
 
+import contextlib
 import dataclasses
 import re
 import threading
+import time
 from typing import Any
 
 from gpuselect._devices import sysfs
@@ -26,6 +28,7 @@ _COMPUTE_MODES: dict[int | None, ComputeMode] = {
     3: "exclusive-process",
 }
 _FIRST_DRIVER_WITH_SEVERAL_SLICES = 570
+_SLOW_CARD = 0.003
 
 # By index, what never changes about each card that this process has seen.
 _identities: dict[int, Gpu] = {}
@@ -37,7 +40,7 @@ def read_gpus(kernel_list: str) -> tuple[Gpu, ...]:
         count = pynvml.nvmlDeviceGetCount() if nvml.start() else 0
     except pynvml.NVMLError as error:
         raise DriverError(f"NVML lists no GPUs ({error}); check that nvidia-smi works") from None
-    gpus = [gpu for card in _read_cards_at_once(count) for gpu in card]
+    gpus = [gpu for card in _read_cards(count) for gpu in card]
     return tuple(gpus if all(gpu.uuid for gpu in gpus) else name_unnamed(gpus, kernel_list))
 
 
@@ -65,24 +68,23 @@ def name_unnamed(gpus: list[Gpu], kernel_list: str) -> list[Gpu]:
     return [dataclasses.replace(gpu, uuid=gpu.uuid or uuids[gpu.index]) for gpu in gpus]
 
 
-def _read_cards_at_once(count: int) -> list[list[Gpu]]:
-    """The first readings of a card wait on it for milliseconds, so each card gets a thread."""
+def _read_cards(count: int) -> list[list[Gpu]]:
+    """In a new session each card takes about 12 ms to answer, so slow cards are read at once."""
     cards: dict[int, list[Gpu]] = {}
 
     def read(index: int) -> None:
         cards[index] = _read_card(index)
 
-    threads = []
-    for index in range(1, count):
-        thread = threading.Thread(target=read, args=(index,), daemon=True)
-        try:
-            thread.start()
-        except RuntimeError:
-            # There may be no more threads. The remaining cards are read one by one below.
-            break
-        threads.append(thread)
+    started = time.monotonic()
     if count:
         read(0)
+    threads = []
+    # A card whose thread cannot be started is read below, with those that needed none.
+    with contextlib.suppress(RuntimeError):
+        for index in range(1, count) if time.monotonic() - started > _SLOW_CARD else ():
+            thread = threading.Thread(target=read, args=(index,), daemon=True)
+            thread.start()
+            threads.append(thread)
     for thread in threads:
         thread.join()
     return [cards.get(index) or _read_card(index) for index in range(count)]
