@@ -13,6 +13,7 @@ from gpuselect._settings import parse_policy as parse_policy
 
 FILE_VARIABLE = "GPUSELECT_CONFIG"
 MACHINE_VARIABLE = "GPUSELECT_MACHINE"
+CLAIM_VARIABLE = "GPUSELECT_CLAIM"
 VARIABLES = {
     "dir": "GPUSELECT_DIR",
     "policy": "GPUSELECT_POLICY",
@@ -59,6 +60,18 @@ def load_settings(machine: str | None = None) -> Settings:
     if "dir" in overrides:
         overrides["dir"] = os.path.expanduser(overrides["dir"])
     return settings._replace(**overrides)
+
+
+def refreshed(settings: Settings) -> Settings:
+    """The same settings, with the site file's rules as they are now.
+
+    A file that cannot be read changes nothing, since its administrator may be editing it.
+    """
+    try:
+        latest = _parse_file(settings.file, _read_file(settings.file))[0]
+    except UsageError:
+        return settings
+    return settings._replace(exclude=latest.exclude, queue=latest.queue, limits=latest.limits)
 
 
 def unknown_key_warnings() -> tuple[str, ...]:

@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, cast
 
 from gpuselect import _processes
-from gpuselect._claims.petition import NoGpuVisibleError
+from gpuselect._claims.matching import NoGpuVisibleError
 from gpuselect._config import load_settings
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._errors import UsageError
 from gpuselect._pinning.held import Held
 from gpuselect._pinning.process import hold, let_go, on_main_thread
 from gpuselect._ranks.identity import identify
+from gpuselect._records import PythonCode
 from gpuselect._scheduling.rank_map import Layout, parse_layout
 from gpuselect._scheduling.request import RequestOptions, parse_request
 from gpuselect._scheduling.selectors import Selectors
@@ -165,7 +166,7 @@ def _taker(
     request = parse_request(count, options, settings)
 
     def take() -> Held:
-        claimant = identify("python", _processes.this_process(), os.environ, layout, local_size)
+        claimant = identify(PythonCode, _processes.this_process(), os.environ, layout, local_size)
         # A rank's threads compete for its GPUs; only the rank itself repeats its parent's claim.
         claimant = claimant._replace(may_join=claimant.may_join and on_main_thread())
         return hold(request, claimant, load_settings())

@@ -1,193 +1,251 @@
-"""Getting a claim: look, and either lock and take the GPUs or wait in the queue and look again."""
+"""Getting a claim: take a snapshot, plan, and then either commit or wait and look again."""
 
-import os
+import errno
+import math
 import time
+from collections.abc import Callable
 
+from gpuselect._claims import wording
 from gpuselect._claims.claimant import Claimant, Grant
-from gpuselect._claims.decision import Decision, decide
-from gpuselect._claims.look import Look, take_look, uuids_of
-from gpuselect._claims.petition import draw_up, refuse_if_hopeless
-from gpuselect._claims.waiting import Wait
-from gpuselect._config import Settings
+from gpuselect._claims.commit import clear_leftovers, commit, finish
+from gpuselect._claims.decision import Decision, decide, join
+from gpuselect._claims.matching import Match, match_request, refuse_if_hopeless
+from gpuselect._claims.notice import Notice
+from gpuselect._claims.place import Place, WithdrawnError
+from gpuselect._claims.planning import completed, uuids_of
+from gpuselect._config import refreshed
 from gpuselect._devices.backend import find_backend
-from gpuselect._devices.gpu import Gpu, Machine, short_name
+from gpuselect._devices.gpu import Machine, short_name
+from gpuselect._errors import GpuBusyError
+from gpuselect._interrupts import interruptible, uninterrupted
 from gpuselect._messages import say
+from gpuselect._records import Waiter
+from gpuselect._scheduling.plan import Plan, Start
 from gpuselect._scheduling.request import Request
-from gpuselect._store import history
+from gpuselect._scheduling.watching import what_to_watch
+from gpuselect._settings import Settings
 from gpuselect._store.container import warn_once_if_private
 from gpuselect._store.folder import Folder, FolderLockedError, explain_failures, folder_path
-from gpuselect._store.lease import Lease, end_claim, note_seat_taken, remove_files
-from gpuselect._store.record import Record
-from gpuselect._store.scan import Scan, read_waiters, scan
+from gpuselect._store.names import new_id
+from gpuselect._store.scan import Contents, scan
 
 # Readings age while the folder's lock is awaited, so after this long they are taken again.
 LOCK_PATIENCE = 0.25
-_MOST_VANISHINGS = 5
+# A running process gives the folder's lock back soon, even on a machine with no idle core.
+_LOCK_GRACE = 10.0
+_MOST_VANISHED_FOLDERS = 5
+_FULL_DISK_PAUSE = 0.5
 
 
-def acquire(request: Request, claimant: Claimant, settings: Settings) -> Grant:
-    acquisition = _Acquisition(request, claimant, settings)
+def acquire(
+    request: Request, claimant: Claimant, settings: Settings, place: Place | None = None
+) -> Grant:
+    """Wait for the GPUs, and claim them. A `place` that the caller gives is the caller's to leave.
+
+    Ctrl-C ends the wait and leaves nothing claimed. To be sure of receiving a claim that was
+    granted, call this inside `uninterrupted()`.
+    """
+    acquisition = _Acquisition(request, claimant, settings, place or Place())
     try:
-        while not (grant := acquisition.try_once()):
-            pass
-    finally:
-        acquisition.wait.leave()
-    return grant
-
-
-def finish(folder: Folder, record: Record) -> None:
-    """End a claim of this user that another process may still hold open."""
-    end_claim(folder, record)
-    history.append(folder, record, time.time())
+        with uninterrupted():
+            return acquisition.run(keeps_place=place is not None)
+    except BaseException:
+        if acquisition.grant:
+            acquisition.grant.lease.release()
+        raise
 
 
 class _Acquisition:
-    def __init__(self, request: Request, claimant: Claimant, settings: Settings) -> None:
-        self.wait = Wait(request.timeout)
+    def __init__(
+        self, request: Request, claimant: Claimant, settings: Settings, place: Place
+    ) -> None:
+        self.grant: Grant | None = None
+        self._id = claimant.resumes.id if claimant.resumes else claimant.id or new_id()
         self._request = request
-        self._claimant = claimant
+        self._claimant = claimant._replace(id=self._id)
         self._settings = settings
+        self._place = place
+        self._notice = Notice(place.on_wait)
+        self._backend = find_backend(request.backend, settings.machine)
         self._requested = time.time()
-        # The GPUs that were probed, each with the reason that it failed, or "".
-        self._probed: dict[str, str] = {}
-        self._vanishings = 0
+        timeout = math.inf if request.timeout is None else request.timeout
+        self._deadline = time.monotonic() + timeout
+        # For each GPU that `verify` has tried, why it failed, or "" if it works.
+        self._probes: dict[str, str] = {}
+        self._vanished_folders = 0
+        # Far back in the queue, a routine look reuses the last reading and leaves the driver alone.
+        self._old_reading: Machine | None = None
+        # Whether something has happened that the waiters at the front may not know of.
+        self._has_news = True
 
-    def try_once(self) -> Grant | None:
-        machine = find_backend(self._request.backend, self._settings.machine).read()
+    def run(self, keeps_place: bool) -> Grant:
+        try:
+            while self.grant is None:
+                self._look()
+            return self.grant
+        finally:
+            if not keeps_place:
+                self._place.leave()
+            self._notice.clear()
+
+    def _look(self) -> None:
+        if self._place.is_withdrawn():
+            raise WithdrawnError(f"request {self._id} was withdrawn; make it again if it is needed")
+        self._settings = refreshed(self._settings)
+        with interruptible():
+            machine = self._old_reading or self._backend.read(self._deadline - time.monotonic())
         if not machine.gpus:
-            petition = draw_up(self._request, self._claimant, machine, None, {})
-            refuse_if_hopeless(petition, self._claimant, machine)
-        path = folder_path(self._settings, machine.backend.subfolder)
+            self._match(machine, None, Contents())
+        path = folder_path(self._settings, self._backend.subfolder)
         with explain_failures(path), Folder(path, create=True) as folder:
-            if machine.backend.is_real:
+            if self._backend.is_real:
                 warn_once_if_private(folder)
             try:
-                return self._take_or_wait(machine, folder)
+                self._commit_or_wait(machine, folder)
             except FolderLockedError:
-                self.wait.for_lock(folder)
-            except FileNotFoundError:
-                # A cleaner took the folder between two steps.
-                self._vanishings += 1
-                if folder.is_in_place() or self._vanishings > _MOST_VANISHINGS:
-                    raise
-        return None
+                self._wait_for_lock(folder)
+            except OSError as error:
+                self._survive(error, folder)
 
-    def _take_or_wait(self, machine: Machine, folder: Folder) -> Grant | None:
-        # Deciding first keeps slow readings, and all waiters, out of the lock.
-        look, decision = self._decide(machine, folder, scan(folder, uuids_of(machine)))
+    def _commit_or_wait(self, machine: Machine, folder: Folder) -> None:
+        # Deciding before taking the lock keeps slow readings, and all who must wait, out of it.
+        contents = self._scan(machine, folder)
+        match, plan, decision = self._decide(machine, folder, contents)
         if decision is None:
-            self._wait(folder, look)
-            return None
-        # Ranks take their seats as soon as a gang stands, so its GPUs are probed before.
-        if decision.gang and not self._all_work(look, decision.gang, decision.gang_is_new):
-            return None
-        grant = None
-        try:
-            with folder.lock(LOCK_PATIENCE):
-                found = scan(folder, uuids_of(machine))
-                if (found.claims, found.queue) != (look.found.claims, look.found.queue):
-                    look, decision = self._decide(machine, folder, found)
-                _sweep(folder, found, look)
-                if decision is None or (decision.gang_is_new and self._unprobed(decision.gang)):
-                    return None
-                grant = self._publish(folder, look, decision)
-            if not decision.gang and not self._all_work(look, grant.record, True):
-                grant.lease.release()
-                return None
-            if self._claimant.replaces:
-                finish(folder, self._claimant.replaces)
-            self.wait.leave()
-            if decision.notice:
-                say(decision.notice)
-        except BaseException:
-            if grant:
-                grant.lease.release()
-            raise
-        return grant
+            self._wait(folder, contents, match, plan)
+            return
+        if self._old_reading:
+            self._old_reading = None
+            return
+        # Ranks take their seats as soon as their gang exists, so its GPUs are probed beforehand.
+        if decision.new_gang and not self._all_work(match, decision.new_gang.gpus):
+            return
+        with folder.lock(LOCK_PATIENCE):
+            latest = self._scan(machine, folder)
+            if (latest.claims, latest.queue) != (contents.claims, contents.queue):
+                match, plan, decision = self._decide(machine, folder, latest)
+            clear_leftovers(folder, latest, self._place.queue)
+            if decision is None or (decision.new_gang and self._unprobed(decision.new_gang.gpus)):
+                return
+            self.grant = commit(folder, decision, match, self._claimant)
+        if not decision.gang and not self._all_work(match, decision.claim.gpus):
+            self.grant.lease.release()
+            self.grant = None
+            return
+        if self._claimant.replaces:
+            finish(folder, self._claimant.replaces)
+        if plan:
+            self._place.wake_others(folder, plan, match.waiter, is_news=True)
+        self._notice.clear()
+        for notice in decision.notices:
+            say(notice)
+
+    def _scan(self, machine: Machine, folder: Folder) -> Contents:
+        contents, replaced = scan(folder, uuids_of(machine)), self._claimant.replaces
+        others = tuple(each for each in contents.claims if not replaced or each.id != replaced.id)
+        return contents._replace(claims=others)
+
+    def _match(self, machine: Machine, folder: Folder | None, contents: Contents) -> Match:
+        failed = {uuid: reason for uuid, reason in self._probes.items() if reason}
+        match = match_request(
+            self._request, self._claimant, self._settings, machine, folder, contents, failed
+        )
+        refuse_if_hopeless(match, self._settings)
+        ticket = self._place.ticket or match.waiter.ticket
+        return match._replace(
+            waiter=match.waiter._replace(ticket=ticket, requested=self._requested)
+        )
 
     def _decide(
-        self, machine: Machine, folder: Folder, found: Scan
-    ) -> tuple[Look, Decision | None]:
-        look = take_look(
-            self._request,
-            self._claimant,
-            machine,
-            folder,
-            found,
-            place=self.wait.place(),
-            settling=self.wait.settling(found, uuids_of(machine)),
-            unusable=self._probed,
+        self, machine: Machine, folder: Folder, contents: Contents
+    ) -> tuple[Match, Plan | None, Decision | None]:
+        """There is no plan if the claimant needs none, and no decision if it has to wait."""
+        match = self._match(machine, folder, contents)
+        if decision := join(match, self._request, self._claimant, contents.claims):
+            return match, None, decision
+        match = match._replace(waiter=completed(match, self._claimant, contents))
+        plan = self._place.plan(
+            match.waiter, machine, self._settings, folder, contents, self._deadline
         )
-        refuse_if_hopeless(look.petition, self._claimant, machine)
-        return look, decide(self._request, self._claimant, look, self._requested)
+        verdict = plan.verdicts[self._id]
+        if isinstance(verdict, Start):
+            return match, plan, decide(verdict.claim, plan, match, self._request, self._claimant)
+        return match, plan, None
 
-    def _wait(self, folder: Folder, look: Look) -> None:
-        self.wait.give_up_if_late(look)
+    def _wait(self, folder: Folder, contents: Contents, match: Match, plan: Plan | None) -> None:
+        assert plan is not None
+        place, waiter = self._place, match.waiter
+        watch = what_to_watch(plan, waiter)
+        if self._old_reading and (watch.is_front or plan.starting()):
+            self._old_reading = None
+            return
+        remarks = wording.remarks(plan, waiter, match.hidden_by_mask())
+        self._give_up_if_late(lambda: [wording.why_waiting(plan, waiter), *remarks])
         if replaced := self._claimant.replaces:
             # Two shells that each kept their old claim while waiting could wait for ever.
             finish(folder, replaced)
             self._claimant = self._claimant._replace(replaces=None)
-        if not self.wait.is_queued():
-            with folder.lock(LOCK_PATIENCE):
-                found = scan(folder, uuids_of(look.machine))
-                _sweep(folder, found, look)
-                self.wait.enqueue(
-                    folder, found, look.petition.record._replace(requested=self._requested)
-                )
-            if found.queue != look.found.queue:
+        if not place.is_queued(waiter) and not self._enqueue(folder, contents, waiter):
+            return
+        if self._id in plan.turns:
+            place.keep_turn()
+        place.wake_others(folder, plan, waiter, self._has_news)
+        if not self._has_news and place.queue.check_oldest(folder):
+            return
+        if message := wording.waiting_message(plan, waiter, watch.place):
+            self._notice.show(message, remarks)
+        was_woken = place.sleep(folder, watch, match.machine, self._deadline)
+        self._has_news = was_woken or watch.is_front
+        self._old_reading = None if self._has_news or self._is_late() else match.machine
+
+    def _enqueue(self, folder: Folder, contents: Contents, waiter: Waiter) -> bool:
+        """Returns whether the queue is otherwise still as it was planned."""
+        with folder.lock(LOCK_PATIENCE):
+            latest = scan(folder)
+            clear_leftovers(folder, latest, self._place.queue)
+            last = max((ticket for ticket, _ in latest.queue if ticket < 10**17), default=0)
+            self._place.enqueue(folder, waiter._replace(ticket=last + 1))
+        return latest.queue == contents.queue
+
+    def _is_late(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    def _give_up_if_late(self, why: Callable[[], list[str]]) -> None:
+        if self._is_late():
+            raise GpuBusyError(wording.timeout_message(self._request.timeout, why()))
+
+    def _wait_for_lock(self, folder: Folder) -> None:
+        who, remedy, is_stopped = wording.lock_holder(folder)
+        late_by = time.monotonic() - self._deadline
+        if late_by > 0 and (is_stopped or late_by > _LOCK_GRACE):
+            raise GpuBusyError(f"{who} holds the lock on {folder.path}; {remedy}")
+        if is_stopped or time.time() - self._requested > _LOCK_GRACE:
+            self._notice.show(f"waiting for {who}, which holds the lock on {folder.path}")
+
+    def _survive(self, error: OSError, folder: Folder) -> None:
+        """Go on after the errors that pass by themselves, and raise the others."""
+        if isinstance(error, GpuBusyError) or self.grant:
+            raise error
+        if isinstance(error, FileNotFoundError) and not folder.is_in_place():
+            # A cleaner took the folder between two steps.
+            self._vanished_folders += 1
+            if self._vanished_folders <= _MOST_VANISHED_FOLDERS:
                 return
-        self.wait.sleep(folder, look)
+        elif error.errno in (errno.ENOSPC, errno.EDQUOT) and self._place.ticket:
+            why = f"the disk of {folder.path} is full, so no claim can be recorded"
+            self._give_up_if_late(lambda: [why])
+            self._notice.show(f"still waiting, because {why}; free some space on it")
+            self._place.wait_for_space(min(_FULL_DISK_PAUSE, self._deadline - time.monotonic()))
+            return
+        raise error
 
-    def _publish(self, folder: Folder, look: Look, decision: Decision) -> Grant:
-        record, gang = decision.record, decision.gang
-        lease = None
-        try:
-            if gang and decision.gang_is_new:
-                Lease(folder, gang).close()
-            lease = Lease(folder, record)
-            if gang and record.seat is not None and record.seat not in gang.seated:
-                note_seat_taken(folder, gang, record.seat)
-            gpus = [look.situation.gpus[uuid] for uuid in record.gpus]
-            return Grant(lease, look.machine, gpus, look.petition.fence, look.outer, gang)
-        except BaseException:
-            if lease:
-                lease.release()
-            if gang and decision.gang_is_new:
-                remove_files(folder, gang)
-            raise
+    def _unprobed(self, uuids: tuple[str, ...]) -> list[str]:
+        return [uuid for uuid in uuids if self._request.verify and uuid not in self._probes]
 
-    def _unprobed(self, record: Record | None) -> list[str]:
-        uuids = record.gpus if record and self._request.verify else ()
-        return [uuid for uuid in uuids if uuid not in self._probed]
-
-    def _all_work(self, look: Look, record: Record, is_new: bool) -> bool:
-        for uuid in self._unprobed(record) if is_new else ():
-            self._probed[uuid] = _probe(look.situation.gpus[uuid], look.machine)
-        return not any(self._probed.get(uuid) for uuid in record.gpus)
-
-
-def _probe(gpu: Gpu, machine: Machine) -> str:
-    reason = machine.backend.probe(gpu)
-    if reason:
-        say(f"passing over GPU {short_name(gpu)}: {reason}")
-    return reason or ""
-
-
-def _sweep(folder: Folder, found: Scan, look: Look) -> None:
-    """Clear away this user's leftovers; the sticky folder keeps other users' for them."""
-    for record in found.ended:
-        # A marked claim has a watcher, which knows more of it. A newer format is not ours to judge.
-        if (
-            record.uid == os.geteuid()
-            and record.id not in found.marked
-            and record.kind != "unknown"
-        ):
-            history.append(folder, record, None)
-            remove_files(folder, record)
-    # Outside the lock, a waiter whose file was still being written seemed dead too.
-    alive = {waiter.record.id for waiter in read_waiters(folder, look.dead)}
-    for ticket, waiter_id in look.dead:
-        if waiter_id not in alive:
-            remove_files(folder, Record(waiter_id, None, "waiter", (), ticket=ticket))
-    for name in found.litter:
-        folder.remove(name)
+    def _all_work(self, match: Match, uuids: tuple[str, ...]) -> bool:
+        for gpu in (gpu for gpu in match.machine.gpus if gpu.uuid in self._unprobed(uuids)):
+            with interruptible():
+                self._probes[gpu.uuid] = reason = self._backend.probe(gpu) or ""
+            if reason:
+                say(f"passing over GPU {short_name(gpu)}: {reason}")
+        return not any(self._probes.get(uuid) for uuid in uuids)

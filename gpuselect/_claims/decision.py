@@ -1,105 +1,136 @@
-"""From a look to the records that would make the claim."""
+"""From the GPUs that the plan grants to the records that make the claim."""
 
-import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuselect._claims import gang as gangs
-from gpuselect._claims.admission import budget_for
+from gpuselect._claims import wording
 from gpuselect._claims.claimant import Claimant
-from gpuselect._claims.look import Look
+from gpuselect._claims.matching import Match
 from gpuselect._devices.gpu import capacity
-from gpuselect._scheduling.choice import choose
-from gpuselect._scheduling.policies import Candidate
+from gpuselect._records import (
+    ClaimRecord,
+    Command,
+    Gang,
+    Holder,
+    Member,
+    Pool,
+    PythonCode,
+    Reservation,
+    Seat,
+    Shell,
+    TimeLimit,
+)
+from gpuselect._scheduling import gang as gangs
+from gpuselect._scheduling.availability import fraction_of
+from gpuselect._scheduling.gang import GangClaim, LocalRanks
+from gpuselect._scheduling.plan import Plan
 from gpuselect._scheduling.rank_map import seat_ranks
 from gpuselect._scheduling.request import Request
-from gpuselect._store.record import Expiry, Record, new_id
+from gpuselect._store import clock
+from gpuselect._store.names import new_id
 from gpuselect._units import size_in_bytes
 
 
 class Decision(NamedTuple):
-    record: Record
-    gang: Record | None = None
-    gang_is_new: bool = False
-    notice: str | None = None
+    claim: ClaimRecord
+    # The gang in which the claim takes a seat, and its record if that has to be written first.
+    gang: GangClaim | None = None
+    new_gang: ClaimRecord | None = None
+    # What to tell the user once the claim is made.
+    notices: Sequence[str] = ()
 
 
-def decide(request: Request, claimant: Claimant, look: Look, requested: float) -> Decision | None:
-    """None if the claimant has to wait."""
-    petition, claims = look.petition, look.situation.claims
-    record = petition.record._replace(
-        id=new_id(),
-        kind=claimant.kind,
-        process=claimant.process if claimant.duration is None else None,
-        thread=claimant.thread,
-        requested=requested,
-        started=time.time(),
-        expires=None if claimant.duration is None else Expiry.after(claimant.duration),
-        launch=claimant.launch and claimant.launch.key,
-        local_rank=claimant.launch and claimant.launch.local_rank,
-        gang=None,
-        need=None,
-    )
-    if petition.joins_outer and look.outer:
-        return Decision(_joined(record, look, look.outer))
-    crew, gang = petition.crew, gangs.gang_to_join(petition, request, claims)
-    gang_is_new = gang is None
-    if gang is None:
-        if not look.is_enough():
-            return None
-        record = with_best_gpus(record, request, look, look.admission.candidates)
-        if crew is None or crew.key is None:
-            only_rank = crew is not None and crew.size == 1
-            return Decision(record.with_gpus(record.seats[0].gpus) if only_rank else record)
-        gang = record._replace(
-            id=new_id(),
-            kind="gang",
-            gang=gangs.gang_name(petition, request, crew),
-            process=crew.launcher,
-            thread=None,
-            launch=None,
-            local_rank=None,
-            expires=Expiry.after(gangs.LATEST_RANK),
-        )
-    if crew is None or gangs.occupant(gang, crew, claims):
+def decide(
+    granted: ClaimRecord, plan: Plan, match: Match, request: Request, claimant: Claimant
+) -> Decision:
+    if claimant.resumes:
+        return Decision(claimant.resumes)
+    notices = wording.stranger_warnings(plan, match.waiter, granted)
+    claim, ranks = _held_by(granted, match, claimant), match.ranks
+    if ranks is None:
+        return Decision(claim, notices=notices)
+    seats = map_ranks(granted.gpus, match, ranks, request)
+    if isinstance(claim.holder, Pool):
+        return Decision(claim._replace(holder=Pool(claimant.process, seats)), notices=notices)
+    if ranks.key is None:
+        return Decision(claim.with_gpus(seats[0].gpus), notices=notices)
+    name = gangs.gang_name(match.waiter, request, ranks)
+    holder = Gang(name, ranks.launcher, seats, clock.now().plus(gangs.LATEST_RANK))
+    gang = claim._replace(id=new_id(), holder=holder, rank=None)
+    seated = _take_seat(GangClaim(gang, holder), match, ranks, claimant)
+    return seated._replace(new_gang=gang, notices=[*notices, *seated.notices])
+
+
+def join(
+    match: Match, request: Request, claimant: Claimant, claims: Sequence[ClaimRecord]
+) -> Decision | None:
+    """The claim of a worker or rank whose GPUs were already claimed for it, if it is one."""
+    if match.joins_outer and match.outer:
+        return Decision(_as_member(match, match.outer, claimant))
+    ranks = match.ranks
+    if ranks is None or ranks.key is None:
         return None
-    seat = gangs.seat_of(gang, crew.position)
-    gpus = [gpu for uuid in seat.gpus if (gpu := look.situation.gpus.get(uuid))]
-    member = record._replace(
-        gpus=seat.gpus,
-        budgets=gangs.seat_budgets(gang, gang.seats, seat),
-        outer=(gang.id, *gang.outer),
-        seats=(),
-        seat=crew.position,
-    )
-    return Decision(member, gang, gang_is_new, gangs.check_seat(gang, crew, gpus))
+    gang = gangs.gang_to_join(match.waiter, request, ranks, claims)
+    if gang is None or gangs.occupant(gang, ranks.position, claims):
+        return None
+    return _take_seat(gang, match, ranks, claimant)
 
 
-def with_best_gpus(
-    record: Record, request: Request, look: Look, candidates: list[Candidate]
-) -> Record:
-    """The record with the GPUs that the request would get of these, and its crew's seats."""
-    need, crew, topology = look.petition.need, look.petition.crew, look.machine.topology
-    bindings = crew.read_bindings() if crew and crew.read_bindings else []
-    gpus = choose(
-        candidates, need.gpu_count, request.policy, topology, list(filter(None, bindings))
-    )
-    by_uuid = {candidate.gpu.uuid: candidate for candidate in candidates}
-    budgets = tuple(budget_for(need, by_uuid[gpu.uuid]) for gpu in gpus)
-    seats = crew and seat_ranks(
-        crew.layout, gpus, topology, bindings or [None] * crew.size, request.bind_cpu
-    )
-    return record._replace(
-        gpus=tuple(gpu.uuid for gpu in gpus),
-        budgets=None if need.memory is None else budgets,
-        seats=seats or (),
+def map_ranks(
+    uuids: Sequence[str], match: Match, ranks: LocalRanks, request: Request
+) -> tuple[Seat, ...]:
+    gpus = {gpu.uuid: gpu for gpu in match.machine.gpus}
+    bindings = ranks.read_bindings() if ranks.read_bindings else [None] * ranks.size
+    claimed = [gpus[uuid] for uuid in uuids]
+    return seat_ranks(ranks.layout, claimed, match.machine.topology, bindings, request.bind_cpu)
+
+
+def _held_by(claim: ClaimRecord, match: Match, claimant: Claimant) -> ClaimRecord:
+    """The claim as this claimant's own, beginning now."""
+    now, waiter, process = clock.now(), match.waiter, claimant.process
+    holders: dict[type, Holder] = {
+        PythonCode: PythonCode(process, claimant.thread, claimant.in_task),
+        Command: Command(process),
+        Shell: Shell(process),
+        Pool: Pool(process),
+        Reservation: Reservation(now.plus(claimant.duration or 0)),
+    }
+    limit = None
+    if match.time_limit is not None:
+        limit = TimeLimit(now.plus(match.time_limit), waiter.terms.enforced_time is not None)
+    return claim._replace(
+        id=waiter.id,
+        uid=waiter.uid,
+        holder=holders[claimant.holder_type],
+        outer=waiter.outer,
+        label=waiter.label,
+        requested=waiter.requested,
+        started=now.wall,
+        time_limit=limit,
+        preemptible=waiter.terms.preemptible,
+        pause=None,
+        rank=claimant.rank,
+        sweep=waiter.sweep,
     )
 
 
-def _joined(record: Record, look: Look, outer: Record) -> Record:
-    need = look.petition.need
-    uuids = tuple(uuid for uuid in outer.gpus if uuid in need.gpus)
-    wholes = (capacity(look.situation.gpus[uuid]) or 0 for uuid in uuids)
-    budgets = tuple(size_in_bytes(need.memory or 0, whole) for whole in wholes)
-    return record._replace(
-        kind="member", gpus=uuids, budgets=None if need.memory is None else budgets
-    )
+def _take_seat(gang: GangClaim, match: Match, ranks: LocalRanks, claimant: Claimant) -> Decision:
+    seat = gang.seat(ranks.position)
+    claim = _held_by(gangs.seat_claim(gang.record, gang.gang.seats, seat), match, claimant)
+    claim = claim._replace(outer=(gang.record.id, *gang.record.outer), seat=ranks.position)
+    if claim.time_limit and gang.record.time_limit:
+        # Others count on the whole gang ending on time, however late a rank has started.
+        claim = claim._replace(time_limit=min(claim.time_limit, gang.record.time_limit))
+    notice = gangs.check_seat(gang, ranks, [g for g in match.machine.gpus if g.uuid in seat.gpus])
+    return Decision(claim, gang, notices=[notice] if notice else [])
+
+
+def _as_member(match: Match, outer: ClaimRecord, claimant: Claimant) -> ClaimRecord:
+    requires, by_uuid = match.waiter.requires, {gpu.uuid: gpu for gpu in match.machine.gpus}
+    gpus = [by_uuid[uuid] for uuid in outer.gpus if uuid in requires.gpus]
+    holder = Member(claimant.process, claimant.thread)
+    claim = ClaimRecord("", None, holder, tuple(gpu.uuid for gpu in gpus))
+    if (memory := requires.memory) is not None:
+        budgets = tuple(size_in_bytes(memory, capacity(gpu) or 0) for gpu in gpus)
+        claim = claim._replace(budgets=budgets, fraction=fraction_of(gpus[0], memory))
+    return _held_by(claim, match, claimant)._replace(holder=holder)

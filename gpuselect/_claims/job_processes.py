@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpuselect import _processes
-from gpuselect._claims.usage import CLAIM_VARIABLE
+from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._processes import Process
 
 WATCHER_NAME = "gpuselect-watch"

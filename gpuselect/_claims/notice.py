@@ -1,10 +1,11 @@
-"""What a waiter says: live on a terminal, and one line a change in a log."""
+"""The waiting message: one live line on a terminal, and a new line for each change in a log."""
 
 import contextlib
 import os
 import re
 import sys
 import time
+from collections.abc import Callable, Sequence
 
 from gpuselect._messages import printable, say, write_stderr
 from gpuselect._units import format_duration
@@ -13,22 +14,30 @@ _CLEAR_LINE = "\r\x1b[K"
 
 
 class Notice:
-    def __init__(self) -> None:
+    def __init__(self, listener: Callable[[str], None] | None = None) -> None:
+        self._listener = listener
         self._began = time.monotonic()
         self._last: str | None = None
+        self._remarks: Sequence[str] = ()
         self._drawn = False
 
-    def show(self, text: str) -> None:
-        if width := _terminal_width():
+    def show(self, text: str, remarks: Sequence[str] = ()) -> None:
+        if self._listener is None and (width := _terminal_width()):
+            # The live line is cut to the terminal's width, so remarks get lines of their own.
+            for remark in (each for each in remarks if each not in self._remarks):
+                self.clear()
+                say(remark)
+            self._remarks = remarks
             line = f"gpuselect: [{format_duration(time.monotonic() - self._began)}] {text}"
             write_stderr(_CLEAR_LINE + printable(line)[: width - 1])
             self._drawn = True
             return
-        # Other jobs' memory moves all the time, and that alone is no news.
+        text = "; ".join([text, *remarks])
+        # Other jobs' memory changes all the time, and that alone does not deserve a new line.
         gist = re.sub(r"[\d.]+ [KMG]?i?B", "", text)
         if gist != self._last:
             self._last = gist
-            say(text)
+            (self._listener or say)(text)
 
     def clear(self) -> None:
         if self._drawn:

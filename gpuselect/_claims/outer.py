@@ -5,49 +5,78 @@ from collections.abc import Iterator, Sequence
 
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant
-from gpuselect._claims.usage import CLAIM_VARIABLE
+from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._errors import NoSuchGpuError
-from gpuselect._store.record import Record
+from gpuselect._records import ClaimRecord, Command, Member, PythonCode, Reservation, Shell
 
 
 def find_outer(
-    claimant: Claimant, reservation: str | None, claims: Sequence[Record]
-) -> Record | None:
-    if not claims and reservation is None:
+    claimant: Claimant, reservation_id: str | None, claims: Sequence[ClaimRecord]
+) -> ClaimRecord | None:
+    if not claims and reservation_id is None:
         return None
-    own = {claim.id: claim for claim in claims if claim.uid == os.geteuid()}
-    if reservation is None and claimant.inside in own:
+    # A claim whose record was deleted has no known owner, but its own job still knows its ID.
+    own = {claim.id: claim for claim in claims if claim.uid in (os.geteuid(), None)}
+    if reservation_id is None and claimant.inside in own:
         return own[claimant.inside]
     around = list(_of_ancestors(claimant, claims))
     named = (claimant.inside, claimant.environment.get(CLAIM_VARIABLE))
     around += [own[each] for each in named if each in own]
-    if reservation is not None:
-        if reservation not in own or own[reservation].kind != "reservation":
-            raise NoSuchGpuError(
-                f"you have no reservation {reservation!r}; see `gpuselect status` for live ones"
-            )
-        around = [claim for claim in around if reservation in claim.outer] + [own[reservation]]
+    around = [claim for claim in around if not _is_another_tasks(claim, claimant)]
+    if reservation_id is not None:
+        reservation = _own_reservation(reservation_id, list(own.values()))
+        around = [claim for claim in around if reservation.id in claim.outer] + [reservation]
     enclosing = {each for claim in around for each in claim.outer}
     return next((claim for claim in around if claim.id not in enclosing), None)
 
 
-def _of_ancestors(claimant: Claimant, claims: Sequence[Record]) -> Iterator[Record]:
-    """The claims of the processes above the claimant, nearest and latest first."""
-    lasting = [claim for claim in reversed(claims) if claim.kind not in ("gang", "pool", "unknown")]
-    child = None
-    for ancestor in _processes.lineage(claimant.process.pid) if lasting else ():
-        held = [claim for claim in lasting if claim.process == ancestor and _is_genuine(claim)]
-        # A thread's claim covers only what that thread started.
-        yield from (
-            claim
-            for claim in held
-            if claim.thread is not None and child in _processes.children(ancestor.pid, claim.thread)
+def claims_of_ancestors(claimant: Claimant, claims: Sequence[ClaimRecord]) -> list[ClaimRecord]:
+    """This user's claims that are held by processes above the claimant."""
+    own = [claim for claim in claims if claim.uid == os.geteuid()]
+    ancestors = list(_processes.lineage(claimant.process.pid))[1:] if own else []
+    return [claim for claim in own if claim.process in ancestors]
+
+
+def _own_reservation(prefix: str, own: Sequence[ClaimRecord]) -> ClaimRecord:
+    found = [each for each in own if isinstance(each.holder, Reservation)]
+    found = [each for each in found if prefix and each.id.startswith(prefix)]
+    if len(found) > 1:
+        ids = " and ".join(each.id for each in found)
+        raise NoSuchGpuError(f"{prefix!r} could be your reservation {ids}; give more of the ID")
+    if not found:
+        raise NoSuchGpuError(
+            f"you have no reservation {prefix!r}; see `gpuselect status` for live ones"
         )
-        yield from (claim for claim in held if claim.thread is None)
+    return found[0]
+
+
+def _is_another_tasks(claim: ClaimRecord, claimant: Claimant) -> bool:
+    """The asyncio tasks of one process compete, although they share its thread and environment."""
+    holder = claim.holder
+    is_tasks = isinstance(holder, PythonCode) and holder.in_task
+    return is_tasks and claim.process == claimant.process and claim.id != claimant.inside
+
+
+def _of_ancestors(claimant: Claimant, claims: Sequence[ClaimRecord]) -> Iterator[ClaimRecord]:
+    """The claims of the claimant's process and those above it, nearest and latest first."""
+    threads = {
+        claim.id: claim.holder.thread if isinstance(claim.holder, PythonCode | Member) else None
+        for claim in claims
+        if isinstance(claim.holder, PythonCode | Member | Command | Shell)
+    }
+    child = None
+    for ancestor in _processes.lineage(claimant.process.pid) if threads else ():
+        held = [each for each in claims[::-1] if each.id in threads and each.process == ancestor]
+        held = list(filter(_is_genuine, held))
+        # A thread's claim covers only the processes that the thread itself started.
+        for claim in held:
+            if (thread := threads[claim.id]) and child in _processes.children(ancestor.pid, thread):
+                yield claim
+        yield from (claim for claim in held if threads[claim.id] is None)
         child = ancestor.pid
 
 
-def _is_genuine(claim: Record) -> bool:
-    """Anyone can write a record that names PID 1, and must not become everyone's outer claim."""
+def _is_genuine(claim: ClaimRecord) -> bool:
+    """Anyone can write a record that names PID 1. That must not become everyone's outer claim."""
     owner = claim.process and _processes.owner(claim.process.pid)
     return claim.uid in (0, os.geteuid(), owner)

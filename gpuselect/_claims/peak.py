@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpuselect import _processes
-from gpuselect._claims.usage import Owner, find_owners, memory_used_by
+from gpuselect._claims.owners import find_owners
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu, capacity, short_name
 from gpuselect._devices.rest import DriverRest
 from gpuselect._errors import GpuSelectError
-from gpuselect._store.record import Record
+from gpuselect._records import ClaimRecord
+from gpuselect._scheduling.load import memory_used_by
+from gpuselect._scheduling.snapshot import Owner
 from gpuselect._units import MIB, format_size
 
 # Short enough to catch a peak of 100 ms, even when the thread wakes a little late.
@@ -48,7 +50,7 @@ class Excess(NamedTuple):
 class PeakMeter:
     """Samples a claim's GPUs. Sizes are bytes, and None where the driver does not show them."""
 
-    def __init__(self, record: Record, gpus: Sequence[Gpu], backend: Backend) -> None:
+    def __init__(self, record: ClaimRecord, gpus: Sequence[Gpu], backend: Backend) -> None:
         # What the claim uses now on each GPU, by UUID. A GPU is left out if that is unknown.
         self.used: dict[str, int] = {}
         # What it uses on its fullest GPU: now, and at most so far.

@@ -1,43 +1,48 @@
-"""Holders and obstacles, in words."""
+"""Holders, obstacles and waits, in words."""
 
-from collections.abc import Iterable
+import math
+import time
+from collections.abc import Iterable, Sequence
 
-from gpuselect._claims.admission import Obstacle
-from gpuselect._devices.gpu import Gpu, short_name
-from gpuselect._processes import user_name
-from gpuselect._store.record import Record
-from gpuselect._units import format_ranges
+from gpuselect import _processes
+from gpuselect._devices.gpu import Gpu, name_gpus, short_name
+from gpuselect._messages import plural
+from gpuselect._records import ClaimRecord, Reservation, Waiter
+from gpuselect._scheduling.availability import Availability, Obstacle
+from gpuselect._scheduling.plan import Follow, Plan, Wait
+from gpuselect._store.folder import Folder
+from gpuselect._units import format_duration, format_size
 
 _MOST_HOLDERS = 2
 _MOST_REASONS = 4
 _LONGEST_LABEL = 40
 
 
-def name_holder(record: Record) -> str:
-    if record.uid is None:
+def name_holder(request: ClaimRecord | Waiter) -> str:
+    if request.uid is None:
         return "a job whose record is missing"
     details = []
-    if record.kind == "reservation":
-        details.append(f"reservation {record.id}")
-    elif record.process:
-        details.append(f"pid {record.process.pid}")
-    if record.label:
-        details.append(record.label[:_LONGEST_LABEL])
-    return user_name(record.uid) + (f" ({', '.join(details)})" if details else "")
+    if isinstance(request, ClaimRecord) and isinstance(request.holder, Reservation):
+        details.append(f"reservation {request.id}")
+    elif request.process and _processes.is_running(request.process):
+        details.append(f"pid {request.process.pid}")
+    else:
+        # Its first process has ended, or its PID is one of another container.
+        details.append(f"ID {request.id}")
+    if request.label:
+        details.append(request.label[:_LONGEST_LABEL])
+    return f"{_processes.user_name(request.uid)} ({', '.join(details)})"
+
+
+def name_holders(requests: Sequence[ClaimRecord | Waiter]) -> str:
+    names = [name_holder(each) for each in requests[:_MOST_HOLDERS]]
+    if len(requests) > _MOST_HOLDERS:
+        names.append(f"{len(requests) - _MOST_HOLDERS} more")
+    return " and ".join(names)
 
 
 def explain(obstacle: Obstacle) -> str:
-    names = [name_holder(holder) for holder in obstacle.holders[:_MOST_HOLDERS]]
-    if len(obstacle.holders) > _MOST_HOLDERS:
-        names.append(f"{len(obstacle.holders) - _MOST_HOLDERS} more")
-    return f"{obstacle.reason} {' and '.join(names)}".strip()
-
-
-def name_gpus(gpus: Iterable[Gpu]) -> str:
-    gpus = list(gpus)
-    if any(gpu.mig_index is not None for gpu in gpus):
-        return ",".join(map(short_name, gpus))
-    return format_ranges(gpu.index for gpu in gpus)
+    return f"{obstacle.reason} {name_holders(obstacle.holders)}".strip()
 
 
 def summarize(reasons: Iterable[tuple[Gpu, str]]) -> str:
@@ -49,3 +54,114 @@ def summarize(reasons: Iterable[tuple[Gpu, str]]) -> str:
     if len(parts) > _MOST_REASONS:
         parts[_MOST_REASONS - 1 :] = [f"and {len(parts) - _MOST_REASONS + 1} more"]
     return "; ".join(parts)
+
+
+def busy_reasons(plan: Plan, waiter: Waiter) -> dict[Gpu, str]:
+    """Why the waiter cannot have each of its busy GPUs now."""
+    verdict, gpus = plan.verdicts[waiter.id], plan.snapshot.gpus()
+    if isinstance(verdict, Follow):
+        return {}
+    if isinstance(verdict, Wait) and verdict.is_over_limit:
+        return {gpus[each]: _limit(plan) for each in waiter.requires.gpus if each in gpus}
+    return {gpus[uuid]: explain(each) for uuid, each in verdict.obstacles.items() if uuid in gpus}
+
+
+def why_waiting(plan: Plan, waiter: Waiter) -> str:
+    verdict = plan.verdicts[waiter.id]
+    if isinstance(verdict, Follow):
+        if verdict.leader:
+            return why_waiting(plan, verdict.leader)
+        return "this rank's GPU is held by another of its workers"
+    if isinstance(verdict, Wait) and verdict.is_over_limit:
+        return _limit(plan)
+    if isinstance(verdict, Wait) and verdict.pauses:
+        return f"pausing the preemptible work of {name_holders(verdict.pauses)} to make room"
+    return summarize(busy_reasons(plan, waiter).items())
+
+
+def _limit(plan: Plan) -> str:
+    settings = plan.snapshot.settings
+    most = settings.limits.gpus_per_user
+    return f"its user would be over the limit gpus_per_user = {most:g} in {settings.file}"
+
+
+def waiting_message(plan: Plan, waiter: Waiter, place: int) -> str | None:
+    """None for a rank whose launch has another rank that says it."""
+    from gpuselect._scheduling.forecast import start_times
+
+    verdict = plan.verdicts[waiter.id]
+    if isinstance(verdict, Follow) and verdict.leader:
+        return None
+    details = f"ID {waiter.id}"
+    if starts_by := start_times(plan).get(waiter.id):
+        details += f", starts by {clock_time(starts_by)}"
+    count = plural(waiter.requires.gpu_count, "GPU")
+    why = why_waiting(plan, waiter)
+    return f"waiting for {count}, place {place} in the queue ({details}): {why}"
+
+
+def clock_time(moment: float) -> str:
+    """The next whole minute, with the date unless it is today."""
+    local = time.localtime(math.ceil(moment / 60) * 60)
+    return time.strftime("%H:%M" if local[:3] == time.localtime()[:3] else "%a %d %b %H:%M", local)
+
+
+def remarks(plan: Plan, waiter: Waiter, hidden_by_mask: Sequence[Gpu]) -> list[str]:
+    """What the user can do something about, beside the plain reason for the wait."""
+    from gpuselect._scheduling.forecast import circle_of_waits
+
+    found = []
+    claimed = {uuid for claim in plan.snapshot.claims for uuid in claim.gpus}
+    if unclaimed := [gpu for gpu in hidden_by_mask if gpu.uuid not in claimed]:
+        mask = plan.snapshot.machine.backend.mask_names[0]
+        found.append(
+            f"nobody has claimed GPU {name_gpus(unclaimed)}, but {mask} hides that from this "
+            "request; unset it if it is not meant to"
+        )
+    circle = circle_of_waits(plan)
+    if any(each.id == waiter.id for each in circle):
+        others = name_holders([each for each in circle if each.id != waiter.id])
+        found.append(
+            (
+                f"this is a circle of waits: this process and {others} each hold GPUs and wait "
+                "for more"
+                if others
+                else "this is a circle of waits: the request needs GPUs that its own process holds"
+            )
+            + "; release what is held, and claim all the GPUs in one request"
+        )
+    return found
+
+
+def timeout_message(timeout: float | None, reasons: Iterable[str]) -> str:
+    waited = f"still busy after {format_duration(timeout)}" if timeout else "busy"
+    return f"{waited} ({'; '.join(reasons)}); allow a longer timeout, or ask for less"
+
+
+def stranger_warnings(plan: Plan, waiter: Waiter, granted: ClaimRecord) -> list[str]:
+    """An exclusive claim keeps other claims off its GPU, but not programs that never ask."""
+    if granted.budgets or granted.outer:
+        return []
+    warnings, before = [], Availability(plan.snapshot, None)
+    for load in (before.load(waiter, uuid) for uuid in granted.gpus):
+        gpu = load.gpu
+        if load.has_strangers or (load.has_hidden_user() and gpu.utilization):
+            use = format_size(load.stranger_memory or None)
+            busy = f", utilization: {gpu.utilization}%" if gpu.utilization else ""
+            warnings.append(
+                f"GPU {short_name(gpu)} is already in use by a program without a claim (memory: "
+                f"{use}{busy}); to wait for a GPU that nobody uses, add --idle "
+                "(in Python, idle=True)"
+            )
+    return warnings
+
+
+def lock_holder(folder: Folder) -> tuple[str, str, bool]:
+    """Who has the folder's lock, what to do about that, and whether that process is stopped."""
+    holder = folder.lock_holder()
+    if holder is None:
+        return "another process", "find it with `lslocks`, and end it", False
+    is_stopped = _processes.is_stopped(holder)
+    user = _processes.user_name(_processes.owner(holder.pid) or 0)
+    who = f"{'the stopped ' if is_stopped else ''}process {holder.pid} of {user}"
+    return who, f"have it resumed with `kill -CONT {holder.pid}`, or ended", is_stopped

@@ -15,11 +15,11 @@ import shutil
 from collections.abc import Callable, Mapping
 
 from gpuselect import _processes
-from gpuselect._claims.claimant import Claimant, Crew, Grant
-from gpuselect._claims.decision import with_best_gpus
-from gpuselect._claims.look import preview
-from gpuselect._claims.petition import refuse_if_hopeless
-from gpuselect._claims.wording import summarize
+from gpuselect._claims.claimant import Claimant, Grant
+from gpuselect._claims.decision import map_ranks
+from gpuselect._claims.matching import refuse_if_hopeless
+from gpuselect._claims.planning import preview
+from gpuselect._claims.wording import why_waiting
 from gpuselect._cli import flags
 from gpuselect._config import Settings, load_settings
 from gpuselect._devices.backend import find_backend
@@ -31,6 +31,10 @@ from gpuselect._messages import say
 from gpuselect._ranks.identity import identify, stay_for_first_rank
 from gpuselect._ranks.launchers import detect_rank
 from gpuselect._ranks.rank_report import Reporter, rank_row
+from gpuselect._records import Command
+from gpuselect._scheduling.choice import choose_for
+from gpuselect._scheduling.gang import LocalRanks
+from gpuselect._scheduling.plan import Start
 from gpuselect._scheduling.policies import Candidate
 from gpuselect._scheduling.rank_map import rank_mask
 from gpuselect._scheduling.request import Request, parse_count
@@ -63,18 +67,18 @@ def _bind(
 ) -> None:
     settings = load_settings(options.machine)
     request, layout = flags.read_request(options, settings), flags.read_layout(options)
-    claimant = identify("run", _processes.this_process(), environment, layout, options.local_size)
+    claimant = identify(Command, _processes.this_process(), environment, layout, options.local_size)
     if not options.dry_run:
         command = flags.read_command(options, "bind")
-        if claimant.launch is None or claimant.launch.local_rank == 0:
+        if claimant.rank is None or claimant.rank.local_rank == 0:
             warn_of_escape(command)
         run_job(request, claimant, settings, command, reporter, on_grant)
-    if claimant.crew is None or claimant.crew.key is None:
+    if claimant.ranks is None or claimant.ranks.key is None:
         size = parse_count(options.local_size or 1, "--local-size")
-        if size == 1 and claimant.crew is None:
+        if size == 1 and claimant.ranks is None:
             # An ordinary claim, whose one rank gets all that -g asks for.
             layout = layout._replace(gpus_per_rank=request.gpu_count or 1)
-        claimant = claimant._replace(crew=Crew(None, size, 0, layout))
+        claimant = claimant._replace(ranks=LocalRanks(None, size, 0, layout))
     _show_map(request, claimant, settings)
 
 
@@ -124,24 +128,29 @@ def _without_local_rank() -> dict[str, str]:
 
 def _show_map(request: Request, claimant: Claimant, settings: Settings) -> None:
     """A node's first rank prints for them all."""
-    look = preview(request, claimant, settings)
-    refuse_if_hopeless(look.petition, claimant, look.machine)
-    crew = look.petition.crew
-    if crew is None or (crew.position and crew.size > 1):
+    planned = preview(request, claimant, settings)
+    match, verdict, gpus = planned.match, planned.verdict, planned.plan.snapshot.gpus()
+    refuse_if_hopeless(match, settings)
+    ranks = match.ranks
+    if ranks is None or (ranks.position and ranks.size > 1):
         stay_for_first_rank(claimant, _PATIENCE)
         return
-    candidates = look.admission.candidates
-    if not look.is_enough():
-        say(f"the ranks would wait, and the map may change ({summarize(look.reasons().items())})")
-        candidates = [Candidate(look.situation.gpus[uuid]) for uuid in look.petition.need.gpus]
-    seats = with_best_gpus(look.petition.record, request, look, candidates).seats
+    if isinstance(verdict, Start):
+        uuids = verdict.claim.gpus
+    else:
+        why = why_waiting(planned.plan, planned.waiter)
+        say(f"the ranks would wait, and the map may change ({why})")
+        eligible = [Candidate(gpus[uuid]) for uuid in planned.waiter.requires.gpus]
+        chosen = choose_for(planned.waiter, eligible, match.machine.topology)
+        uuids = tuple(each.gpu.uuid for each in chosen)
+    seats = map_ranks(uuids, match, ranks, request)
 
     def names(uuids: tuple[str, ...]) -> str:
-        return ",".join(short_name(look.situation.gpus[uuid]) for uuid in uuids)
+        return ",".join(short_name(gpus[uuid]) for uuid in uuids)
 
     lines = (
-        f"{os.uname().nodename} local rank {crew.position + rank}: GPU {names(seat.gpus)}, "
-        f"sees {names(rank_mask(seats, rank, crew.layout.mask or 'own'))}"
+        f"{os.uname().nodename} local rank {ranks.position + rank}: GPU {names(seat.gpus)}, "
+        f"sees {names(rank_mask(seats, rank, ranks.layout.mask or 'own'))}"
         for rank, seat in enumerate(seats)
     )
     print("\n".join(lines))

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from rich.text import Text
 
-from gpuselect._claims.wording import name_gpus
-from gpuselect._devices.gpu import Gpu
+from gpuselect._devices.gpu import Gpu, name_gpus
 from gpuselect._messages import printable
 from gpuselect._units import GIB, format_duration
 

@@ -11,7 +11,7 @@ examples:
 import argparse
 
 from gpuselect._claims.acquire import acquire
-from gpuselect._claims.look import visit
+from gpuselect._claims.planning import visit
 from gpuselect._cli import flags
 from gpuselect._cli.shell_flags import add_shell_flags, read_shell
 from gpuselect._config import Settings, load_settings
@@ -22,8 +22,8 @@ from gpuselect._jobs.shell import assignments
 from gpuselect._pinning.pin import bind_process, pin_variables
 from gpuselect._processes import Process
 from gpuselect._ranks.identity import identify
+from gpuselect._records import ClaimRecord, Shell
 from gpuselect._scheduling.rank_map import Layout
-from gpuselect._store.record import Record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def main(options: argparse.Namespace) -> int:
     # A reservation's exports stay in force: the shell's claim is then an inner one.
     undo = undo if undo and undo.is_hook else None
     layout = Layout() if request.gpu_count is None else None
-    claimant = identify("hook", shell, hook.environment_without(undo), layout)._replace(
+    claimant = identify(Shell, shell, hook.environment_without(undo), layout)._replace(
         replaces=first
     )
     try:
@@ -64,6 +64,6 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
-def _own_hook(shell: Process, settings: Settings) -> Record | None:
-    with visit(find_backend(None, settings.machine).read(), settings) as (_, found):
-        return hook.hook_of(shell, hook.read_undo(shell), found.claims)
+def _own_hook(shell: Process, settings: Settings) -> ClaimRecord | None:
+    with visit(find_backend(None, settings.machine), settings) as (_, contents):
+        return hook.hook_of(shell, hook.read_undo(shell), contents)

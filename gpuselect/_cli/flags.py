@@ -3,46 +3,31 @@
 import argparse
 from typing import Any
 
-from gpuselect._config import Settings
 from gpuselect._errors import UsageError
 from gpuselect._scheduling.rank_map import Layout, parse_layout
-from gpuselect._scheduling.request import Request, parse_request
+from gpuselect._scheduling.request import WORDS, Request, Word, parse_request
+from gpuselect._settings import Settings
 
-# Each flag's value, or None for a switch, and its help.
-_REQUEST: dict[str, tuple[str | None, str]] = {
-    "memory": ("SIZE", "share a GPU, with this budget on each: 20GiB, 512M, 25%%"),
-    "min_free": ("SIZE", "free memory that a GPU must have"),
-    "min_cc": ("X.Y", "lowest compute capability"),
-    "arch": ("LIST", "only GPUs that can run a build for these: sm_80,compute_90"),
-    "name": ("TEXT", "part of the model name, or a glob"),
-    "only": ("GPUS", "nvidia-smi indices, ranges (0,2-3) or UUID prefixes"),
-    "exclude": ("GPUS", "never these"),
-    "idle": (None, "only GPUs on which nobody else computes"),
-    "policy": ("NAME", "memory (the default), capability or pack"),
-    "timeout": ("TIME", "longest wait: 30s, 10m, 1h30m; 0 never waits (default: wait)"),
-    "label": ("TEXT", "shown in status"),
-    "reservation": ("ID", "draw on this reservation of yours"),
-    "ids": ("index|uuid", "how CUDA_VISIBLE_DEVICES names the GPUs"),
-    "no_enforce": (None, "do not make the budget the limit of PyTorch, JAX and CuPy"),
-    "verify": (None, "try CUDA on each GPU first, and pass over one that fails"),
-    "bind_cpu": (None, "bind the job to the CPUs beside its GPUs"),
-}
-_LAYOUT: dict[str, tuple[str | None, str]] = {
-    "gpus_per_rank": ("N", "GPUs for each rank (default: 1)"),
-    "ranks_per_gpu": ("N", "ranks on each GPU (default: 1, or more if GPUs are too few)"),
-    "map": ("GPUS", "the GPU of each local rank: 3,2,1,0"),
-    "mask": (
-        "own|first|job",
-        "a rank sees its own GPUs, its own first, or the job's in rank order",
+_REQUEST = {key: word for key, word in WORDS.items() if word.help}
+_LAYOUT = {
+    "gpus_per_rank": Word(str, "N", "GPUs for each rank (default: 1)"),
+    "ranks_per_gpu": Word(str, "N", "ranks on each GPU (default: 1, or more if GPUs are too few)"),
+    "map": Word(str, "GPUS", "the GPU of each local rank: 3,2,1,0"),
+    "mask": Word(
+        str, "own|first|job", "a rank sees its own GPUs, its own first, or the job's in rank order"
     ),
-    "local_size": ("N", "ranks on each node, where the launcher does not say"),
-    "dry_run": (None, "show the map, and neither claim nor run"),
+    "local_size": Word(str, "N", "ranks on each node, where the launcher does not say"),
+    "dry_run": Word(bool, None, "show the map, and neither claim nor run"),
 }
-_LISTS = ("only", "exclude", "arch")
 
 
 def flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
+    """A word that is on by default has a flag that turns it off, such as --no-enforce."""
+    return ("--no-" if _is_on_by_default(key) else "--") + key.replace("_", "-")
+
+
+def _is_on_by_default(key: str) -> bool:
+    return Request._field_defaults.get(key) is True
 
 
 def add_request_flags(parser: argparse.ArgumentParser) -> None:
@@ -59,20 +44,25 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the job")
 
 
-def _add(group: Any, flags: dict[str, tuple[str | None, str]]) -> None:
-    for key, (value, text) in flags.items():
-        if value is None:
-            group.add_argument(flag(key), action="store_true", help=text)
+def _add(group: Any, words: dict[str, Word]) -> None:
+    for key, word in words.items():
+        shared = {"dest": key, "help": (word.help or "").replace("%", "%%")}
+        if word.metavar is None:
+            action = "store_false" if _is_on_by_default(key) else "store_true"
+            group.add_argument(flag(key), action=action, **shared)
         else:
-            action = "append" if key in _LISTS else "store"
-            group.add_argument(flag(key), action=action, metavar=value, help=text)
+            action = "append" if word.repeats else "store"
+            group.add_argument(flag(key), action=action, metavar=word.metavar, **shared)
+
+
+def request_words(options: argparse.Namespace) -> dict[str, Any]:
+    """What the flags say, under the keywords of a request and still unchecked."""
+    given = {key: getattr(options, key) for key in (*_REQUEST, "backend")}
+    return {key: ",".join(each) if isinstance(each, list) else each for key, each in given.items()}
 
 
 def read_request(options: argparse.Namespace, settings: Settings) -> Request:
-    given = {key: getattr(options, key) for key in (*_REQUEST, "backend")}
-    given |= {key: ",".join(given[key]) for key in _LISTS if given[key]}
-    given["enforce"] = not given.pop("no_enforce")
-    return parse_request(options.gpus, given, settings, flag)
+    return parse_request(options.gpus, request_words(options), settings, flag)
 
 
 def read_layout(options: argparse.Namespace) -> Layout:
@@ -87,12 +77,10 @@ def read_command(options: argparse.Namespace, name: str) -> list[str]:
 
 
 def as_flags(options: argparse.Namespace) -> list[str]:
-    """The request and the layout again, one word to a flag, for each rank's `bind`."""
-    words = []
-    for key in ("gpus", "backend", *_REQUEST, *_LAYOUT):
-        value = getattr(options, key)
-        if value is True:
-            words.append(flag(key))
-        elif value not in (None, False):
-            words.append(f"{flag(key)}={','.join(value) if key in _LISTS else value}")
-    return words
+    """The request and the layout as flags again, one argument each, for each rank's `bind`."""
+    given = request_words(options) | {key: getattr(options, key) for key in ("gpus", *_LAYOUT)}
+    return [
+        flag(key) if isinstance(value, bool) else f"{flag(key)}={value}"
+        for key, value in given.items()
+        if value is not None and value is not _is_on_by_default(key)
+    ]

@@ -14,10 +14,9 @@ import os
 import signal
 import sys
 
-from gpuselect._claims.usage import CLAIM_VARIABLE
 from gpuselect._cli import flags
 from gpuselect._cli.commands import Parser
-from gpuselect._config import VARIABLES, Settings, load_settings
+from gpuselect._config import CLAIM_VARIABLE, VARIABLES, Settings, load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import UsageError
 from gpuselect._ranks.monitor import Monitor

@@ -14,15 +14,18 @@ import os
 
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant
-from gpuselect._claims.look import preview
-from gpuselect._claims.petition import refuse_if_hopeless
+from gpuselect._claims.matching import refuse_if_hopeless
+from gpuselect._claims.planning import preview
+from gpuselect._claims.wording import busy_reasons
 from gpuselect._cli import flags
 from gpuselect._config import load_settings
 from gpuselect._devices.described.saving import describe
 from gpuselect._devices.gpu import Gpu, short_name
-from gpuselect._errors import GpuBusyError
+from gpuselect._errors import GpuBusyError, NoSuchGpuError
 from gpuselect._messages import plural
-from gpuselect._scheduling.choice import best_first, choose
+from gpuselect._records import Command
+from gpuselect._scheduling.choice import best_first
+from gpuselect._scheduling.plan import Start
 from gpuselect._units import format_size
 
 
@@ -34,25 +37,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     settings = load_settings(options.machine)
     request = flags.read_request(options, settings)
-    claimant = Claimant("run", _processes.this_process(), os.environ)
-    look = preview(request, claimant, settings)
-    candidates, count = look.admission.candidates, look.petition.need.gpu_count
-    topology = look.machine.topology
-    chosen = choose(candidates, count, request.policy, topology) if look.is_enough() else []
-    ranked = sorted(
-        best_first(candidates, request.policy, topology), key=lambda gpu: gpu not in chosen
-    )
-    reasons = dict.fromkeys(ranked) | look.reasons() | look.petition.unfit
+    claimant = Claimant(Command, _processes.this_process(), os.environ)
+    planned = preview(request, claimant, settings)
+    verdict, waiter, gpus = planned.verdict, planned.waiter, planned.plan.snapshot.gpus()
+    chosen = [gpus[uuid] for uuid in verdict.claim.gpus] if isinstance(verdict, Start) else []
+    ranked = best_first(verdict.candidates, waiter.prefers, planned.match.machine.topology)
+    ranked.sort(key=lambda gpu: gpu not in chosen)
+    reasons = dict.fromkeys(ranked) | busy_reasons(planned.plan, waiter) | planned.match.unfit
+    refusal = None
+    try:
+        refuse_if_hopeless(planned.match, settings)
+    except NoSuchGpuError as error:
+        refusal, chosen = error, []
     if options.json:
-        gpus = [{**describe(gpu), "reason": reason} for gpu, reason in reasons.items()]
-        print(json.dumps({"chosen": [gpu.uuid for gpu in chosen], "gpus": gpus}, indent=2))
+        rows = [{**describe(gpu), "reason": reason} for gpu, reason in reasons.items()]
+        print(json.dumps({"chosen": [gpu.uuid for gpu in chosen], "gpus": rows}, indent=2))
     elif reasons:
         _print_ranking(reasons, chosen)
-    refuse_if_hopeless(look.petition, claimant, look.machine)
+    if refusal:
+        raise refusal
     if not chosen:
-        raise GpuBusyError(
-            f"{plural(count, 'GPU')} needed, {len(candidates)} free now; `gpuselect run` would wait"
-        )
+        needed, free = plural(waiter.requires.gpu_count, "GPU"), len(verdict.candidates)
+        raise GpuBusyError(f"{needed} needed, {free} free now; `gpuselect run` would wait")
     return 0
 
 

@@ -1,6 +1,7 @@
-"""End this shell's claim and print the exports that undo it, or end any claim of yours by its ID.
+"""End this shell's claim and print the exports that undo it, or end a claim by its ID.
 
-No process is signalled: a job that still runs goes on without a claim.
+No process is signalled: a job that still runs goes on without a claim. A request that is still
+waiting is withdrawn. Root may end anyone's.
 
 examples:
   eval "$(gpuselect release)"
@@ -8,12 +9,10 @@ examples:
 """
 
 import argparse
-import os
-from collections.abc import Sequence
 
-from gpuselect._claims.acquire import finish
-from gpuselect._claims.look import visit
-from gpuselect._claims.wording import name_holder
+from gpuselect._claims.lookup import find_by_id, refuse_if_not_own
+from gpuselect._claims.planning import read_waiters, visit
+from gpuselect._claims.release import release, withdraw_request
 from gpuselect._cli.shell_flags import add_shell_flags, read_shell
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
@@ -21,12 +20,15 @@ from gpuselect._errors import UsageError
 from gpuselect._jobs import hook
 from gpuselect._jobs.shell import assignments
 from gpuselect._messages import say
-from gpuselect._store.lease import remove_files
-from gpuselect._store.record import Record
+from gpuselect._records import ClaimRecord, Unknown, Waiter
+from gpuselect._store.folder import Folder
+from gpuselect._store.scan import Contents
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", nargs="?", metavar="ID", help="as `gpuselect status` shows it")
+    parser.add_argument(
+        "id", nargs="?", metavar="ID", help="as `gpuselect status` shows it, or its beginning"
+    )
     add_shell_flags(parser)
 
 
@@ -34,34 +36,34 @@ def main(options: argparse.Namespace) -> int:
     shell, syntax = read_shell(options)
     undo = hook.read_undo(shell)
     settings = load_settings(options.machine)
-    with visit(find_backend(None, settings.machine).read(), settings) as (folder, found):
+    with visit(find_backend(options.backend, settings.machine), settings) as (folder, contents):
+        found: ClaimRecord | Waiter | None
         if options.id is None:
-            entered = (each for each in found.claims if undo and each.id == undo.claim_id)
-            claim = hook.hook_of(shell, undo, found.claims) or next(entered, None)
+            entered = (each for each in contents.claims if undo and each.id == undo.claim_id)
+            found = hook.hook_of(shell, undo, contents) or next(entered, None)
         else:
-            claim = _named(options.id.strip().lower(), found.claims)
-        if claim and claim.uid != os.geteuid():
-            raise UsageError(
-                f"claim {claim.id} is held by {name_holder(claim)}; only they can end it"
-            )
-        if claim and folder:
-            ranks = [
-                each for each in found.claims if each.seat is not None and each.outer[0] == claim.id
-            ]
-            for each in (*ranks, claim):
-                finish(folder, each)
-            if claim.kind in ("reservation", "gang"):
-                remove_files(folder, claim)
-    if undo and (options.id is None or (claim and claim.id == undo.claim_id)):
+            found = _named(options.id, folder, contents)
+        if found and folder:
+            refuse_if_not_own(found, "end")
+            if isinstance(found, Waiter):
+                withdraw_request(folder, contents, found)
+            else:
+                release(folder, contents, found)
+    if undo and (options.id is None or (found and found.id == undo.claim_id)):
         hook.restore_cpus(undo, shell)
         print(assignments(undo.variables, syntax), end="")
-    elif claim is None:
+    elif found is None:
         say("this shell holds no claim; to end another, give its ID from `gpuselect status`")
     return 0
 
 
-def _named(claim_id: str, claims: Sequence[Record]) -> Record:
-    for claim in claims:
-        if claim.id == claim_id:
-            return claim
-    raise UsageError(f"there is no claim {claim_id!r}; it may have ended, see `gpuselect status`")
+def _named(typed: str, folder: Folder | None, contents: Contents) -> ClaimRecord | Waiter:
+    found = find_by_id(typed, [*contents.claims, *contents.paused, *read_waiters(folder, contents)])
+    if found is None and typed.strip().lower() in contents.unrecorded:
+        return ClaimRecord(typed.strip().lower(), None, Unknown(), ())
+    if found is None:
+        raise UsageError(
+            f"there is no claim {typed!r}, and no such request waits; it may have ended, "
+            "see `gpuselect status`, or `gpuselect jobs` if it was submitted"
+        )
+    return found

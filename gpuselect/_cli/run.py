@@ -17,6 +17,7 @@ from gpuselect._config import load_settings
 from gpuselect._jobs.escapes import warn_of_escape
 from gpuselect._jobs.job import run_job
 from gpuselect._ranks.identity import identify
+from gpuselect._records import Command
 from gpuselect._scheduling.rank_map import Layout
 
 
@@ -31,5 +32,5 @@ def main(options: argparse.Namespace) -> int:
     command = flags.read_command(options, "run")
     warn_of_escape(command)
     layout = Layout() if request.gpu_count is None else None
-    claimant = identify("run", _processes.this_process(), os.environ, layout)
+    claimant = identify(Command, _processes.this_process(), os.environ, layout)
     run_job(request, claimant, settings, command)

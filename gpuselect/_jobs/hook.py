@@ -3,18 +3,19 @@
 import contextlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuselect import _processes
 from gpuselect._processes import Process
-from gpuselect._store.record import Record
+from gpuselect._records import ClaimRecord, Shell, Unknown
+from gpuselect._store.scan import Contents
 
 _UNDO_VARIABLE = "GPUSELECT_UNDO"
 
 
 class Undo(NamedTuple):
-    """It lives in the shell itself, so that it outlasts a claim that has expired or been ended."""
+    """What to restore on release. The shell keeps it, so it outlasts the claim."""
 
     claim_id: str
     is_hook: bool
@@ -23,7 +24,7 @@ class Undo(NamedTuple):
 
 
 def read_undo(shell: Process) -> Undo | None:
-    """What this shell's last `env` or `reserve` changed. A child shell inherits the text only."""
+    """What this shell's last `env` or `reserve` changed. A parent shell's does not count."""
     with contextlib.suppress(KeyError, ValueError, TypeError):
         pid, *fields = json.loads(os.environ[_UNDO_VARIABLE])
         undo = Undo(*fields)
@@ -33,7 +34,7 @@ def read_undo(shell: Process) -> Undo | None:
 
 
 def environment_without(undo: Undo | None) -> dict[str, str]:
-    """The shell's environment as it would be after `undo`, and untouched by our own flags."""
+    """The shell's environment as it would be after `undo`."""
     inherited = _processes.environment(os.getpid()) or os.environ
     merged = {**inherited, **(undo.variables if undo else {})}
     return {name: value for name, value in merged.items() if value is not None}
@@ -41,7 +42,7 @@ def environment_without(undo: Undo | None) -> dict[str, str]:
 
 def entering(
     variables: Mapping[str, str],
-    claim: Record,
+    claim: ClaimRecord,
     shell: Process,
     earlier: Undo | None,
     cpus: set[int] | None = None,
@@ -50,7 +51,13 @@ def entering(
     original = environment_without(earlier)
     before = {name: original.get(name) for name in (*variables, _UNDO_VARIABLE)}
     undo = json.dumps(
-        [shell.pid, claim.id, claim.kind == "hook", before, sorted(cpus) if cpus else None]
+        [
+            shell.pid,
+            claim.id,
+            isinstance(claim.holder, Shell),
+            before,
+            sorted(cpus) if cpus else None,
+        ]
     )
     return {**(earlier.variables if earlier else {}), **variables, _UNDO_VARIABLE: undo}
 
@@ -61,11 +68,12 @@ def restore_cpus(undo: Undo | None, shell: Process) -> None:
             os.sched_setaffinity(shell.pid, undo.cpus)
 
 
-def hook_of(shell: Process, undo: Undo | None, claims: Sequence[Record]) -> Record | None:
-    for claim in reversed(claims):
-        if (claim.uid, claim.kind, claim.process) == (os.geteuid(), "hook", shell):
+def hook_of(shell: Process, undo: Undo | None, contents: Contents) -> ClaimRecord | None:
+    """The claim that this shell made with `gpuselect env`."""
+    for claim in reversed(contents.claims):
+        if claim.uid == os.geteuid() and isinstance(claim.holder, Shell) and claim.process == shell:
             return claim
-        # A cleaner has taken its record, and only the shell still knows whose it is.
-        if claim.uid is None and undo and claim.id == undo.claim_id:
-            return claim._replace(uid=os.geteuid())
+    # If a cleaner has deleted the record, only the shell still knows that the claim is its own.
+    if undo and undo.claim_id in contents.unrecorded:
+        return ClaimRecord(undo.claim_id, os.geteuid(), Unknown(), ())
     return None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
-from gpuselect._config import MACHINE_VARIABLE, Settings
+from gpuselect._config import FILE_VARIABLE, MACHINE_VARIABLE, Settings
 from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._jobs.become import become, find_command, users_environment
 from gpuselect._jobs.watcher import Watcher
@@ -24,6 +24,8 @@ def context_variables(grant: Grant, settings: Settings) -> dict[str, str]:
         variables[MACHINE_VARIABLE] = grant.machine.description
     if not os.path.isabs(settings.dir):
         variables["GPUSELECT_DIR"] = os.path.abspath(settings.dir)
+    if FILE_VARIABLE in os.environ:
+        variables[FILE_VARIABLE] = settings.file
     return variables
 
 

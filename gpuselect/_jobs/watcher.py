@@ -20,11 +20,12 @@ from gpuselect._claims.claimant import Grant
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._store import history, marks
+from gpuselect._records import ClaimRecord
+from gpuselect._store import history, marks, names
 from gpuselect._store.folder import Folder
-from gpuselect._store.lease import file_name, remove_files, ring_bell, tombstone_name
-from gpuselect._store.record import Record, decode, encode
-from gpuselect._store.scan import read_entry
+from gpuselect._store.format import decode_claim, encode_claim
+from gpuselect._store.lease import remove_files, ring_bell, was_released
+from gpuselect._store.scan import read_claim
 from gpuselect._store.wakeup import Wakeup
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class Watcher:
         lease = grant.lease
         brief = {
             "id": grant.record.id,
-            "record": encode(grant.record).decode(),
+            "record": encode_claim(grant.record).decode(),
             "backend": [grant.machine.backend.name, grant.machine.backend.description],
             "marks": len(lease.marked()),
         }
@@ -98,7 +99,7 @@ def _serve(connection: socket, reporter: "Reporter | None") -> None:
     brief = json.loads(message)
     descriptors = array.array("i", attachments[0][2])
     marked, bells = descriptors[: brief["marks"]], descriptors[brief["marks"] :]
-    record = decode(brief["record"].encode(), brief["id"], os.geteuid())
+    record = decode_claim(brief["record"].encode(), brief["id"], os.geteuid())
     if record is None or record.process is None:
         return
     folder = Folder(f"/proc/self/fd/{marked[0]}/.")
@@ -110,7 +111,7 @@ def _serve(connection: socket, reporter: "Reporter | None") -> None:
     )
 
     wakeup = Wakeup()
-    while _processes.is_running(record.process) and not _was_released(folder, record):
+    while _processes.is_running(record.process) and not was_released(folder, record.id):
         wakeup.sleep(folder, [record], _NAP)
     # Children may go on. The bell must hang up with them, and the launcher not wait for this.
     for descriptor in bells:
@@ -123,17 +124,12 @@ def _serve(connection: socket, reporter: "Reporter | None") -> None:
     meter.stop()
     history.append(folder, record, time.time(), meter.peak)
     # With its record gone, the marks are all that shows the claim of the job's children.
-    if file_name(record) in folder or _was_released(folder, record):
+    if record.id + names.CLAIM in folder or was_released(folder, record.id):
         for descriptor in marked:
             marks.clear(descriptor)
     ring_bell(folder, record.id)
     remove_files(folder, record)
 
 
-def _was_released(folder: Folder, record: Record) -> bool:
-    return tombstone_name(record.id) in folder
-
-
-def _is_still_held(folder: Folder, record: Record) -> bool:
-    entry = read_entry(folder, file_name(record), record.id)
-    return entry is not None and entry.locked
+def _is_still_held(folder: Folder, record: ClaimRecord) -> bool:
+    return any(read_claim(folder, record.id, suffix)[1] for suffix in (names.CLAIM, names.PAUSED))

@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant, Grant
-from gpuselect._claims.look import preview
 from gpuselect._claims.peak import PeakMeter
-from gpuselect._claims.usage import CLAIM_VARIABLE
-from gpuselect._config import load_settings
+from gpuselect._claims.planning import preview
+from gpuselect._config import CLAIM_VARIABLE, load_settings
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._devices.nvidia.mask import MASK
 from gpuselect._errors import UsageError
 from gpuselect._pinning.pin import as_claimed, ordinals_in
+from gpuselect._records import PythonCode
 from gpuselect._scheduling.request import Request
 
 
@@ -64,11 +64,12 @@ def current_gpu() -> ClaimedGpu | None:
 @functools.cache
 def _inherited_gpus(_claim_id: str, _mask: str | None) -> tuple[ClaimedGpu, ...]:
     """The GPUs that `run`, the hook or a parent process claimed for this one."""
-    claimant = Claimant("python", _processes.this_process(), os.environ)
-    look = preview(Request(), claimant, load_settings())
-    outer, ordinals = look.outer, ordinals_in(look.petition.fence)
+    claimant = Claimant(PythonCode, _processes.this_process(), os.environ)
+    match = preview(Request(), claimant, load_settings()).match
+    outer, ordinals = match.outer, ordinals_in(match.fence)
+    gpus = {gpu.uuid: gpu for gpu in match.machine.gpus}
     return tuple(
-        as_claimed(look.situation.gpus[uuid], ordinals[uuid], outer.budget(uuid))
+        as_claimed(gpus[uuid], ordinals[uuid], outer.budget(uuid))
         for uuid in (outer.gpus if outer else ())
         if outer and uuid in ordinals
     )

@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping, Sequence
 
 from gpuselect._claims.claimant import Claimant, Grant
-from gpuselect._claims.gang import seat_of
-from gpuselect._claims.usage import CLAIM_VARIABLE
+from gpuselect._claims.fence import note_masks
+from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._devices.gpu import ClaimedGpu, Gpu
 from gpuselect._scheduling.rank_map import Seat, cpus_of, rank_mask
 from gpuselect._scheduling.request import Request
@@ -16,16 +16,16 @@ _GPU_FIELDS = [field.name for field in dataclasses.fields(Gpu)]
 
 def gpus_to_show(grant: Grant, claimant: Claimant) -> list[Gpu]:
     """The new mask: the claimed GPUs and, for a rank, perhaps the others of its job."""
-    crew = claimant.crew
-    if crew is None or crew.key is None or crew.layout.mask in (None, "own"):
+    ranks = claimant.ranks
+    if ranks is None or ranks.key is None or ranks.layout.mask in (None, "own"):
         return grant.gpus
     if grant.gang is None:
-        # The rank was seated before it started, and has its mask already.
+        # An outer claim of this same rank has set its mask already.
         return grant.fence
-    seats = grant.gang.seats
+    seats = grant.gang.gang.seats
     by_uuid = {gpu.uuid: gpu for gpu in grant.fence}
     return [
-        by_uuid[uuid] for uuid in rank_mask(seats, crew.position % len(seats), crew.layout.mask)
+        by_uuid[uuid] for uuid in rank_mask(seats, ranks.position % len(seats), ranks.layout.mask)
     ]
 
 
@@ -49,10 +49,11 @@ def pin_variables(
 ) -> dict[str, str]:
     """The variables that put a job inside the claim. `command` is as `limit_variables` takes it."""
     variables = {CLAIM_VARIABLE: grant.record.id}
-    environment = claimant.environment
+    environment = grant.environment
     backend = grant.machine.backend
     shown = gpus_to_show(grant, claimant) if backend.has_ordinals else grant.gpus
-    variables |= backend.mask_variables(shown, grant.machine, request.ids, environment)
+    masks = backend.mask_variables(shown, grant.machine, request.ids, environment)
+    variables |= masks | note_masks(masks, grant.record.id, grant.lease.folder, environment)
     if backend.has_ordinals and is_enforced(grant, request):
         from gpuselect._pinning.limits.variables import limit_variables
 
@@ -70,7 +71,7 @@ def cpus_to_bind(grant: Grant, allowed: set[int], seat: Seat | None = None) -> s
     """The allowed CPUs beside the claimed GPUs, or a rank's part of them; None if none."""
     near = sorted(cpus_of(grant.gpus, grant.machine.topology) & allowed, key=_core_then_cpu)
     if grant.gang and grant.record.seat is not None:
-        seat = seat_of(grant.gang, grant.record.seat)
+        seat = grant.gang.seat(grant.record.seat)
     if not near or seat is None:
         return set(near) or None
     first = seat.cpu_part * len(near) // seat.cpu_parts

@@ -11,11 +11,11 @@ import time
 import warnings
 from collections.abc import Callable, Mapping
 
+from gpuselect._claims import fence
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
-from gpuselect._claims.wording import name_gpus
 from gpuselect._config import Settings
-from gpuselect._devices.gpu import ClaimedGpu, Gpu, Machine
+from gpuselect._devices.gpu import ClaimedGpu, Gpu, Machine, name_gpus
 from gpuselect._pinning import held as registry
 from gpuselect._pinning import pin
 from gpuselect._pinning.held import Held
@@ -31,18 +31,17 @@ def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def gpus_in_sight(machine: Machine, through_cuda: bool) -> list[Gpu]:
-    """What this process can use. `through_cuda` starts CUDA, which fixes that for good."""
+def gpus_in_sight(machine: Machine, through_cuda: bool) -> list[Gpu] | None:
+    """What CUDA shows this process, or None if it has not started. `through_cuda` starts it."""
     with registry.lock:
-        seen = machine.backend.runtime_gpus(machine, start=through_cuda)
-        return machine.backend.visible_gpus(machine, os.environ) if seen is None else seen
+        return machine.backend.runtime_gpus(machine, start=through_cuda)
 
 
 def from_this_thread(claimant: Claimant) -> Claimant:
     main = on_main_thread()
     outer = registry.innermost()
     return claimant._replace(
-        sees=functools.partial(gpus_in_sight, through_cuda=not main),
+        runtime_gpus=functools.partial(gpus_in_sight, through_cuda=not main),
         thread=None if main else threading.get_native_id(),
         inside=claimant.inside or (outer.grant.record.id if outer else None),
     )
@@ -121,7 +120,7 @@ def _pin(held: Held, request: Request, claimant: Claimant) -> bool:
 
     if on_main_thread():
         variables = pin.pin_variables(grant, request, claimant)
-        kept = () if narrows else backend.mask_names
+        kept = () if narrows else (*backend.mask_names, fence.VARIABLE)
         _set_variables(held, {name: variables[name] for name in variables if name not in kept})
     ordinal = held.gpus[0].ordinal
     if ordinal is not None and (started or ordinal > 0):

@@ -7,14 +7,16 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from gpuselect import _processes
-from gpuselect._claims.claimant import Claimant, Crew
-from gpuselect._claims.petition import NoGpuVisibleError
+from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.matching import NoGpuVisibleError, read_fence
 from gpuselect._config import Settings, load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError, UsageError
 from gpuselect._pinning.held import Held
 from gpuselect._pinning.process import from_this_thread, hold, let_go
 from gpuselect._ranks.identity import as_only_rank, binding, identify
+from gpuselect._records import PythonCode
+from gpuselect._scheduling.gang import LocalRanks
 from gpuselect._scheduling.rank_map import Layout
 from gpuselect._scheduling.request import Request, parse_request
 from gpuselect._store.folder import Folder, explain_failures, folder_path
@@ -63,7 +65,7 @@ class _Collective:
         group = [rank for rank, member in enumerate(members) if member.site == own]
         self._sites = [member.site for member in members]
         self._leads = comm.rank == group[0]
-        crew = Crew(
+        ranks = LocalRanks(
             members[group[0]].token,
             len(group),
             group.index(comm.rank),
@@ -72,16 +74,16 @@ class _Collective:
             lambda: [members[rank].binding for rank in group],
         )
         alone = as_only_rank(self._claimant, self._layout)
-        self._claimant = self._claimant._replace(crew=crew) if len(group) > 1 else alone
+        self._claimant = self._claimant._replace(ranks=ranks) if len(group) > 1 else alone
 
     def _prepare(self, read_layout: Callable[[], Layout], options: Mapping[str, object]) -> _Member:
         self._settings = load_settings()
         self._request = parse_request(None, options, self._settings)
         self._layout = read_layout()
-        claimant = identify("python", _processes.this_process(), os.environ, None)
+        claimant = identify(PythonCode, _processes.this_process(), os.environ, None)
         self._claimant = from_this_thread(claimant._replace(may_join=False))
         machine = find_backend(self._request.backend, self._settings.machine).read()
-        fence = self._claimant.fence(machine)
+        fence, _ = read_fence(self._claimant, machine, os.environ)
         path = folder_path(self._settings, machine.backend.subfolder)
         with explain_failures(path), Folder(path, create=True) as folder:
             status = os.fstat(folder.descriptor)
@@ -138,7 +140,7 @@ class _Collective:
             grant = self._held.grant
             if grant.gang:
                 # Or it would be kept for the ranks that are now not coming.
-                remove_files(grant.lease.folder, grant.gang)
+                remove_files(grant.lease.folder, grant.gang.record)
             let_go(self._held)
             self._held = None
 

@@ -7,35 +7,37 @@ import select
 from collections.abc import Iterator, Mapping
 
 from gpuselect import _processes
-from gpuselect._claims.claimant import Claimant, Crew, Launch
+from gpuselect._claims.claimant import Claimant, HolderType
 from gpuselect._errors import UsageError
 from gpuselect._processes import Process
 from gpuselect._ranks.launchers import Launcher, Rank, detect_rank
+from gpuselect._records import RankId
+from gpuselect._scheduling.gang import LocalRanks
 from gpuselect._scheduling.rank_map import Layout
 from gpuselect._scheduling.request import MOST, parse_count
 
 
 def identify(
-    kind: str,
+    holder_type: HolderType,
     process: Process,
     environment: Mapping[str, str],
     layout: Layout | None,
     local_size: int | str | None = None,
 ) -> Claimant:
     """With a layout, it claims together with the other ranks on this node; with None, alone."""
-    claimant = Claimant(kind, process, environment)
+    claimant = Claimant(holder_type, process, environment)
     given = None if local_size is None else parse_count(local_size, "the local size")
     rank = detect_rank(environment)
     if rank is None or (size := given or rank.local_size) == 1:
         return as_only_rank(claimant, layout)
 
     launcher = _launcher_process(rank.launcher, process, environment)
-    launch = Launch(_launch_key(rank.launcher, launcher, environment), rank.local_rank)
+    rank_id = RankId(_launch_key(rank.launcher, launcher, environment), rank.local_rank)
     if layout is None:
-        return claimant._replace(launch=launch, may_join=True)
+        return claimant._replace(rank=rank_id, may_join=True)
     size = _checked_size(rank, size, environment)
-    crew = Crew(
-        launch.key,
+    ranks = LocalRanks(
+        rank_id.launch,
         size,
         rank.local_rank,
         layout._replace(mask=layout.mask or rank.launcher.default_mask),
@@ -43,14 +45,14 @@ def identify(
         functools.cache(functools.partial(_bindings, rank, size, process, launcher)),
         rank.launcher.is_scheduler,
     )
-    return claimant._replace(launch=launch, crew=crew)
+    return claimant._replace(rank=rank_id, ranks=ranks)
 
 
 def as_only_rank(claimant: Claimant, layout: Layout | None) -> Claimant:
     """One rank needs no gang, so its threads and workers compete in the usual way."""
     if layout is None or layout._replace(mask=None) == Layout():
         return claimant
-    return claimant._replace(crew=Crew(None, 1, 0, layout))
+    return claimant._replace(ranks=LocalRanks(None, 1, 0, layout))
 
 
 def binding(pid: int) -> frozenset[int] | None:
@@ -64,10 +66,10 @@ def binding(pid: int) -> frozenset[int] | None:
 
 def stay_for_first_rank(claimant: Claimant, seconds: float) -> None:
     """Keep this rank's binding readable until the node's first rank has ended."""
-    rank, crew = detect_rank(claimant.environment), claimant.crew
-    if rank is None or crew is None or not rank.local_rank or binding(0) is None:
+    rank, ranks = detect_rank(claimant.environment), claimant.ranks
+    if rank is None or ranks is None or not rank.local_rank or binding(0) is None:
         return
-    if first := dict(_siblings(rank.launcher, crew.launcher)).get(0):
+    if first := dict(_siblings(rank.launcher, ranks.launcher)).get(0):
         with contextlib.suppress(OSError), open(os.pidfd_open(first), "rb") as end:
             select.select([end], [], [], seconds)
 

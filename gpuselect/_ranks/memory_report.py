@@ -10,7 +10,7 @@ from gpuselect._pinning import held as registry
 from gpuselect._ranks.collective import together
 from gpuselect._ranks.rank_report import RankRow, rank_row
 from gpuselect._ranks.rank_table import print_rank_table
-from gpuselect._store.record import Record
+from gpuselect._records import ClaimRecord, PythonCode
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm
@@ -39,7 +39,7 @@ def _inherited_row(rank: int) -> RankRow:
     """For a rank that the wrapper pinned: its use is this process's, and its peak is unknown."""
     backend = find_backend(None, described_machine())
     gpus = [backend.read_again(gpu) for gpu in registry.held_gpus()]
-    this_process = Record("", None, "python", (), process=_processes.this_process())
+    this_process = ClaimRecord("", None, PythonCode(_processes.this_process()), ())
     meter = PeakMeter(this_process, gpus, backend)
     meter.sample()
     meter.peak = None

@@ -12,8 +12,8 @@ from itertools import combinations
 from typing import Any
 
 from gpuselect._devices.gpu import Gpu, Topology
+from gpuselect._records import Policy, Preferences, Waiter
 from gpuselect._scheduling.policies import Candidate, Merit, merits
-from gpuselect._scheduling.request import Policy
 
 # Places in the list of candidates, ascending.
 _Set = tuple[int, ...]
@@ -39,13 +39,36 @@ def choose(
     return [candidates[place].gpu for place in search.best()]
 
 
-def best_first(candidates: Sequence[Candidate], policy: Policy, topology: Topology) -> list[Gpu]:
+def choose_for(
+    waiter: Waiter, candidates: Sequence[Candidate], topology: Topology
+) -> list[Candidate]:
+    """The candidates that a waiter takes: those that it prefers, and then the best of the rest."""
+    count, (policy, _, rank_cpus) = waiter.requires.gpu_count, waiter.prefers
+    chosen, others = _split_preferred(candidates, waiter.prefers)
+    if len(chosen) < count:
+        best = choose(others, count - len(chosen), policy, topology, rank_cpus)
+        chosen += [candidate for candidate in others if candidate.gpu in best]
+    return chosen[:count]
+
+
+def best_first(
+    candidates: Sequence[Candidate], preferences: Preferences, topology: Topology
+) -> list[Gpu]:
     """The candidates in the order in which single claims would take them."""
-    left, ranked = list(candidates), []
+    preferred, left = _split_preferred(candidates, preferences)
+    ranked = [candidate.gpu for candidate in preferred]
     while left:
-        ranked += choose(left, 1, policy, topology)
+        ranked += choose(left, 1, preferences.policy, topology)
         left = [candidate for candidate in left if candidate.gpu is not ranked[-1]]
     return ranked
+
+
+def _split_preferred(
+    candidates: Sequence[Candidate], preferences: Preferences
+) -> tuple[list[Candidate], list[Candidate]]:
+    others = {candidate.gpu.uuid: candidate for candidate in candidates}
+    preferred = [others.pop(uuid) for uuid in preferences.prefer if uuid in others]
+    return preferred, list(others.values())
 
 
 class _Search:

@@ -11,8 +11,6 @@ from gpuselect._units import Percent, Size, format_size, size_in_bytes
 def unfit_reason(gpu: Gpu, request: Request) -> str | None:
     if gpu.fault:
         return gpu.fault
-    if any(selects(word, gpu) for word in request.never_offered):
-        return "never offered at this site"
     if request.only is not None and not any(selects(word, gpu) for word in request.only):
         return "not among `only`"
     if any(selects(word, gpu) for word in request.exclude):

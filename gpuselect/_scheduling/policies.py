@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuselect._devices.gpu import Gpu
 from gpuselect._errors import UsageError
-from gpuselect._scheduling.request import Policy
+from gpuselect._records import Policy
 from gpuselect._units import MIB
 
 _MEMORY_TIE = 512 * MIB
@@ -16,15 +16,15 @@ class Candidate(NamedTuple):
     """A GPU that could be claimed now."""
 
     gpu: Gpu
-    # The memory that the caller could use: free, plus its own, less what others were promised.
+    # The memory that the request could use: what is free or already its own, less others' budgets.
     room: int | None = None
     others_compute: bool = False
 
 
 class Merit(NamedTuple):
-    # What the policy is about: no link makes up for it.
+    # What the policy cares about most. A GPU of a worse tier loses, however well it is linked.
     tier: tuple[int, ...]
-    # Decides between single GPUs, but yields to the links within a set.
+    # Breaks ties within a tier. For a set of GPUs, their links count for more than this.
     detail: tuple[int, ...]
 
 
@@ -47,7 +47,7 @@ def merits(candidates: Sequence[Candidate], policy: Policy) -> list[Merit]:
 
 
 def _memory_classes(candidates: Sequence[Candidate], tightest_first: bool) -> dict[int | None, int]:
-    """Number the amounts of room, best first. Those close to a class's best one share it."""
+    """Group the amounts of room into classes, best first. Nearly equal amounts share a class."""
     rooms = {candidate.room for candidate in candidates if candidate.room is not None}
     classes: dict[int | None, int] = {}
     leaders: list[int] = []

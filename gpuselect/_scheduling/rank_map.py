@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpuselect._devices.gpu import Gpu, Topology, short_name
 from gpuselect._errors import NoSuchGpuError, UsageError
 from gpuselect._messages import plural
+from gpuselect._records import Seat as Seat
 from gpuselect._scheduling.choice import choose
 from gpuselect._scheduling.policies import Candidate
 from gpuselect._scheduling.request import parse_count
@@ -23,15 +24,6 @@ class Layout(NamedTuple):
     ranks_per_gpu: int | None = None
     map: tuple[str, ...] | None = None
     mask: str | None = None
-
-
-class Seat(NamedTuple):
-    """One rank's place in the map."""
-
-    gpus: tuple[str, ...]
-    # With bind_cpu, the rank takes this part of so many parts of its GPUs' CPUs.
-    cpu_part: int = 0
-    cpu_parts: int = 1
 
 
 class Demand(NamedTuple):

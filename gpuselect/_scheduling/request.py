@@ -1,79 +1,67 @@
-"""A request for GPUs, checked and in one form, whether it came from Python or from flags."""
+"""The words of a request. Each is declared here, and its keyword, flag, help and check follow."""
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict
 
-from gpuselect._config import Settings, parse_policy
 from gpuselect._devices.backend import parse_backend, parse_ids
 from gpuselect._devices.capability import Capability, CapabilityLike, parse_capability
-from gpuselect._devices.gpu import Gpu
 from gpuselect._errors import UsageError
+from gpuselect._messages import nearest
+from gpuselect._records import Policy
 from gpuselect._scheduling.selectors import Selectors, parse_selectors
-from gpuselect._units import Percent, Size, TimeDelta, parse_duration, parse_size
+from gpuselect._settings import Settings, parse_policy
+from gpuselect._units import Size, TimeDelta, parse_duration, parse_size
 
 if TYPE_CHECKING:
     from gpuselect._devices.builds import Build
 
-Policy = str | Callable[[Gpu], Any]
 MOST = 1024
 _LONGEST_LABEL = 1000
+_HIGHEST_PRIORITY = 10**9
+_LONGEST_TIME = 100 * 365 * 86400
 
 
-class RequestOptions(TypedDict, total=False):
-    """The keywords of a request. docs/choosing.md says what each means."""
-
-    memory: int | str | None
-    min_free: int | str | None
-    min_cc: CapabilityLike | None
-    arch: str | Iterable[str] | None
-    name: str | None
-    only: Selectors | None
-    exclude: Selectors | None
-    idle: bool
-    policy: Policy | None
-    timeout: float | str | TimeDelta | None
-    label: str | None
-    reservation: str | None
-    ids: str | None
-    enforce: bool
-    verify: bool
-    backend: str | None
-    bind_cpu: bool
-
-
-class Request(NamedTuple):
-    # None leaves it to the rank map, or means one.
-    gpu_count: int | None = None
-    memory: Size | None = None
-    min_free: Size | None = None
-    min_cc: Capability | None = None
-    arch: "Build | None" = None
-    name: str | None = None
-    only: tuple[str, ...] | None = None
-    exclude: tuple[str, ...] = ()
-    idle: bool = False
-    policy: Policy = "memory"
-    timeout: float | None = None
-    label: str | None = None
-    reservation: str | None = None
-    ids: str | None = None
-    enforce: bool = True
-    verify: bool = False
-    backend: str | None = None
-    bind_cpu: bool = False
-    threshold: Size = Percent(50)
-    never_offered: tuple[str, ...] = ()
+class Word(NamedTuple):
+    # Turns what the user gave into the value in `Request`, or raises UsageError.
+    parse: Callable[[Any], Any]
+    # How --help shows the flag's value. None for a flag that takes no value.
+    metavar: str | None = None
+    # None for a word that has no flag among the request's.
+    help: str | None = None
+    # Whether the flag may be given several times, to make one list.
+    repeats: bool = False
+    # Whether a pool hands the word on to the claim of each worker.
+    for_workers: bool = False
 
 
 def parse_count(value: Any, what: str) -> int:
-    try:
-        count = int(value) if isinstance(value, str) else operator.index(value)
-    except (TypeError, ValueError):
-        count = 0
-    if isinstance(value, bool) or not 1 <= count <= MOST:
+    count = _whole_number(value)
+    if count is None or not 1 <= count <= MOST:
         raise UsageError(f"{what} cannot be {value!r}; give a whole number from 1 to {MOST}")
     return count
+
+
+def _whole_number(value: Any) -> int | None:
+    try:
+        number = int(value) if isinstance(value, str) else operator.index(value)
+    except (TypeError, ValueError):
+        return None
+    return None if isinstance(value, bool) else number
+
+
+def _parse_priority(value: Any) -> int:
+    priority = _whole_number(value)
+    if priority is None or abs(priority) > _HIGHEST_PRIORITY:
+        raise UsageError(f"it cannot be {value!r}; give a whole number, such as 10 or -1")
+    return priority
+
+
+def _parse_time(value: Any) -> float:
+    seconds = parse_duration(value)
+    if not 0 < seconds <= _LONGEST_TIME:
+        raise UsageError(f"{value!r} is out of range; give more than 0, or omit it for no limit")
+    return seconds
 
 
 def _parse_arch(value: Any) -> "Build":
@@ -88,25 +76,108 @@ def _parse_label(value: object) -> str:
     return str(value)
 
 
-_PARSERS: dict[str, Callable[[Any], Any]] = {
-    "memory": parse_size,
-    "min_free": parse_size,
-    "min_cc": parse_capability,
-    "arch": _parse_arch,
-    "name": lambda name: str(name).strip(),
-    "only": parse_selectors,
-    "exclude": parse_selectors,
-    "idle": bool,
-    "policy": lambda policy: policy if callable(policy) else parse_policy(policy),
-    "timeout": parse_duration,
-    "label": _parse_label,
-    "reservation": lambda claim_id: str(claim_id).strip().lower(),
-    "ids": parse_ids,
-    "enforce": bool,
-    "verify": bool,
-    "backend": parse_backend,
-    "bind_cpu": bool,
+def _parse_policy(value: Any) -> Policy:
+    return value if callable(value) else parse_policy(value)
+
+
+_Size = int | str | None
+_Duration = float | str | TimeDelta | None
+
+
+# fmt: off
+class RequestOptions(TypedDict, total=False):
+    """The keywords of a request. docs/choosing.md says what each means."""
+
+    memory: Annotated[_Size, Word(
+        parse_size, "SIZE", "share a GPU, with this budget on each: 20GiB, 512M, 25%")]
+    min_free: Annotated[_Size, Word(
+        parse_size, "SIZE", "free memory that a GPU must have")]
+    min_cc: Annotated[CapabilityLike | None, Word(
+        parse_capability, "X.Y", "lowest compute capability")]
+    arch: Annotated[str | Iterable[str] | None, Word(
+        _parse_arch, "LIST", "only GPUs that can run a build for these: sm_80,compute_90",
+        repeats=True)]
+    name: Annotated[str | None, Word(
+        lambda name: str(name).strip(), "TEXT", "part of the model name, or a glob")]
+    only: Annotated[Selectors | None, Word(
+        parse_selectors, "GPUS", "nvidia-smi indices, ranges (0,2-3) or UUID prefixes",
+        repeats=True)]
+    exclude: Annotated[Selectors | None, Word(
+        parse_selectors, "GPUS", "never these GPUs", repeats=True)]
+    prefer: Annotated[Selectors | None, Word(
+        parse_selectors, "GPUS", "these GPUs first if they are free, in this order", repeats=True)]
+    idle: Annotated[bool, Word(
+        bool, None, "only GPUs on which nobody else computes")]
+    policy: Annotated[Policy | None, Word(
+        _parse_policy, "NAME", "memory (the default), capability or pack")]
+    timeout: Annotated[_Duration, Word(
+        parse_duration, "TIME", "longest wait: 30s, 10m, 1h30m; 0 never waits (default: wait)",
+        for_workers=True)]
+    priority: Annotated[int | None, Word(
+        _parse_priority, "N", "among your own waiting requests, the highest goes first")]
+    time: Annotated[_Duration, Word(
+        _parse_time, "TIME", "the longest that the claim lasts; a command is then ended")]
+    preemptible: Annotated[bool, Word(
+        bool, None, "use GPUs that nobody else wants, and be paused when somebody does")]
+    pause_idle: Annotated[_Duration, Word(parse_duration)]
+    label: Annotated[str | None, Word(
+        _parse_label, "TEXT", "shown in status and history", for_workers=True)]
+    reservation: Annotated[str | None, Word(
+        lambda text: str(text).strip().lower(), "ID", "claim inside this reservation of yours")]
+    ids: Annotated[str | None, Word(
+        parse_ids, "index|uuid", "how CUDA_VISIBLE_DEVICES names the GPUs", for_workers=True)]
+    enforce: Annotated[bool, Word(
+        bool, None, "do not make the budget the limit of PyTorch, JAX and CuPy", for_workers=True)]
+    verify: Annotated[bool, Word(
+        bool, None, "try CUDA on each GPU first, and pass over one that fails")]
+    backend: Annotated[str | None, Word(parse_backend, for_workers=True)]
+    bind_cpu: Annotated[bool, Word(
+        bool, None, "bind the job to the CPUs beside its GPUs", for_workers=True)]
+    bind_memory: Annotated[bool, Word(
+        bool, None, "prefer the host memory beside its GPUs", for_workers=True)]
+    bind_nic: Annotated[bool, Word(
+        bool, None, "have MPI use the network card nearest its GPU", for_workers=True)]
+# fmt: on
+
+
+WORDS: dict[str, Word] = {
+    key: annotation.__metadata__[0] for key, annotation in RequestOptions.__annotations__.items()
 }
+
+
+class Request(NamedTuple):
+    """The checked value of each word, with its default. Sizes are bytes, and times seconds."""
+
+    # None means one GPU, or as many as the rank map needs.
+    gpu_count: int | None = None
+    memory: Size | None = None
+    min_free: Size | None = None
+    min_cc: Capability | None = None
+    arch: "Build | None" = None
+    name: str | None = None
+    only: tuple[str, ...] | None = None
+    exclude: tuple[str, ...] = ()
+    prefer: tuple[str, ...] = ()
+    idle: bool = False
+    policy: Policy = "memory"
+    timeout: float | None = None
+    priority: int = 0
+    time: float | None = None
+    preemptible: bool = False
+    pause_idle: float | None = None
+    label: str | None = None
+    reservation: str | None = None
+    ids: str | None = None
+    enforce: bool = True
+    verify: bool = False
+    backend: str | None = None
+    bind_cpu: bool = False
+    bind_memory: bool = False
+    bind_nic: bool = False
+
+    def for_worker(self) -> "Request":
+        """The part of a pool's request that applies to each of its workers too."""
+        return Request(**{key: getattr(self, key) for key in WORDS if WORDS[key].for_workers})
 
 
 def parse_request(
@@ -118,23 +189,22 @@ def parse_request(
     """Check a request. `spell` gives a keyword as the user wrote it, for error messages."""
     values: dict[str, Any] = {"policy": settings.policy}
     for key, value in options.items():
-        if key not in _PARSERS:
-            from difflib import get_close_matches
-
-            nearest = get_close_matches(key, _PARSERS, n=1, cutoff=0)[0]
-            raise UsageError(f"a request has no option {key!r}; did you mean {nearest!r}?")
+        if key not in WORDS:
+            meant = nearest(key, WORDS)
+            hint = f"did you mean {meant!r}?" if meant else f"the options are {', '.join(WORDS)}"
+            raise UsageError(f"a request has no option {key!r}; {hint}")
         try:
             if value is not None:
-                values[key] = _PARSERS[key](value)
+                values[key] = WORDS[key].parse(value)
         except UsageError as error:
             raise UsageError(f"{spell(key)}: {error}") from None
+    never_offered(settings)
+    return Request(None if count is None else parse_count(count, "the number of GPUs"), **values)
+
+
+def never_offered(settings: Settings) -> tuple[str, ...]:
+    """The selectors of the GPUs that the site excludes."""
     try:
-        never_offered = parse_selectors(settings.exclude)
+        return parse_selectors(settings.exclude)
     except UsageError as error:
-        raise UsageError(f"exclude in the configuration file: {error}") from None
-    return Request(
-        None if count is None else parse_count(count, "the number of GPUs"),
-        threshold=settings.threshold,
-        never_offered=never_offered,
-        **values,
-    )
+        raise UsageError(f"exclude in the configuration file {settings.file}: {error}") from None

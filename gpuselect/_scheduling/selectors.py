@@ -1,7 +1,7 @@
 """Ways to name GPUs: nvidia-smi indices, ranges, MIG slices as 0:1, and UUID prefixes."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from gpuselect._devices.gpu import Gpu, short_name
 from gpuselect._errors import UsageError
@@ -24,7 +24,7 @@ def parse_selectors(value: Selectors) -> tuple[str, ...]:
 
 
 def _parse_word(word: str) -> list[str]:
-    if re.fullmatch(r"\d{1,5}(-\d{1,5})?", word):
+    if re.fullmatch(r"\d{1,3}|\d{1,5}-\d{1,5}", word):
         return [str(index) for index in parse_ranges(word)]
     if re.fullmatch(r"\d+:\d+|(gpu|mig|ocl)-[\w/:.-]+|[0-9a-f]{4}[0-9a-f-]*", word.lower()):
         return [word.lower()]
@@ -33,7 +33,13 @@ def _parse_word(word: str) -> list[str]:
 
 def selects(word: str, gpu: Gpu) -> bool:
     """Whether the word names this GPU or, for a slice, its card."""
-    if ":" in word[:3] or (word.isdigit() and len(word) <= 5):
+    # Four digits or more are the start of a UUID, since no machine has a thousand GPUs.
+    if ":" in word[:3] or (word.isdigit() and len(word) <= 3):
         return word in (str(gpu.index), short_name(gpu))
     uuids = (gpu.uuid.lower(), (gpu.mig_path or "").lower())
     return any(uuid.startswith(word) or uuid[4:].startswith(word) for uuid in uuids)
+
+
+def selected(words: Iterable[str], gpus: Sequence[Gpu]) -> list[Gpu]:
+    """The GPUs that the words name, each once, in the order of the words."""
+    return list(dict.fromkeys(gpu for word in words for gpu in gpus if selects(word, gpu)))

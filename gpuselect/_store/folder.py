@@ -2,25 +2,27 @@
 
 import contextlib
 import errno
+import fcntl
 import os
-import signal
 import stat
 import time
 from collections.abc import Iterator
-from typing import Self
+from typing import NamedTuple, Self
 
 from filelock import lock_descriptor, unlock_descriptor
 
 from gpuselect import _processes
-from gpuselect._config import Settings
 from gpuselect._errors import GpuSelectError
+from gpuselect._interrupts import uninterrupted, unstoppable
+from gpuselect._settings import Settings
+from gpuselect._store import names
 from gpuselect._store.marks import Marked
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
-_STOP_SIGNALS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+_DESCRIBED = "/described"
+_LARGEST_RECORD = 2**20
 
 # A forked child must not keep the folder locked after its parent has died.
-_DESCRIBED = "/described"
 _lock_descriptors: set[int] = set()
 
 
@@ -30,6 +32,13 @@ def _drop_inherited_locks() -> None:
 
 
 os.register_at_fork(after_in_child=_drop_inherited_locks)
+
+
+class File(NamedTuple):
+    content: bytes
+    uid: int
+    modified: float
+    is_locked: bool
 
 
 class FolderLockedError(Exception):
@@ -72,6 +81,8 @@ class Folder:
                 raise
             _make_shared_directory(path)
             self.descriptor = os.open(path, _DIRECTORY)
+        status = os.fstat(self.descriptor)
+        self.identity = (status.st_dev, status.st_ino)
         self.marked = [Marked(self.descriptor, "")]
         with contextlib.suppress(OSError):
             parent = os.open("..", _DIRECTORY, dir_fd=self.descriptor)
@@ -107,12 +118,12 @@ class Folder:
         try:
             descriptor = os.open(name, flags, dir_fd=self.descriptor)
         except OSError as error:
-            # Any other failure says nothing about the file, which may be a live claim.
+            # After any other error the file may still be a live claim, so that error is raised.
             if error.errno in (errno.ENOENT, errno.ELOOP, errno.EACCES, errno.ENXIO, errno.EISDIR):
                 return None
             raise
         status = os.fstat(descriptor)
-        # A second link could pass off any file of another user as their claim.
+        # A hard link is refused, since it could pass off any file of another user as their claim.
         if stat.S_IFMT(status.st_mode) == kind and status.st_nlink <= 1:
             return descriptor, status
         os.close(descriptor)
@@ -122,34 +133,108 @@ class Folder:
         """A new file that only its owner can open until `publish` is called."""
         return os.open(name, flags | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self.descriptor)
 
+    def status(self, name: str) -> os.stat_result | None:
+        try:
+            return os.stat(name, dir_fd=self.descriptor, follow_symlinks=False)
+        except FileNotFoundError:
+            return None
+
+    def read(self, name: str, limit: int = _LARGEST_RECORD) -> File | None:
+        """None if there is no such plain file, or it cannot be opened."""
+        if (opened := self.open(name)) is None:
+            return None
+        descriptor, status = opened
+        try:
+            content = os.read(descriptor, min(status.st_size, limit))
+            # Testing an empty file's lock could get in the way of the process that is making it.
+            is_locked = bool(content) and _is_locked(descriptor)
+            return File(content, status.st_uid, status.st_mtime, is_locked)
+        finally:
+            os.close(descriptor)
+
+    def create_locked(self, name: str, content: bytes) -> int:
+        """A new file that everyone can read, and the descriptor that holds its lock."""
+        descriptor = self.create(name)
+        try:
+            if not lock_descriptor(descriptor, blocking=False):
+                raise OSError(errno.EAGAIN, "a new record was locked by another process")
+            write_all(descriptor, content)
+            publish(descriptor)
+        except BaseException:
+            self.remove(name)
+            with contextlib.suppress(OSError):
+                os.ftruncate(descriptor, 0)
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    def touch(self, name: str, owner: int | None = None) -> None:
+        """Make an empty file, unless there is one."""
+        with contextlib.suppress(FileExistsError), open(self.create(name), "wb") as file:
+            _hand_over(file.fileno(), owner)
+
+    @contextlib.contextmanager
+    def replacing(self, name: str, owner: int | None) -> Iterator[int]:
+        """Gives a descriptor to write to. That file then replaces `name` in one step."""
+        draft = f"{name}.{os.urandom(4).hex()}{names.DRAFT}"
+        try:
+            with open(self.create(draft), "wb") as file:
+                _hand_over(file.fileno(), owner)
+                yield file.fileno()
+            os.rename(draft, name, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
+        except BaseException:
+            self.remove(draft)
+            raise
+
+    def make_fifo(self, name: str, mode: int) -> int | None:
+        """A new FIFO, open at both ends. None if it cannot be made."""
+        descriptor = None
+        with contextlib.suppress(OSError):
+            self.remove(name)
+            os.mkfifo(name, 0o600, dir_fd=self.descriptor)
+            if opened := self.open(name, os.O_RDWR, stat.S_IFIFO):
+                descriptor = opened[0]
+                publish(descriptor, mode)
+        return descriptor
+
+    def rename(self, name: str, new_name: str) -> bool:
+        """False if there is no such file."""
+        try:
+            os.rename(name, new_name, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
+        except FileNotFoundError:
+            return False
+        return True
+
     def remove(self, name: str) -> None:
         with contextlib.suppress(OSError):
             os.unlink(name, dir_fd=self.descriptor)
 
     @contextlib.contextmanager
     def lock(self, patience: float) -> Iterator[None]:
-        """Make choosing and claiming one step. A directory's lock has no file to delete."""
-        descriptor = os.open(".", _DIRECTORY, dir_fd=self.descriptor)
-        _lock_descriptors.add(descriptor)
-        # Ctrl-Z takes effect after the lock is given back, or it would stop the whole machine.
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        try:
-            deadline, pause = time.monotonic() + patience, 0.0003
-            while not lock_descriptor(descriptor, blocking=False):
-                if time.monotonic() > deadline:
-                    raise FolderLockedError
-                time.sleep(pause)
-                pause = min(pause * 1.5, 0.03)
-            yield
-        finally:
-            _lock_descriptors.discard(descriptor)
-            with contextlib.suppress(OSError):
-                unlock_descriptor(descriptor)
-            os.close(descriptor)
-            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        """Lock the directory itself, which unlike a lock file no cleaner can delete.
+
+        A process that was stopped inside the lock would stop everyone's claims, so Ctrl-Z and
+        Ctrl-C take effect only after it.
+        """
+        with uninterrupted(), unstoppable():
+            descriptor = os.open(".", _DIRECTORY, dir_fd=self.descriptor)
+            _lock_descriptors.add(descriptor)
+            try:
+                deadline, pause = time.monotonic() + patience, 0.0003
+                while not lock_descriptor(descriptor, blocking=False):
+                    if time.monotonic() > deadline:
+                        raise FolderLockedError
+                    time.sleep(pause)
+                    pause = min(pause * 1.5, 0.03)
+                yield
+            finally:
+                _lock_descriptors.discard(descriptor)
+                with contextlib.suppress(OSError):
+                    unlock_descriptor(descriptor)
+                os.close(descriptor)
 
     def lock_holder(self) -> _processes.Process | None:
-        inode = str(os.fstat(self.descriptor).st_ino)
+        inode = str(self.identity[1])
         with contextlib.suppress(OSError, ValueError), open("/proc/locks") as locks:
             for line in locks:
                 _, kind, _, _, pid, place = line.split()[:6]
@@ -158,16 +243,37 @@ class Folder:
         return None
 
 
-def publish(descriptor: int) -> None:
+def publish(descriptor: int, mode: int = 0o644) -> None:
     """Let everyone read a file, whatever the umask. systemd-tmpfiles spares sticky files."""
-    os.fchmod(descriptor, stat.S_ISVTX | 0o644)
+    os.fchmod(descriptor, stat.S_ISVTX | mode)
+
+
+def write_all(descriptor: int, content: bytes) -> None:
+    if os.write(descriptor, content) < len(content):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _hand_over(descriptor: int, owner: int | None) -> None:
+    """Publish a new file. If root made it for another user, that user must be able to delete it."""
+    if owner not in (None, os.geteuid()):
+        os.fchown(descriptor, owner or 0, -1)
+    publish(descriptor)
+
+
+def _is_locked(descriptor: int) -> bool:
+    # The test takes a shared lock, which filelock lacks, so readers do not mistake each other.
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
 
 
 def _make_shared_directory(path: str) -> None:
     parent = os.path.dirname(path)
     if not os.path.exists(parent):
         _make_shared_directory(parent)
-    # Under its own name it appears with its final mode, whatever the umask or a kill does.
+    # It is made under another name first, so that nobody ever finds it with the wrong mode.
     draft = f"{path}.{os.urandom(4).hex()}"
     os.mkdir(draft)
     try:

@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuselect._store import history_files
+from gpuselect._records import ClaimRecord, Gang, Unknown
+from gpuselect._store import history_files, recent_use
 from gpuselect._store.folder import Folder
+from gpuselect._store.format import kind_name
 from gpuselect._store.hourly_totals import HourlyTotals
 from gpuselect._store.past_claim import PastClaim, encode_line, merged
-from gpuselect._store.record import Record
 
 
 class History(NamedTuple):
@@ -19,14 +20,14 @@ class History(NamedTuple):
     older: dict[int, HourlyTotals]
 
 
-def as_past(record: Record, ended: float | None = None, peak: int | None = None) -> PastClaim:
+def as_past(record: ClaimRecord, ended: float | None = None, peak: int | None = None) -> PastClaim:
     if ended is None and record.expires:
         ended = record.expires.wall
     outer = record.outer[1:] if record.seat is not None else record.outer
     return PastClaim(
         record.id,
         record.uid or 0,
-        record.kind,
+        kind_name(record),
         record.gpus,
         record.label,
         record.largest_budget(),
@@ -35,24 +36,30 @@ def as_past(record: Record, ended: float | None = None, peak: int | None = None)
         record.started,
         ended,
         peak,
+        record.fraction if record.fraction < 1 else None,
     )
 
 
-def is_worth_keeping(record: Record) -> bool:
+def is_worth_keeping(record: ClaimRecord) -> bool:
     """A launch's own claim is left out, since each of its ranks is logged."""
-    return record.kind not in ("gang", "unknown")
+    return not isinstance(record.holder, Gang | Unknown)
 
 
-def append(folder: Folder, record: Record, ended: float | None, peak: int | None = None) -> None:
+def append(
+    folder: Folder, record: ClaimRecord, ended: float | None, peak: int | None = None
+) -> None:
     """Log a claim. It does no harm to log one twice, and a failure to log is ignored."""
     if is_worth_keeping(record):
         # Root can end anyone's claim, and its time is still charged to its owner.
         uid = os.geteuid() or record.uid or 0
+        past = as_past(record, ended, peak)
         with contextlib.suppress(OSError):
-            history_files.append_line(folder, uid, encode_line(as_past(record, ended, peak)))
+            history_files.append_line(folder, uid, encode_line(past))
+        if past.ended is not None:
+            recent_use.add(folder, record, past.ended)
 
 
-def read(folder: Folder, unlogged: Iterable[Record] = ()) -> History:
+def read(folder: Folder, unlogged: Iterable[ClaimRecord] = ()) -> History:
     """`unlogged` are claims that have ended, but whose records are still in the folder."""
     claims, older = [], {}
     for uid in history_files.users_with_history(folder):

@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gpuselect._store.format import FORMAT, typed
 from gpuselect._store.gpu_time import Period, Total, by_gpu, count_of, stretches
 from gpuselect._store.past_claim import PastClaim
-from gpuselect._store.record import FORMAT, typed
 
 KEPT_DAYS = 400
 _HOUR = 3600

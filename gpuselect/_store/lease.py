@@ -1,69 +1,60 @@
-"""Putting a record into the folder, and taking it out again."""
+"""Putting a claim's record into the folder, changing it, and taking it out again."""
 
 import contextlib
 import errno
 import os
 import stat
-import time
 
-from filelock import lock_descriptor, unlock_descriptor
+from filelock import unlock_descriptor
 
-from gpuselect._store import marks
-from gpuselect._store.folder import Folder, publish
-from gpuselect._store.record import Record, encode
-
-
-def file_name(record: Record) -> str:
-    return f"{record.id}.claim" if record.ticket is None else f"{record.ticket}-{record.id}.wait"
-
-
-def bell_name(claim_id: str) -> str:
-    return f"{claim_id}.bell"
-
-
-def tombstone_name(claim_id: str) -> str:
-    return f"{claim_id}.ended"
+from gpuselect._interrupts import uninterrupted
+from gpuselect._records import ClaimRecord, Moment, Reservation
+from gpuselect._store import marks, names
+from gpuselect._store.folder import Folder, write_all
+from gpuselect._store.format import encode_claim
 
 
 class Lease:
-    """A record together with the open files that keep it alive. Make it under the folder's lock.
+    """The open files that keep a claim alive: its locked record, its marks and its bell.
 
-    Those are the locked record, the marks, and the bell: a FIFO that hangs up when its holders
-    are gone, which waiters can wait for with no limit on their number and no polling.
+    The bell is a FIFO that hangs up when its holders are gone. Any number of waiters can wait for
+    that without polling.
     """
 
-    def __init__(self, folder: Folder, record: Record) -> None:
+    def __init__(self, folder: Folder, record: ClaimRecord) -> None:
         self.record = record
         self._lock: int | None = None
         self._bell: int | None = None
         # Marks belong to an open directory, so each lease opens its own.
         self.folder = Folder(folder.path)
+
+    def publish(self, folder: Folder) -> None:
+        """Write the claim's files. Call it with the lock on `folder`."""
+        record = self.record
         try:
-            self._lock = folder.create(file_name(record))
-            if not lock_descriptor(self._lock, blocking=False):
-                raise OSError(errno.EAGAIN, "a new record was locked by another process")
-            publish(self._lock)
-            _write_all(self._lock, encode(record))
+            self._lock = folder.create_locked(record.id + names.CLAIM, encode_claim(record))
             if record.expires:
-                # Cleaners go by age, and no process keeps a reservation's file in use.
-                os.utime(self._lock, (record.expires.wall, record.expires.wall))
-            elif record.ticket is None:
+                _keep_until(folder, self._lock, record, record.expires)
+            else:
                 marks.place(self.folder.marked, record.id, record.gpus)
-            self._make_bell()
+            # Without a bell, waiters notice the end a moment later.
+            self._bell = self.folder.make_fifo(record.id + names.BELL, 0o644)
             if not folder.is_in_place():
                 raise FileNotFoundError(errno.ENOENT, "it was replaced")
         except BaseException:
             self.release()
             raise
 
-    def _make_bell(self) -> None:
-        name = bell_name(self.record.id)
-        # Without a bell, waiters notice the end a moment later.
-        with contextlib.suppress(OSError):
-            os.mkfifo(name, 0o600, dir_fd=self.folder.descriptor)
-            if opened := self.folder.open(name, os.O_RDWR, stat.S_IFIFO):
-                self._bell = opened[0]
-                publish(self._bell)
+    def rewrite(self, record: ClaimRecord) -> None:
+        """Change the claim's holder or budgets. Call it with the folder's lock.
+
+        The file stays the same one, because the job has inherited the lock on it.
+        """
+        if self._lock is not None:
+            line = encode_claim(record).rstrip().ljust(os.fstat(self._lock).st_size - 1)
+            os.lseek(self._lock, 0, os.SEEK_SET)
+            write_all(self._lock, line + b"\n")
+            self.record = record
 
     def descriptors(self) -> list[int]:
         """What a job inherits to keep the claim."""
@@ -75,73 +66,94 @@ class Lease:
     def bell(self) -> int | None:
         return self._bell
 
-    def promise_next_look(self, seconds: float) -> bool:
-        """Show a waiter to be awake, also across PID namespaces. False if its file was deleted."""
-        if self._lock is None:
-            return False
-        os.utime(self._lock, (time.time() + seconds,) * 2)
-        return os.fstat(self._lock).st_nlink > 0
-
     def release(self) -> None:
-        """End it for everyone, forked children included."""
-        for descriptor in self.marked():
-            marks.clear(descriptor)
-        if self._lock is not None:
-            remove_files(self.folder, self.record)
-            with contextlib.suppress(OSError):
-                # Should the record be undeletable, it must not pass for a running job's.
-                if os.fstat(self._lock).st_nlink:
-                    os.ftruncate(self._lock, 0)
-                unlock_descriptor(self._lock)
-        if self._bell is not None:
-            _ring(self._bell)
-        self.close()
+        """End the claim for everyone, forked children included."""
+        with uninterrupted():
+            for descriptor in self.marked():
+                marks.clear(descriptor)
+            if self._lock is not None:
+                remove_files(self.folder, self.record)
+                with contextlib.suppress(OSError):
+                    # A record that could not be deleted is emptied, or it would still count.
+                    if os.fstat(self._lock).st_nlink:
+                        os.ftruncate(self._lock, 0)
+                    unlock_descriptor(self._lock)
+            if self._bell is not None:
+                _ring(self._bell)
+            self.close()
 
     def close(self) -> None:
-        """Let go of the files. The claim lives on if its process or its time does."""
-        for descriptor in (self._lock, self._bell):
-            if descriptor is not None:
-                os.close(descriptor)
+        """Close the files. The claim lives on for as long as its process runs or its time lasts."""
+        descriptors = [each for each in (self._lock, self._bell) if each is not None]
         self._lock = self._bell = None
+        for descriptor in descriptors:
+            os.close(descriptor)
         self.folder.close()
 
 
-def remove_files(folder: Folder, record: Record) -> None:
-    for name in (bell_name(record.id), file_name(record), tombstone_name(record.id)):
+def _keep_until(folder: Folder, descriptor: int, claim: ClaimRecord, expires: Moment) -> None:
+    """Protect a record that no process keeps open."""
+    # Temporary-file cleaners go by a file's age.
+    times = (expires.wall, expires.wall)
+    os.utime(descriptor, times)
+    # A file's name survives damage to the record, so the GPUs stay reserved.
+    for name in names.reserved_names(claim):
+        folder.touch(name, claim.uid)
+        os.utime(name, times, dir_fd=folder.descriptor, follow_symlinks=False)
+
+
+def remove_files(folder: Folder, claim: ClaimRecord) -> None:
+    suffixes = (names.BELL, names.CLAIM, names.PAUSED, names.TOMBSTONE)
+    for suffix in (*suffixes, names.ACTIVITY, names.PAUSE_NOTE):
+        folder.remove(claim.id + suffix)
+    for name in names.reserved_names(claim):
         folder.remove(name)
 
 
-def end_claim(folder: Folder, record: Record) -> None:
-    """End a claim whose files another process holds. The tombstone explains its marks."""
-    here = folder.descriptor
-    try:
-        os.rename(file_name(record), tombstone_name(record.id), src_dir_fd=here, dst_dir_fd=here)
-    except FileNotFoundError:
-        with contextlib.suppress(FileExistsError):
-            os.close(folder.create(tombstone_name(record.id)))
-    ring_bell(folder, record.id)
+def end_claim(folder: Folder, claim: ClaimRecord) -> None:
+    """End a claim whose files another process holds open.
+
+    The record becomes a tombstone, which tells everyone to ignore the marks that remain.
+    """
+    tombstone = claim.id + names.TOMBSTONE
+    if not any(folder.rename(claim.id + each, tombstone) for each in (names.CLAIM, names.PAUSED)):
+        folder.touch(tombstone, claim.uid)
+    ring_bell(folder, claim.id)
+
+
+def was_released(folder: Folder, claim_id: str) -> bool:
+    # A paused claim has a tombstone too, and resuming removes that first. Hence the second look.
+    tombstone = claim_id + names.TOMBSTONE
+    return tombstone in folder and claim_id + names.PAUSED not in folder and tombstone in folder
+
+
+def change_expiry(folder: Folder, reservation: ClaimRecord, expires: Moment) -> ClaimRecord:
+    """Make a reservation end at another time. Call it with the folder's lock."""
+    changed = reservation._replace(holder=Reservation(expires))
+    with folder.replacing(changed.id + names.CLAIM, changed.uid) as descriptor:
+        write_all(descriptor, encode_claim(changed))
+        _keep_until(folder, descriptor, changed, expires)
+    for name in set(names.reserved_names(reservation)) - set(names.reserved_names(changed)):
+        folder.remove(name)
+    ring_bell(folder, changed.id)
+    return changed
 
 
 def ring_bell(folder: Folder, claim_id: str) -> None:
-    if opened := folder.open(bell_name(claim_id), os.O_RDWR, stat.S_IFIFO):
+    if opened := folder.open(claim_id + names.BELL, os.O_RDWR, stat.S_IFIFO):
         _ring(opened[0])
         os.close(opened[0])
 
 
-def note_seat_taken(folder: Folder, gang: Record, seat: int) -> None:
-    if opened := folder.open(file_name(gang), os.O_WRONLY | os.O_APPEND):
+def note_seat_taken(folder: Folder, gang: ClaimRecord, seat: int) -> None:
+    if opened := folder.open(gang.id + names.CLAIM, os.O_WRONLY | os.O_APPEND):
         try:
-            _write_all(opened[0], b"%d\n" % seat)
+            write_all(opened[0], b"%d\n" % seat)
         finally:
             os.close(opened[0])
 
 
-def _write_all(descriptor: int, content: bytes) -> None:
-    if os.write(descriptor, content) < len(content):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
 def _ring(bell: int) -> None:
-    # Each listener that arrives late takes one byte.
+    # Many bytes, because each listener that comes late reads one to learn that it has rung.
     with contextlib.suppress(OSError):
         os.write(bell, bytes(4096))

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuselect._store.record import FORMAT, optional, tuple_of, typed
+from gpuselect._store.format import FORMAT, optional, tuple_of, typed
 
 
 class PastClaim(NamedTuple):

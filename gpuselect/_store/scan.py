@@ -1,153 +1,181 @@
-"""Reading the folder: which claims are alive, and who waits. It takes no lock."""
+"""Reading the folder: which claims are alive, which have ended, and what else is there.
 
-import fcntl
+It takes no lock.
+"""
+
 import os
 import re
+import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuselect import _processes
-from gpuselect._store import marks
+from gpuselect._records import ClaimRecord, Gang, Moment, Reservation, Unknown
+from gpuselect._store import clock, marks, names, recent_use
 from gpuselect._store.folder import Folder
-from gpuselect._store.record import Record, decode
+from gpuselect._store.format import decode_claim
+from gpuselect._store.notes import read_pause_note
 
-_LARGEST_RECORD = 2**20
 _WAITER_NAME = re.compile(r"([1-9][0-9]{0,17})-([0-9a-f]{8})\.wait")
-_OTHER_NAME = re.compile(r"([0-9a-f]{8})\.(claim|ended|bell)")
-# A waiter that is this late for its next look is frozen, in a way that /proc may not show.
-_LATENESS = 10.0
-LONGEST_NAP = 10.0
+_OTHER_NAME = re.compile(
+    r"([0-9a-f]{8})(?:\..*)?"
+    r"(\.(?:claim|paused|bell|ended|activity|pause|reserved|wake|turn|withdrawn|draft))"
+)
 
 
-class Entry(NamedTuple):
-    record: Record | None
-    locked: bool
-    modified: float
-
-
-class Scan(NamedTuple):
-    claims: tuple[Record, ...] = ()
+class Contents(NamedTuple):
+    # The claims that hold GPUs, oldest first.
+    claims: tuple[ClaimRecord, ...] = ()
+    paused: tuple[ClaimRecord, ...] = ()
     # Claims that have ended, whose files are still there.
-    ended: tuple[Record, ...] = ()
-    # The tickets and IDs of waiters' files, first come first.
+    ended: tuple[ClaimRecord, ...] = ()
+    # The tickets and IDs in the names of waiters' files, in the order of arrival.
     queue: tuple[tuple[int, str], ...] = ()
-    # Files that belong to no claim.
-    litter: tuple[str, ...] = ()
+    # The IDs of the waiters whose turn has come.
+    turns: frozenset[str] = frozenset()
+    # The IDs of the claims that have marks, and those of them that have no record or tombstone.
     marked: frozenset[str] = frozenset()
+    unrecorded: frozenset[str] = frozenset()
+    # Files that belong to no claim or waiter.
+    litter: tuple[str, ...] = ()
+    recent_use_files: tuple[str, ...] = ()
 
 
-def scan(folder: Folder, uuids: Sequence[str]) -> Scan:
+def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
+    """A claim whose record is missing is found only if it is on one of these GPUs."""
     marked = marks.read(folder.marked, uuids)
-    live, ended, gangs, queue = [], [], [], []
-    others: dict[str, str] = {}
-    explained = set()
-    for name in folder.names():
-        if match := _WAITER_NAME.fullmatch(name):
+    queue, use_files = [], []
+    # For each ID, the names of its files by their suffix.
+    files: dict[str, dict[str, list[str]]] = {}
+    all_names = folder.names()
+    for name in all_names:
+        if name.endswith(names.WAIT) and (match := _WAITER_NAME.fullmatch(name)):
             queue.append((int(match[1]), match[2]))
-        elif match := _OTHER_NAME.fullmatch(name):
-            claim_id = match[1]
-            entry = read_entry(folder, name, claim_id) if match[2] == "claim" else None
-            if entry is None or entry.record is None:
-                others[name] = claim_id
-                if match[2] == "ended":
-                    explained.add(claim_id)
-            elif entry.record.kind == "gang":
-                gangs.append(entry.record)
-            elif is_alive(entry.record, entry.locked, claim_id in marked):
-                live.append(entry.record)
-            else:
-                ended.append(entry.record)
-    for gang in gangs:
-        (live if _gang_is_alive(gang, live) else ended).append(gang)
-    recorded = {record.id for record in (*live, *ended)}
-    if any(gpus and each not in recorded | explained for each, gpus in marked.items()):
-        live += _unrecorded(folder, uuids, marked.keys() - recorded - explained)
-    in_use = recorded | marked.keys() | {claim_id for _, claim_id in queue}
-    return Scan(
-        tuple(sorted(live, key=lambda record: (record.started or 0, record.id))),
+    # In a long queue most other files are doorbells, which need no further look.
+    doorbells = {waiter_id + names.DOORBELL for _, waiter_id in queue}
+    for name in all_names:
+        if name in doorbells or name.endswith(names.WAIT):
+            continue
+        if match := _OTHER_NAME.fullmatch(name):
+            files.setdefault(match[1], {}).setdefault(match[2], []).append(name)
+        elif recent_use.NAME.fullmatch(name):
+            use_files.append(name)
+
+    live: list[ClaimRecord] = []
+    paused, ended, gangs = [], [], []
+    for claim_id, own in files.items():
+        is_paused = names.CLAIM not in own
+        if is_paused and names.PAUSED not in own:
+            continue
+        claim, is_locked = read_claim(folder, claim_id, names.PAUSED if is_paused else names.CLAIM)
+        claim = claim or _damaged_reservation(folder, claim_id, own.get(names.RESERVED, ()))
+        if claim is None:
+            continue
+        if names.PAUSE_NOTE in own:
+            claim = claim._replace(pause=read_pause_note(folder, claim))
+        if isinstance(claim.holder, Gang):
+            gangs.append((claim, claim.holder))
+        elif not is_alive(claim, is_locked, claim_id in marked):
+            ended.append(claim)
+        elif is_paused and (names.TOMBSTONE in own or claim_id not in marked):
+            paused.append(claim)
+        else:
+            live.append(claim)
+    for claim, gang in gangs:
+        (live if _gang_is_alive(claim.id, gang, live) else ended).append(claim)
+
+    recorded = {claim.id for claim in (*live, *paused, *ended)}
+    unrecorded = {
+        each for each in marked.keys() - recorded if names.TOMBSTONE not in files.get(each, ())
+    }
+    if any(marked[each] for each in unrecorded):
+        live += _unrecorded(folder, uuids, unrecorded)
+    in_use = recorded | marked.keys() | {waiter_id for _, waiter_id in queue}
+    litter = (own.values() for each, own in files.items() if each not in in_use)
+    return Contents(
+        tuple(sorted(live, key=lambda claim: (claim.started or 0, claim.id))),
+        tuple(paused),
         tuple(ended),
         tuple(sorted(queue)),
-        tuple(name for name, claim_id in others.items() if claim_id not in in_use),
+        frozenset(each for each, own in files.items() if names.TURN in own),
         frozenset(marked),
+        frozenset(unrecorded),
+        tuple(name for groups in litter for group in groups for name in group),
+        tuple(use_files),
     )
 
 
-def read_entry(folder: Folder, name: str, claim_id: str) -> Entry | None:
-    opened = folder.open(name)
-    if opened is None:
-        return None
-    descriptor, status = opened
-    try:
-        content = os.read(descriptor, min(status.st_size, _LARGEST_RECORD))
-        record = decode(content, claim_id, status.st_uid)
-        return Entry(record, record is not None and _is_locked(descriptor), status.st_mtime)
-    finally:
-        os.close(descriptor)
+def read_claim(folder: Folder, claim_id: str, suffix: str) -> tuple[ClaimRecord | None, bool]:
+    """The record, unless it is missing or damaged, and whether a process holds its lock."""
+    file = folder.read(claim_id + suffix)
+    if file is None:
+        return None, False
+    return decode_claim(file.content, claim_id, file.uid), file.is_locked
 
 
-def _is_locked(descriptor: int) -> bool:
-    # A shared lock, which filelock lacks, so that two readers never take each other for a holder.
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
+def is_alive(claim: ClaimRecord, is_locked: bool, is_marked: bool) -> bool:
+    if is_locked or (claim.expires and clock.seconds_until(claim.expires) > 0):
         return True
-    return False
-
-
-def is_alive(record: Record, locked: bool, marked: bool) -> bool:
-    if locked or (record.expires and record.expires.remaining() > 0):
+    if isinstance(claim.holder, Unknown) and is_marked:
         return True
-    if record.kind == "unknown" and marked:
-        return True
-    if record.process is None:
+    if claim.process is None:
         return False
-    running = _processes.is_running(record.process)
-    return marked if running is None else running
+    running = _processes.is_running(claim.process)
+    return is_marked if running is None else running
 
 
-def _gang_is_alive(gang: Record, live: Sequence[Record]) -> bool:
-    if any(gang.id in record.outer for record in live):
+def _gang_is_alive(claim_id: str, gang: Gang, live: Sequence[ClaimRecord]) -> bool:
+    if any(claim_id in claim.outer for claim in live):
         return True
-    # Its ranks so far have ended, but a late one must still find the same map.
+    # The ranks that came so far have ended, but a late one must still find its seat.
     return (
         len(gang.seated) < len(gang.seats)
-        and gang.expires is not None
-        and gang.expires.remaining() > 0
-        and gang.process is not None
-        and _processes.is_running(gang.process) is not False
+        and clock.seconds_until(gang.expires) > 0
+        and gang.launcher is not None
+        and _processes.is_running(gang.launcher) is not False
     )
 
 
-def _unrecorded(folder: Folder, uuids: Sequence[str], suspects: set[str]) -> list[Record]:
-    """Holders whose records were deleted or damaged. A second look clears those who just left."""
+def _damaged_reservation(
+    folder: Folder, claim_id: str, reserved_names: Sequence[str]
+) -> ClaimRecord | None:
+    """Rebuild a reservation from the names of its other files. It counts as exclusive."""
+    status = folder.status(claim_id + names.CLAIM) if reserved_names else None
+    found = [each for each in map(names.read_reserved_name, reserved_names) if each]
+    if status is None or not found:
+        return None
+    holder = Reservation(Moment("", 0.0, max(until for until, _ in found)))
+    gpus = tuple(sorted({uuid for _, uuid in found}))
+    return ClaimRecord(claim_id, status.st_uid, holder, gpus, label="its record is damaged")
+
+
+def lost_records(folder: Folder, contents: Contents) -> list[str]:
+    """The paths of records that were once whole, and from which nothing can be rebuilt.
+
+    Such a file may have been a reservation of release 0.1, which stored its GPUs nowhere else.
+    """
+    paths = []
+    for name in contents.litter:
+        status = folder.status(name) if name.endswith(names.CLAIM) else None
+        if status and stat.S_ISREG(status.st_mode):
+            was_whole = status.st_mode & stat.S_ISVTX or status.st_mtime > time.time() + 1
+            if (
+                was_whole
+                and read_claim(folder, name.removesuffix(names.CLAIM), names.CLAIM)[0] is None
+            ):
+                paths.append(os.path.join(folder.path, name))
+    return paths
+
+
+def _unrecorded(folder: Folder, uuids: Sequence[str], suspects: set[str]) -> list[ClaimRecord]:
+    """Holders whose records were deleted or damaged.
+
+    The marks are read again, because a claim may have simply ended since the first reading.
+    """
     marked = marks.read(folder.marked, uuids)
     return [
-        Record(claim_id, None, "unknown", tuple(sorted(marked[claim_id])))
+        ClaimRecord(claim_id, None, Unknown(), tuple(sorted(marked[claim_id])))
         for claim_id in suspects
         if marked.get(claim_id)
     ]
-
-
-class Waiter(NamedTuple):
-    record: Record
-    # Stopped or frozen: it keeps its place, but holds nobody back.
-    asleep: bool
-
-
-def read_waiters(
-    folder: Folder, queue: Sequence[tuple[int, str]], dead: list[tuple[int, str]] | None = None
-) -> Iterator[Waiter]:
-    """The live ones among these waiters, each read only when asked for. The rest go to `dead`."""
-    for ticket, claim_id in queue:
-        name = f"{ticket}-{claim_id}.wait"
-        entry = read_entry(folder, name, claim_id)
-        process = entry.record.process if entry and entry.record else None
-        killed = process is not None and _processes.is_running(process) is False
-        if entry is None or entry.record is None or not entry.locked or killed:
-            if dead is not None:
-                dead.append((ticket, claim_id))
-            continue
-        punctual = -_LATENESS < entry.modified - time.time() < LONGEST_NAP + _LATENESS
-        stopped = process is not None and _processes.is_stopped(process)
-        yield Waiter(entry.record._replace(ticket=ticket), stopped or not punctual)

@@ -1,4 +1,4 @@
-"""Sleeping until a claim or a waiter ends."""
+"""Sleeping until a claim ends, a waiter leaves, or someone rings."""
 
 import contextlib
 import os
@@ -8,107 +8,173 @@ import time
 from collections.abc import Callable, Iterable
 
 from gpuselect import _processes
-from gpuselect._processes import Process
+from gpuselect._interrupts import interruptible
+from gpuselect._records import ClaimRecord, Gang, Process, Waiter
+from gpuselect._store import clock, names
 from gpuselect._store.folder import Folder
-from gpuselect._store.lease import bell_name
-from gpuselect._store.record import Record
 
 _MOST_WATCHED = 100
 _SLOW_POLL = 0.25
+# Polling the driver may take up at most this part of the time.
+_POLLING_SHARE = 0.05
+
+# The name of a FIFO, or a process.
+_Source = str | Process
+
+
+class Doorbell:
+    """A FIFO through which anyone can wake the process that serves this ID."""
+
+    def __init__(self, folder: Folder, request_id: str) -> None:
+        # Without one, the process still looks by itself every few seconds.
+        self.descriptor = folder.make_fifo(request_id + names.DOORBELL, 0o666)
+
+    def answer(self) -> bool:
+        """Whether it has rung since the last call."""
+        with contextlib.suppress(OSError):
+            return self.descriptor is not None and bool(os.read(self.descriptor, 65536))
+        return False
+
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def ring_doorbell(folder: Folder, request_id: str) -> bool:
+    """False if no process listens there."""
+    with contextlib.suppress(OSError):
+        # Opening it for reading too means that writing can never raise SIGPIPE.
+        if listened := folder.open(request_id + names.DOORBELL, os.O_WRONLY, stat.S_IFIFO):
+            os.close(listened[0])
+            if opened := folder.open(request_id + names.DOORBELL, os.O_RDWR, stat.S_IFIFO):
+                with open(opened[0], "wb", buffering=0) as doorbell:
+                    doorbell.write(b"\n")
+                return True
+    return False
 
 
 class Wakeup:
-    """Listens to bells and processes. It remembers which have gone quiet for good."""
+    """Listens to bells and processes. It remembers which have already signalled their end."""
 
     def __init__(self) -> None:
-        self._quiet: set[str | Process] = set()
+        self._ended: set[_Source] = set()
         self._last_event = -float("inf")
 
     def sleep(
         self,
         folder: Folder,
-        records: Iterable[Record],
+        claims: Iterable[ClaimRecord],
         seconds: float,
-        strangers: Iterable[Process] = (),
+        *,
+        waiters: Iterable[Waiter] = (),
+        processes: Iterable[Process] = (),
+        doorbell: Doorbell | None = None,
         has_changed: Callable[[], bool] | None = None,
-    ) -> None:
-        """Return when something may have changed. `has_changed` polls what has no event."""
-        records = list(records)[:_MOST_WATCHED]
-        processes = {record.process for record in records if record.process}
-        sources: dict[int, str | Process] = {}
-        news_before = len(self._quiet)
+    ) -> bool:
+        """Sleep until any of these may have ended. Returns False if only the time ran out.
+
+        `has_changed` is polled, for what has no event.
+        """
+        claims, waiters = list(claims)[:_MOST_WATCHED], list(waiters)[:_MOST_WATCHED]
+        watched = {*map(_process_of, claims), *(waiter.process for waiter in waiters)}
+        watched.update(list(processes)[:_MOST_WATCHED])
+        bells = {claim.id + names.BELL: claim for claim in claims}
+        hangups = [
+            each.id + (names.BELL if each.is_fifo_only else names.DOORBELL) for each in waiters
+        ]
+        sources: dict[int, _Source] = {}
+        ended_before = len(self._ended)
         try:
-            for process in processes.union(list(strangers)[:_MOST_WATCHED]):
+            for process in filter(None, watched):
                 self._watch_process(process, sources)
             running = set(sources.values())
-            for record in records:
-                self._watch_bell(folder, record, sources)
-                if record.expires:
-                    seconds = min(seconds, max(0.001, record.expires.remaining()))
-                elif record.id in self._quiet and record.process not in running:
-                    # Its files close one by one, so it may be gone in an instant.
+            for name, claim in bells.items():
+                self._watch_bell(folder, name, sources)
+                if claim.expires:
+                    seconds = min(seconds, max(0.001, clock.seconds_until(claim.expires)))
+                elif name in self._ended and claim.process not in running:
+                    # A dying job's files close one by one, so its claim may end in an instant.
                     seconds = min(seconds, self._backoff())
-            if len(self._quiet) > news_before:
+            for name in hangups:
+                if opened := folder.open(name, kind=stat.S_IFIFO):
+                    sources[opened[0]] = name
+                else:
+                    self._ended.add(name)
+            if len(self._ended) > ended_before:
                 self._last_event = time.monotonic()
-                return
-            outlived = {record.id for record in records if record.process in running}
-            self._wait(sources, outlived, seconds, has_changed)
+                return True
+            poller = select.poll()
+            for descriptor, source in sources.items():
+                # What is written to another waiter's doorbell is not meant for this process.
+                poller.register(descriptor, 0 if source in hangups else select.POLLIN)
+            if doorbell and doorbell.descriptor is not None:
+                poller.register(doorbell.descriptor, select.POLLIN)
+            outlived = {name for name, claim in bells.items() if _process_of(claim) in running}
+            return self._wait(poller, sources, outlived, seconds, has_changed)
         finally:
             for descriptor in sources:
                 os.close(descriptor)
-            self._quiet &= processes | {record.id for record in records}
+            self._ended &= {*watched, *bells, *hangups}
 
     def _backoff(self) -> float:
         return max(0.002, (time.monotonic() - self._last_event) / 4)
 
-    def _watch_process(self, process: Process, sources: dict[int, str | Process]) -> None:
-        if process in self._quiet or process.space != _processes.own_space():
+    def _watch_process(self, process: Process, sources: dict[int, _Source]) -> None:
+        if process in self._ended or process.space != _processes.own_space():
             return
-        # Old kernels and some builds of Python have no pidfd; the bell then has to do.
+        # Old kernels and some builds of Python have no pidfd. The bell then has to do.
         with contextlib.suppress(OSError, AttributeError, OverflowError):
             sources[os.pidfd_open(process.pid)] = process
         if _processes.is_running(process) is False:
-            self._quiet.add(process)
+            self._ended.add(process)
 
-    def _watch_bell(
-        self, folder: Folder, record: Record, sources: dict[int, str | Process]
-    ) -> None:
-        opened = folder.open(bell_name(record.id), kind=stat.S_IFIFO)
+    def _watch_bell(self, folder: Folder, name: str, sources: dict[int, _Source]) -> None:
+        opened = folder.open(name, kind=stat.S_IFIFO)
         if opened is None:
-            self._quiet.add(record.id)
+            self._ended.add(name)
             return
         try:
-            rung = os.read(opened[0], 1)
-            self._quiet.add(record.id)
+            has_rung = bool(os.read(opened[0], 1))
+            self._ended.add(name)
         except BlockingIOError:
-            rung = b""
-        # A bell that nobody holds can still be rung, by `gpuselect release`.
-        if rung:
+            has_rung = False
+        # A bell that no process holds is still watched, because `gpuselect release` can ring it.
+        if has_rung:
             os.close(opened[0])
         else:
-            sources[opened[0]] = record.id
+            sources[opened[0]] = name
 
     def _wait(
         self,
-        sources: dict[int, str | Process],
+        poller: select.poll,
+        sources: dict[int, _Source],
         outlived: set[str],
         seconds: float,
         has_changed: Callable[[], bool] | None,
-    ) -> None:
-        poller = select.poll()
-        for descriptor in sources:
-            poller.register(descriptor, select.POLLIN)
-        deadline = time.monotonic() + seconds
+    ) -> bool:
+        deadline, poll_took = time.monotonic() + seconds, 0.0
         while (left := deadline - time.monotonic()) > 0:
-            pause = min(left, self._backoff(), _SLOW_POLL) if has_changed else left
-            for descriptor, events in poller.poll(1000 * pause):
-                source = sources[descriptor]
-                self._quiet.add(source)
-                if events == select.POLLHUP and source in outlived:
-                    # The job has closed its files; its claim ends only with its process.
+            if has_changed:
+                left = min(left, max(min(self._backoff(), _SLOW_POLL), poll_took / _POLLING_SHARE))
+            with interruptible():
+                events = poller.poll(1000 * left)
+            for descriptor, event in events:
+                source = sources.get(descriptor)
+                if source is not None:
+                    self._ended.add(source)
+                if event == select.POLLHUP and source in outlived:
+                    # The job has only closed its files. Its claim ends with its process.
                     poller.unregister(descriptor)
                 else:
                     self._last_event = time.monotonic()
-                    return
+                    return True
+            began = time.monotonic()
             if has_changed and has_changed():
-                return
+                return True
+            poll_took = time.monotonic() - began
+        return False
+
+
+def _process_of(claim: ClaimRecord) -> Process | None:
+    return claim.holder.launcher if isinstance(claim.holder, Gang) else claim.process

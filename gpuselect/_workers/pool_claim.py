@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 from gpuselect import _processes
 from gpuselect._claims.acquire import acquire
-from gpuselect._claims.claimant import Claimant, Crew
-from gpuselect._claims.gang import seat_budgets
+from gpuselect._claims.claimant import Claimant
 from gpuselect._config import Settings, load_settings
 from gpuselect._devices.gpu import Gpu, Machine, short_name
 from gpuselect._errors import UsageError
 from gpuselect._messages import plural
 from gpuselect._pinning.held import Held
 from gpuselect._pinning.process import from_this_thread, hold
+from gpuselect._records import Pool, PythonCode
+from gpuselect._scheduling.gang import LocalRanks, seat_claim
 from gpuselect._scheduling.rank_map import Seat, parse_layout
 from gpuselect._scheduling.request import Request, parse_count, parse_request
 from gpuselect._scheduling.selectors import Selectors
@@ -32,12 +33,12 @@ class Place(NamedTuple):
     def take(self) -> Held:
         # The worker holds its own claim, so its GPU stays claimed if the pool's owner is killed.
         process = _processes.this_process()
-        claimant = Claimant("python", process, os.environ, inside=self.pool_id, may_join=True)
+        claimant = Claimant(PythonCode, process, os.environ, inside=self.pool_id, may_join=True)
         return hold(self.request, claimant, self.settings, self.seat)
 
 
 class PoolClaim:
-    """Claims on being made, and pins nothing. `sees` is as a Claimant has it."""
+    """Claims on being made, and pins nothing. `runtime_gpus` is as in a Claimant."""
 
     def __init__(
         self,
@@ -45,23 +46,24 @@ class PoolClaim:
         workers_per_gpu: int,
         map: Selectors | None,
         options: Mapping[str, object],
-        sees: Callable[[Machine], list[Gpu]] | None = None,
+        runtime_gpus: Callable[[Machine], list[Gpu] | None] | None = None,
     ) -> None:
         if "max_workers" in options:
             raise UsageError("a GPU pool has no max_workers; give gpus and workers_per_gpu")
         self._settings = load_settings()
         self._request = parse_request(None, options, self._settings)
-        crew = _crew(gpus, workers_per_gpu, map)
-        claimant = Claimant("pool", _processes.this_process(), os.environ, crew=crew)
-        claimant = from_this_thread(claimant)._replace(sees=sees)
+        ranks = _local_ranks(gpus, workers_per_gpu, map)
+        claimant = Claimant(Pool, _processes.this_process(), os.environ, ranks=ranks)
+        claimant = from_this_thread(claimant)._replace(runtime_gpus=runtime_gpus)
         self._grant = acquire(self._request, claimant, self._settings)
 
     def places(self) -> list[Place]:
         """In the order to fill them: no GPU gets a second worker before each has one."""
-        seats = self._grant.record.seats
+        holder = self._grant.record.holder
+        seats = holder.seats if isinstance(holder, Pool) else ()
         gpus = [seat.gpus for seat in seats]
         order = sorted(range(len(seats)), key=lambda at: gpus[:at].count(gpus[at]))
-        return [self._place(seats[at]) for at in order]
+        return [self._place(seats, seats[at]) for at in order]
 
     def release(self) -> None:
         try:
@@ -69,26 +71,20 @@ class PoolClaim:
         finally:
             self._grant.lease.release()
 
-    def _place(self, seat: Seat) -> Place:
+    def _place(self, seats: tuple[Seat, ...], seat: Seat) -> Place:
         record, request = self._grant.record, self._request
-        budgets = seat_budgets(record, record.seats, seat)
+        budgets = seat_claim(record, seats, seat).budgets
         share = budgets[0] if budgets else None
         # An outer claim's budget stays as that claim set it, unless workers have to divide it.
         inherited = request.memory is None and share == record.budget(seat.gpus[0])
-        own = Request(
+        own = request.for_worker()._replace(
             memory=None if inherited else share,
             only=tuple(short_name(gpu) for gpu in self._grant.gpus if gpu.uuid in seat.gpus),
-            timeout=request.timeout,
-            label=request.label,
-            ids=request.ids,
-            enforce=request.enforce,
-            backend=request.backend,
-            bind_cpu=request.bind_cpu,
         )
         return Place(record.id, seat, own, self._settings)
 
 
-def _crew(gpus: int | None, workers_per_gpu: int, map: Selectors | None) -> Crew:
+def _local_ranks(gpus: int | None, workers_per_gpu: int, map: Selectors | None) -> LocalRanks:
     crowd = parse_count(workers_per_gpu, "workers_per_gpu")
     layout = parse_layout(ranks_per_gpu=crowd, map=map)
     count = (len(layout.map or ()) or 1) if gpus is None else parse_count(gpus, "gpus")
@@ -97,4 +93,4 @@ def _crew(gpus: int | None, workers_per_gpu: int, map: Selectors | None) -> Crew
             f"the map names {plural(len(layout.map), 'GPU')}, but the pool needs {count}; "
             "add entries to the map"
         )
-    return Crew(None, parse_count(count * crowd, "the number of workers"), 0, layout)
+    return LocalRanks(None, parse_count(count * crowd, "the number of workers"), 0, layout)

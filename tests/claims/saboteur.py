@@ -3,17 +3,21 @@
 saboteur.py SCENARIO FAULT. The machine has GPU 0, which someone else holds, and a free GPU 1.
 """
 
+import contextlib
 import errno
 import fcntl
 import functools
+import io
 import itertools
 import os
 import signal
 import sys
+import time
 import traceback
+from unittest import mock
 
 from gpuselect import GpuBusyError, GpuSelectError, claim_gpus, rank_gpus
-from gpuselect._claims.look import visit
+from gpuselect._claims.planning import visit
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
 
@@ -28,7 +32,13 @@ def claim():
 
 
 def wait():
-    with claim_gpus(2, timeout=0.02):
+    """The time runs out once the request has said that it waits, however slow the machine is."""
+    said, real_clock = io.StringIO(), time.monotonic
+    with (
+        contextlib.redirect_stderr(said),
+        mock.patch("time.monotonic", lambda: real_clock() + 100 * said.tell()),
+        claim_gpus(2, timeout=100),
+    ):
         raise AssertionError("GPU 0 has two holders")
 
 
@@ -76,7 +86,8 @@ def attempt(scenario, fault, step):
 
 
 def live_claims():
-    with visit(find_backend(None, load_settings().machine).read(), load_settings()) as (_, found):
+    backend = find_backend(None, load_settings().machine)
+    with visit(backend, load_settings(), backend.read()) as (_, found):
         return {claim.id for claim in found.claims}
 
 

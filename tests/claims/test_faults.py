@@ -30,7 +30,8 @@ def test_a_fault_at_each_file_operation_in_turn(driver, claims_dir, scenario, fa
     holder("--only=0")
     steps = output(run(sys.executable, Path(__file__).with_name("saboteur.py"), scenario, fault))
     assert int(steps) > 30
-    assert sorted(path.suffix for path in claims_dir.glob("*.*")) == [".bell", ".claim", ".jsonl"]
+    expected = [".bell", ".claim", ".json", ".jsonl"]
+    assert sorted(path.suffix for path in claims_dir.glob("*.*")) == expected
 
 
 def test_a_disk_that_is_really_full(one_gpu, tmp_path, in_namespaces):

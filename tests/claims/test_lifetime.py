@@ -169,8 +169,9 @@ def test_the_folder_does_not_grow_with_past_jobs(claims_dir):
         waiter().kill()
         job.kill()
     output(support.python("import gpuselect\nwith gpuselect.claim_best_gpu(): pass"))
-    assert [path.name for path in (claims_dir / "described").iterdir()] == [
-        f"history-{os.getuid()}.jsonl"
+    assert sorted(path.name for path in (claims_dir / "described").iterdir()) == [
+        f"history-{os.getuid()}.jsonl",
+        f"recent-{os.getuid()}.json",
     ]
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._store.record import Need, decode
+from gpuselect._records import Requirements
+from gpuselect._store.format import decode_waiter
 from gpuselect._units import Percent
 from tests.support import GIB, cli, mask_for, output, status
 
@@ -42,5 +43,6 @@ def test_history_opens_whole():
 
 
 def test_a_waiters_need_is_understood():
-    record = decode((STORED / "1-4ac72089.wait").read_bytes(), "4ac72089", 0)
-    assert record.need == Need(1, ("GPU-1",), threshold=Percent(50))
+    record = decode_waiter((STORED / "1-4ac72089.wait").read_bytes(), "4ac72089", 0, 1)
+    assert record.requires == Requirements(1, ("GPU-1",), threshold=Percent(50))
+    assert record.is_fifo_only

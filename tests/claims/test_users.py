@@ -46,12 +46,14 @@ def test_budgets_add_up_across_users():
     assert job_of(BOB, "--memory=2G", "--timeout=0").finish().returncode == 75
 
 
-def test_nobody_can_end_anothers_claim():
+def test_only_root_can_end_anothers_claim():
     job_of(ALICE).line()
     (claim,) = status()["claims"]
-    for refused in (run(*as_user(BOB, "release", claim["id"])), cli("release", claim["id"])):
-        assert (refused.returncode, "only they can end it" in refused.stderr) == (2, True)
+    refused = run(*as_user(BOB, "release", claim["id"]))
+    assert (refused.returncode, "only they can end it" in refused.stderr) == (2, True)
     assert [each["id"] for each in status()["claims"]] == [claim["id"]]
+    output(cli("release", claim["id"][:5]))
+    assert job_of(BOB, "--timeout=0").line() == "0"
 
 
 def test_the_owner_is_the_kernels_word_and_no_arguments_are_stored(like_tmp):

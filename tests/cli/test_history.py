@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from gpuselect._records import ClaimRecord, Command, Process
 from gpuselect._store import history
 from gpuselect._store.folder import Folder
-from gpuselect._store.record import Record
 from tests.accounts import needs_root
 from tests.standin import Card
 from tests.support import (
@@ -59,7 +59,14 @@ def log(claims_dir, one_gpu):
 
         def write(claim_id, start, end, gpus=("GPU-1",), peak=None, **fields):
             started = NOON + start * HOUR
-            record = Record(claim_id, 0, "run", gpus, requested=started - 90, started=started)
+            record = ClaimRecord(
+                claim_id,
+                0,
+                Command(Process(1, 0, "")),
+                gpus,
+                requested=started - 90,
+                started=started,
+            )
             ended = None if end is None else NOON + end * HOUR
             history.append(folder, record._replace(**fields), ended, peak)
 

@@ -37,7 +37,12 @@ def test_the_environment_gains_only_the_pinning():
         for lead in (["gpuselect", "run"], [])
     )
     changed = {entry.partition("=")[0] for entry in inside ^ outside}
-    assert changed == {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "GPUSELECT_CLAIM"}
+    assert changed == {
+        "CUDA_VISIBLE_DEVICES",
+        "CUDA_DEVICE_ORDER",
+        "GPUSELECT_CLAIM",
+        "GPUSELECT_EARLIER_MASKS",
+    }
 
 
 def test_the_commands_arguments_pass_untouched():

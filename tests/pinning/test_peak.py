@@ -11,7 +11,7 @@ from gpuselect import _processes
 from gpuselect._claims import peak
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._devices.gpu import Gpu, GpuProcess
-from gpuselect._store.record import Record
+from gpuselect._records import ClaimRecord, PythonCode
 from tests.support import GIB, MIB, PATIENCE
 
 CARD = Gpu(index=3, uuid="GPU-3", name="card", memory_total=80 * GIB, memory_reserved=0)
@@ -44,7 +44,7 @@ def readings():
 @pytest.fixture
 def meter(readings):
     process = _processes.this_process()
-    record = Record("id", os.geteuid(), "python", (CARD.uuid,), (4 * GIB,), process=process)
+    record = ClaimRecord("id", os.geteuid(), PythonCode(process), (CARD.uuid,), (4 * GIB,))
     return PeakMeter(record, [CARD], readings)
 
 

@@ -6,6 +6,7 @@ import pytest
 from gpuselect._devices.capability import Capability
 from gpuselect._devices.described.file import bundled_names, load_description
 from gpuselect._devices.gpu import Gpu
+from gpuselect._records import Preferences
 from gpuselect._scheduling.choice import best_first, choose
 from gpuselect._scheduling.policies import Candidate
 from tests.support import GIB, MIB
@@ -29,7 +30,7 @@ def candidate(index, room=40 * GIB, busy=False, capability=(8, 0), load=0):
 
 
 def order(*candidates, policy="memory"):
-    return [gpu.index for gpu in best_first(candidates, policy, Flat())]
+    return [gpu.index for gpu in best_first(candidates, Preferences(policy), Flat())]
 
 
 def test_each_step_of_the_memory_policy_outranks_the_next():

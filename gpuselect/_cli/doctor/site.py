@@ -11,7 +11,7 @@ from gpuselect._config import Settings, config_file, load_settings, unknown_key_
 from gpuselect._devices.backend import Backend
 from gpuselect._errors import UsageError
 from gpuselect._findings import Finding, cause_and_remedy, fault, ok, warning
-from gpuselect._scheduling.request import parse_request
+from gpuselect._scheduling.request import never_offered
 from gpuselect._scheduling.selectors import selects
 from gpuselect._settings import Limits
 from gpuselect._store.container import mount_of, private_folder_warning
@@ -49,7 +49,7 @@ def _describe_limits(limits: Limits) -> Iterator[str]:
 
 
 def check_exclusions(backend: Backend) -> Iterator[Finding]:
-    words = parse_request(None, {}, load_settings()).never_offered
+    words = never_offered(load_settings())
     gpus = backend.read().gpus if words else ()
     if unmatched := [word for word in words if not any(selects(word, gpu) for gpu in gpus)]:
         # The GPU that the administrator meant to keep out of use is being handed out.

@@ -9,6 +9,8 @@ from gpuselect._claims.overview import Holding, Overview
 from gpuselect._devices.gpu import short_name
 from gpuselect._messages import printable
 from gpuselect._processes import user_name
+from gpuselect._records import Reservation
+from gpuselect._store.format import kind_name
 
 _HELP = {
     "gpu_memory_total_bytes": "Memory of the GPU.",
@@ -63,7 +65,11 @@ def _samples(overview: Overview) -> Iterator[_Sample]:
     for holding in overview.holdings:
         yield from _claim_samples(holding, overview)
     now = time.time()
-    waits = [now - (each.record.requested or now) for each in overview.queue if not each.asleep]
+    waits = [
+        now - (each.record.requested or now)
+        for each in overview.queue
+        if not each.record.is_stopped
+    ]
     yield "claims", {}, len(overview.holdings)
     yield "waiting_requests", {}, len(overview.queue)
     yield "longest_wait_seconds", {}, max([0, *waits])
@@ -74,16 +80,16 @@ def _claim_samples(holding: Holding, overview: Overview) -> Iterator[_Sample]:
     labels = {
         "id": record.id,
         "user": "" if record.uid is None else user_name(record.uid),
-        "kind": record.kind,
+        "kind": kind_name(record),
         "label": record.label or "",
         "outer": holding.outer.id if holding.outer else "",
     }
     yield "claim_start_time_seconds", labels, record.started
     yield "claim_idle", labels, holding.idle
-    if record.kind == "reservation" and record.expires:
+    if isinstance(record.holder, Reservation) and record.expires:
         yield "claim_expiry_time_seconds", labels, record.expires.wall
     for uuid, used in holding.used.items():
-        gpu = overview.situation.gpus.get(uuid)
+        gpu = overview.plan.snapshot.gpus().get(uuid)
         place = {**labels, "gpu": short_name(gpu) if gpu else "", "uuid": uuid}
         yield "claim_budget_bytes", place, record.budget(uuid)
         yield "claim_memory_used_bytes", place, used

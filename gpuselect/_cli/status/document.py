@@ -5,7 +5,9 @@ from typing import Any
 from gpuselect import _processes
 from gpuselect._claims.overview import Holding, Overview, Queued
 from gpuselect._devices.described.saving import describe, describe_wiring
-from gpuselect._store.record import Record
+from gpuselect._records import ClaimRecord, Reservation, Waiter
+from gpuselect._store.clock import seconds_until
+from gpuselect._store.format import kind_name
 
 
 def status_document(overview: Overview) -> dict[str, Any]:
@@ -23,7 +25,7 @@ def status_document(overview: Overview) -> dict[str, Any]:
     }
 
 
-def _who(record: Record) -> dict[str, Any]:
+def _who(record: ClaimRecord | Waiter) -> dict[str, Any]:
     return {
         "id": record.id,
         "user": None if record.uid is None else _processes.user_name(record.uid),
@@ -36,14 +38,21 @@ def _claim(holding: Holding) -> dict[str, Any]:
     record = holding.record
     return {
         **_who(record),
-        "kind": record.kind,
+        "kind": kind_name(record),
         "gpus": list(record.gpus),
         "memory": record.largest_budget(),
         "memory_used": holding.most_used(),
         "idle": holding.idle,
         "outer": holding.outer and holding.outer.id,
         "started": record.started,
-        "expires": record.expires.wall if record.kind == "reservation" and record.expires else None,
+        "state": "paused" if holding.is_paused else "running",
+        "ends_by": record.ends_by and record.ends_by.wall,
+        "overdue": bool(record.ends_by and seconds_until(record.ends_by) < 0),
+        "preemptible": record.pause.preemptible if record.pause else record.preemptible,
+        "idle_since": holding.activity.idle_since if holding.idle else None,
+        "expires": record.expires.wall
+        if isinstance(record.holder, Reservation) and record.expires
+        else None,
     }
 
 
@@ -51,8 +60,10 @@ def _waiter(queued: Queued) -> dict[str, Any]:
     record = queued.record
     return {
         **_who(record),
-        "count": record.need and record.need.gpu_count,
+        "count": record.requires.gpu_count,
         "requested": record.requested,
-        "stopped": queued.asleep,
+        "stopped": queued.record.is_stopped,
         "held_back": queued.held_back,
+        "place": queued.place,
+        "starts_by": queued.starts_by,
     }

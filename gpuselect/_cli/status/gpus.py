@@ -6,11 +6,12 @@ from typing import NamedTuple
 from rich.console import RenderableType
 from rich.text import Text
 
-from gpuselect._claims.load import Load, has_hidden_user
 from gpuselect._claims.overview import Overview
 from gpuselect._cli import cells
 from gpuselect._devices.gpu import cuda_total, short_name
 from gpuselect._messages import printable
+from gpuselect._records import Reservation
+from gpuselect._scheduling.load import Load
 from gpuselect._tables import Cell, Column, table
 
 FREE = "free"
@@ -51,7 +52,7 @@ def state_of(load: Load, overview: Overview) -> tuple[str, str]:
     if gpu.fault:
         return "fault", "bold red"
     if load.is_held_whole():
-        reserved = any(rival.kind == "reservation" for rival in load.rivals)
+        reserved = any(isinstance(rival.holder, Reservation) for rival in load.rivals)
         return "reserved" if reserved else "held", ""
     if load.rivals:
         return f"shared, {cells.gibibytes(load.room and max(0, load.room))} left", ""
@@ -59,7 +60,7 @@ def state_of(load: Load, overview: Overview) -> tuple[str, str]:
         return "never offered", "dim"
     if gpu.compute_mode == "prohibited":
         return "prohibited", "dim"
-    if load.outsiders or has_hidden_user(load):
+    if load.has_strangers or load.has_hidden_user():
         return "unclaimed use", "yellow"
     if any(gpu.uuid in queued.held_back for queued in overview.queue):
         return "held back", "magenta"

@@ -13,7 +13,8 @@ from gpuselect._cli.status.gpus import FREE, gpu_section, state_of
 from gpuselect._devices.gpu import short_name
 from gpuselect._messages import plural, printable
 from gpuselect._processes import user_name
-from gpuselect._store.record import Need, Record
+from gpuselect._records import ClaimRecord, Gang, Requirements, Reservation, Waiter
+from gpuselect._store.clock import seconds_until
 from gpuselect._tables import Cell, Column, is_ascii, render, table
 from gpuselect._units import format_size
 
@@ -101,7 +102,7 @@ class StatusText:
             yield [
                 (" " * (depth - 1) + branch if depth else "") + claim_id,
                 *who,
-                cells.gpu_list(record.gpus, self.overview.situation.gpus),
+                cells.gpu_list(record.gpus, self.overview.plan.snapshot.gpus()),
                 self._since(record.started),
                 cells.gibibytes(holding.most_used()),
                 cells.budget(record.largest_budget()),
@@ -110,9 +111,9 @@ class StatusText:
 
     def _notes(self, holding: Holding) -> Iterator[tuple[str, str]]:
         record = holding.record
-        if record.kind == "reservation" and record.expires:
-            yield f"{self.duration(record.expires.remaining())} left", "cyan"
-        elif record.kind == "gang":
+        if isinstance(record.holder, Reservation) and record.expires:
+            yield f"{self.duration(seconds_until(record.expires))} left", "cyan"
+        elif isinstance(record.holder, Gang):
             yield "kept for ranks", "cyan"
         elif record.uid is None:
             yield "record missing", "yellow"
@@ -131,14 +132,14 @@ class StatusText:
 
     def _queue_row(self, place: int, queued: Queued) -> list[Cell]:
         record = queued.record
-        notes = [("stopped", "yellow")] * queued.asleep
+        notes = [("stopped", "yellow")] * queued.record.is_stopped
         notes += [(f"in {outer}", "cyan") for outer in record.outer[:1]]
         return [
             str(place),
             *_who(record),
             self._since(record.requested),
-            _wants(record.need) if record.need else cells.UNKNOWN,
-            cells.gpu_list(queued.held_back, self.overview.situation.gpus) or "-",
+            _wants(record.requires),
+            cells.gpu_list(queued.held_back, self.overview.plan.snapshot.gpus()) or "-",
             cells.clipped(record.label, notes),
         ]
 
@@ -150,13 +151,13 @@ def _title(title: str, remark: str) -> Text:
     return Text.assemble("\n", (title, "bold"), (f" ({remark})", "dim"))
 
 
-def _who(record: Record) -> list[str]:
+def _who(record: ClaimRecord | Waiter) -> list[str]:
     if record.uid is None:
         return [record.id, cells.UNKNOWN, cells.UNKNOWN]
     return [record.id, user_name(record.uid), str(record.process.pid) if record.process else "-"]
 
 
-def _wants(need: Need) -> str:
+def _wants(need: Requirements) -> str:
     count, memory = need.gpu_count, need.memory
     parts = [plural(count, "GPU") if memory is None else f"{count} x {format_size(memory)}"]
     if need.min_free is not None:

@@ -1,4 +1,4 @@
-"""Admission as a state machine, checked against books that the test keeps for itself."""
+"""The plan in a state machine, checked against books that the test keeps for itself."""
 
 from dataclasses import dataclass, field
 from itertools import count
@@ -7,12 +7,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from gpuselect._claims.admission import Situation, admit, budget_for
-from gpuselect._claims.usage import Owner
 from gpuselect._devices.gpu import Gpu, GpuProcess
 from gpuselect._processes import Process
-from gpuselect._store.record import Need, Record
+from gpuselect._records import ClaimRecord, Command, Requirements, Waiter
+from gpuselect._scheduling.plan import Start, make_plan
+from gpuselect._scheduling.snapshot import Owner
 from gpuselect._units import Percent
+from tests.scheduling.snapshots import snapshot
 from tests.support import GIB
 
 SIZES = {"A": 24 * GIB, "B": 24 * GIB, "C": 48 * GIB}
@@ -30,17 +31,16 @@ class Job:
     budgets: dict = field(default_factory=dict)
     allocated: int = 0
 
-    def record(self):
+    def claim(self):
+        budgets = tuple(self.budgets.values()) if self.memory else None
+        holder = Command(Process(self.pid, 0, ""))
+        return ClaimRecord(str(self.pid), 0, holder, tuple(self.budgets), budgets)
+
+    def waiter(self):
         threshold = None if self.memory else Percent(50)
-        return Record(
-            str(self.pid),
-            0,
-            "python" if self.budgets else "waiter",
-            tuple(self.budgets) or self.allowed,
-            budgets=tuple(self.budgets.values()) if self.budgets and self.memory else None,
-            process=Process(self.pid, 0, ""),
-            need=Need(self.gpu_count, self.allowed, self.memory, threshold=threshold),
-        )
+        requires = Requirements(self.gpu_count, self.allowed, self.memory, threshold=threshold)
+        process = Process(self.pid, 0, "")
+        return Waiter(str(self.pid), 0, self.pid, process, requires, is_stopped=self.stopped)
 
 
 class Node(RuleBasedStateMachine):
@@ -53,7 +53,7 @@ class Node(RuleBasedStateMachine):
     def on(self, uuid):
         return [job for job in self.holders if uuid in job.budgets]
 
-    def situation(self):
+    def snapshot(self):
         gpus = {}
         for index, (uuid, size) in enumerate(SIZES.items()):
             used = {job.pid: job.allocated for job in self.on(uuid)}
@@ -67,9 +67,11 @@ class Node(RuleBasedStateMachine):
                 memory_free=max(0, size - sum(used.values())),
                 processes=tuple(GpuProcess(pid, size) for pid, size in used.items() if size),
             )
-        claims = [job.record() for job in self.holders]
+        claims = [job.claim() for job in self.holders]
         owners = {each.process.pid: Owner(each.process, frozenset([each.id])) for each in claims}
-        return Situation(gpus, claims, owners | {STRANGER: Owner(Process(STRANGER, 0, ""))})
+        owners[STRANGER] = Owner(Process(STRANGER, 0, ""))
+        waiters = [job.waiter() for job in self.queue]
+        return snapshot(gpus.values(), claims, waiters)._replace(owners=owners)
 
     def could_use(self, job):
         """The GPUs that it would get with no claim in its way; none, if those are too few."""
@@ -84,31 +86,31 @@ class Node(RuleBasedStateMachine):
         spoken_for = sum(max(each.memory, each.allocated) for each in others)
         return job.memory + spoken_for + self.strangers[uuid] <= SIZES[uuid]
 
-    def serve(self, job, skip=0):
-        ahead = [each for each in self.queue[: self.queue.index(job)] if not each.stopped]
-        earlier = [each.record() for each in reversed(ahead)]
-        offered = admit(job.record(), self.situation(), earlier).candidates
-        due = {uuid for uuid in self.could_use(job) if self.has_room(job, uuid)}
-        due -= {uuid for each in ahead for uuid in self.could_use(each)}
-        assert (len(offered) >= job.gpu_count) == (len(due) >= job.gpu_count)
-        if len(offered) >= job.gpu_count:
-            assert {each.gpu.uuid for each in offered} == due
-            chosen = (offered * 2)[skip % len(offered) :][: job.gpu_count]
-            job.budgets = {each.gpu.uuid: budget_for(job.record().need, each) for each in chosen}
-            self.queue.remove(job)
-            self.holders.append(job)
+    def serve(self, last):
+        """Check the plan for the queue up to this job, and start those that it starts."""
+        verdicts, held_back = make_plan(self.snapshot()).verdicts, set()
+        for job in self.queue[: self.queue.index(last) + 1]:
+            verdict = verdicts[str(job.pid)]
+            due = {uuid for uuid in self.could_use(job) if self.has_room(job, uuid)} - held_back
+            assert isinstance(verdict, Start) == (len(due) >= job.gpu_count and not job.stopped)
+            if isinstance(verdict, Start):
+                assert {each.gpu.uuid for each in verdict.candidates} == due
+                job.budgets = {uuid: verdict.claim.budget(uuid) or 0 for uuid in verdict.claim.gpus}
+                self.queue.remove(job)
+                self.holders.append(job)
+            elif not job.stopped:
+                held_back |= self.could_use(job)
 
     @rule(
         gpu_count=st.integers(1, 3),
         allowed=st.sampled_from(["ABC", "ABC", "AB", "A", "C"]),
         gib=st.sampled_from([0, 0, 4, 10, 20, 40]),
-        skip=any_of,
     )
-    def a_job_arrives(self, gpu_count, allowed, gib, skip):
+    def a_job_arrives(self, gpu_count, allowed, gib):
         if fitting := tuple(uuid for uuid in allowed if SIZES[uuid] >= gib * GIB):
             job = Job(next(self.pids), min(gpu_count, len(fitting)), fitting, gib * GIB or None)
             self.queue.append(job)
-            self.serve(job, skip)
+            self.serve(job)
 
     @precondition(lambda self: self.queue)
     @rule(which=any_of, event=st.sampled_from(["looks", "looks", "is stopped", "is killed"]))
@@ -116,7 +118,7 @@ class Node(RuleBasedStateMachine):
         job = self.queue[which % len(self.queue)]
         job.stopped = event == "is stopped"
         if event == "looks":
-            self.serve(job, which)
+            self.serve(job)
         elif event == "is killed":
             self.queue.remove(job)
 
@@ -157,8 +159,7 @@ class Node(RuleBasedStateMachine):
             job.stopped = False
         while self.queue:
             self.holders, first = [], self.queue[0]
-            for job in self.queue[::-1]:
-                self.serve(job)
+            self.serve(self.queue[-1])
             assert first in self.holders
 
 

@@ -1,0 +1,71 @@
+"""Writing a claim into the folder, ending it, and clearing away what ended claims left."""
+
+import os
+import time
+
+from gpuselect._claims.claimant import Claimant, Grant
+from gpuselect._claims.decision import Decision
+from gpuselect._claims.matching import Match
+from gpuselect._claims.place import WithdrawnError
+from gpuselect._messages import say_once
+from gpuselect._records import ClaimRecord, Unknown
+from gpuselect._store import history
+from gpuselect._store.folder import Folder
+from gpuselect._store.lease import Lease, end_claim, note_seat_taken, remove_files
+from gpuselect._store.scan import Contents, lost_records
+from gpuselect._store.waiters import QueueReader
+
+
+def commit(folder: Folder, decision: Decision, match: Match, claimant: Claimant) -> Grant:
+    """Call it with the folder's lock."""
+    claim, gang, new_gang = decision.claim, decision.gang, decision.new_gang
+    lease = Lease(folder, claim)
+    try:
+        if new_gang:
+            gang_lease = Lease(folder, new_gang)
+            gang_lease.publish(folder)
+            gang_lease.close()
+        if claimant.resumes:
+            _take_back(folder, claim)
+        else:
+            lease.publish(folder)
+        if gang and claim.seat is not None and claim.seat not in gang.gang.seated:
+            note_seat_taken(folder, gang.record, claim.seat)
+    except BaseException:
+        lease.release()
+        if new_gang:
+            remove_files(folder, new_gang)
+        raise
+    gpus = [gpu for uuid in claim.gpus for gpu in match.machine.gpus if gpu.uuid == uuid]
+    return Grant(lease, match.machine, gpus, match.fence, match.environment, match.outer, gang)
+
+
+def _take_back(folder: Folder, claim: ClaimRecord) -> None:
+    from gpuselect._store.pausing import take_back
+
+    if not take_back(folder, claim):
+        raise WithdrawnError(f"claim {claim.id} is no longer paused; see `gpuselect status`")
+
+
+def finish(folder: Folder, claim: ClaimRecord) -> None:
+    """End a claim that another process may still hold open."""
+    end_claim(folder, claim)
+    history.append(folder, claim, time.time())
+
+
+def clear_leftovers(folder: Folder, contents: Contents, queue: QueueReader) -> None:
+    """Call it with the folder's lock. The folder is sticky, so each user clears only their own."""
+    for claim in contents.ended:
+        # A claim that is still marked has a watcher, which knows more about it and will log it.
+        is_ours = claim.uid == os.geteuid() and not isinstance(claim.holder, Unknown)
+        if is_ours and claim.id not in contents.marked:
+            history.append(folder, claim, None)
+            remove_files(folder, claim)
+    queue.remove_dead(folder)
+    for path in lost_records(folder, contents):
+        say_once(
+            f"the record {path} is damaged, and is ignored; if it was a reservation, "
+            "its GPUs are no longer reserved, and its owner should reserve them again"
+        )
+    for name in contents.litter:
+        folder.remove(name)

@@ -1,0 +1,74 @@
+"""Telling a mask that someone set on purpose from one that an ended claim has left behind.
+
+A tmux server keeps the environment that it was started with, and passes it on long after the
+claim has ended. So beside each mask that it writes, gpuselect notes the mask that it replaced.
+"""
+
+import contextlib
+import json
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from gpuselect import _processes
+from gpuselect._store.folder import Folder
+
+VARIABLE = "GPUSELECT_EARLIER_MASKS"
+# A scheduler sets its own mask, which may by chance equal ours. Its job ID shows that it did.
+_SCHEDULER_JOBS = (
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+    "PBS_JOBID",
+    "LSB_JOBID",
+    "FLUX_JOB_ID",
+    "JOB_ID",
+)
+
+
+class _Change(NamedTuple):
+    claim_id: str
+    # Only a process that uses the same folder on the same machine can know that the claim ended.
+    context: str
+    written: dict[str, str]
+    before: dict[str, str | None]
+
+
+def note_masks(
+    masks: Mapping[str, str], claim_id: str, folder: Folder, environment: Mapping[str, str]
+) -> dict[str, str]:
+    """The variable to set together with these masks."""
+    before = {name: environment.get(name) for name in masks}
+    change = _Change(claim_id, _context(folder, environment), dict(masks), before)
+    return {VARIABLE: json.dumps([*_changes(environment), change], separators=(",", ":"))}
+
+
+def without_stale_masks(
+    environment: Mapping[str, str], folder: Folder, live_ids: Collection[str]
+) -> Mapping[str, str]:
+    """The environment with each ended claim's mask replaced by the one from before that claim."""
+    changes = _changes(environment)
+    while changes and changes[-1].claim_id not in live_ids:
+        change = changes.pop()
+        is_untouched = all(environment.get(name) == each for name, each in change.written.items())
+        if not is_untouched or change.context != _context(folder, environment):
+            break
+        restored = {**environment, **change.before, VARIABLE: json.dumps(changes)}
+        environment = {name: value for name, value in restored.items() if value is not None}
+    return environment
+
+
+def _context(folder: Folder, environment: Mapping[str, str]) -> str:
+    jobs = (environment[name] for name in _SCHEDULER_JOBS if name in environment)
+    return "/".join(map(str, (_processes.boot_id()[:8], *folder.identity, *jobs)))
+
+
+def _changes(environment: Mapping[str, str]) -> list[_Change]:
+    with contextlib.suppress(ValueError, TypeError, AttributeError, RecursionError):
+        changes = [_Change(*each) for each in json.loads(environment.get(VARIABLE, "[]"))]
+        texts = (
+            text
+            for each in changes
+            for text in (each.claim_id, *each.written.values(), *each.before.values())
+        )
+        if all(isinstance(text, str | None) for text in texts):
+            return changes
+    return []

@@ -1,0 +1,194 @@
+"""From a claimant and its request to the waiter that would stand for them in the queue."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.fence import without_stale_masks
+from gpuselect._claims.outer import find_outer
+from gpuselect._claims.wording import summarize
+from gpuselect._devices.gpu import Gpu, Machine
+from gpuselect._errors import NoSuchGpuError
+from gpuselect._messages import say_once
+from gpuselect._records import ClaimRecord, Command, Pool, Preferences, Terms, Waiter
+from gpuselect._scheduling import requirements
+from gpuselect._scheduling.gang import LocalRanks, digest
+from gpuselect._scheduling.request import Request
+from gpuselect._scheduling.selectors import selected
+from gpuselect._scheduling.snapshot import outer_claim
+from gpuselect._settings import Settings
+from gpuselect._store.folder import Folder
+from gpuselect._store.scan import Contents
+
+
+class NoGpuVisibleError(NoSuchGpuError):
+    """There is no GPU at all, which is the one failure that `optional=True` forgives."""
+
+
+class Match(NamedTuple):
+    """A request as it applies to this machine and this claimant."""
+
+    waiter: Waiter
+    machine: Machine
+    outer: ClaimRecord | None
+    # The GPUs that the claimant can see, and the environment that decides this.
+    fence: list[Gpu]
+    environment: Mapping[str, str]
+    # Why each of the other GPUs can never meet the request.
+    unfit: dict[Gpu, str]
+    ranks: LocalRanks | None
+    # Whether the claimant becomes a member of its outer claim, and so need not queue.
+    joins_outer: bool
+    time_limit: float | None
+
+    def hidden_by_mask(self) -> list[Gpu]:
+        return [gpu for gpu, reason in self.unfit.items() if reason == _mask_reason(self.machine)]
+
+
+def match_request(
+    request: Request,
+    claimant: Claimant,
+    settings: Settings,
+    machine: Machine,
+    folder: Folder | None,
+    contents: Contents,
+    failed_probes: Mapping[str, str] | None = None,
+) -> Match:
+    """The waiter comes last in the queue, and has the claimant's ID or else none yet."""
+    environment = claimant.environment
+    if folder:
+        live_ids = {claim.id for claim in (*contents.claims, *contents.paused)}
+        environment = without_stale_masks(environment, folder, live_ids | contents.unrecorded)
+    if paused := claimant.resumes:
+        outer, fence, hidden = outer_claim(paused, contents.claims), list(machine.gpus), {}
+        request = request._replace(gpu_count=len(paused.gpus), memory=paused.largest_budget())
+        hidden = {gpu.uuid: "the job was not paused on it" for gpu in fence}
+        hidden = {uuid: reason for uuid, reason in hidden.items() if uuid not in paused.gpus}
+    else:
+        outer = find_outer(claimant, request.reservation, contents.claims)
+        fence, hidden = read_fence(claimant, machine, environment)
+    ranks = _ranks(claimant, fence, outer)
+    if claimant.ranks and not ranks:
+        request = request._replace(gpu_count=claimant.ranks.layout.gpus_per_rank)
+    ruled_out = {**(failed_probes or {}), **hidden}
+    requires, unfit = requirements.find_eligible(
+        request, machine.gpus, ruled_out, outer, ranks, settings
+    )
+    time_limit = None if claimant.duration or paused else requirements.time_limit(request, settings)
+    is_enforced = claimant.holder_type is Command
+    waiter = Waiter(
+        claimant.id or "",
+        os.geteuid(),
+        max((ticket for ticket, _ in contents.queue if ticket < 10**17), default=0) + 1,
+        claimant.process,
+        requires,
+        Preferences(request.policy, tuple(g.uuid for g in selected(request.prefer, machine.gpus))),
+        Terms(
+            request.priority,
+            time_limit if is_enforced else None,
+            claimant.duration,
+            paused.preemptible if paused else request.preemptible,
+            resumes=paused is not None,
+        ),
+        outer=(outer.id, *outer.outer) if outer else (),
+        label=paused.label if paused else request.label,
+        gang=_gang_key(ranks, fence, outer) if ranks and ranks.key else None,
+        seat=ranks.position if ranks and ranks.key else None,
+        sweep=claimant.sweep,
+    )
+    joins_outer = not ranks and _joins(claimant, requires.gpu_count, outer)
+    _warn_of_idle_selectors(request, machine)
+    return Match(waiter, machine, outer, fence, environment, unfit, ranks, joins_outer, time_limit)
+
+
+def refuse_if_hopeless(match: Match, settings: Settings) -> None:
+    """Raise if no amount of waiting would help."""
+    machine, waiter = match.machine, match.waiter
+    have, count = len(waiter.requires.gpus), waiter.requires.gpu_count
+    if have >= count:
+        if waiter.terms.reserves is not None:
+            requirements.refuse_long_reservation(waiter.terms.reserves, settings)
+        if not (match.outer or waiter.terms.preemptible or waiter.terms.resumes):
+            requirements.refuse_too_many(waiter.requires, machine.gpus, settings)
+        return
+    if not machine.gpus:
+        raise NoGpuVisibleError(machine.backend.no_gpu_message())
+    if not match.fence:
+        name = machine.backend.mask_names[0]
+        mask = match.environment.get(name)
+        cause = f"{name}={mask!r}" if mask is not None else "what CUDA saw when it started"
+        remedy = f"unset {name}, or name a GPU in it"
+        if mask == "NoDevFiles" and "SLURM_JOB_ID" in match.environment:
+            remedy = "Slurm gave this job no GPU, so ask it for one, as with --gres=gpu:1"
+        raise NoGpuVisibleError(f"no GPU is visible with {cause}; {remedy}")
+    reasons = f" ({summarize(match.unfit.items())})" if match.unfit else ""
+    which = f"{count} GPUs are needed, but only {have}" if have else "no GPU"
+    raise NoSuchGpuError(
+        f"{which} here can ever meet the request{reasons}; ask for less, or see `gpuselect pick`"
+    )
+
+
+def read_fence(
+    claimant: Claimant, machine: Machine, environment: Mapping[str, str]
+) -> tuple[list[Gpu], dict[str, str]]:
+    """The GPUs that the claimant can see, and by UUID why it cannot see the others."""
+    started_with = claimant.runtime_gpus(machine) if claimant.runtime_gpus else None
+    if started_with is not None and len(started_with) == len(machine.gpus):
+        return started_with, {}
+    in_mask = machine.backend.visible_gpus(machine, environment)
+    fence = in_mask if started_with is None else started_with
+    too_late = "CUDA had started in this process without it"
+    return fence, {
+        gpu.uuid: too_late if gpu in in_mask else _mask_reason(machine)
+        for gpu in machine.gpus
+        if gpu not in fence
+    }
+
+
+def _mask_reason(machine: Machine) -> str:
+    return f"hidden by {machine.backend.mask_names[0]}"
+
+
+def _warn_of_idle_selectors(request: Request, machine: Machine) -> None:
+    """A typing error in `exclude` would otherwise put the job on the very GPU it was to avoid."""
+    for key, words in (("exclude", request.exclude), ("prefer", request.prefer)):
+        if machine.gpus and (
+            idle := [each for each in words if not selected([each], machine.gpus)]
+        ):
+            say_once(
+                f"{key} names {','.join(idle[:8])}, which is no GPU here, so that has no effect; "
+                "give an index from `gpuselect status`, or the start of a UUID like GPU-3fa9"
+            )
+
+
+def _was_made_by_this_rank(outer: ClaimRecord | None, claimant: Claimant) -> bool:
+    return outer is not None and outer.rank is not None and outer.rank == claimant.rank
+
+
+def _ranks(claimant: Claimant, fence: list[Gpu], outer: ClaimRecord | None) -> LocalRanks | None:
+    """Those that the claimant claims together with. None if it claims alone."""
+    ranks = claimant.ranks
+    if ranks is None or ranks.key is None:
+        return ranks
+    if _was_made_by_this_rank(outer, claimant):
+        return None
+    layout = ranks.layout
+    if ranks.may_be_fenced_apart and len(fence) == layout.gpus_per_rank and layout.map is None:
+        # The launcher shows this rank just as many GPUs as it needs, so they are probably its own.
+        # If other ranks turn out to see the same ones, they join its gang and share them.
+        return ranks._replace(size=min(ranks.size, layout.ranks_per_gpu or 1), read_bindings=None)
+    return ranks
+
+
+def _gang_key(ranks: LocalRanks, fence: list[Gpu], outer: ClaimRecord | None) -> str:
+    """Only ranks that see the same GPUs can agree on a map of them."""
+    uuids = sorted(gpu.uuid for gpu in fence)
+    return digest((os.geteuid(), ranks.key, outer and outer.id, uuids), 24)
+
+
+def _joins(claimant: Claimant, gpu_count: int, outer: ClaimRecord | None) -> bool:
+    if outer is None or not claimant.may_join:
+        return False
+    repeats_outer = gpu_count == len(outer.gpus) and not _was_made_by_this_rank(outer, claimant)
+    return isinstance(outer.holder, Pool) or repeats_outer

@@ -1,0 +1,210 @@
+"""A place in the queue: keeping it, planning from it, and sleeping in it."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+
+from gpuselect._claims.planning import read_waiters, take_snapshot, uuids_of
+from gpuselect._devices.gpu import Machine
+from gpuselect._errors import GpuSelectError
+from gpuselect._interrupts import interruptible, uninterrupted
+from gpuselect._records import ClaimRecord, Waiter
+from gpuselect._scheduling.plan import Plan, Start, make_plan
+from gpuselect._scheduling.watching import Watch
+from gpuselect._settings import Settings
+from gpuselect._store.folder import Folder
+from gpuselect._store.scan import Contents
+from gpuselect._store.waiters import LONGEST_NAP, QueueReader, WaiterFiles
+from gpuselect._store.wakeup import Wakeup, ring_doorbell
+from gpuselect._units import MIB
+
+# The driver takes 110 to 150 ms to free a killed job's memory, and longer for a large job.
+_SETTLING_TIME = 1.0
+_NOTABLE_MEMORY = 64 * MIB
+# A waiter that could start, and has not after this long, must see things differently: it may have
+# another site file. It is then passed over, so that no two waiters defer to each other for ever.
+_START_PATIENCE = 15.0
+
+
+class WithdrawnError(GpuSelectError):
+    """The request was taken out of the queue before it got its GPUs."""
+
+
+class Place:
+    """It lasts from request to request, so that each job of a sweep waits under the same ticket.
+
+    `on_wait` is given the waiting message, which then does not go to stderr.
+    """
+
+    def __init__(self, on_wait: Callable[[str], None] | None = None) -> None:
+        self.on_wait = on_wait
+        self.ticket: int | None = None
+        self.queue = QueueReader()
+        self._files: WaiterFiles | None = None
+        self._files_lock = threading.Lock()
+        self._is_withdrawn = False
+        self._wakeup = Wakeup()
+        self._claims_seen: tuple[ClaimRecord, ...] | None = None
+        # By time.monotonic(): when each GPU will have settled, and since when others could start.
+        self._settled_at: dict[str, float] = {}
+        self._could_start_since: dict[str, float] = {}
+        self._front_seen: set[str] = set()
+        self._steps_aside = False
+
+    def withdraw(self) -> None:
+        """End the wait with WithdrawnError. Any thread may call this, at any time."""
+        with self._files_lock:
+            self._is_withdrawn = True
+            if self._files:
+                ring_doorbell(self._files.folder, self._files.waiter.id)
+
+    def is_withdrawn(self) -> bool:
+        return self._is_withdrawn or bool(self._files and self._files.is_withdrawn())
+
+    def is_queued(self, waiter: Waiter | None = None) -> bool:
+        """Given a waiter, whether the queue also shows it as it is now."""
+        if self._files is None or not self._files.is_in_place():
+            return False
+        stored = self._files.waiter
+        return waiter is None or _as_stored(stored) == _as_stored(waiter)
+
+    def enqueue(self, folder: Folder, waiter: Waiter) -> None:
+        """Call it with the folder's lock. A waiter that has been queued before keeps its ticket."""
+        waiter = waiter._replace(ticket=self.ticket or waiter.ticket)
+        with self._files_lock:
+            earlier, self._files = self._files, None
+            if earlier:
+                earlier.remove()
+            self._files = WaiterFiles(folder, waiter)
+        self.ticket = waiter.ticket
+
+    def leave(self) -> None:
+        with uninterrupted(), self._files_lock:
+            files, self._files = self._files, None
+            if files:
+                files.remove()
+
+    def plan(
+        self,
+        waiter: Waiter,
+        machine: Machine,
+        settings: Settings,
+        folder: Folder,
+        contents: Contents,
+        deadline: float,
+    ) -> Plan:
+        """The plan with this waiter in it. Those whom it relies on are checked to be alive."""
+        own_ids = {waiter.id, self._files and self._files.waiter.id}
+        waiter = waiter._replace(has_turn=waiter.id in contents.turns)
+        read_waiters(folder, contents, self.queue)
+
+        def everyone() -> list[Waiter]:
+            others = [each for each in self.queue.waiters(contents) if each.id not in own_ids]
+            return sorted([*others, waiter], key=lambda each: (each.ticket, each.id))
+
+        snapshot = take_snapshot(machine, settings, folder, contents, everyone())
+        snapshot = snapshot._replace(settling=self._settling(machine, contents, deadline))
+        self.queue.check(folder, (each for each in snapshot.waiters if each.id in self._front_seen))
+        while True:
+            plan = make_plan(snapshot._replace(waiters=everyone()))
+            if not self.queue.check(folder, [*plan.front, *plan.ahead_of(waiter)[-1:]]):
+                return self._without_laggards(plan, waiter)
+
+    def _settling(self, machine: Machine, contents: Contents, deadline: float) -> frozenset[str]:
+        """The GPUs on which a claim may have ended so lately that its memory is still in use."""
+        now = time.monotonic()
+        if self._claims_seen is None:
+            # A newcomer has seen no claim end, and must not slip past waiters who have.
+            ended = uuids_of(machine) if contents.queue else []
+        else:
+            alive = {claim.id for claim in contents.claims}
+            ended = [
+                uuid for each in self._claims_seen if each.id not in alive for uuid in each.gpus
+            ]
+        self._claims_seen = contents.claims
+        self._settled_at |= dict.fromkeys(ended, min(now + _SETTLING_TIME, deadline))
+        self._settled_at = {uuid: at for uuid, at in self._settled_at.items() if at > now}
+        return frozenset(self._settled_at)
+
+    def _without_laggards(self, plan: Plan, waiter: Waiter) -> Plan:
+        """Plan again without the waiters that have long been free to start, and have not."""
+        now, since, self._could_start_since = time.monotonic(), self._could_start_since, {}
+        # A waiter of release 0.1 will not go ahead of an earlier one, even where the plan says so.
+        self._steps_aside = any(
+            each.is_fifo_only and each.ticket > waiter.ticket for each in plan.starting()
+        )
+        while True:
+            others = [each.id for each in plan.starting() if each.id != waiter.id]
+            self._could_start_since |= {each: since.get(each, now) for each in others}
+            late = {each for each in others if now - since.get(each, now) > _START_PATIENCE}
+            if not late:
+                return plan
+            waiters = [
+                each._replace(is_stopped=True) if each.id in late else each
+                for each in plan.snapshot.waiters
+            ]
+            plan = make_plan(plan.snapshot._replace(waiters=waiters))
+
+    def wait_for_space(self, seconds: float) -> None:
+        """Sleep on a full disk. Nobody can start then, so nobody counts as a laggard."""
+        self._could_start_since = {}
+        if self._files:
+            with contextlib.suppress(OSError):
+                self._files.promise_next_look(seconds)
+        with interruptible():
+            time.sleep(max(0.0, seconds))
+
+    def wake_others(self, folder: Folder, plan: Plan, waiter: Waiter, is_news: bool) -> None:
+        """Ring for those who have something to do. After a routine look, only if they can start."""
+        starting = {each.id for each in plan.starting()}
+        front = {each.id for each in plan.front}
+        rung = starting | (front - self._front_seen if is_news else set())
+        rung |= {each.id for each in plan.front if each.id in plan.turns and not each.has_turn}
+        if isinstance(plan.verdicts[waiter.id], Start) and waiter.gang:
+            rung |= {each.id for each in plan.snapshot.waiters if each.gang == waiter.gang}
+        self._front_seen = front
+        for request_id in (rung | plan.pauses.keys()) - {waiter.id}:
+            ring_doorbell(folder, request_id)
+
+    def keep_turn(self) -> None:
+        if self._files:
+            self._files.keep_turn()
+
+    def sleep(self, folder: Folder, watch: Watch, machine: Machine, deadline: float) -> bool:
+        """Returns whether an event ended the sleep."""
+        # Events do the waking. The nap is for what has no event, such as Ctrl-Z on another waiter.
+        nap = min(2.0 if watch.is_front else 1.0 + watch.place / 20, LONGEST_NAP)
+        wake_at = min([deadline, *(self._settled_at.values() if watch.is_front else ())])
+        if self._files:
+            self._files.promise_next_look(nap, self._steps_aside)
+        backend, doorbell = machine.backend, self._files.doorbell if self._files else None
+
+        def memory_was_freed() -> bool:
+            short = watch.short_of_memory
+            gains = [(backend.free_memory(gpu) or 0) - (gpu.memory_free or 0) for gpu in short]
+            backend.close()
+            return max(gains) > _NOTABLE_MEMORY
+
+        if self.is_withdrawn():
+            return True
+        backend.close()
+        was_woken = self._wakeup.sleep(
+            folder,
+            watch.claims,
+            min(nap, wake_at - time.monotonic()),
+            waiters=watch.waiters,
+            processes=watch.strangers,
+            doorbell=doorbell,
+            has_changed=memory_was_freed if watch.short_of_memory else None,
+        )
+        if doorbell:
+            doorbell.answer()
+        if self._files:
+            self._files.promise_next_look(0, self._steps_aside)
+        return was_woken
+
+
+def _as_stored(waiter: Waiter) -> tuple[object, ...]:
+    """What can change while a request waits, as when the site file does."""
+    return waiter.id, waiter.requires, waiter.terms, waiter.outer, waiter.ancestor_claims

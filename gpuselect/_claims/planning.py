@@ -1,0 +1,116 @@
+"""Reading the machine and the folder into a snapshot, and making the plan from it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.matching import Match, match_request
+from gpuselect._claims.outer import claims_of_ancestors
+from gpuselect._claims.owners import find_owners
+from gpuselect._devices.backend import Backend, find_backend
+from gpuselect._devices.gpu import Machine
+from gpuselect._records import RecentUse, Waiter
+from gpuselect._scheduling.plan import Follow, Plan, Start, Wait, make_plan
+from gpuselect._scheduling.request import Request
+from gpuselect._scheduling.snapshot import Snapshot
+from gpuselect._settings import Settings
+from gpuselect._store import clock, recent_use
+from gpuselect._store.folder import Folder, explain_failures, folder_path
+from gpuselect._store.scan import Contents, scan
+from gpuselect._store.waiters import QueueReader
+
+
+@contextlib.contextmanager
+def visit(
+    backend: Backend, settings: Settings, machine: Machine | None = None
+) -> Iterator[tuple[Folder | None, Contents]]:
+    """The claims folder and what it holds. There is no folder until someone has claimed.
+
+    Without `machine`, the claims whose records are missing are not among those found.
+    """
+    path = folder_path(settings, backend.subfolder)
+    with explain_failures(path), contextlib.ExitStack() as stack:
+        try:
+            folder = stack.enter_context(Folder(path))
+        except FileNotFoundError:
+            folder = None
+        yield folder, scan(folder, uuids_of(machine) if machine else ()) if folder else Contents()
+
+
+def uuids_of(machine: Machine) -> list[str]:
+    return [gpu.uuid for gpu in machine.gpus if gpu.uuid]
+
+
+def read_waiters(
+    folder: Folder | None, contents: Contents, reader: QueueReader | None = None
+) -> list[Waiter]:
+    """The live waiters, in the order of arrival."""
+    reader = reader or QueueReader()
+    if folder:
+        reader.read(folder, contents)
+    return reader.waiters(contents)
+
+
+def take_snapshot(
+    machine: Machine,
+    settings: Settings,
+    folder: Folder | None,
+    contents: Contents,
+    waiters: list[Waiter],
+) -> Snapshot:
+    now = clock.now()
+    use: dict[int, RecentUse] = {}
+    if folder and len({waiter.uid for waiter in waiters}) > 1:
+        use = recent_use.read(folder, contents.recent_use_files)
+        # A job that has only just ended may not have been counted yet.
+        for claim in contents.ended:
+            if claim.uid is not None and claim.id in contents.marked:
+                use[claim.uid] = use.get(claim.uid, RecentUse()).with_claim(claim, now.wall)
+    owners = find_owners(machine.gpus, contents.claims, not machine.backend.is_real)
+    return Snapshot(machine, contents.claims, waiters, settings, now, owners, use)
+
+
+def read_plan(
+    machine: Machine, settings: Settings, folder: Folder | None, contents: Contents
+) -> Plan:
+    """The plan for those who are waiting now."""
+    waiters = read_waiters(folder, contents)
+    return make_plan(take_snapshot(machine, settings, folder, contents, waiters))
+
+
+def completed(match: Match, claimant: Claimant, contents: Contents) -> Waiter:
+    """The waiter, with the details that are slow to read and that only the plan needs."""
+    waiter, ranks = match.waiter, match.ranks
+    if ranks and ranks.read_bindings:
+        rank_cpus = tuple(filter(None, ranks.read_bindings()))
+        waiter = waiter._replace(prefers=waiter.prefers._replace(rank_cpus=rank_cpus))
+    above = claims_of_ancestors(claimant, contents.claims) if contents.queue else []
+    return waiter._replace(ancestor_claims=tuple(c.id for c in above if c.id not in waiter.outer))
+
+
+class Preview(NamedTuple):
+    """What would happen to a request if it were made now."""
+
+    match: Match
+    plan: Plan
+    waiter: Waiter
+
+    @property
+    def verdict(self) -> Start | Wait:
+        verdict = self.plan.verdicts[self.waiter.id]
+        assert not isinstance(verdict, Follow)
+        return verdict
+
+
+def preview(request: Request, claimant: Claimant, settings: Settings) -> Preview:
+    """Plan a request without claiming or creating anything."""
+    backend = find_backend(request.backend, settings.machine)
+    machine = backend.read()
+    with visit(backend, settings, machine) as (folder, contents):
+        match = match_request(request, claimant, settings, machine, folder, contents)
+        # Without its gang key, a rank is planned as if it were the first of its launch.
+        waiter = completed(match, claimant, contents)._replace(id="preview", gang=None)
+        waiters = [*read_waiters(folder, contents), waiter]
+        plan = make_plan(take_snapshot(machine, settings, folder, contents, waiters))
+    return Preview(match, plan, waiter)

@@ -1,0 +1,48 @@
+"""Ending or extending a claim from outside its job, and withdrawing a waiting request."""
+
+from gpuselect._claims.commit import finish
+from gpuselect._claims.planning import read_waiters
+from gpuselect._errors import UsageError
+from gpuselect._records import ClaimRecord, Gang, Reservation, Waiter
+from gpuselect._store import clock
+from gpuselect._store.folder import Folder, FolderLockedError
+from gpuselect._store.lease import change_expiry, remove_files
+from gpuselect._store.scan import Contents, scan
+from gpuselect._store.waiters import withdraw
+
+_LOCK_PATIENCE = 10.0
+
+
+def release(folder: Folder, contents: Contents, claim: ClaimRecord) -> None:
+    """End the claim and those of its ranks. No process is signalled."""
+    ranks = (c for c in contents.claims if c.seat is not None and c.outer[:1] == (claim.id,))
+    for each in (*ranks, claim):
+        finish(folder, each)
+    if isinstance(claim.holder, Reservation | Gang):
+        # No process holds its files, so none will come to clear them away.
+        remove_files(folder, claim)
+
+
+def withdraw_request(folder: Folder, contents: Contents, waiter: Waiter) -> None:
+    """The ranks of one launch are one request, so all of them leave the queue."""
+    if waiter.is_fifo_only:
+        pid = f" {waiter.process.pid}" if waiter.process else ""
+        raise UsageError(
+            f"request {waiter.id} was made with gpuselect 0.1, which cannot be told to withdraw; "
+            f"end its process{pid}"
+        )
+    others = read_waiters(folder, contents) if waiter.gang else []
+    for each in [each for each in others if each.gang == waiter.gang] or [waiter]:
+        withdraw(folder, each)
+
+
+def extend(folder: Folder, reservation: ClaimRecord, seconds: float) -> ClaimRecord:
+    """Make the reservation end this many seconds from now."""
+    try:
+        with folder.lock(_LOCK_PATIENCE):
+            # Once it has ended, someone else may have its GPUs.
+            if not any(claim.id == reservation.id for claim in scan(folder).claims):
+                raise UsageError(f"reservation {reservation.id} has just ended; make a new one")
+            return change_expiry(folder, reservation, clock.now().plus(seconds))
+    except FolderLockedError:
+        raise UsageError(f"{folder.path} stays locked; run `gpuselect doctor`") from None

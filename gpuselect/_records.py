@@ -1,0 +1,303 @@
+"""Claims and waiters as plain values: what the store keeps, and what the plan reasons about."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gpuselect._devices.gpu import Gpu
+from gpuselect._processes import Process as Process
+from gpuselect._units import Size
+
+Policy = str | Callable[[Gpu], Any]
+
+# A command that has reached its time limit gets this many seconds between SIGTERM and SIGKILL.
+KILL_DELAY = 30.0
+
+
+class Moment(NamedTuple):
+    """A point in time that does not move when someone sets the system clock."""
+
+    boot: str
+    uptime: float
+    wall: float
+
+    def plus(self, seconds: float) -> "Moment":
+        return Moment(self.boot, self.uptime + seconds, self.wall + seconds)
+
+    def seconds_until(self, later: "Moment") -> float:
+        # Uptime starts again at a reboot, so only the calendar can span one.
+        return later.uptime - self.uptime if later.boot == self.boot else later.wall - self.wall
+
+
+class Seat(NamedTuple):
+    """The GPUs that the rank map gives to one rank or worker."""
+
+    gpus: tuple[str, ...]
+    # With bind_cpu, the CPUs beside these GPUs are cut into `cpu_parts`, and it gets `cpu_part`.
+    cpu_part: int = 0
+    cpu_parts: int = 1
+
+
+class RankId(NamedTuple):
+    """One rank of one launch, on this node."""
+
+    launch: str
+    local_rank: int
+
+
+class Sweep(NamedTuple):
+    """The submission that a job belongs to, and how many of its jobs are still queued."""
+
+    id: str
+    queued: int
+
+
+# Who holds a claim
+
+
+class PythonCode(NamedTuple):
+    """A `with` block, a decorated function or a call of `acquire`."""
+
+    process: Process
+    # None for the main thread.
+    thread: int | None = None
+    # Whether an asyncio task made the claim. Other tasks of its thread are then outside it.
+    in_task: bool = False
+
+
+class Command(NamedTuple):
+    """A command that gpuselect started."""
+
+    process: Process
+
+
+class Shell(NamedTuple):
+    """A shell that evaluated `gpuselect env`."""
+
+    process: Process
+
+
+class Pool(NamedTuple):
+    """The owner of a pool of workers."""
+
+    process: Process
+    seats: tuple[Seat, ...] = ()
+
+
+class Member(NamedTuple):
+    """A worker or rank that uses its outer claim's GPUs, without competing for them."""
+
+    process: Process
+    thread: int | None = None
+
+
+class Gang(NamedTuple):
+    """All the ranks of one launch on this node. Each rank has an inner claim on its own seat."""
+
+    name: str
+    launcher: Process | None
+    seats: tuple[Seat, ...]
+    # Seats are kept until then for ranks that have not started yet.
+    expires: Moment
+    # The seats that have been taken, whether or not their ranks still run.
+    seated: frozenset[int] = frozenset()
+
+
+class Reservation(NamedTuple):
+    """A user, until a stated time. It needs no process."""
+
+    expires: Moment
+
+
+class Unknown(NamedTuple):
+    """A holder whose record is missing, or is in a later release's format."""
+
+    process: Process | None = None
+    expires: Moment | None = None
+
+
+Holder = PythonCode | Command | Shell | Pool | Member | Gang | Reservation | Unknown
+
+
+# Claims
+
+
+class TimeLimit(NamedTuple):
+    ends: Moment
+    # Only commands are ended at their limit. Other holders are merely shown as overdue.
+    is_enforced: bool
+
+
+class PauseNote(NamedTuple):
+    """What the process that can pause a claim has to tell the others."""
+
+    # Whether the claim may be paused now for someone else's request.
+    preemptible: bool = False
+    # Why it cannot be paused, if that is known.
+    refusal: str | None = None
+    # The step of pausing or resuming that was begun last. None while the job runs.
+    step: str | None = None
+    host_memory: int | None = None
+    paused_seconds: float = 0.0
+
+
+class Activity(NamedTuple):
+    """What the process that samples a claim's memory has seen. Times are Unix seconds."""
+
+    seen_alive: float | None = None
+    idle_since: float | None = None
+    memory_peak: int | None = None
+
+
+class ClaimRecord(NamedTuple):
+    id: str
+    # The owner of the record's file, as the kernel reports it. None if the file is missing.
+    uid: int | None
+    holder: Holder
+    gpus: tuple[str, ...]
+    # One for each GPU. None for an exclusive claim.
+    budgets: tuple[int, ...] | None = None
+    # How much of each GPU the claim counts as: less than 1 for a share, or a rank that shares.
+    fraction: float = 1.0
+    # The IDs of the claims that this one lies inside, nearest first.
+    outer: tuple[str, ...] = ()
+    label: str | None = None
+    requested: float | None = None
+    started: float | None = None
+    time_limit: TimeLimit | None = None
+    # Whether the request asked to be preemptible. `pause` says whether that has worked out.
+    preemptible: bool = False
+    pause: PauseNote | None = None
+    rank: RankId | None = None
+    # For a rank of a gang, the number of its seat.
+    seat: int | None = None
+    sweep: Sweep | None = None
+    # Whether it went ahead of an earlier waiter because its process already held GPUs.
+    skipped_queue: bool = False
+
+    @property
+    def process(self) -> Process | None:
+        """The process that the claim lasts as long as."""
+        holder = self.holder
+        return None if isinstance(holder, Gang | Reservation) else holder.process
+
+    @property
+    def expires(self) -> Moment | None:
+        """For a claim that needs no process, when it ends by itself."""
+        holder = self.holder
+        return holder.expires if isinstance(holder, Gang | Reservation | Unknown) else None
+
+    @property
+    def ends_by(self) -> Moment | None:
+        """When its reservation or its time limit runs out. Time spent paused does not count."""
+        if isinstance(self.holder, Reservation):
+            return self.holder.expires
+        paused_seconds = self.pause.paused_seconds if self.pause else 0
+        return self.time_limit.ends.plus(paused_seconds) if self.time_limit else None
+
+    def budget(self, uuid: str) -> int | None:
+        return None if self.budgets is None else self.budgets[self.gpus.index(uuid)]
+
+    def largest_budget(self) -> int | None:
+        return max(self.budgets) if self.budgets else None
+
+    def with_gpus(self, uuids: tuple[str, ...]) -> "ClaimRecord":
+        """The same claim on some of its GPUs, or on them in another order."""
+        budgets = self.budgets and tuple(self.budget(uuid) or 0 for uuid in uuids)
+        return self._replace(gpus=uuids, budgets=budgets)
+
+
+# Waiters
+
+
+class Requirements(NamedTuple):
+    """What a request needs of this machine, in a form that other processes can judge too."""
+
+    gpu_count: int
+    # The UUIDs of the GPUs that could ever meet it.
+    gpus: tuple[str, ...]
+    memory: Size | None = None
+    min_free: Size | None = None
+    # It passes over a GPU of which programs without a claim use more than this.
+    threshold: Size | None = None
+    idle: bool = False
+
+
+class Preferences(NamedTuple):
+    """How a request chooses when more GPUs are available than it needs."""
+
+    policy: Policy = "memory"
+    # The UUIDs to take first, in this order.
+    prefer: tuple[str, ...] = ()
+    # The CPUs that each of its ranks is bound to.
+    rank_cpus: tuple[frozenset[int], ...] = ()
+
+
+class Terms(NamedTuple):
+    """What the rules of the queue need to know about a request."""
+
+    priority: int = 0
+    # The seconds after which gpuselect will end the job. None if nothing will.
+    enforced_time: float | None = None
+    # For a reservation, its length in seconds.
+    reserves: float | None = None
+    preemptible: bool = False
+    # Whether it is a paused claim that wants its GPUs back.
+    resumes: bool = False
+
+
+class Waiter(NamedTuple):
+    """A request in the queue. Its claim will have the same ID."""
+
+    id: str
+    uid: int
+    # Tickets rise in the order of arrival.
+    ticket: int
+    process: Process | None
+    requires: Requirements
+    prefers: Preferences = Preferences()
+    terms: Terms = Terms()
+    outer: tuple[str, ...] = ()
+    label: str | None = None
+    requested: float | None = None
+    # The ranks of one launch all wait under one gang key, and each names its own seat.
+    gang: str | None = None
+    seat: int | None = None
+    sweep: Sweep | None = None
+    # The IDs of claims that its parent processes hold, although it does not lie inside them.
+    ancestor_claims: tuple[str, ...] = ()
+    # Release 0.1 knows only first come, first served, and its waiters act on that.
+    is_fifo_only: bool = False
+    # A stopped or frozen waiter keeps its place, but holds nobody back.
+    is_stopped: bool = False
+    # Set once GPUs have stood idle for it while other users wanted them.
+    has_turn: bool = False
+
+
+class RecentUse(NamedTuple):
+    """One user's ended claims, as far as they matter for taking turns."""
+
+    # GPU-seconds as of the time `at`. They fade, so that last month's work no longer counts.
+    gpu_seconds: float = 0.0
+    at: float = 0.0
+    # The IDs and start times of the latest claims.
+    starts: tuple[tuple[str, float], ...] = ()
+
+    def as_of(self, now: float) -> float:
+        return self.gpu_seconds * float(0.5 ** (max(0.0, now - self.at) / _HALF_LIFE))
+
+    def with_claim(self, claim: ClaimRecord, ended: float) -> "RecentUse":
+        """Add a claim, unless it is counted already or is part of another."""
+        is_inner = len(claim.outer) > (claim.seat is not None)
+        if is_inner or isinstance(claim.holder, Gang) or claim.preemptible or not claim.started:
+            return self
+        if any(claim.id == claim_id for claim_id, _ in self.starts):
+            return self
+        paused_seconds = claim.pause.paused_seconds if claim.pause else 0
+        used = max(0.0, ended - claim.started - paused_seconds) * claim.fraction * len(claim.gpus)
+        at = max(self.at, ended)
+        starts = (*self.starts, (claim.id, claim.started))[-_STARTS_KEPT:]
+        return RecentUse(self.as_of(at) + RecentUse(used, ended).as_of(at), at, starts)
+
+
+_HALF_LIFE = 86400.0
+_STARTS_KEPT = 32

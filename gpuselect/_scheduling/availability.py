@@ -1,0 +1,188 @@
+"""Which GPUs have room for a request, now and later. The order of the queue plays no part here."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from gpuselect._devices.gpu import Gpu, capacity, takes_one_process
+from gpuselect._records import KILL_DELAY, ClaimRecord, Requirements, Reservation, Waiter
+from gpuselect._scheduling.load import Load, Requester, measure_load
+from gpuselect._scheduling.policies import Candidate
+from gpuselect._scheduling.snapshot import Snapshot, claims_inside
+from gpuselect._units import Percent, Size, format_size, size_in_bytes
+
+
+class Obstacle(NamedTuple):
+    """Why a GPU cannot be had now. In a message, the names of `holders` follow the reason."""
+
+    reason: str
+    holders: tuple[ClaimRecord | Waiter, ...] = ()
+
+
+class Availability:
+    """The GPUs of the whole machine, or of one outer claim, with the claims that compete there.
+
+    Answers are cached, because a long queue mostly repeats a few requests.
+    """
+
+    def __init__(self, snapshot: Snapshot, outer: ClaimRecord | None) -> None:
+        self.snapshot = snapshot
+        self.outer = outer
+        self.gpus = snapshot.gpus()
+        self.rivals = claims_inside(outer, snapshot.claims)
+        self._known_processes = {owner.process for owner in snapshot.owners.values()}
+        self._known_processes |= {claim.process for claim in snapshot.claims}
+        self._loads: dict[tuple[str, Requester], Load] = {}
+        self._usable: dict[tuple[Requirements, Requester], list[str]] = {}
+        self._reserved_for: dict[tuple[Requirements, Requester], float] = {}
+        self._free_within: dict[tuple[str, Requirements, Requester], float] = {}
+
+    def add(self, claim: ClaimRecord) -> None:
+        """Count a claim that the plan has just granted."""
+        self.rivals.append(claim)
+        self._loads = {key: load for key, load in self._loads.items() if key[0] not in claim.gpus}
+        self._reserved_for.clear()
+        self._free_within.clear()
+
+    def requester(self, waiter: Waiter) -> Requester:
+        """Equal for all waiters that have nothing on the GPUs, so that they share their answers."""
+        process = waiter.process if waiter.process in self._known_processes else None
+        return Requester(process, None if waiter.terms.reserves is None else waiter.uid)
+
+    def load(self, waiter: Waiter, uuid: str) -> Load:
+        key = (uuid, self.requester(waiter))
+        if key not in self._loads:
+            gpu, owners = self.gpus[uuid], self.snapshot.owners
+            self._loads[key] = measure_load(gpu, self.rivals, owners, self.outer, key[1])
+        return self._loads[key]
+
+    def obstacle(self, waiter: Waiter, uuid: str) -> Obstacle | None:
+        """Why the waiter cannot take this GPU now."""
+        if uuid not in self.gpus:
+            return Obstacle("only visible in the waiter's own container")
+        load = self.load(waiter, uuid)
+        obstacle = _obstacle(waiter.requires, load)
+        if not obstacle and self._is_settling(load):
+            return Obstacle("its last job's memory is still being freed")
+        return obstacle
+
+    def candidate(self, waiter: Waiter, uuid: str) -> Candidate:
+        load = self.load(waiter, uuid)
+        processes = load.gpu.processes
+        others_compute = bool(load.rivals) or load.has_strangers or processes is None
+        if waiter.terms.reserves is not None:
+            # A reservation takes a GPU that its user already fills only if no other will do.
+            others_compute = others_compute or any(not each.graphics for each in processes or ())
+        return Candidate(load.gpu, load.room, others_compute)
+
+    def fits_beside(self, waiter: Waiter, uuid: str, claim_ids: Collection[str]) -> bool:
+        """Whether the waiter could take this GPU if only these claims were left."""
+        if uuid not in self.gpus:
+            # Only the waiter's container shows this GPU, so only the claims on it are known.
+            return not any(uuid in each.gpus for each in self.rivals if each.id in claim_ids)
+        load = self.load(waiter, uuid)
+        if self._is_settling(load):
+            load = load._replace(stranger_memory=0, has_strangers=False, unexplained=0)
+        return not _obstacle(waiter.requires, load.keeping_only(claim_ids))
+
+    def can_start_beside(self, waiter: Waiter, claim_ids: Collection[str]) -> bool:
+        fitting = sum(self.fits_beside(waiter, uuid, claim_ids) for uuid in waiter.requires.gpus)
+        return fitting >= waiter.requires.gpu_count
+
+    def usable(self, waiter: Waiter) -> list[str]:
+        """The GPUs that the waiter could take once every claim has ended.
+
+        There are none if strangers leave it too few, since nobody knows when those will go.
+        """
+        key = (waiter.requires, self.requester(waiter))
+        if key not in self._usable:
+            uuids = [uuid for uuid in waiter.requires.gpus if self.fits_beside(waiter, uuid, ())]
+            self._usable[key] = uuids if len(uuids) >= waiter.requires.gpu_count else []
+        return self._usable[key]
+
+    def free_within(self, waiter: Waiter, uuid: str) -> float:
+        """The seconds after which the GPU is sure to have room. Infinite if that is not known."""
+        key = (uuid, waiter.requires, self.requester(waiter))
+        if key not in self._free_within:
+            ends = {each.id: self.ends_within(each) for each in self.rivals if uuid in each.gpus}
+            self._free_within[key] = self._seconds_until_room(waiter, uuid, ends)
+        return self._free_within[key]
+
+    def reserved_for(self, waiter: Waiter) -> float:
+        """The seconds for which reservations alone keep the waiter from starting."""
+        reservations = [rival for rival in self.rivals if isinstance(rival.holder, Reservation)]
+        if not reservations:
+            return 0.0
+        key = (waiter.requires, self.requester(waiter))
+        if key not in self._reserved_for:
+            now = self.snapshot.now
+            ends = {each.id: now.seconds_until(each.expires or now) for each in reservations}
+            times = sorted(self._seconds_until_room(waiter, u, ends) for u in self.usable(waiter))
+            self._reserved_for[key] = times[waiter.requires.gpu_count - 1] if times else 0.0
+        return self._reserved_for[key]
+
+    def ends_within(self, claim: ClaimRecord) -> float:
+        """The seconds after which the claim is sure to have ended. Infinite if it may go on."""
+        if claim.ends_by is None:
+            return math.inf
+        left = self.snapshot.now.seconds_until(claim.ends_by)
+        if claim.time_limit:
+            return max(0.0, left + KILL_DELAY) if claim.time_limit.is_enforced else math.inf
+        # Jobs that claimed inside a reservation keep their GPUs when it ends.
+        inner = claims_inside(claim, self.snapshot.claims)
+        return max([0.0, left, *map(self.ends_within, inner)])
+
+    def _seconds_until_room(self, waiter: Waiter, uuid: str, ends: dict[str, float]) -> float:
+        for seconds in sorted({0.0, *ends.values()}):
+            if self.fits_beside(waiter, uuid, {each for each in ends if ends[each] > seconds}):
+                return seconds
+        return math.inf
+
+    def _is_settling(self, load: Load) -> bool:
+        return load.gpu.uuid in self.snapshot.settling and load.has_hidden_user()
+
+
+def _obstacle(requires: Requirements, load: Load) -> Obstacle | None:
+    gpu, rivals, room = load.gpu, load.rivals, load.room
+    if gpu.fault:
+        return Obstacle(gpu.fault)
+    one_at_a_time = takes_one_process(gpu) or room is None
+    shared = not load.is_held_whole()
+    if rivals and (requires.memory is None or requires.idle or one_at_a_time or not shared):
+        return Obstacle("shared by" if shared else "held by", rivals)
+    if takes_one_process(gpu) and load.has_strangers:
+        return Obstacle("in exclusive-process mode, and in use")
+    in_use = load.has_strangers or load.has_hidden_user()
+    if requires.idle and in_use:
+        return Obstacle("not idle")
+    if room is None:
+        return None
+    whole = capacity(gpu) or 0
+    least = least_room(requires.memory, requires.min_free, whole)
+    if room < least:
+        shortage = f"{format_size(max(0, room))} to give, {format_size(least)} needed"
+        return Obstacle(f"{shortage}, shared by" if rivals else shortage, rivals)
+    threshold = whole if requires.threshold is None else size_in_bytes(requires.threshold, whole)
+    if in_use and load.stranger_memory > threshold:
+        return Obstacle(f"others use {format_size(load.stranger_memory)} of {format_size(whole)}")
+    return None
+
+
+def least_room(memory: Size | None, min_free: Size | None, whole: int) -> int:
+    budget = size_in_bytes(memory or 0, whole)
+    # A percentage may shrink a little, or the driver's overhead would keep a fourth 25% out.
+    if isinstance(memory, Percent):
+        budget -= min(whole // 50, budget // 10)
+    return max(budget, size_in_bytes(min_free or 0, whole))
+
+
+def budget_for(requires: Requirements, candidate: Candidate) -> int:
+    full = size_in_bytes(requires.memory or 0, capacity(candidate.gpu) or 0)
+    return full if candidate.room is None else min(full, candidate.room)
+
+
+def fraction_of(gpu: Gpu, memory: Size | None) -> float:
+    """How much of a GPU a budget counts as, for turns, limits and usage."""
+    if isinstance(memory, Percent):
+        return memory.value / 100
+    return 1.0 if memory is None or not gpu.memory_total else min(1.0, memory / gpu.memory_total)

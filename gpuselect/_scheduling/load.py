@@ -1,0 +1,140 @@
+"""Who uses one GPU, and how much memory is left on it for a new claim."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from gpuselect._devices.gpu import Gpu, capacity
+from gpuselect._records import ClaimRecord, Process
+from gpuselect._scheduling.snapshot import Owner
+from gpuselect._units import MIB
+
+# The driver gives one memory figure for each process, however many claims that process holds.
+# So budgets are compared with use for each process, or for each claim that has no process.
+_Account = Process | str
+
+
+class Requester(NamedTuple):
+    """Whose own memory is not in the way of the new claim."""
+
+    process: Process | None = None
+    # For a reservation, all that this user runs without a claim.
+    uid: int | None = None
+
+
+class Load(NamedTuple):
+    gpu: Gpu
+    # The claims that a new claim competes with on this GPU.
+    rivals: tuple[ClaimRecord, ...]
+    # The memory that the GPU, or the outer claim's budget on it, can give to claims in all.
+    whole: int | None
+    # The most that a new claim could use, once every rival has taken its whole budget.
+    room: int | None
+    # The memory of programs that have no claim, and whether any such program computes here.
+    stranger_memory: int
+    has_strangers: bool
+    # Memory in use that belongs to no known process, and that the rivals' budgets cannot explain.
+    unexplained: int
+    # The memory set aside for the rivals: their budgets, or their use where that is more.
+    committed: Mapping[_Account, int]
+
+    def is_held_whole(self) -> bool:
+        return any(rival.budgets is None for rival in self.rivals)
+
+    def has_hidden_user(self) -> bool:
+        """In a container the driver's process list can be empty, and only memory shows a user."""
+        return self.unexplained > driver_overhead(self.gpu)
+
+    def keeping_only(self, claim_ids: Collection[str]) -> "Load":
+        """The load once all other rivals have ended and freed their memory."""
+        rivals = tuple(rival for rival in self.rivals if rival.id in claim_ids)
+        committed = {account: self.committed[account] for account in map(_account, rivals)}
+        taken = self.stranger_memory + sum(committed.values())
+        room = None if self.whole is None else self.whole - taken
+        return self._replace(rivals=rivals, room=room, committed=committed)
+
+
+def measure_load(
+    gpu: Gpu,
+    rivals: Sequence[ClaimRecord],
+    owners: Mapping[int, Owner],
+    outer: ClaimRecord | None = None,
+    requester: Requester = Requester(),  # noqa: B008 (it is immutable)
+) -> Load:
+    """What the `outer` claim uses never counts, because an inner claim never waits for it."""
+    rivals = tuple(rival for rival in rivals if gpu.uuid in rival.gpus)
+    budgets: Counter[_Account] = Counter()
+    for rival in rivals:
+        budgets[_account(rival)] += rival.budget(gpu.uuid) or 0
+    used: Counter[_Account] = Counter()
+    stranger_memory, has_strangers, has_unknown_pids = 0, False, False
+    for process in gpu.processes or ():
+        owner = owners.get(process.pid)
+        if process.graphics:
+            continue
+        if owner is None:
+            has_unknown_pids = True
+        elif holder := next((rival for rival in rivals if rival.id in owner.claims), None):
+            used[_account(holder)] += process.memory or 0
+        elif not _is_requesters(owner, requester) and not (outer and outer.id in owner.claims):
+            stranger_memory += process.memory or 0
+            has_strangers = True
+
+    # If the requester has overspent an earlier budget, its new budget will cover that.
+    committed = {
+        account: budget if account == requester.process else max(budget, used[account])
+        for account, budget in budgets.items()
+    }
+    unexplained = 0 if outer else unexplained_memory(gpu, owners)
+    whole = capacity(gpu) if gpu.memory_free is not None else None
+    if outer and outer.budgets is not None:
+        whole, stranger_memory, has_strangers = outer.budget(gpu.uuid), 0, False
+    # Unexplained memory may be a rival's. Counting it again is the safe side.
+    taken = stranger_memory + unexplained + sum(committed.values())
+    room = None if whole is None else whole - taken
+
+    if any(rival.budgets is None for rival in rivals):
+        unexplained = 0
+    unused = sum(max(0, budget - used[account]) for account, budget in budgets.items())
+    unexplained = max(0, unexplained - unused)
+    has_strangers = has_strangers or (has_unknown_pids and not rivals and not outer)
+    stranger_memory += unexplained
+    return Load(gpu, rivals, whole, room, stranger_memory, has_strangers, unexplained, committed)
+
+
+def unexplained_memory(gpu: Gpu, owners: Mapping[int, Owner]) -> int:
+    """Memory in use that belongs to no process known to be running."""
+    whole = capacity(gpu)
+    if whole is None or gpu.memory_free is None:
+        return 0
+    computing = (each for each in gpu.processes or () if not each.graphics)
+    known = sum(each.memory or 0 for each in computing if each.pid in owners)
+    return max(0, whole - gpu.memory_free - known)
+
+
+def driver_overhead(gpu: Gpu) -> int:
+    """The most memory that may go unexplained on a GPU with nobody on it."""
+    unreported_reserve = (gpu.memory_total or 0) // 50 if gpu.memory_reserved is None else 0
+    return 256 * MIB + unreported_reserve
+
+
+def memory_used_by(claim_id: str, gpu: Gpu, owners: Mapping[int, Owner]) -> int | None:
+    """What a claim's processes hold on a GPU. None where the driver's answers do not show it."""
+    if gpu.processes is None:
+        return None
+    own = [each for each in gpu.processes if claim_id in owners.get(each.pid, Owner()).claims]
+    if own:
+        sizes = [each.memory for each in own]
+        return None if None in sizes else sum(filter(None, sizes))
+    unknown = any(each.pid not in owners and not each.graphics for each in gpu.processes)
+    return None if unknown or unexplained_memory(gpu, owners) > driver_overhead(gpu) else 0
+
+
+def _is_requesters(owner: Owner, requester: Requester) -> bool:
+    if requester.uid is not None and owner.uid == requester.uid:
+        return True
+    return owner.process is not None and owner.process == requester.process
+
+
+def _account(claim: ClaimRecord) -> _Account:
+    return claim.process or claim.id

@@ -1,0 +1,126 @@
+"""A request held against this machine: which GPUs could ever meet it, and what it needs of them."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from gpuselect._devices.gpu import Gpu, capacity, takes_one_process
+from gpuselect._errors import NoSuchGpuError
+from gpuselect._messages import plural
+from gpuselect._records import ClaimRecord, Requirements
+from gpuselect._scheduling.availability import fraction_of, least_room
+from gpuselect._scheduling.eligibility import too_small_reason, unfit_reason
+from gpuselect._scheduling.gang import LocalRanks
+from gpuselect._scheduling.rank_map import demand
+from gpuselect._scheduling.request import Request, never_offered
+from gpuselect._scheduling.selectors import selected
+from gpuselect._settings import Settings
+from gpuselect._units import Percent, Size, format_duration, format_size
+
+
+class Eligibility(NamedTuple):
+    requires: Requirements
+    # Why each of the other GPUs can never meet the request.
+    unfit: dict[Gpu, str]
+
+
+def find_eligible(
+    request: Request,
+    gpus: Sequence[Gpu],
+    ruled_out: Mapping[str, str],
+    outer: ClaimRecord | None,
+    ranks: LocalRanks | None,
+    settings: Settings,
+) -> Eligibility:
+    """`ruled_out` has a reason for each UUID that the caller cannot use, as one behind its mask."""
+    excluded = selected(never_offered(settings), gpus)
+    reasons = {
+        gpu: gpu.fault
+        or (outer and gpu.uuid not in outer.gpus and f"outside the outer claim {outer.id}")
+        or ruled_out.get(gpu.uuid)
+        or (gpu in excluded and "never offered at this site")
+        or unfit_reason(gpu, request)
+        or _size_reason(gpu, request.memory, request, outer)
+        for gpu in gpus
+    }
+    unfit = {gpu: reason for gpu, reason in reasons.items() if reason}
+    eligible = [gpu for gpu in gpus if gpu not in unfit]
+
+    count, memory = request.gpu_count or 1, request.memory
+    if ranks and eligible:
+        count, mapped, sharers = demand(ranks.layout, ranks.size, request.gpu_count, eligible)
+        memory = _times(memory, sharers)
+        for gpu in eligible:
+            if gpu not in mapped:
+                unfit[gpu] = "not in the map"
+            elif sharers > 1 and takes_one_process(gpu):
+                unfit[gpu] = f"in exclusive-process mode, so {sharers} ranks cannot share it"
+            elif reason := _size_reason(gpu, memory, request, outer):
+                unfit[gpu] = f"{reason}, for {sharers} ranks"
+
+    if memory is None and outer and outer.budgets:
+        memory = min(outer.budgets)
+    says_nothing_of_memory = memory is None and request.min_free is None and outer is None
+    requires = Requirements(
+        count,
+        tuple(gpu.uuid for gpu in eligible if gpu not in unfit),
+        memory,
+        request.min_free,
+        settings.threshold if says_nothing_of_memory else None,
+        request.idle,
+    )
+    return Eligibility(requires, unfit)
+
+
+def time_limit(request: Request, settings: Settings) -> float | None:
+    """The request's own `time`, or else the site's. Raises if it is more than the site allows."""
+    longest = None if request.preemptible else settings.limits.time
+    if request.time is not None and longest is not None and request.time > longest:
+        raise NoSuchGpuError(
+            f"a time of {format_duration(request.time)} is more than the limit time = "
+            f'"{format_duration(longest)}" in {settings.file}; ask for less'
+        )
+    return longest if request.time is None else request.time
+
+
+def refuse_long_reservation(seconds: float, settings: Settings) -> None:
+    longest = settings.limits.reservation
+    if longest is not None and seconds > longest:
+        raise NoSuchGpuError(
+            f"a reservation for {format_duration(seconds)} is longer than the limit reservation = "
+            f'"{format_duration(longest)}" in {settings.file}; ask for less'
+        )
+
+
+def refuse_too_many(requires: Requirements, gpus: Sequence[Gpu], settings: Settings) -> None:
+    """Refuse a request that is over the site's limit for one user all by itself."""
+    most = settings.limits.gpus_per_user
+    if most is None:
+        return
+    fractions = sorted(
+        fraction_of(gpu, requires.memory) for gpu in gpus if gpu.uuid in requires.gpus
+    )
+    if round(sum(fractions[: requires.gpu_count]), 6) > most:
+        raise NoSuchGpuError(
+            f"a request for {plural(requires.gpu_count, 'GPU')} is over the limit "
+            f"gpus_per_user = {most:g} in {settings.file}; ask for less"
+        )
+
+
+def _size_reason(
+    gpu: Gpu, memory: Size | None, request: Request, outer: ClaimRecord | None
+) -> str | None:
+    if memory is None and request.min_free is None:
+        return None
+    budget = outer.budget(gpu.uuid) if outer else None
+    if budget is None:
+        return too_small_reason(gpu, memory, request.min_free)
+    wanted = least_room(memory, request.min_free, capacity(gpu) or 0)
+    if wanted > budget:
+        return f"the outer claim's budget is {format_size(budget)}, not {format_size(wanted)}"
+    return None
+
+
+def _times(size: Size | None, factor: int) -> Size | None:
+    if isinstance(size, Percent):
+        return Percent(size.value * factor)
+    return None if size is None else size * factor

@@ -1,0 +1,14 @@
+"""The present moment, as records store it."""
+
+import time
+
+from gpuselect import _processes
+from gpuselect._records import Moment
+
+
+def now() -> Moment:
+    return Moment(_processes.boot_id(), time.clock_gettime(time.CLOCK_BOOTTIME), time.time())
+
+
+def seconds_until(moment: Moment) -> float:
+    return now().seconds_until(moment)

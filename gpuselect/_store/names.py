@@ -1,0 +1,47 @@
+"""The names of the files in the claims folder. Most are an ID with one of these suffixes."""
+
+import math
+import os
+
+from gpuselect._records import ClaimRecord, Reservation
+
+# A claim's record, and the same file while the claim is paused.
+CLAIM, PAUSED = ".claim", ".paused"
+# A FIFO that hangs up when the claim ends.
+BELL = ".bell"
+# Says that the claim was released, although its job may still hold its files open.
+TOMBSTONE = ".ended"
+# Notes on a claim.
+ACTIVITY, PAUSE_NOTE = ".activity", ".pause"
+# An empty file for each GPU of a reservation. Its name repeats what the record says.
+RESERVED = ".reserved"
+# A waiter's record. Its name begins with the ticket.
+WAIT = ".wait"
+# A FIFO that anyone may write to, to wake a waiter.
+DOORBELL = ".wake"
+# Empty files that say that a waiter's turn has come, and that it was withdrawn.
+TURN, WITHDRAWN = ".turn", ".withdrawn"
+# A file that is being written, and will replace another.
+DRAFT = ".draft"
+
+
+def new_id() -> str:
+    return os.urandom(4).hex()
+
+
+def waiter_name(ticket: int, waiter_id: str) -> str:
+    return f"{ticket}-{waiter_id}{WAIT}"
+
+
+def reserved_names(claim: ClaimRecord) -> list[str]:
+    if not isinstance(claim.holder, Reservation):
+        return []
+    until = math.ceil(claim.holder.expires.wall)
+    return [f"{claim.id}.{until}.{uuid.replace('/', '+')}{RESERVED}" for uuid in claim.gpus]
+
+
+def read_reserved_name(name: str) -> tuple[int, str] | None:
+    """The Unix time at which the reservation ends, and the GPU's UUID."""
+    until, _, uuid = name.removesuffix(RESERVED).partition(".")[2].partition(".")
+    is_time = until.isascii() and until.isdigit() and len(until) < 12
+    return (int(until), uuid.replace("+", "/")) if is_time and uuid else None
