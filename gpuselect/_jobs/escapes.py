@@ -54,7 +54,7 @@ _PREFIXES = {
 _OPERAND = r"(?s)[\d.][\d.,:-]*[smhd]?|0x[\da-fA-F]+|\w+=.*"
 # Launchers, and their options that name GPUs without regard to the mask.
 _LAUNCHERS = {
-    "deepspeed": "--num_gpus --num_accelerators --include -i --exclude -e --num_nodes",
+    "deepspeed": "--num_gpus --num_accelerators --include -i --exclude -e --num_nodes --hostfile",
     "accelerate": "--gpu_ids --gpu-ids",
 }
 _SUBCOMMANDS = ("run", "exec", "container", "compose", "up", "launch")
