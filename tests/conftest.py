@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from gpuselect._messages import say_once
 from tests import standin, support
+from tests.standin.sysfs import Sysroot
 
 settings.register_profile(
     "seeded",
@@ -108,3 +109,9 @@ def in_namespaces():
     if not shutil.which("unshare") or support.run(*prefix, "true").returncode:
         pytest.skip("this system does not allow new namespaces")
     return prefix
+
+
+@pytest.fixture
+def sysroot(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUSELECT_SYSROOT", str(tmp_path / "root"))
+    return Sysroot(tmp_path / "root")

@@ -122,7 +122,8 @@ def _take_seat(gang: GangClaim, match: Match, ranks: LocalRanks, claimant: Claim
         # Others count on the whole gang ending on time, however late a rank has started.
         claim = claim._replace(time_limit=min(claim.time_limit, gang.record.time_limit))
     notice = gangs.check_seat(gang, ranks, [g for g in match.machine.gpus if g.uuid in seat.gpus])
-    return Decision(claim, gang, notices=[notice] if notice else [])
+    notices = (notice, gangs.hidden_peers_notice(ranks, match.fence))
+    return Decision(claim, gang, notices=[each for each in notices if each])
 
 
 def _as_member(match: Match, outer: ClaimRecord, claimant: Claimant) -> ClaimRecord:

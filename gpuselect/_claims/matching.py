@@ -119,7 +119,7 @@ def refuse_if_hopeless(match: Match, settings: Settings) -> None:
         mask = match.environment.get(name)
         cause = f"{name}={mask!r}" if mask is not None else "what CUDA saw when it started"
         remedy = f"unset {name}, or name a GPU in it"
-        if mask == "NoDevFiles" and "SLURM_JOB_ID" in match.environment:
+        if mask == "NoDevFiles" or (mask == "" and "SLURM_JOB_ID" in match.environment):
             remedy = "Slurm gave this job no GPU, so ask it for one, as with --gres=gpu:1"
         raise NoGpuVisibleError(f"no GPU is visible with {cause}; {remedy}")
     reasons = f" ({summarize(match.unfit.items())})" if match.unfit else ""

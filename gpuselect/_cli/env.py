@@ -19,7 +19,8 @@ from gpuselect._devices.backend import find_backend
 from gpuselect._jobs import hook
 from gpuselect._jobs.job import context_variables, start_watcher
 from gpuselect._jobs.shell import assignments
-from gpuselect._pinning.pin import bind_process, pin_variables
+from gpuselect._pinning.pin import pin_variables
+from gpuselect._pinning.placement import bind_shell, placement_of
 from gpuselect._processes import Process
 from gpuselect._ranks.identity import identify
 from gpuselect._records import ClaimRecord, Shell
@@ -53,8 +54,10 @@ def main(options: argparse.Namespace) -> int:
         raise
     try:
         hook.restore_cpus(undo, shell)
-        cpus = bind_process(grant, shell.pid) if request.bind_cpu else None
+        placement = placement_of(grant, request, pid=shell.pid)
+        cpus = bind_shell(placement, shell.pid)
         variables = context_variables(grant, settings) | pin_variables(grant, request, claimant, ())
+        variables |= placement.variables
         watcher.watch(grant)
         exports = hook.entering(variables, grant.record, shell, undo, cpus)
         print(assignments(exports, syntax), end="", flush=True)

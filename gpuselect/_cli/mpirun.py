@@ -18,6 +18,7 @@ from gpuselect._cli import flags
 from gpuselect._cli.commands import Parser
 from gpuselect._config import CLAIM_VARIABLE, VARIABLES, Settings, load_settings
 from gpuselect._devices.backend import find_backend
+from gpuselect._devices.sysfs import SYSROOT_VARIABLE
 from gpuselect._errors import UsageError
 from gpuselect._ranks.monitor import Monitor
 from gpuselect._ranks.mpirun import MpiJob, find_mpirun
@@ -27,7 +28,7 @@ from gpuselect._ranks.warn_at import parse_warn_at
 from gpuselect._scheduling.request import parse_count
 
 # What decides where a rank claims, and among which GPUs.
-_CONTEXT = (*VARIABLES.values(), "GPUSELECT_CONFIG", CLAIM_VARIABLE)
+_CONTEXT = (*VARIABLES.values(), "GPUSELECT_CONFIG", CLAIM_VARIABLE, SYSROOT_VARIABLE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -84,7 +85,7 @@ def main(options: argparse.Namespace) -> int:
     # A dry run must not empty the files of an earlier run.
     paths = (None, None) if options.dry_run else (options.trace, options.plot)
     files = Outputs(options.report, *paths)
-    monitor = Monitor(files.trace, warn_at, shows_placement=request.bind_cpu)
+    monitor = Monitor(files.trace, warn_at, request.asks_for_placement())
     status = MpiJob(monitor).run(command_for)
     monitor.finish(failed=status != 0)
     is_written = files.finish(monitor.rows(), monitor.timeline)

@@ -1,7 +1,7 @@
 """Claiming for a command, and becoming it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from gpuselect._claims.acquire import acquire
@@ -10,11 +10,13 @@ from gpuselect._config import FILE_VARIABLE, MACHINE_VARIABLE, Settings
 from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._jobs.become import become, find_command, users_environment
 from gpuselect._jobs.watcher import Watcher
-from gpuselect._pinning.pin import bind_process, pin_variables
+from gpuselect._messages import say
+from gpuselect._pinning.pin import pin_variables
+from gpuselect._pinning.placement import bind_caller, placement_of
 from gpuselect._scheduling.request import Request
 
 if TYPE_CHECKING:
-    from gpuselect._ranks.rank_report import Reporter
+    from gpuselect._ranks.reporter import Reporter
 
 
 def context_variables(grant: Grant, settings: Settings) -> dict[str, str]:
@@ -35,7 +37,6 @@ def run_job(
     settings: Settings,
     command: Sequence[str],
     reporter: "Reporter | None" = None,
-    on_grant: Callable[[Grant], None] | None = None,
 ) -> NoReturn:
     path = find_command(command[0])
     environment = users_environment()
@@ -44,10 +45,12 @@ def run_job(
     try:
         environment |= context_variables(grant, settings)
         environment |= pin_variables(grant, request, claimant, command)
-        if request.bind_cpu:
-            bind_process(grant, os.getpid())
-        if on_grant:
-            on_grant(grant)
+        tell = reporter.tell if reporter else say
+        placement = placement_of(grant, request, tell=tell)
+        bind_caller(placement, tell=tell)
+        environment |= placement.variables
+        if reporter:
+            reporter.send_start(grant, placement)
         watcher.watch(grant)
         become(path, command, environment, grant.lease.descriptors())
     finally:

@@ -29,7 +29,7 @@ from gpuselect._store.scan import read_claim
 from gpuselect._store.wakeup import Wakeup
 
 if TYPE_CHECKING:
-    from gpuselect._ranks.rank_report import Reporter
+    from gpuselect._ranks.reporter import Reporter
 
 _HISTORY_PERIOD = 1.0
 _REPORT_PERIOD = 0.05

@@ -1,14 +1,13 @@
-"""What a grant means for a process: the GPUs that it sees, its variables, and its CPUs."""
+"""What a grant means for a process: the GPUs that it sees, and its variables."""
 
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.fence import note_masks
 from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._devices.gpu import ClaimedGpu, Gpu
-from gpuselect._scheduling.rank_map import Seat, cpus_of, rank_mask
+from gpuselect._scheduling.rank_map import rank_mask
 from gpuselect._scheduling.request import Request
 
 _GPU_FIELDS = [field.name for field in dataclasses.fields(Gpu)]
@@ -65,33 +64,3 @@ def is_enforced(grant: Grant, request: Request) -> bool:
     """A budget that was only inherited is left as the outer claim chose to have it."""
     inherited = request.memory is None
     return request.enforce and not inherited and any(grant.record.budgets or ())
-
-
-def cpus_to_bind(grant: Grant, allowed: set[int], seat: Seat | None = None) -> set[int] | None:
-    """The allowed CPUs beside the claimed GPUs, or a rank's part of them; None if none."""
-    near = sorted(cpus_of(grant.gpus, grant.machine.topology) & allowed, key=_core_then_cpu)
-    if grant.gang and grant.record.seat is not None:
-        seat = grant.gang.seat(grant.record.seat)
-    if not near or seat is None:
-        return set(near) or None
-    first = seat.cpu_part * len(near) // seat.cpu_parts
-    end = (seat.cpu_part + 1) * len(near) // seat.cpu_parts
-    return set(near[first : max(end, first + 1)])
-
-
-def bind_process(grant: Grant, pid: int) -> set[int] | None:
-    """Bind a process that has one thread. Returns the CPUs that it had, if they changed."""
-    allowed = os.sched_getaffinity(pid)
-    if cpus := cpus_to_bind(grant, allowed):
-        os.sched_setaffinity(pid, cpus)
-        return allowed
-    return None
-
-
-def _core_then_cpu(cpu: int) -> tuple[int, int]:
-    """Keeps the threads of one core together, so that two ranks do not share it."""
-    try:
-        with open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") as siblings:
-            return int(siblings.read().replace("-", ",").split(",")[0]), cpu
-    except (OSError, ValueError):
-        return cpu, cpu

@@ -20,6 +20,7 @@ from gpuselect._pinning import held as registry
 from gpuselect._pinning import pin
 from gpuselect._pinning.held import Held
 from gpuselect._pinning.limits.calls import apply_limits
+from gpuselect._pinning.python_placement import place_caller
 from gpuselect._scheduling.rank_map import Seat
 from gpuselect._scheduling.request import Request
 from gpuselect._store import history
@@ -59,8 +60,7 @@ def hold(
                 registry.active.append(held)
                 pinned = _pin(held, request, claimant)
             if pinned:
-                if request.bind_cpu:
-                    _bind_cpus(held, seat)
+                place_caller(held, request, seat)
                 held.meter.start(_SAMPLING_PERIOD)
                 return held
         except BaseException:
@@ -195,21 +195,3 @@ def _budgets() -> list[ClaimedGpu]:
                     gpu, memory_budget=before + (gpu.memory_budget or 0)
                 )
     return list(totals.values())
-
-
-def _bind_cpus(held: Held, seat: Seat | None) -> None:
-    allowed = os.sched_getaffinity(0)
-    cpus = pin.cpus_to_bind(held.grant, allowed, seat)
-    if cpus is None:
-        return
-    own_thread = None if on_main_thread() else threading.get_native_id()
-
-    def move(source: set[int], target: set[int]) -> None:
-        # The main thread's claim is the process's, so threads that libraries started move too.
-        for thread in [own_thread] if own_thread else map(int, os.listdir("/proc/self/task")):
-            with contextlib.suppress(OSError):
-                if os.sched_getaffinity(thread) == source:
-                    os.sched_setaffinity(thread, target)
-
-    move(allowed, cpus)
-    held.undo.append(functools.partial(move, cpus, allowed))

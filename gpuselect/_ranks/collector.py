@@ -5,7 +5,7 @@ import json
 import os
 import re
 
-from gpuselect._ranks.rank_report import RankRow
+from gpuselect._ranks.rank_row import RankRow
 
 # What mpirun may put before each line: `[1] ` or `[job,1]<stderr>: `.
 _TAG = rb"(?:(?m:^)(?:\[[^]\n]{1,200}\])+(?:<stderr>:)? ?)?"

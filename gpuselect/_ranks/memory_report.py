@@ -8,7 +8,7 @@ from gpuselect._config import described_machine
 from gpuselect._devices.backend import find_backend
 from gpuselect._pinning import held as registry
 from gpuselect._ranks.collective import together
-from gpuselect._ranks.rank_report import RankRow, rank_row
+from gpuselect._ranks.rank_row import RankRow, rank_row
 from gpuselect._ranks.rank_table import print_rank_table
 from gpuselect._records import ClaimRecord, PythonCode
 

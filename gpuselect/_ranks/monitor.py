@@ -3,7 +3,7 @@
 import time
 
 from gpuselect._messages import say
-from gpuselect._ranks.rank_report import RankRow
+from gpuselect._ranks.rank_row import RankRow
 from gpuselect._ranks.rank_table import print_first_table, print_last_table
 from gpuselect._ranks.timeline import Timeline
 from gpuselect._ranks.trace import Trace

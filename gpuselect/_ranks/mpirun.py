@@ -19,7 +19,7 @@ from gpuselect._jobs.become import CommandError, users_environment
 from gpuselect._messages import say
 from gpuselect._ranks.collector import Collector
 from gpuselect._ranks.monitor import Monitor
-from gpuselect._ranks.rank_report import RankRow
+from gpuselect._ranks.rank_row import RankRow
 
 _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _FORWARDED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2}

@@ -9,7 +9,7 @@ from typing import IO
 
 from gpuselect._errors import UsageError
 from gpuselect._messages import say
-from gpuselect._ranks.rank_report import RankRow
+from gpuselect._ranks.rank_row import RankRow
 from gpuselect._ranks.timeline import Timeline
 from gpuselect._ranks.trace import Trace
 

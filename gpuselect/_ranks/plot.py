@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from matplotlib.colors import TABLEAU_COLORS
 from matplotlib.figure import Figure
 
-from gpuselect._ranks.rank_report import RankRow
+from gpuselect._ranks.rank_row import RankRow
 from gpuselect._ranks.timeline import Timeline
 from gpuselect._units import GIB
 

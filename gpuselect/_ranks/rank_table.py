@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuselect._messages import plural, printable, write_stderr
-from gpuselect._ranks.rank_report import RankRow
+from gpuselect._ranks.rank_row import RankRow
 from gpuselect._ranks.timeline import Series, Timeline, highest
 from gpuselect._units import MIB, format_duration, format_ranges, format_size
 

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterable, Mapping
 
 from gpuselect._messages import say
-from gpuselect._ranks.rank_report import RankRow
+from gpuselect._ranks.rank_row import RankRow
 from gpuselect._ranks.timeline import Timeline
 
 _HEADER = b"time,host,rank,gpu,memory_used\n"

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 
 from gpuselect._errors import UsageError
-from gpuselect._ranks.rank_report import RankRow
+from gpuselect._ranks.rank_row import RankRow
 from gpuselect._units import Percent, Size, format_size, parse_size, size_in_bytes
 
 

@@ -119,6 +119,17 @@ def seat_claim(claim: ClaimRecord, seats: Sequence[Seat], seat: Seat) -> ClaimRe
     return part._replace(budgets=budgets, fraction=claim.fraction / sharers)
 
 
+def hidden_peers_notice(ranks: LocalRanks, fence: Sequence[Gpu]) -> str | None:
+    """A mask can only hide GPUs, so it cannot show those that the scheduler has hidden."""
+    mask, sees_only_its_own = ranks.layout.mask, len(fence) == ranks.layout.gpus_per_rank
+    if ranks.may_be_fenced_apart and sees_only_its_own and mask in ("first", "job"):
+        return (
+            f"--mask {mask} cannot show this task the other tasks' GPUs, because the scheduler "
+            "lets it see only its own; under Slurm, give srun --gpu-bind=none"
+        )
+    return None
+
+
 def check_seat(claim: GangClaim, ranks: LocalRanks, gpus: Sequence[Gpu]) -> str | None:
     """Refuse a seat that cannot be shared. Returns a notice if this rank is the first to share."""
     seated = claim.gang.seated

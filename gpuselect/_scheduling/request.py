@@ -175,6 +175,9 @@ class Request(NamedTuple):
     bind_memory: bool = False
     bind_nic: bool = False
 
+    def asks_for_placement(self) -> bool:
+        return self.bind_cpu or self.bind_memory or self.bind_nic
+
     def for_worker(self) -> "Request":
         """The part of a pool's request that applies to each of its workers too."""
         return Request(**{key: getattr(self, key) for key in WORDS if WORDS[key].for_workers})

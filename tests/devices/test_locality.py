@@ -5,6 +5,7 @@ import json
 from gpuselect._devices.gpu import PCIE_PATHS, Gpu
 from gpuselect._devices.locality import SysfsTopology
 from tests.standin import Card
+from tests.standin.sysfs import write_juwels_booster, write_polaris
 from tests.support import status
 
 TOPOLOGY = SysfsTopology()
@@ -17,12 +18,7 @@ def table(**environment):
 
 def test_polaris_as_published_and_as_saved(sysroot, driver, tmp_path):
     driver([Card() for _ in range(4)])
-    cpus = ["0-7,32-39", "8-15,40-47", "16-23,48-55", "24-31,56-63"]
-    sysroot.numa_nodes(cpus)
-    for index, node in enumerate([3, 2, 1, 0]):
-        sysroot.pci_device(0x10 + index, host=node, node=node, local_cpulist=cpus[node])
-    sysroot.infiniband("mlx5_0", sysroot.pci_device(0x20, host=0, node=0))
-    sysroot.infiniband("mlx5_1", sysroot.pci_device(0x21, host=2, node=2))
+    write_polaris(sysroot)
     both = ["mlx5_0:1", "mlx5_1:1"]
     published = [
         ("24-31,56-63", [3], both),
@@ -37,12 +33,7 @@ def test_polaris_as_published_and_as_saved(sysroot, driver, tmp_path):
 
 def test_juwels_booster_as_published(sysroot, driver):
     driver([Card() for _ in range(4)])
-    sysroot.numa_nodes([f"{6 * n}-{6 * n + 5},{6 * n + 48}-{6 * n + 53}" for n in range(8)])
-    for index, node in enumerate([3, 1, 7, 5]):
-        switch = {"host": node, "node": node}
-        sysroot.pci_device(0x10 + index, bridges=(1, 2, 3), **switch)
-        card = sysroot.pci_device(0x20 + index, bridges=(1, 2, 4), **switch)
-        sysroot.infiniband(f"mlx5_{index}", card)
+    write_juwels_booster(sysroot)
     assert table() == [
         ("18-23,66-71", [3], ["mlx5_0:1"]),
         ("6-11,54-59", [1], ["mlx5_1:1"]),

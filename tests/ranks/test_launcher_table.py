@@ -2,7 +2,7 @@ import pytest
 
 from gpuselect._errors import UsageError
 from gpuselect._ranks.launchers import detect_rank
-from tests.ranks.launches import brief_rank, open_mpi, seated
+from tests.ranks.launches import brief_rank, open_mpi, seated, srun
 from tests.support import holder, mask_for, output, python, run
 
 # Each describes global rank 6, the third of four on its node.
@@ -125,3 +125,19 @@ def test_a_restart_of_torchrun_is_a_new_launch(machine):
     launch = variables(LAUNCHES["torchrun"])
     assert seated(launch, TORCHELASTIC_RESTART_COUNT=0).mask == "0,1,2,3"
     assert seated(launch, TORCHELASTIC_RESTART_COUNT=1).mask == "4,5,6,7"
+
+
+@pytest.mark.parametrize(("seen", "warns"), [("3", True), ("2,3", False)])
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_mask_first_says_when_slurm_has_hidden_the_other_gpus(machine, flags, seen, warns):
+    machine("polaris")
+    result = brief_rank(srun(0, 2), "--mask=first", *flags, CUDA_VISIBLE_DEVICES=seen)
+    assert (seen in output(result), "--gpu-bind=none" in result.stderr) == (True, warns)
+
+
+@pytest.mark.parametrize("mask", ["NoDevFiles", ""])
+def test_a_slurm_job_without_a_gpu_is_told_to_ask_slurm(machine, mask):
+    machine("polaris")
+    result = brief_rank(variables(BATCH_SCRIPT), CUDA_VISIBLE_DEVICES=mask)
+    assert (result.returncode, "--gres=gpu:1" in result.stderr) == (69, True)
+    assert "unset" not in result.stderr

@@ -50,3 +50,23 @@ class Sysroot:
     def _class_device(self, kind, name, device):
         self.link(device / kind / name / "device", device)
         self.link(f"sys/class/{kind}/{name}", device / kind / name)
+
+
+def write_polaris(sysroot):
+    """For four cards of the stand-in driver."""
+    cpus = ["0-7,32-39", "8-15,40-47", "16-23,48-55", "24-31,56-63"]
+    sysroot.numa_nodes(cpus)
+    for index, node in enumerate([3, 2, 1, 0]):
+        sysroot.pci_device(0x10 + index, host=node, node=node, local_cpulist=cpus[node])
+    sysroot.infiniband("mlx5_0", sysroot.pci_device(0x20, host=0, node=0))
+    sysroot.infiniband("mlx5_1", sysroot.pci_device(0x21, host=2, node=2))
+
+
+def write_juwels_booster(sysroot):
+    """For four cards of the stand-in driver."""
+    sysroot.numa_nodes([f"{6 * n}-{6 * n + 5},{6 * n + 48}-{6 * n + 53}" for n in range(8)])
+    for index, node in enumerate([3, 1, 7, 5]):
+        switch = {"host": node, "node": node}
+        sysroot.pci_device(0x10 + index, bridges=(1, 2, 3), **switch)
+        card = sysroot.pci_device(0x20 + index, bridges=(1, 2, 4), **switch)
+        sysroot.infiniband(f"mlx5_{index}", card)

@@ -86,7 +86,8 @@ def _read_distance(a: Gpu, b: Gpu) -> int:
 
 
 def _read_cpus(gpu: Gpu) -> frozenset[int] | None:
-    word_count = os.sysconf("SC_NPROCESSORS_CONF") // 64 + 1
+    # A container may count fewer CPUs than the machine has, so there is room for 1024 at least.
+    word_count = max(16, os.sysconf("SC_NPROCESSORS_CONF") // 64 + 1)
     words = nvml.ask(gpu.uuid, "nvmlDeviceGetCpuAffinity", word_count) or ()
     cpus = (64 * at + bit for at, word in enumerate(words) for bit in range(64) if word >> bit & 1)
     return frozenset(cpus) or None

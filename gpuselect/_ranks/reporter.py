@@ -1,4 +1,4 @@
-"""What a rank tells the wrapper: its row of the table, its memory as it changes, and its end."""
+"""What a rank tells the wrapper: its start, its memory as it changes, and its end."""
 
 import contextlib
 import json
@@ -7,42 +7,20 @@ import select
 import signal
 import stat
 import time
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
-from gpuselect._devices.gpu import Gpu, short_name
+from gpuselect._claims.claimant import Grant
+from gpuselect._claims.peak import PeakMeter
+from gpuselect._pinning.nics import card_names
+from gpuselect._pinning.placement import Placement, numa_nodes_of
+from gpuselect._ranks.launchers import Rank
+from gpuselect._ranks.rank_row import RankRow, rank_row
+from gpuselect._units import format_ranges
 
-if TYPE_CHECKING:
-    from gpuselect._claims.peak import PeakMeter
-
-RankRow = dict[str, Any]
-# A rank reports at most once in this fraction of its age, and at least this often if it has news.
+# The pause between a rank's reports grows with its age, as the wrapper's steps of time do.
 _PAUSE_BY_AGE = 0.01
 _LONGEST_PAUSE = 1.0
-
-
-def rank_row(
-    rank: int, local_rank: int, gpus: Sequence[Gpu], meter: "PeakMeter | None" = None
-) -> RankRow:
-    """A rank with several GPUs shows the least free and total memory, and the highest use."""
-
-    def least(sizes: list[int | None]) -> int | None:
-        return min((size for size in sizes if size is not None), default=None)
-
-    return {
-        "rank": rank,
-        "local_rank": local_rank,
-        "host": os.uname().nodename,
-        "pid": os.getpid(),
-        "gpus": [gpu.uuid for gpu in gpus],
-        "indices": [short_name(gpu) for gpu in gpus],
-        "name": gpus[0].name if gpus else None,
-        "memory_free": least([gpu.memory_free for gpu in gpus]),
-        "memory_total": least([gpu.memory_total for gpu in gpus]),
-        "memory_used": meter and meter.latest,
-        "memory_peak": meter and meter.peak,
-        "device_memory_peak": meter and meter.device_peak,
-    }
 
 
 class Reporter:
@@ -52,9 +30,11 @@ class Reporter:
     mpirun carries home and the wrapper takes out, so hosts need share no files and open no ports.
     """
 
-    def __init__(self, address: str, rank: int) -> None:
+    def __init__(self, address: str, rank: Rank | None) -> None:
         self._marker = os.path.basename(os.path.dirname(address))
-        self._rank = rank
+        self._rank, self._local_rank = (rank.rank, rank.local_rank) if rank else (0, 0)
+        self._world_size = rank.world_size if rank else 1
+        self._notices: list[str] = []
         fifo = _open_fifo(address)
         self.is_beside_wrapper = fifo is not None
         self.descriptor = os.dup(2) if fifo is None else fifo
@@ -70,11 +50,28 @@ class Reporter:
         with contextlib.suppress(OSError):
             os.write(self.descriptor, f"@{self._marker}@{payload}@\n".encode())
 
-    def on_growth(self, meter: "PeakMeter") -> Callable[[], None]:
+    def tell(self, notice: str) -> None:
+        """Have the wrapper say this, once for all the ranks that have the same to say."""
+        self._notices.append(notice)
+
+    def send_start(self, grant: Grant, placement: Placement) -> None:
+        budgets = grant.record.budgets
+        self.send(
+            **rank_row(self._rank, self._local_rank, grant.gpus),
+            memory_budget=min(budgets) if budgets else None,
+            # As ranges, since only a short line is sure not to mix with other ranks' lines.
+            cpus=format_ranges(os.sched_getaffinity(0)),
+            numa_nodes=numa_nodes_of(grant.gpus, grant.machine) or None,
+            nic=card_names(placement.nics) or None,
+            world_size=self._world_size,
+            notices=self._notices,
+        )
+
+    def on_growth(self, meter: PeakMeter) -> Callable[[], None]:
         """The function for the meter to call after each sample."""
         return lambda: self._note_sample(meter)
 
-    def _note_sample(self, meter: "PeakMeter") -> None:
+    def _note_sample(self, meter: PeakMeter) -> None:
         # Between two reports the highest use is kept, so that no spike is lost.
         used = dict(self._unsent.get("used", {}))
         for uuid, size in meter.used.items():

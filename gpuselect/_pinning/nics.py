@@ -1,0 +1,60 @@
+"""Which network card a rank gets, and the variables through which its MPI learns of it."""
+
+from collections.abc import Mapping, Sequence
+
+from gpuselect._devices.gpu import Gpu, Machine
+
+# Any of these shows that the user or the site has chosen the cards already.
+_CHOSEN_BY = (
+    "UCX_NET_DEVICES",
+    "MV2_IBA_HCA",
+    "MVP_IBA_HCA",
+    "MPICH_OFI_NIC_POLICY",
+    "MPICH_OFI_NIC_MAPPING",
+    "OMPI_MCA_opal_common_ofi_accelerator_rank",
+)
+# MVAPICH's own transport does not go through UCX. Each version marks its ranks with this prefix.
+_MVAPICH = ("MV2", "MVP")
+
+
+def choose_nics(machine: Machine, earlier: Sequence[Gpu], own: Sequence[Gpu]) -> tuple[str, ...]:
+    """The card nearest each of `own`. `earlier` are the GPUs of the node's lower ranks, in order.
+
+    Ranks take turns among cards that are equally near. The turns start from the place of the first
+    rank's GPU on the machine, so that separate jobs do not all use the first card.
+    """
+    nearest = machine.topology.nics
+    turns: dict[tuple[str, ...], int] = {}
+    chosen = []
+    for gpu in (*earlier, *own):
+        cards = nearest(gpu)
+        if cards not in turns:
+            before = [each.uuid for each in machine.gpus].index(gpu.uuid)
+            turns[cards] = sum(nearest(each) == cards for each in machine.gpus[:before])
+        chosen.append(cards[turns[cards] % len(cards)] if cards else None)
+        turns[cards] += 1
+    return tuple(dict.fromkeys(filter(None, chosen[len(earlier) :])))
+
+
+def users_choice(environment: Mapping[str, str]) -> str | None:
+    """The name of a variable that already says which cards to use."""
+    return next((name for name in _CHOSEN_BY if name in environment), None)
+
+
+def nic_variables(nics: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:
+    """NCCL's are never among them: it finds the cards itself, and fails if its ranks' differ."""
+    if nics[0].startswith("cxi"):
+        # Over Slingshot a card cannot be named for one rank, so MPI is asked for the nearest.
+        if "OMPI_COMM_WORLD_RANK" in environment:
+            return {"OMPI_MCA_opal_common_ofi_accelerator_rank": "0"}
+        return {"MPICH_OFI_NIC_POLICY": "GPU"}
+    variables = {"UCX_NET_DEVICES": ",".join(nics)}
+    for prefix in _MVAPICH:
+        if f"{prefix}_COMM_WORLD_RANK" in environment:
+            variables[f"{prefix}_IBA_HCA"] = card_names(nics, ":")
+    return variables
+
+
+def card_names(nics: Sequence[str], separator: str = ",") -> str:
+    """The cards without their ports."""
+    return separator.join(dict.fromkeys(nic.partition(":")[0] for nic in nics))

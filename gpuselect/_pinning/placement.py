@@ -1,0 +1,175 @@
+"""The CPUs, NUMA nodes and network cards beside a job's GPUs: choosing and binding them."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from gpuselect._claims.claimant import Grant
+from gpuselect._devices import sysfs
+from gpuselect._devices.gpu import Gpu, Machine, name_gpus
+from gpuselect._messages import say_once
+from gpuselect._pinning import nics
+from gpuselect._records import Seat
+from gpuselect._scheduling.rank_map import cpus_of
+from gpuselect._scheduling.request import Request
+from gpuselect._units import format_ranges
+
+# Is given each sentence that says why something that was asked for changes nothing.
+Tell = Callable[[str], object]
+
+
+class Placement(NamedTuple):
+    """A part is empty if it was not asked for, or cannot be had."""
+
+    cpus: frozenset[int] = frozenset()
+    numa_nodes: tuple[int, ...] = ()
+    nics: tuple[str, ...] = ()
+    # The variables that tell MPI about the cards.
+    variables: Mapping[str, str] = {}
+
+
+def placement_of(
+    grant: Grant, request: Request, seat: Seat | None = None, pid: int = 0, tell: Tell = say_once
+) -> Placement:
+    """For the process `pid`, or the calling thread. `seat` is given for a pool's worker."""
+    if not request.asks_for_placement():
+        return Placement()
+    seats: Sequence[Seat] = [seat or Seat(grant.record.gpus)]
+    if grant.gang and grant.record.seat is not None:
+        all_seats = grant.gang.gang.seats
+        seats = all_seats[: grant.record.seat % len(all_seats) + 1]
+    allowed = os.sched_getaffinity(pid)
+    return choose_placement(request, grant.machine, seats, allowed, grant.environment, tell)
+
+
+def choose_placement(
+    request: Request,
+    machine: Machine,
+    seats: Sequence[Seat],
+    allowed: Collection[int] | None,
+    environment: Mapping[str, str],
+    tell: Tell = say_once,
+) -> Placement:
+    """For the last of `seats`; the others are the lower ranks'. None allows every CPU."""
+    by_uuid = {gpu.uuid: gpu for gpu in machine.gpus}
+    gpus = [by_uuid[uuid] for uuid in seats[-1].gpus]
+    placement = Placement()
+
+    def tell_unknown(flag: str, what: str) -> None:
+        tell(f"{flag} changes nothing: the machine does not say {what} GPU {name_gpus(gpus)}")
+
+    if request.bind_cpu:
+        near = cpus_of(gpus, machine.topology)
+        usable = near if allowed is None else near.intersection(allowed)
+        placement = placement._replace(cpus=_part_of(usable, seats[-1]))
+        if not near:
+            tell_unknown("--bind-cpu", "which CPUs are beside")
+        elif not usable:
+            tell(
+                f"--bind-cpu changes nothing: this process may not use CPUs {format_ranges(near)}, "
+                f"which are beside GPU {name_gpus(gpus)}; turn the launcher's own binding off"
+            )
+    if request.bind_memory:
+        placement = placement._replace(numa_nodes=numa_nodes_of(gpus, machine))
+        if not placement.numa_nodes:
+            tell_unknown("--bind-memory", "which NUMA node is beside")
+    if request.bind_nic:
+        earlier = [by_uuid[uuid] for seat in seats[:-1] for uuid in seat.gpus if uuid in by_uuid]
+        cards = nics.choose_nics(machine, earlier, gpus)
+        if name := nics.users_choice(environment):
+            tell(f"--bind-nic changes nothing: {name} is already set; unset it to let us choose")
+        elif cards:
+            variables = nics.nic_variables(cards, environment)
+            placement = placement._replace(nics=cards, variables=variables)
+        else:
+            tell_unknown("--bind-nic", "which network card is nearest")
+    return placement
+
+
+def numa_nodes_of(gpus: Sequence[Gpu], machine: Machine) -> tuple[int, ...]:
+    return tuple(sorted({node for gpu in gpus for node in machine.topology.numa_nodes(gpu)}))
+
+
+def _part_of(cpus: frozenset[int], seat: Seat) -> frozenset[int]:
+    """Ranks that outnumber the CPUs still get one each."""
+    ordered = sorted(cpus, key=_core_then_cpu)
+    first = seat.cpu_part * len(ordered) // seat.cpu_parts
+    end = (seat.cpu_part + 1) * len(ordered) // seat.cpu_parts
+    return frozenset(ordered[first : max(end, first + 1)])
+
+
+@functools.cache
+def _core_then_cpu(cpu: int) -> tuple[int, int]:
+    """This order keeps the threads of one core together, so that two ranks do not share it."""
+    file = sysfs.path(f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+    first = sysfs.read_text(file).replace("-", ",").partition(",")[0]
+    return int(first) if first.isdecimal() else cpu, cpu
+
+
+def bind_caller(
+    placement: Placement, all_threads: bool = False, tell: Tell = say_once
+) -> Callable[[], None]:
+    """Bind the calling thread's CPUs and memory, and return the function that undoes it.
+
+    What the thread starts afterwards inherits both. With `all_threads`, the process's other
+    threads move to the CPUs too, unless they have a binding of their own.
+    """
+    undo = contextlib.ExitStack()
+    thread = threading.get_native_id()
+
+    def move(source: Collection[int], target: Collection[int]) -> None:
+        for each in map(int, os.listdir("/proc/self/task")) if all_threads else [thread]:
+            with contextlib.suppress(OSError):
+                if os.sched_getaffinity(each) == source:
+                    os.sched_setaffinity(each, target)
+
+    if placement.cpus:
+        before = os.sched_getaffinity(0)
+        move(before, placement.cpus)
+        undo.callback(move, placement.cpus, before)
+    if placement.numa_nodes:
+        undo.callback(_prefer_memory(placement.numa_nodes, tell))
+    return undo.close
+
+
+def _prefer_memory(nodes: tuple[int, ...], tell: Tell) -> Callable[[], None]:
+    from gpuselect._pinning import memory_policy
+
+    thread = threading.current_thread()
+
+    def undo() -> None:
+        # A thread can change only its own policy.
+        if thread is threading.current_thread():
+            memory_policy.reset()
+
+    try:
+        in_force = memory_policy.nodes_in_force()
+        if in_force is None:
+            memory_policy.prefer(nodes)
+            return undo
+        if in_force != set(nodes):
+            tell("--bind-memory changes nothing: a memory policy is already set, as by numactl")
+    except OSError as error:
+        tell(
+            f"--bind-memory changes nothing: the kernel does not let this process prefer "
+            f"NUMA node {format_ranges(nodes)} ({error.strerror})"
+        )
+    return lambda: None
+
+
+def bind_shell(placement: Placement, pid: int) -> set[int] | None:
+    """Bind another process, which has one thread. Returns the CPUs that it had, if they changed."""
+    if placement.numa_nodes:
+        say_once(
+            "--bind-memory changes nothing here, since only the shell itself could set its memory "
+            "policy; start the command with `gpuselect run --bind-memory`, or with "
+            f"`numactl --preferred={placement.numa_nodes[0]}`"
+        )
+    if not placement.cpus:
+        return None
+    before = os.sched_getaffinity(pid)
+    os.sched_setaffinity(pid, placement.cpus)
+    return before

@@ -1,0 +1,41 @@
+"""Placement for a claim that is made in Python, until that claim ends."""
+
+import os
+import sys
+import threading
+
+from gpuselect._messages import say_once
+from gpuselect._pinning import held as registry
+from gpuselect._pinning.held import Held
+from gpuselect._pinning.placement import bind_caller, placement_of
+from gpuselect._records import Seat
+from gpuselect._scheduling.request import Request
+
+
+def place_caller(held: Held, request: Request, seat: Seat | None) -> None:
+    """The main thread's claim places the whole process, and another thread's only that thread."""
+    if not request.asks_for_placement():
+        return
+    is_main = threading.current_thread() is threading.main_thread()
+    placement = placement_of(held.grant, request, seat)
+    held.undo.append(bind_caller(placement, all_threads=is_main))
+    if not placement.variables:
+        return
+    if not is_main:
+        say_once(
+            "bind_nic changes nothing in a thread, as threads share MPI; claim in the main one"
+        )
+    elif _has_mpi_started():
+        say_once(
+            "bind_nic changes nothing, as MPI has started and chosen its network cards; claim "
+            "before importing mpi4py.MPI, or start the job with `gpuselect mpirun --bind-nic`"
+        )
+    else:
+        with registry.lock:
+            held.previous_variables |= {name: os.environ.get(name) for name in placement.variables}
+            os.environ.update(placement.variables)
+
+
+def _has_mpi_started() -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi is not None and bool(mpi.Is_initialized())

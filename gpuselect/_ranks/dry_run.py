@@ -1,0 +1,83 @@
+"""`--dry-run`: the map that a launch would get, with nothing claimed."""
+
+import os
+from collections.abc import Sequence
+
+from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.decision import map_ranks
+from gpuselect._claims.matching import Match, refuse_if_hopeless
+from gpuselect._claims.planning import Preview, preview
+from gpuselect._claims.wording import why_waiting
+from gpuselect._devices.gpu import short_name
+from gpuselect._messages import say
+from gpuselect._pinning.nics import card_names
+from gpuselect._pinning.placement import choose_placement, numa_nodes_of
+from gpuselect._ranks.identity import binding, stay_for_first_rank
+from gpuselect._records import Seat
+from gpuselect._scheduling.choice import choose_for
+from gpuselect._scheduling.gang import LocalRanks, hidden_peers_notice
+from gpuselect._scheduling.plan import Start
+from gpuselect._scheduling.policies import Candidate
+from gpuselect._scheduling.rank_map import rank_mask
+from gpuselect._scheduling.request import Request
+from gpuselect._settings import Settings
+from gpuselect._units import format_ranges
+
+_PATIENCE = 10.0
+
+
+def show_map(request: Request, claimant: Claimant, settings: Settings) -> None:
+    """A node's first rank prints for them all."""
+    planned = preview(request, claimant, settings)
+    match, gpus = planned.match, planned.plan.snapshot.gpus()
+    refuse_if_hopeless(match, settings)
+    ranks = match.ranks
+    if ranks is None or (ranks.position and ranks.size > 1):
+        stay_for_first_rank(claimant, _PATIENCE)
+        return
+    seats = map_ranks(_gpus_it_would_get(planned), match, ranks, request)
+    if notice := hidden_peers_notice(ranks, match.fence):
+        say(notice)
+
+    def names(uuids: tuple[str, ...]) -> str:
+        return ",".join(short_name(gpus[uuid]) for uuid in uuids)
+
+    lines = []
+    for rank, seat in enumerate(seats):
+        seen = rank_mask(seats, rank, ranks.layout.mask or "own")
+        parts = [f"GPU {names(seat.gpus)}", f"sees {names(seen)}"]
+        if request.asks_for_placement():
+            parts += _placement(request, match, ranks, seats[: rank + 1])
+        lines.append(
+            f"{os.uname().nodename} local rank {ranks.position + rank}: {', '.join(parts)}"
+        )
+    print("\n".join(lines))
+
+
+def _gpus_it_would_get(planned: Preview) -> Sequence[str]:
+    if isinstance(verdict := planned.verdict, Start):
+        return verdict.claim.gpus
+    why = why_waiting(planned.plan, planned.waiter)
+    say(f"the ranks would wait, and the map may change ({why})")
+    gpus = planned.plan.snapshot.gpus()
+    eligible = [Candidate(gpus[uuid]) for uuid in planned.waiter.requires.gpus]
+    chosen = choose_for(planned.waiter, eligible, planned.match.machine.topology)
+    return [each.gpu.uuid for each in chosen]
+
+
+def _placement(
+    request: Request, match: Match, ranks: LocalRanks, seats: Sequence[Seat]
+) -> list[str]:
+    """The words for the last of these seats."""
+    machine = match.machine
+    allowed = ranks.read_bindings()[len(seats) - 1] if ranks.read_bindings else binding(0)
+    # Without a launch, this machine's limit on our CPUs says nothing about a described one's.
+    if machine.description and ranks.key is None:
+        allowed = None
+    placement = choose_placement(request, machine, seats, allowed, match.environment)
+    nodes = numa_nodes_of([gpu for gpu in machine.gpus if gpu.uuid in seats[-1].gpus], machine)
+    return [
+        f"CPUs {format_ranges(placement.cpus or allowed or ()) or 'any'}",
+        f"NUMA {format_ranges(nodes) or 'unknown'}",
+        *([f"NIC {card_names(placement.nics)}"] if placement.nics else []),
+    ]
