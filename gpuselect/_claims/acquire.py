@@ -179,7 +179,7 @@ class _Acquisition:
         if self._old_reading and (watch.is_front or plan.starting()):
             self._old_reading = None
             return
-        remarks = wording.remarks(plan, waiter, match.hidden_by_mask())
+        remarks = wording.remarks(plan, waiter, match.hidden_by_mask(), match.mask_name())
         self._give_up_if_late(lambda: [wording.why_waiting(plan, waiter), *remarks])
         if replaced := self._claimant.replaces:
             # Two shells that each kept their old claim while waiting could wait for ever.

@@ -21,6 +21,8 @@ from gpuselect._settings import Settings
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents
 
+_HIDDEN_BY = "hidden by "
+
 
 class NoGpuVisibleError(NoSuchGpuError):
     """There is no GPU at all, which is the one failure that `optional=True` forgives."""
@@ -42,8 +44,11 @@ class Match(NamedTuple):
     joins_outer: bool
     time_limit: float | None
 
+    def mask_name(self) -> str:
+        return self.machine.backend.narrowest_mask(self.machine, self.environment)
+
     def hidden_by_mask(self) -> list[Gpu]:
-        return [gpu for gpu, reason in self.unfit.items() if reason == _mask_reason(self.machine)]
+        return [gpu for gpu, reason in self.unfit.items() if reason.startswith(_HIDDEN_BY)]
 
 
 def match_request(
@@ -73,7 +78,7 @@ def match_request(
         request = request._replace(gpu_count=claimant.ranks.layout.gpus_per_rank)
     ruled_out = {**(failed_probes or {}), **hidden}
     requires, unfit = requirements.find_eligible(
-        request, machine.gpus, ruled_out, outer, ranks, settings
+        request, machine.gpus, ruled_out, outer, ranks, settings, claimant.duration is not None
     )
     time_limit = None if claimant.duration or paused else requirements.time_limit(request, settings)
     is_enforced = claimant.holder_type is Command
@@ -115,7 +120,7 @@ def refuse_if_hopeless(match: Match, settings: Settings) -> None:
     if not machine.gpus:
         raise NoGpuVisibleError(machine.backend.no_gpu_message())
     if not match.fence:
-        name = machine.backend.mask_names[0]
+        name = match.mask_name()
         mask = match.environment.get(name)
         cause = f"{name}={mask!r}" if mask is not None else "what CUDA saw when it started"
         remedy = f"unset {name}, or name a GPU in it"
@@ -138,16 +143,11 @@ def read_fence(
         return started_with, {}
     in_mask = machine.backend.visible_gpus(machine, environment)
     fence = in_mask if started_with is None else started_with
+    hidden = _HIDDEN_BY + machine.backend.narrowest_mask(machine, environment)
     too_late = "CUDA had started in this process without it"
     return fence, {
-        gpu.uuid: too_late if gpu in in_mask else _mask_reason(machine)
-        for gpu in machine.gpus
-        if gpu not in fence
+        gpu.uuid: too_late if gpu in in_mask else hidden for gpu in machine.gpus if gpu not in fence
     }
-
-
-def _mask_reason(machine: Machine) -> str:
-    return f"hidden by {machine.backend.mask_names[0]}"
 
 
 def _warn_of_idle_selectors(request: Request, machine: Machine) -> None:

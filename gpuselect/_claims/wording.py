@@ -106,14 +106,13 @@ def clock_time(moment: float) -> str:
     return time.strftime("%H:%M" if local[:3] == time.localtime()[:3] else "%a %d %b %H:%M", local)
 
 
-def remarks(plan: Plan, waiter: Waiter, hidden_by_mask: Sequence[Gpu]) -> list[str]:
+def remarks(plan: Plan, waiter: Waiter, hidden_by_mask: Sequence[Gpu], mask: str) -> list[str]:
     """What the user can do something about, beside the plain reason for the wait."""
     from gpuselect._scheduling.forecast import circle_of_waits
 
     found = []
     claimed = {uuid for claim in plan.snapshot.claims for uuid in claim.gpus}
     if unclaimed := [gpu for gpu in hidden_by_mask if gpu.uuid not in claimed]:
-        mask = plan.snapshot.machine.backend.mask_names[0]
         found.append(
             f"nobody has claimed GPU {name_gpus(unclaimed)}, but {mask} hides that from this "
             "request; unset it if it is not meant to"

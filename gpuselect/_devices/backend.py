@@ -89,6 +89,10 @@ class Backend(ABC):
     def visible_gpus(self, machine: Machine, environment: Mapping[str, str]) -> list[Gpu]:
         """The GPUs that a process started with this environment sees, in its order."""
 
+    def narrowest_mask(self, machine: Machine, environment: Mapping[str, str]) -> str:
+        """The variable to name in a message about hidden GPUs."""
+        return self.mask_names[0]
+
     @abstractmethod
     def mask_variables(
         self, gpus: Sequence[Gpu], machine: Machine, ids: str | None, environment: Mapping[str, str]

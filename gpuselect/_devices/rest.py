@@ -32,6 +32,7 @@ class DriverRest:
         return self._look_began >= self._rest_ends
 
     def after_look(self, gpus: Sequence[Gpu]) -> None:
+        """Close the driver and begin a rest, unless one of these GPUs has a process."""
         # A job at work is watched closely, and its GPU could not be reset anyway.
         if any(gpu.processes for gpu in gpus):
             _needing_driver.add(self)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from gpuselect._devices.gpu import Gpu, capacity, takes_one_process
 from gpuselect._records import KILL_DELAY, ClaimRecord, Requirements, Reservation, Waiter
-from gpuselect._scheduling.load import Load, Requester, measure_load
+from gpuselect._scheduling.load import Load, Requester, driver_overhead, measure_load
 from gpuselect._scheduling.policies import Candidate
+from gpuselect._scheduling.slices import shared_load, sharing_memory_with
 from gpuselect._scheduling.snapshot import Snapshot, claims_inside
 from gpuselect._units import Percent, Size, format_size, size_in_bytes
 
@@ -40,7 +41,8 @@ class Availability:
     def add(self, claim: ClaimRecord) -> None:
         """Count a claim that the plan has just granted."""
         self.rivals.append(claim)
-        self._loads = {key: load for key, load in self._loads.items() if key[0] not in claim.gpus}
+        changed = self.with_sharers(claim.gpus)
+        self._loads = {key: load for key, load in self._loads.items() if key[0] not in changed}
         self._reserved_for.clear()
         self._free_within.clear()
 
@@ -52,9 +54,14 @@ class Availability:
     def load(self, waiter: Waiter, uuid: str) -> Load:
         key = (uuid, self.requester(waiter))
         if key not in self._loads:
-            gpu, owners = self.gpus[uuid], self.snapshot.owners
-            self._loads[key] = measure_load(gpu, self.rivals, owners, self.outer, key[1])
+            self._loads[key] = self._measure(self.gpus[uuid], key[1])
         return self._loads[key]
+
+    def with_sharers(self, uuids: Collection[str]) -> set[str]:
+        """These GPUs, and the MIG slices that share their memory."""
+        gpus = self.gpus.values()
+        sharers = (sharing_memory_with(gpu, gpus) for gpu in gpus if gpu.uuid in uuids)
+        return {*uuids, *(gpu.uuid for each in sharers for gpu in each)}
 
     def obstacle(self, waiter: Waiter, uuid: str) -> Obstacle | None:
         """Why the waiter cannot take this GPU now."""
@@ -132,6 +139,15 @@ class Availability:
         inner = claims_inside(claim, self.snapshot.claims)
         return max([0.0, left, *map(self.ends_within, inner)])
 
+    def _measure(self, gpu: Gpu, requester: Requester) -> Load:
+        def measure(gpu: Gpu) -> Load:
+            return measure_load(gpu, self.rivals, self.snapshot.owners, self.outer, requester)
+
+        # Inside a budget, nothing but that budget counts.
+        has_budget = self.outer and self.outer.budgets
+        sharers = [] if has_budget else sharing_memory_with(gpu, self.gpus.values())
+        return shared_load(gpu, sharers, measure) if sharers else measure(gpu)
+
     def _seconds_until_room(self, waiter: Waiter, uuid: str, ends: dict[str, float]) -> float:
         for seconds in sorted({0.0, *ends.values()}):
             if self.fits_beside(waiter, uuid, {each for each in ends if ends[each] > seconds}):
@@ -159,6 +175,9 @@ def _obstacle(requires: Requirements, load: Load) -> Obstacle | None:
         return None
     whole = capacity(gpu) or 0
     least = least_room(requires.memory, requires.min_free, whole)
+    if requires.memory is None:
+        # The driver's own use must not keep the last of several equal parts out.
+        least = max(least, load.least_for_exclusive - driver_overhead(gpu))
     if room < least:
         shortage = f"{format_size(max(0, room))} to give, {format_size(least)} needed"
         return Obstacle(f"{shortage}, shared by" if rivals else shortage, rivals)

@@ -42,6 +42,12 @@ def _name_matches(name: str, pattern: str) -> bool:
 
 
 def _capability_reason(gpu: Gpu, request: Request) -> str | None:
+    if gpu.gfx_target:
+        if request.min_cc:
+            return f"AMD's GPUs have no compute capability, so use arch {gpu.gfx_target} instead"
+        if request.arch is not None and not request.arch.runs_on(gpu.gfx_target):
+            return f"{gpu.gfx_target} cannot run a build for {request.arch}"
+        return None
     capability = gpu.compute_capability
     if capability is None:
         asked = request.min_cc or request.arch is not None

@@ -37,6 +37,8 @@ class Load(NamedTuple):
     unexplained: int
     # The memory set aside for the rivals: their budgets, or their use where that is more.
     committed: Mapping[_Account, int]
+    # The room that an exclusive claim needs, on a MIG slice that shares its memory with others.
+    least_for_exclusive: int = 0
 
     def is_held_whole(self) -> bool:
         return any(rival.budgets is None for rival in self.rivals)
@@ -109,7 +111,7 @@ def unexplained_memory(gpu: Gpu, owners: Mapping[int, Owner]) -> int:
         return 0
     computing = (each for each in gpu.processes or () if not each.graphics)
     known = sum(each.memory or 0 for each in computing if each.pid in owners)
-    return max(0, whole - gpu.memory_free - known)
+    return max(0, whole - gpu.memory_free - gpu.memory_leftover - known)
 
 
 def driver_overhead(gpu: Gpu) -> int:

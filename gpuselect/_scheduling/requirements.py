@@ -13,6 +13,7 @@ from gpuselect._scheduling.gang import LocalRanks
 from gpuselect._scheduling.rank_map import demand
 from gpuselect._scheduling.request import Request, never_offered
 from gpuselect._scheduling.selectors import selected
+from gpuselect._scheduling.slices import cannot_go_together
 from gpuselect._settings import Settings
 from gpuselect._units import Percent, Size, format_duration, format_size
 
@@ -30,6 +31,7 @@ def find_eligible(
     outer: ClaimRecord | None,
     ranks: LocalRanks | None,
     settings: Settings,
+    is_reservation: bool = False,
 ) -> Eligibility:
     """`ruled_out` has a reason for each UUID that the caller cannot use, as one behind its mask."""
     excluded = selected(never_offered(settings), gpus)
@@ -59,6 +61,12 @@ def find_eligible(
 
     if memory is None and outer and outer.budgets:
         memory = min(outer.budgets)
+    unfit |= cannot_go_together(
+        [gpu for gpu in eligible if gpu not in unfit],
+        count,
+        1 if is_reservation else _gpus_per_process(count, ranks),
+        lambda gpu: least_room(memory, request.min_free, capacity(gpu) or 0),
+    )
     says_nothing_of_memory = memory is None and request.min_free is None and outer is None
     requires = Requirements(
         count,
@@ -104,6 +112,11 @@ def refuse_too_many(requires: Requirements, gpus: Sequence[Gpu], settings: Setti
             f"a request for {plural(requires.gpu_count, 'GPU')} is over the limit "
             f"gpus_per_user = {most:g} in {settings.file}; ask for less"
         )
+
+
+def _gpus_per_process(count: int, ranks: LocalRanks | None) -> int:
+    """How many of the claim's GPUs each of its processes must be able to use."""
+    return count if ranks is None or ranks.layout.mask == "job" else ranks.layout.gpus_per_rank
 
 
 def _size_reason(

@@ -30,7 +30,7 @@ def what_to_watch(plan: Plan, waiter: Waiter) -> Watch:
         launch = [each for each in snapshot.waiters if each.gang == waiter.gang]
         return Watch(claims=seated, waiters=[each for each in launch[:1] if each.id != waiter.id])
     availability, _ = plan.queue_of(waiter)
-    ahead, watched = plan.ahead_of(waiter), set(verdict.watched)
+    ahead, watched = plan.ahead_of(waiter), availability.with_sharers(verdict.watched)
     # If the waiter just ahead is killed, it cannot wake anyone, so the next one notices.
     waiters = ahead[-1:] + (plan.starting() if watched else [])
     short = [

@@ -80,7 +80,6 @@ def test_masks_stack_as_in_rocm(four, masks, indices):
     assert [gpu.index for gpu in mask.visible_gpus(read(), environment)] == indices
 
 
-@pytest.mark.xfail(reason="needs a rule outside the back end")
 def test_the_new_masks_count_inside_the_inherited_one(four):
     def masks(*request):
         return output(cli("run", *request, "--", *SHOW_MASKS, ROCR_VISIBLE_DEVICES="3,1"))
@@ -154,7 +153,6 @@ def test_budgets_count_a_holders_memory_once(amd):
     assert status()["unclaimed"] == []
 
 
-@pytest.mark.xfail(reason="needs a rule outside the back end")
 def test_arch_takes_gfx_targets_and_min_cc_is_refused(amd):
     amd.add_card(1)
     amd.add_card(2, gfx=90402)
@@ -163,7 +161,6 @@ def test_arch_takes_gfx_targets_and_min_cc_is_refused(amd):
     assert (result.returncode, "AMD" in result.stderr, "arch" in result.stderr) == (69, True, True)
 
 
-@pytest.mark.xfail(reason="needs a rule outside the back end")
 def test_torch_device_is_right_before_and_after_hip_starts(four, sysroot):
     code = f"""
         import os, warnings

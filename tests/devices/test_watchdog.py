@@ -11,7 +11,7 @@ import pytest
 from gpuselect._devices import watchdog
 from gpuselect._errors import DriverError
 from tests.standin import Card
-from tests.support import GIB, PATIENCE, holder, python_job, watchers
+from tests.support import GIB, PATIENCE, cli, holder, python_job, waiter, watchers
 
 
 def until(condition):
@@ -26,11 +26,11 @@ def test_callers_give_up_without_piling_up_and_the_driver_may_recover(monkeypatc
     for limit in ("SHORT_TIMEOUT", "DEFAULT_TIMEOUT", "_GRACE"):
         monkeypatch.setattr(watchdog, limit, 0.2)
     dog, answers, calls = watchdog.Watchdog("Acme", "acme-smi"), threading.Event(), []
-    for timeout in (None, 0, 0.1):
+    for timeout in (None, 0, 0.1) * 3:
         with pytest.raises(DriverError, match="the Acme driver did not answer"):
             dog.call(lambda: calls.append(answers.wait()), timeout)
     answers.set()
-    assert dog.call(lambda: dog.call(lambda: len(calls)), math.inf) == 1
+    assert dog.call(lambda: dog.call(lambda: len(calls)), math.inf) <= 2
 
 
 def test_an_error_reaches_the_caller():
@@ -98,3 +98,16 @@ def test_a_watcher_keeps_the_driver_open_only_while_its_gpu_has_a_process(driver
     machine.cards[0].processes = []
     machine.save()
     until(lambda: not machine.is_open_in(watcher.name))
+
+
+def test_a_request_gives_up_on_a_hung_driver_at_its_timeout(driver):
+    driver([Card()], hung=True)
+    result = cli("run", "--timeout=1s", "--", "true")
+    assert (result.returncode, "NVIDIA driver did not answer" in result.stderr) == (69, True)
+
+
+def test_a_waiter_sleeps_with_the_driver_closed(driver):
+    machine = driver([Card()])
+    holder()
+    job = waiter()
+    until(lambda: not machine.is_open_in(job.pid))

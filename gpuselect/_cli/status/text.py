@@ -56,7 +56,8 @@ class StatusText:
     def _parts(self, clock: str) -> Iterator[RenderableType]:
         overview = self.overview
         if not overview.machine.gpus:
-            yield Text("No GPU was found. Run `gpuselect doctor`, or try --machine dgx-a100.")
+            message = printable(overview.machine.backend.no_gpu_message())
+            yield Text(f"{message[0].upper()}{message[1:]}.")
             return
         yield Text.assemble((clock and f"{clock}  ", "dim"), (self._summary(), "bold"))
         yield Text()

@@ -64,6 +64,11 @@ class AmdBackend(Backend):
 
         return visible_gpus(machine.gpus, environment)
 
+    def narrowest_mask(self, machine: Machine, environment: Mapping[str, str]) -> str:
+        from gpuselect._devices.amd.mask import narrowest_mask
+
+        return narrowest_mask(machine.gpus, environment)
+
     def mask_variables(
         self, gpus: Sequence[Gpu], machine: Machine, ids: str | None, environment: Mapping[str, str]
     ) -> dict[str, str]:

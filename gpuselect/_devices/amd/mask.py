@@ -34,6 +34,14 @@ def visible_gpus(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gp
     return visible
 
 
+def narrowest_mask(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> str:
+    """The last of the stacked masks that hides a GPU."""
+    outer = _inside_rocr_mask(gpus, environment)
+    if len(visible_gpus(gpus, environment)) == len(outer) and ROCR_MASK in environment:
+        return ROCR_MASK
+    return CUDA_MASK if CUDA_MASK in environment and HIP_MASK not in environment else HIP_MASK
+
+
 def mask_variables(
     chosen: Sequence[Gpu], gpus: Sequence[Gpu], ids: str | None, environment: Mapping[str, str]
 ) -> dict[str, str]:

@@ -55,6 +55,9 @@ class DescribedBackend(Backend):
     def visible_gpus(self, machine: Machine, environment: Mapping[str, str]) -> list[Gpu]:
         return self._imitated.visible_gpus(machine, environment)
 
+    def narrowest_mask(self, machine: Machine, environment: Mapping[str, str]) -> str:
+        return self._imitated.narrowest_mask(machine, environment)
+
     def mask_variables(
         self, gpus: Sequence[Gpu], machine: Machine, ids: str | None, environment: Mapping[str, str]
     ) -> dict[str, str]:
