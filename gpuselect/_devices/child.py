@@ -20,7 +20,7 @@ def ask(
     environment: Mapping[str, str] | None = None,
     timeout: float = 60,
 ) -> Any:
-    """Return function(*arguments) from a child. Both ways travel as JSON. Raises DriverError."""
+    """Return function(*arguments) from a child, or raise DriverError. Values travel as JSON."""
     import subprocess
 
     search_path = json.dumps([str(entry) for entry in sys.path])
@@ -41,16 +41,19 @@ def ask(
     finally:
         if child.returncode is None:
             child.kill()
-            # One that is stuck inside the driver may never die.
+            # A child that is stuck inside the driver may never die.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.communicate(timeout=2)
     if child.returncode != 0:
         complaint = complaints.strip().rpartition("\n")[2]
-        raise DriverError(complaint or f"the driver ended its caller with {child.returncode}")
+        raise DriverError(
+            complaint or f"the process that called it ended with status {child.returncode}"
+        )
     return json.loads(output.rpartition("\n")[2])
 
 
 def answer(module: str, function: str, arguments: str) -> None:
+    """The child's side of `ask`."""
     from importlib import import_module
 
     try:

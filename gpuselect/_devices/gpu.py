@@ -1,4 +1,4 @@
-"""Frozen readings of a GPU and of a machine."""
+"""Readings of a GPU and of a machine, as plain data that never changes."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ class GpuProcess(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
-    """One GPU or MIG slice at one moment. Sizes are bytes; what the driver withholds is None."""
+    """One GPU or MIG slice at one moment. Sizes are bytes; what is unknown is None."""
 
     index: int
     uuid: str

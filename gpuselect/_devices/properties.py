@@ -16,7 +16,7 @@ Extent = tuple[int, ...]
 
 
 def _row(label: str, attribute: str = "", unit: Unit = "", axes: str = "") -> Any:
-    """`attribute` follows CU_DEVICE_ATTRIBUTE_. With `axes`, there is one for each of them."""
+    """`attribute` is CUDA's name without CU_DEVICE_ATTRIBUTE_. Each of `axes` is a suffix."""
     attributes = [f"{attribute}_{axis}" for axis in axes.split()] or attribute.split()
     metadata = {"label": label, "attributes": attributes, "unit": "extent" if axes else unit}
     return field(default=None, repr=False, metadata=metadata)
@@ -149,7 +149,7 @@ class Query:
 
 
 def properties_of(gpu: Gpu, answers: Mapping[str, Any]) -> GpuProperties:
-    """Join a Gpu's own readings with a child's answers, and add what follows from them."""
+    """Join a Gpu's own readings with the driver's further answers, and add what follows from them."""
     values: dict[str, Any] = {
         key: tuple(each) if isinstance(each, list) else each for key, each in answers.items()
     }

@@ -167,6 +167,7 @@ def _unpin(held: Held) -> None:
             return
         later = registry.active[registry.active.index(held) + 1 :]
         registry.active.remove(held)
+        held.grant.machine.backend.note_mask()
         for name, value in held.previous_variables.items():
             # Released out of order: the claim that came next restores it in turn.
             if heir := next((each for each in later if name in each.previous_variables), None):

@@ -27,7 +27,7 @@ def test_a_saved_machine_is_the_same_machine(tmp_path, name):
         ("", "line 1"),
         ("[]", 'a list "gpus"'),
         ('{"gpus": [{}]}', '"uuid" is missing'),
-        ('{"gpus": [{"uuid": "GPU-1"}, {"uuid": "GPU-1"}]}', "stands twice"),
+        ('{"gpus": [{"uuid": "GPU-1"}, {"uuid": "GPU-1"}]}', "appears twice"),
         ('{"gpus": [{"uuid": "GPU-1", "memory_total": "lots"}]}', "memory_total is 'lots'"),
         ('{"gpus": [{"uuid": "GPU-1", "compute_capability": "new"}]}', "'new'"),
         ('{"gpus": [{"uuid": "GPU-1", "nvlinks": [1]}]}', "entry 0"),

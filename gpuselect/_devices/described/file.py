@@ -109,14 +109,14 @@ def _load(path: str, _version: tuple[int, ...]) -> Description:
         try:
             gpu = _parse_gpu(entry, position)
             if gpu.uuid and gpu.uuid in wiring:
-                raise ValueError(f"the uuid {gpu.uuid} stands twice")
+                raise ValueError(f"the uuid {gpu.uuid} appears twice")
             wiring[gpu.uuid] = _parse_wiring(entry)
         except (ValueError, TypeError, AttributeError) as error:
             raise ValueError(f'in entry {position} of "gpus", {error}') from None
         gpus.append(gpu)
     gpus.sort(key=lambda gpu: (gpu.index, gpu.mig_index or 0))
     if len({(gpu.index, gpu.mig_index) for gpu in gpus}) < len(gpus):
-        raise ValueError("two GPUs have one index")
+        raise ValueError("two GPUs have the same index")
     return Description(tuple(gpus), _DescribedTopology(wiring))
 
 
@@ -152,7 +152,7 @@ def _list(entry: dict[str, Any], key: str) -> list[Any]:
 
 def _parse_gpu(entry: object, position: int) -> Gpu:
     if not isinstance(entry, dict):
-        raise ValueError("there is no object")
+        raise ValueError("the entry is not an object")
     uuid = str(entry.get("uuid") or "").strip()
     if not re.fullmatch(_NAME, uuid) and (uuid or not entry.get("fault")):
         raise ValueError('"uuid" is missing, or not like GPU-1a2b')

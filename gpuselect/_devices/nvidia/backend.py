@@ -22,13 +22,12 @@ class NvidiaBackend(Backend):
     mask_names = (mask.MASK, mask.ORDER)
 
     def is_present(self) -> bool:
-        if sysfs.names_in(KERNEL_LIST):
-            return True
         try:
-            # WSL has no such list.
-            return bool(self.read().gpus)
+            # WSL has no list in /proc, so there the driver is asked.
+            return cuda.has_nvml() and bool(sysfs.names_in(KERNEL_LIST) or self.read().gpus)
         except DriverError:
-            return False
+            # Jobs must not move to another maker's GPU because this driver is broken.
+            return True
 
     def can_use(self, gpu: Gpu) -> bool:
         return gpu.gfx_target is None

@@ -1,4 +1,4 @@
-"""The CUDA driver, through cuda-bindings. `has_started` and `lacks_nvml` do not start CUDA."""
+"""The CUDA driver, through cuda-bindings. `call` and what uses it can start CUDA."""
 
 import ctypes
 import os
@@ -18,9 +18,13 @@ def has_started() -> bool:
     return bool(library.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED)
 
 
+def has_nvml() -> bool:
+    return _can_load("libnvidia-ml.so.1")
+
+
 def lacks_nvml() -> bool:
     """Whether the driver's CUDA library is installed without its NVML library."""
-    return not _can_load("libnvidia-ml.so.1") and _can_load("libcuda.so.1")
+    return not has_nvml() and _can_load("libcuda.so.1")
 
 
 def _can_load(library: str) -> bool:
@@ -55,7 +59,7 @@ def call(function: str, *arguments: Any) -> Any:
 
 
 def uuid_key(uuid: str) -> str:
-    """An NVML UUID as `visible_devices` gives it: CUDA does not tell GPU- from MIG-."""
+    """An NVML UUID in the form that CUDA gives: hex digits alone, without GPU- or MIG-."""
     return uuid[4:].replace("-", "").lower()
 
 
@@ -67,7 +71,7 @@ def visible_devices() -> list[str]:
         if error.name in ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_INVALID_DEVICE"):
             return []
         raise
-    # Only version 2 tells MIG slices apart. Bindings 13 gave it the plain name.
+    # Only version 2 tells MIG slices apart. From cuda-bindings 13 on, it has the plain name.
     get_uuid = (
         "cuDeviceGetUuid_v2" if hasattr(driver(), "cuDeviceGetUuid_v2") else "cuDeviceGetUuid"
     )

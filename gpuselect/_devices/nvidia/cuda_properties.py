@@ -63,7 +63,7 @@ def _optional(function: str, *arguments: Any) -> int | None:
 
 
 def _runtime_version() -> int | None:
-    """That of the libcudart that is installed, which need not be the one inside the binding."""
+    """The version of the installed libcudart. cuda-bindings may be built against another."""
     try:
         from cuda.bindings import runtime
 

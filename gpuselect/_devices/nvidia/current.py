@@ -57,7 +57,7 @@ def reset_device() -> None:
     device = cuda.call("cuDeviceGet", ordinal)
     restore_context(None)
     with _lock:
-        # A reset does not release, so the count would otherwise grow with each one.
+        # A reset keeps the context's reference count, so this module's reference is given back.
         if _contexts.pop(ordinal, None) is not None:
             cuda.call("cuDevicePrimaryCtxRelease", device)
         cuda.call("cuDevicePrimaryCtxReset", device)
@@ -69,9 +69,9 @@ def current_context() -> int | None:
 
 
 def restore_context(token: int | None) -> None:
-    """Make current what was current when the token was taken, be that nothing.
+    """Make current the context that was current when the token was taken, or none if none was.
 
-    The frameworks are not told: they follow the current context, and telling them can make one.
+    The frameworks are not told: they follow the current context, and telling them could create one.
     """
     if cuda.has_started():
         cuda.call("cuCtxSetCurrent", cuda.driver().CUcontext(token or 0))

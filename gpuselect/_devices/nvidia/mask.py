@@ -1,4 +1,4 @@
-"""CUDA_VISIBLE_DEVICES, read as the driver reads it and written so that it cannot mislead."""
+"""Reading CUDA_VISIBLE_DEVICES as the driver does, and writing it so that it is unambiguous."""
 
 import functools
 import os
@@ -30,6 +30,7 @@ def visible_gpus(machine: Machine, environment: Mapping[str, str]) -> list[Gpu]:
         if not gpus:
             break
         if gpus in named:
+            # The driver refuses a mask that names a GPU twice.
             return []
         named.append(gpus)
     visible = [gpu for gpus in named for gpu in gpus]

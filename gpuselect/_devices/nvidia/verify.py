@@ -1,4 +1,4 @@
-"""Whether a GPU really works, which only making a context can tell."""
+"""Trying whether a GPU really works, by making a CUDA context on it."""
 
 import os
 
@@ -23,5 +23,5 @@ def probe(gpu: Gpu, timeout: float = 30) -> str | None:
 def make_context() -> None:
     current.set_device(0)
     cuda.call("cuCtxSynchronize")
-    # The driver cleans up late after an exit, and the job may need the GPU to itself at once.
+    # The driver frees an ended process's context late, and the job may need the GPU at once.
     current.reset_device()

@@ -60,7 +60,7 @@ def identify(listed: Platforms, cards: Sequence[Gpu]) -> list[Gpu]:
             if len(matches) == 1:
                 gpus.append(dataclasses.replace(matches[0], opencl_id=device["opencl_id"]))
                 continue
-            # Nothing here depends on the platform's place, which varies between processes.
+            # The name must not depend on the order of platforms, which varies between processes.
             key = device["pci_bus_id"] or device["uuid"] or f"{platform['name']}/{device['name']}"
             twins[key] += 1
             name = f"OCL-{uuid.uuid5(uuid.NAMESPACE_OID, f'{key}/{twins[key]}')}"

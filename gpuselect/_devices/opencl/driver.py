@@ -41,7 +41,7 @@ def raw_info(device: Any, parameter: int, layout: str) -> tuple[Any, ...] | None
     """A device property unpacked by `struct`, for those that pyopencl refuses to ask for."""
     from pyopencl import _cl
 
-    # Through pyopencl's own library, the symbol comes from the loader that it was linked with.
+    # Looking the function up in pyopencl's library finds the OpenCL loader that pyopencl uses.
     get_info = ctypes.CDLL(_cl.__file__).clGetDeviceInfo
     value = ctypes.create_string_buffer(struct.calcsize(layout))
     size = ctypes.c_size_t(len(value))
@@ -86,7 +86,7 @@ def _describe_device(device: Any, opencl_id: str) -> dict[str, Any]:
         "vendor_id": device.vendor_id,
         "uuid": uuid[0].hex() if uuid and any(uuid[0]) else None,
         "pci_bus_id": _pci_bus_id(device, extensions),
-        # By their names in GpuProperties.
+        # The keys are the names of GpuProperties' fields.
         "properties": {
             "device_type": kind.lower(),
             "vendor": device.vendor.strip(),
