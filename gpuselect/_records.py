@@ -1,7 +1,7 @@
 """Claims and waiters as plain values: what the store keeps, and what the plan reasons about."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gpuselect._devices.gpu import Gpu
 from gpuselect._processes import Process as Process
@@ -127,17 +127,43 @@ class TimeLimit(NamedTuple):
     is_enforced: bool
 
 
-class PauseNote(NamedTuple):
-    """What the process that can pause a claim has to tell the others."""
+# "failed" means that the driver could not restore the job, which can then never go on.
+Step = Literal["pausing", "paused", "resuming", "failed"]
+# What ends a pause: `gpuselect resume`, the job's keeper, or a notebook's next cell.
+ResumedBy = Literal["owner", "keeper", "cell"]
 
-    # Whether the claim may be paused now for someone else's request.
+
+class PauseNote(NamedTuple):
+    """What the processes that pause and resume a claim tell each other, and everyone else."""
+
+    # Whether the claim may be paused now for someone else's request. It is worked out on reading.
     preemptible: bool = False
     # Why it cannot be paused, if that is known.
     refusal: str | None = None
-    # The step of pausing or resuming that was begun last. None while the job runs.
-    step: str | None = None
+    # The step that was begun last. None while the job runs.
+    step: Step | None = None
     host_memory: int | None = None
+    # All the time spent paused until the note was read. It too is worked out on reading.
     paused_seconds: float = 0.0
+    # The Unix times of the pauses that are over, and the start of the present one.
+    pauses: tuple[tuple[float, float], ...] = ()
+    paused_since: float | None = None
+    # The process that pauses it for others, and whether a notebook forbids that for now.
+    keeper: Process | None = None
+    is_in_use: bool = False
+    # The process that began `step`.
+    worker: Process | None = None
+    resumed_by: ResumedBy | None = None
+    # The process whose GPU memory is moved, and how much it has on each GPU, by UUID.
+    gpu_process: Process | None = None
+    gpu_memory: tuple[tuple[str, int], ...] = ()
+    # Processes of the job that were seen to use CUDA at the same time.
+    seen_together: tuple[Process, ...] = ()
+
+    def spans(self, now: float) -> tuple[tuple[float, float], ...]:
+        """The start and end of each pause, the present one included."""
+        since = self.paused_since
+        return self.pauses if since is None else (*self.pauses, (since, max(since, now)))
 
 
 class Activity(NamedTuple):

@@ -8,10 +8,12 @@ from gpuselect._claims.decision import Decision
 from gpuselect._claims.matching import Match
 from gpuselect._claims.place import WithdrawnError
 from gpuselect._messages import say_once
-from gpuselect._records import ClaimRecord, Unknown
+from gpuselect._records import ClaimRecord, PauseNote, Unknown
+from gpuselect._scheduling.preemption import holder_obstacle
 from gpuselect._store import history
 from gpuselect._store.folder import Folder
 from gpuselect._store.lease import Lease, end_claim, note_seat_taken, remove_files
+from gpuselect._store.notes import write_pause_note
 from gpuselect._store.scan import Contents, lost_records
 from gpuselect._store.waiters import QueueReader
 
@@ -29,6 +31,8 @@ def commit(folder: Folder, decision: Decision, match: Match, claimant: Claimant)
             _take_back(folder, claim)
         else:
             lease.publish(folder)
+        for each in filter(None, (new_gang, claim)):
+            _note_if_never_paused(folder, each)
         if gang and claim.seat is not None and claim.seat not in gang.gang.seated:
             note_seat_taken(folder, gang.record, claim.seat)
     except BaseException:
@@ -38,6 +42,11 @@ def commit(folder: Folder, decision: Decision, match: Match, claimant: Claimant)
         raise
     gpus = [gpu for uuid in claim.gpus for gpu in match.machine.gpus if gpu.uuid == uuid]
     return Grant(lease, match.machine, gpus, match.fence, match.environment, match.outer, gang)
+
+
+def _note_if_never_paused(folder: Folder, claim: ClaimRecord) -> None:
+    if claim.preemptible and (obstacle := holder_obstacle(claim)):
+        write_pause_note(folder, claim, PauseNote(refusal=obstacle))
 
 
 def _take_back(folder: Folder, claim: ClaimRecord) -> None:

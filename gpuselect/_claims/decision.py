@@ -24,6 +24,7 @@ from gpuselect._scheduling import gang as gangs
 from gpuselect._scheduling.availability import fraction_of
 from gpuselect._scheduling.gang import GangClaim, LocalRanks
 from gpuselect._scheduling.plan import Plan
+from gpuselect._scheduling.preemption import holder_obstacle
 from gpuselect._scheduling.rank_map import seat_ranks
 from gpuselect._scheduling.request import Request
 from gpuselect._store import clock
@@ -47,6 +48,9 @@ def decide(
         return Decision(claimant.resumes)
     notices = wording.stranger_warnings(plan, match.waiter, granted)
     claim, ranks = _held_by(granted, match, claimant), match.ranks
+    as_held = claim._replace(seat=ranks.position) if ranks and ranks.key else claim
+    if claim.preemptible and (obstacle := holder_obstacle(as_held)):
+        notices.append(wording.cannot_be_paused(obstacle))
     if ranks is None:
         return Decision(claim, notices=notices)
     seats = map_ranks(granted.gpus, match, ranks, request)

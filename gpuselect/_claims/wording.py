@@ -132,6 +132,10 @@ def remarks(plan: Plan, waiter: Waiter, hidden_by_mask: Sequence[Gpu], mask: str
     return found
 
 
+def cannot_be_paused(obstacle: str) -> str:
+    return f"this job runs as an ordinary claim, because it cannot be paused: {obstacle}"
+
+
 def timeout_message(timeout: float | None, reasons: Iterable[str]) -> str:
     waited = f"still busy after {format_duration(timeout)}" if timeout else "busy"
     return f"{waited} ({'; '.join(reasons)}); allow a longer timeout, or ask for less"

@@ -24,7 +24,10 @@ _GROUPS: dict[str, dict[str, str]] = {
         "reserve": "claim GPUs for a stated time",
         "release": "give back a claim or a reservation",
     },
-    "stop or pause a job": {},
+    "stop or pause a job": {
+        "pause": "move a job off its GPUs, with no work lost",
+        "resume": "bring a paused job back",
+    },
     "give each rank of a parallel job its GPU": {
         "mpirun": "start an MPI job, and report each rank's memory",
         "bind": "pin one rank under any launcher, such as srun",

@@ -47,6 +47,11 @@ def main(options: argparse.Namespace) -> int:
             refuse_if_not_own(found, "end")
             if isinstance(found, Waiter):
                 withdraw_request(folder, contents, found)
+            elif found.pause and found.pause.step:
+                raise UsageError(
+                    f"claim {found.id} is paused, and without it the job could never go on; "
+                    f"use `gpuselect resume {found.id}` first, or `gpuselect cancel {found.id}`"
+                )
             else:
                 release(folder, contents, found)
     if undo and (options.id is None or (found and found.id == undo.claim_id)):

@@ -13,6 +13,7 @@ from gpuselect._devices.gpu import Gpu, Machine
 from gpuselect._errors import UsageError
 
 if TYPE_CHECKING:
+    from gpuselect._devices.checkpointer import Checkpointer
     from gpuselect._devices.properties import Query
     from gpuselect._findings import Finding
 
@@ -118,6 +119,16 @@ class Backend(ABC):
     def make_current(self, ordinal: int) -> Callable[[], None]:
         """Make a device current in this thread. Returns the function that undoes it."""
         return lambda: None
+
+    # Pausing
+
+    def pause_obstacle(self) -> str | None:
+        """Why jobs on its GPUs cannot be paused, or None if they can."""
+        return f"the {self.name} backend cannot pause jobs"
+
+    def checkpointer(self, gpus: Sequence[Gpu]) -> "Checkpointer":
+        """The driver's calls for pausing a process on these GPUs. Never call it in that process."""
+        raise UsageError(f"the {self.name} backend cannot pause jobs; let the job run on")
 
     # Reports
 

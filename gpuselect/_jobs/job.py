@@ -40,7 +40,13 @@ def run_job(
 ) -> NoReturn:
     path = find_command(command[0])
     environment = users_environment()
-    watcher = start_watcher(find_backend(request.backend, settings.machine), reporter)
+    backend = find_backend(request.backend, settings.machine)
+    watcher = start_watcher(backend, reporter)
+    keeper = None
+    if request.preemptible:
+        from gpuselect._pausing.start import ForkedKeeper
+
+        keeper = ForkedKeeper(backend, settings)
     grant = acquire(request, claimant, settings)
     try:
         environment |= context_variables(grant, settings)
@@ -52,6 +58,8 @@ def run_job(
         if reporter:
             reporter.send_start(grant, placement)
         watcher.watch(grant)
+        if keeper:
+            keeper.keep_own_job(grant.record.id)
         become(path, command, environment, grant.lease.descriptors())
     finally:
         grant.lease.release()

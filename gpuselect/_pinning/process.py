@@ -62,6 +62,10 @@ def hold(
             if pinned:
                 place_caller(held, request, seat)
                 held.meter.start(_SAMPLING_PERIOD)
+                if request.preemptible or request.pause_idle is not None:
+                    from gpuselect._pausing.python_claim import allow_pausing
+
+                    held.undo.append(allow_pausing(held.grant, request, settings))
                 return held
         except BaseException:
             let_go(held)

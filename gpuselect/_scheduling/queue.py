@@ -204,4 +204,4 @@ def gpus_wanted(waiter: Waiter, availability: Availability) -> float:
 
 
 def _cannot_be_paused(claim: ClaimRecord) -> bool:
-    return claim.pause is not None and claim.pause.refusal is not None
+    return claim.pause is not None and not claim.pause.preemptible

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from gpuselect._store import history_files, recent_use
 from gpuselect._store.folder import Folder
 from gpuselect._store.format import kind_name
 from gpuselect._store.hourly_totals import HourlyTotals
+from gpuselect._store.notes import read_pause_note
 from gpuselect._store.past_claim import PastClaim, encode_line, merged
 
 
@@ -37,6 +39,7 @@ def as_past(record: ClaimRecord, ended: float | None = None, peak: int | None = 
         ended,
         peak,
         record.fraction if record.fraction < 1 else None,
+        record.pause.spans(ended or time.time()) if record.pause else (),
     )
 
 
@@ -52,6 +55,8 @@ def append(
     if is_worth_keeping(record):
         # Root can end anyone's claim, and its time is still charged to its owner.
         uid = os.geteuid() or record.uid or 0
+        # The caller may have read the record before the claim was ever paused.
+        record = record._replace(pause=read_pause_note(folder, record) or record.pause)
         past = as_past(record, ended, peak)
         with contextlib.suppress(OSError):
             history_files.append_line(folder, uid, encode_line(past))

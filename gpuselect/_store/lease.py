@@ -104,7 +104,7 @@ def _keep_until(folder: Folder, descriptor: int, claim: ClaimRecord, expires: Mo
 
 def remove_files(folder: Folder, claim: ClaimRecord) -> None:
     suffixes = (names.BELL, names.CLAIM, names.PAUSED, names.TOMBSTONE)
-    for suffix in (*suffixes, names.ACTIVITY, names.PAUSE_NOTE):
+    for suffix in (*suffixes, names.ACTIVITY, names.PAUSE_NOTE, names.CONTROL):
         folder.remove(claim.id + suffix)
     for name in names.reserved_names(claim):
         folder.remove(name)

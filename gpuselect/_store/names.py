@@ -13,6 +13,8 @@ BELL = ".bell"
 TOMBSTONE = ".ended"
 # Notes on a claim.
 ACTIVITY, PAUSE_NOTE = ".activity", ".pause"
+# Locked by the process that is pausing or resuming the claim.
+CONTROL = ".control"
 # An empty file for each GPU of a reservation. Its name repeats what the record says.
 RESERVED = ".reserved"
 # A waiter's record. Its name begins with the ticket.

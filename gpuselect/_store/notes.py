@@ -2,9 +2,11 @@
 
 import contextlib
 import json
-from typing import Any
+import time
+from typing import Any, get_args
 
-from gpuselect._records import Activity, ClaimRecord, PauseNote
+from gpuselect import _processes
+from gpuselect._records import Activity, ClaimRecord, PauseNote, Process, ResumedBy, Step
 from gpuselect._store import names
 from gpuselect._store.folder import Folder, write_all
 from gpuselect._store.format import DAMAGE, optional, typed
@@ -25,20 +27,44 @@ def read_activity(folder: Folder, claim: ClaimRecord) -> Activity:
 
 
 def write_pause_note(folder: Folder, claim: ClaimRecord, note: PauseNote) -> None:
-    _write(folder, claim, names.PAUSE_NOTE, note._asdict())
+    fields = note._asdict()
+    del fields["preemptible"], fields["paused_seconds"]
+    _write(folder, claim, names.PAUSE_NOTE, fields)
 
 
 def read_pause_note(folder: Folder, claim: ClaimRecord) -> PauseNote | None:
-    with contextlib.suppress(*DAMAGE):
-        fields = _read(folder, claim, names.PAUSE_NOTE)
-        return PauseNote(
-            bool(fields["preemptible"]),
-            optional(fields["refusal"], str),
-            optional(fields["step"], str),
-            optional(fields["host_memory"], int),
-            typed(fields["paused_seconds"], float),
-        )
-    return None
+    try:
+        note = _decode_pause_note(_read(folder, claim, names.PAUSE_NOTE))
+    except DAMAGE:
+        return None
+    has_keeper = note.keeper is not None and _processes.is_running(note.keeper) is not False
+    return note._replace(
+        preemptible=has_keeper and not note.is_in_use and note.refusal is None,
+        paused_seconds=sum(end - start for start, end in note.spans(time.time())),
+    )
+
+
+def _decode_pause_note(fields: dict[str, Any]) -> PauseNote:
+    def process(value: Any) -> Process:
+        pid, start, space = value
+        return Process(typed(pid, int), typed(start, int), typed(space, str))
+
+    if fields["step"] not in (None, *get_args(Step)):
+        raise ValueError(fields["step"])
+    return PauseNote(
+        refusal=optional(fields["refusal"], str),
+        step=fields["step"],
+        host_memory=optional(fields["host_memory"], int),
+        pauses=tuple((typed(start, float), typed(end, float)) for start, end in fields["pauses"]),
+        paused_since=optional(fields["paused_since"], float),
+        keeper=process(fields["keeper"]) if fields["keeper"] else None,
+        is_in_use=bool(fields["is_in_use"]),
+        worker=process(fields["worker"]) if fields["worker"] else None,
+        resumed_by=fields["resumed_by"] if fields["resumed_by"] in get_args(ResumedBy) else None,
+        gpu_process=process(fields["gpu_process"]) if fields["gpu_process"] else None,
+        gpu_memory=tuple((typed(uuid, str), typed(n, int)) for uuid, n in fields["gpu_memory"]),
+        seen_together=tuple(map(process, fields["seen_together"])),
+    )
 
 
 def _write(folder: Folder, claim: ClaimRecord, suffix: str, fields: dict[str, Any]) -> None:

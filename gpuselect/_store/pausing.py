@@ -1,25 +1,58 @@
-"""Turning a claim into a paused one that holds no GPU, and back. Call these with the folder's lock.
+"""Turning a claim into a paused one that holds no GPU, and back.
 
 The record is only renamed, so the job keeps its lock on it. The job also keeps its marks, and a
-tombstone tells every release to ignore those. Between the two steps, the GPUs count as held.
+tombstone tells every release of gpuselect to ignore those. Between the two steps, the GPUs count
+as held.
 """
+
+import contextlib
+import errno
+import os
+
+from filelock import lock_descriptor, unlock_descriptor
 
 from gpuselect._records import ClaimRecord
 from gpuselect._store import names
-from gpuselect._store.folder import Folder
-from gpuselect._store.lease import ring_bell
+from gpuselect._store.folder import Folder, publish
 
 
 def set_aside(folder: Folder, claim: ClaimRecord) -> None:
+    """Call it with the folder's lock."""
     folder.rename(claim.id + names.CLAIM, claim.id + names.PAUSED)
     if claim.id + names.PAUSED in folder:
         folder.touch(claim.id + names.TOMBSTONE, claim.uid)
-        ring_bell(folder, claim.id)
 
 
 def take_back(folder: Folder, claim: ClaimRecord) -> bool:
-    """False if the claim has ended meanwhile."""
+    """Call it with the folder's lock. False if the claim is not paused, or has ended."""
     if claim.id + names.PAUSED not in folder:
         return False
     folder.remove(claim.id + names.TOMBSTONE)
     return folder.rename(claim.id + names.PAUSED, claim.id + names.CLAIM)
+
+
+def has_record(folder: Folder, claim: ClaimRecord) -> bool:
+    # In this order, a record that is being taken back is found under one name or the other.
+    return claim.id + names.PAUSED in folder or claim.id + names.CLAIM in folder
+
+
+class ControlLock:
+    """Held by the one process that may pause or resume a claim, or write its pause note."""
+
+    def __init__(self, folder: Folder, claim: ClaimRecord) -> None:
+        name = claim.id + names.CONTROL
+        with contextlib.suppress(FileExistsError), open(folder.create(name), "wb") as file:
+            # Other users cannot open it, and so cannot keep the claim from being resumed.
+            publish(file.fileno(), 0o600)
+        opened = folder.open(name)
+        if opened is None:
+            raise OSError(errno.EACCES, f"{name} belongs to another user")
+        self._descriptor = opened[0]
+
+    def try_to_take(self) -> bool:
+        return lock_descriptor(self._descriptor, blocking=False)
+
+    def close(self) -> None:
+        # A forked child shares the lock, so closing the file would not be enough.
+        unlock_descriptor(self._descriptor)
+        os.close(self._descriptor)

@@ -27,13 +27,20 @@ class Doorbell:
 
     def __init__(self, folder: Folder, request_id: str) -> None:
         # Without one, the process still looks by itself every few seconds.
-        self.descriptor = folder.make_fifo(request_id + names.DOORBELL, 0o666)
+        self._name = request_id + names.DOORBELL
+        self.descriptor = folder.make_fifo(self._name, 0o666)
 
     def answer(self) -> bool:
         """Whether it has rung since the last call."""
         with contextlib.suppress(OSError):
             return self.descriptor is not None and bool(os.read(self.descriptor, 65536))
         return False
+
+    def remove(self, folder: Folder) -> None:
+        """Delete it, unless another process has since put its own in its place."""
+        if self.descriptor is not None and os.fstat(self.descriptor).st_nlink:
+            folder.remove(self._name)
+        self.close()
 
     def close(self) -> None:
         descriptor, self.descriptor = self.descriptor, None

@@ -1,14 +1,9 @@
 """The stand-in's checkpoint calls do what a real driver's were seen to do."""
 
-import sys
-from pathlib import Path
-
 import pytest
 
-from tests.standin import Card
+from tests.pausing.helpers import PROGRAM
 from tests.support import Job, python_job
-
-PROGRAM = [sys.executable, Path(__file__).with_name("program.py")]
 
 CALLER = """
 import sys
@@ -19,11 +14,6 @@ for line in sys.stdin:
     status, = getattr(driver, "cuCheckpointProcess" + step)(int(pid), None)
     print(status.name.removeprefix("CUDA_").removeprefix("ERROR_"))
 """
-
-
-@pytest.fixture
-def gpu(driver):
-    return driver([Card()], live=True)
 
 
 @pytest.fixture
@@ -45,9 +35,9 @@ def start(*arguments):
 
 
 def test_a_checkpoint_frees_the_memory_and_a_restore_without_room_fails_for_good(gpu, call):
-    job = start(60)
+    job = start(1.25)
     assert call(job, "Lock", "Checkpoint") == ["SUCCESS"] * 2
-    other = start(60)
+    other = start(1.25)
     assert call(job, "Restore") == ["OUT_OF_MEMORY"]
     other.finish()
     assert call(job, "Restore") == ["ILLEGAL_STATE"]
@@ -67,7 +57,7 @@ def test_managed_memory_is_refused_and_so_is_a_process_without_cuda(call):
 def test_asking_for_free_memory_fails_in_a_checkpointed_process(gpu, call):
     job = python_job("""
         from tests.pausing.program import driver, take
-        take(10)
+        take(1)
         print()
         input()
         print(driver.cuMemGetInfo()[0].name)

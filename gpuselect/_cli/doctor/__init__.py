@@ -50,7 +50,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _findings(backend: Backend) -> Iterator[tuple[str, Finding]]:
-    from gpuselect._cli.doctor import launch, site
+    from gpuselect._cli.doctor import launch, pausing, site
 
     checks = backend.checks(backend) | {
         "launcher": launch.check_launcher,
@@ -58,6 +58,7 @@ def _findings(backend: Backend) -> Iterator[tuple[str, Finding]]:
         "config": site.check_configuration,
         "exclude": lambda: site.check_exclusions(backend),
         "folder": lambda: site.check_folder(backend),
+        "pausing": lambda: pausing.check_paused_jobs(backend),
     }
     for topic, check in checks.items():
         yield from ((topic, finding) for finding in _run(topic, check))

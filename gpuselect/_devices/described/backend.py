@@ -63,6 +63,10 @@ class DescribedBackend(Backend):
     ) -> dict[str, str]:
         return self._imitated.mask_variables(gpus, machine, ids, environment)
 
+    def pause_obstacle(self) -> str | None:
+        # No job holds memory on a described GPU, so stopping it is enough.
+        return None
+
     def query(self) -> "Query":
         from gpuselect._devices.properties import Query, properties_of
 

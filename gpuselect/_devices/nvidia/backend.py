@@ -11,6 +11,7 @@ from gpuselect._devices.nvidia import cuda, current, mask
 from gpuselect._errors import DriverError
 
 if TYPE_CHECKING:
+    from gpuselect._devices.checkpointer import Checkpointer
     from gpuselect._devices.properties import Query
 
 # A folder for each card that the kernel's driver has found.
@@ -96,6 +97,16 @@ class NvidiaBackend(Backend):
         context = current.current_context()
         current.set_device(ordinal)
         return functools.partial(current.restore_context, context)
+
+    def pause_obstacle(self) -> str | None:
+        from gpuselect._devices.nvidia.checkpoint import driver_obstacle
+
+        return driver_obstacle()
+
+    def checkpointer(self, gpus: Sequence[Gpu]) -> "Checkpointer":
+        from gpuselect._devices.nvidia.checkpoint import CudaCheckpointer
+
+        return CudaCheckpointer(gpus)
 
     def query(self) -> "Query":
         from gpuselect._devices.nvidia.query import query

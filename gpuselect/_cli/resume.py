@@ -1,0 +1,51 @@
+"""Wait for the GPUs that a paused job had, and bring the job back onto them.
+
+If the wait is interrupted, the job stays paused. This also mends a pause or a resume that was cut
+off by a kill.
+
+examples:
+  gpuselect resume 3fa91c07
+  gpuselect resume 3fa9 --timeout 10m
+"""
+
+import argparse
+
+from gpuselect import _processes
+from gpuselect._config import load_settings
+from gpuselect._devices.backend import find_backend
+from gpuselect._errors import UsageError
+from gpuselect._messages import say
+from gpuselect._pausing.by_hand import find_own_claim, take_over
+from gpuselect._pausing.job import open_job
+from gpuselect._pausing.resume import resume
+from gpuselect._pausing.start import ForkedKeeper
+from gpuselect._units import parse_duration
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help="as `gpuselect status` shows it, or its start")
+    parser.add_argument(
+        "--timeout", metavar="TIME", help="longest wait: 30s, 10m; 0 never waits (default: wait)"
+    )
+
+
+def main(options: argparse.Namespace) -> int:
+    settings = load_settings(options.machine)
+    timeout = None if options.timeout is None else parse_duration(options.timeout)
+    backend = find_backend(options.backend, settings.machine)
+    claim = find_own_claim(options.id, "resume", backend, settings)
+    old_keeper = claim.pause and claim.pause.keeper
+    needs_keeper = old_keeper and _processes.is_running(old_keeper) is False
+    new_keeper = ForkedKeeper(backend, settings, reports=False) if needs_keeper else None
+    with open_job(claim.id, backend, settings) as job, take_over(job, timeout):
+        if job.is_set_aside and job.note.step is None:
+            outer = claim.outer[-1]
+            raise UsageError(f"claim {claim.id} is paused with claim {outer}; resume that one")
+        if new_keeper and job.note.keeper == old_keeper:
+            new_keeper.keep(job, job.note.is_in_use)
+        if job.note.step is None:
+            say(f"claim {claim.id} is not paused")
+            return 0
+        resume(job, timeout)
+    say(f"claim {claim.id} has resumed")
+    return 0

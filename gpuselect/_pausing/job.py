@@ -1,0 +1,198 @@
+"""One claim's job, as the process that pauses or resumes it sees and changes it."""
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gpuselect import _processes
+from gpuselect._claims.job_processes import JobIdentity, find_processes
+from gpuselect._claims.planning import read_plan, uuids_of
+from gpuselect._config import refreshed
+from gpuselect._devices.backend import Backend
+from gpuselect._devices.checkpointer import Checkpointer
+from gpuselect._devices.gpu import Gpu
+from gpuselect._errors import GpuSelectError
+from gpuselect._pausing import stopping
+from gpuselect._pausing.errors import BusyError, CannotPauseError, JobEndedError
+from gpuselect._pausing.transfer import Transfer
+from gpuselect._records import ClaimRecord, PauseNote, Process, Step, Unknown
+from gpuselect._scheduling.plan import Plan
+from gpuselect._settings import Settings
+from gpuselect._store import notes, pausing
+from gpuselect._store.folder import Folder, FolderLockedError, explain_failures, folder_path
+from gpuselect._store.scan import scan
+from gpuselect._store.wakeup import ring_doorbell
+
+_LOCK_PATIENCE = 1.0
+_MOST_PAUSES = 50
+
+
+def give_way() -> None:
+    """For `Job.control`, where the caller would rather not wait."""
+    raise BusyError
+
+
+class Job:
+    def __init__(self, claim_id: str, folder: Folder, backend: Backend, settings: Settings):
+        self.claim = ClaimRecord(claim_id, None, Unknown(), ())
+        self.folder = folder
+        self.backend = backend
+        self.settings = settings
+        self.note = PauseNote()
+        self.is_set_aside = False
+        # The claims that its own processes made inside it. They are paused together with it.
+        self.inner: list[ClaimRecord] = []
+        self.others: list[ClaimRecord] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Read the folder again. Raises JobEndedError if the claim is gone."""
+        # A listing can miss a record that is being renamed, so its absence has to be seen twice.
+        for _ in range(2):
+            contents = scan(self.folder)
+            claims = {each.id: each for each in (*contents.claims, *contents.paused)}
+            claim = claims.pop(self.claim.id, None)
+            # A submitted job that is run again has the same ID, and another start.
+            if claim and self.claim.started in (None, claim.started):
+                self.claim, self.note = claim, claim.pause or PauseNote()
+                self.is_set_aside = claim in contents.paused
+                self.inner = [
+                    each
+                    for each in claims.values()
+                    if claim.id in each.outer
+                    and each.uid == claim.uid
+                    and not (each.pause and each.pause.step)
+                ]
+                self.others = [each for each in claims.values() if each not in self.inner]
+                return
+        raise JobEndedError(self.claim.id)
+
+    def write(self, **changes: Any) -> None:
+        """Change the note. Call it with `control`."""
+        note = self.note._replace(**changes)
+        if note != self.note:
+            notes.write_pause_note(self.folder, self.claim, note)
+            self.note = note
+
+    def begin(self, step: Step, **changes: Any) -> None:
+        """Record a step before taking it, so that whoever comes after a kill can undo it."""
+        self.write(step=step, worker=_processes.this_process(), **changes)
+
+    def end_pause(self) -> None:
+        pauses = self.note.spans(time.time())
+        if len(pauses) > _MOST_PAUSES:
+            # The oldest two become one of the same total length.
+            (began, ended), (next_began, next_ended), *rest = pauses
+            pauses = ((began, ended + next_ended - next_began), *rest)
+        self.write(
+            step=None,
+            worker=None,
+            resumed_by=None,
+            gpu_process=None,
+            gpu_memory=(),
+            host_memory=None,
+            paused_since=None,
+            pauses=pauses,
+        )
+
+    @contextlib.contextmanager
+    def control(self, while_busy: Callable[[], object] = lambda: None) -> Iterator[None]:
+        """Be the one process that pauses or resumes this job. `while_busy` is called until then."""
+        if not pausing.has_record(self.folder, self.claim):
+            self.refresh()
+        with contextlib.closing(pausing.ControlLock(self.folder, self.claim)) as lock:
+            while not lock.try_to_take():
+                while_busy()
+                time.sleep(0.01)
+            self.refresh()
+            yield
+
+    # Its claim
+
+    def set_aside(self) -> None:
+        """Give up the GPUs, with the inner claims first."""
+        with self._folder_lock():
+            self.refresh()
+            for claim in (*self.inner, self.claim):
+                pausing.set_aside(self.folder, claim)
+        self.is_set_aside = True
+        # Waiters also look by themselves, so a pause never fails for want of this.
+        with contextlib.suppress(GpuSelectError, OSError):
+            self.tell_waiters()
+
+    def take_back(self) -> None:
+        """Once the claim holds its GPUs, make all of its records say so."""
+        with self._folder_lock():
+            self.refresh()
+            if not self.is_set_aside:
+                for claim in (self.claim, *self.inner):
+                    pausing.take_back(self.folder, claim)
+
+    @contextlib.contextmanager
+    def _folder_lock(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            while True:
+                try:
+                    stack.enter_context(self.folder.lock(_LOCK_PATIENCE))
+                    break
+                except FolderLockedError:
+                    if self.folder.lock_holder() in self.stoppable_processes():
+                        raise CannotPauseError(self.claim, "it was making a claim") from None
+            yield
+
+    def tell_waiters(self) -> None:
+        """Have the queue plan again, after a change that no waiter would hear of."""
+        plan = self.read_plan()
+        for waiter in plan.front if plan else ():
+            ring_doorbell(self.folder, waiter.id)
+
+    def read_plan(self) -> Plan | None:
+        """None if nobody waits."""
+        if not scan(self.folder).queue:
+            return None
+        self.settings = refreshed(self.settings)
+        machine = self.backend.read()
+        return read_plan(machine, self.settings, self.folder, scan(self.folder, uuids_of(machine)))
+
+    # Its processes
+
+    def processes(self) -> list[Process]:
+        claims = [self.claim, *self.inner]
+        holders = frozenset(filter(None, (each.process for each in claims)))
+        return find_processes(JobIdentity(os.geteuid(), frozenset(c.id for c in claims), holders))
+
+    def stoppable_processes(self) -> list[Process]:
+        return [each for each in self.processes() if not self._keeps_running(each)]
+
+    def stop(self, but: Process | None = None) -> None:
+        stopping.stop(lambda: [each for each in self.stoppable_processes() if each != but])
+
+    def _keeps_running(self, process: Process) -> bool:
+        return self.note.resumed_by == "cell" and process == self.claim.process
+
+    # Its GPUs
+
+    @functools.cached_property
+    def gpus(self) -> list[Gpu]:
+        """As they were first read."""
+        return [gpu for gpu in self.backend.read().gpus if gpu.uuid in self.claim.gpus]
+
+    def read_gpus(self) -> list[Gpu]:
+        return [self.backend.read_again(gpu) for gpu in self.gpus]
+
+    def transfer(self, process: Process) -> Transfer:
+        return Transfer(self._checkpointer, process, self._keeps_running(process))
+
+    @functools.cached_property
+    def _checkpointer(self) -> Checkpointer:
+        return self.backend.checkpointer(self.gpus)
+
+
+@contextlib.contextmanager
+def open_job(claim_id: str, backend: Backend, settings: Settings) -> Iterator[Job]:
+    path = folder_path(settings, backend.subfolder)
+    with explain_failures(path), Folder(path) as folder:
+        yield Job(claim_id, folder, backend, settings._replace(dir=os.path.abspath(settings.dir)))

@@ -1,0 +1,196 @@
+"""`pause_idle`: letting an idle IPython kernel be paused, and resuming it for its next cell.
+
+The keeper does the pausing, and `gpuselect resume` the resuming. The kernel itself makes no call to
+the driver, because in a paused process that would block.
+"""
+
+import ast
+import atexit
+import contextlib
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from gpuselect._errors import UsageError
+from gpuselect._interrupts import interruptible, uninterrupted
+from gpuselect._messages import say, write_stderr
+from gpuselect._pausing.errors import BusyError, JobEndedError
+from gpuselect._pausing.job import Job, give_way
+from gpuselect._pausing.start import run_command
+from gpuselect._store.wakeup import ring_doorbell
+
+_SHORTEST_RECHECK = 1.0
+_EXIT_PATIENCE = 5
+
+
+def find_shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    if shell := ipython and ipython.get_ipython():
+        return shell
+    raise UsageError("pause_idle works only in IPython and Jupyter; elsewhere use preemptible=True")
+
+
+class IdleWatch:
+    def __init__(self, job: Job, idle_time: float) -> None:
+        self._job = job
+        self._idle_time = idle_time
+        self._shell = find_shell()
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._timer: threading.Timer | None = None
+        # From the moment that the keeper is allowed to pause, until the GPU is known to be back.
+        self._may_be_paused = False
+        self._collected_garbage = gc.isenabled()
+
+    def start(self) -> None:
+        # Unlike pre_run_cell, these events also surround silent cells and the callbacks of widgets.
+        self._shell.events.register("pre_execute", self._before_cell)
+        self._shell.events.register("post_execute", self._after_cell)
+        self._shell.ast_transformers.append(self)
+        self._inspect = self._shell.object_inspect_mime
+        self._shell.object_inspect_mime = self._inspect_unless_paused
+        atexit.register(self._limit_exit)
+
+    def stop(self) -> None:
+        self._before_cell()
+        with contextlib.suppress(ValueError):
+            self._shell.events.unregister("pre_execute", self._before_cell)
+            self._shell.events.unregister("post_execute", self._after_cell)
+            self._shell.ast_transformers.remove(self)
+        if self._shell.object_inspect_mime == self._inspect_unless_paused:
+            self._shell.object_inspect_mime = self._inspect
+        atexit.unregister(self._limit_exit)
+
+    # Becoming idle
+
+    def _after_cell(self) -> None:
+        with self._lock:
+            self._start_timer(self._idle_time)
+
+    def _start_timer(self, seconds: float) -> None:
+        self._cancel_timer()
+        self._timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self._allow_pausing)
+        self._timer.daemon = True
+        self._timer.start()
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+
+    def _allow_pausing(self) -> None:
+        with self._lock, contextlib.suppress(JobEndedError):
+            if self._timer is not threading.current_thread():
+                return
+            if self._runs_users_code():
+                self._start_timer(max(self._idle_time, _SHORTEST_RECHECK))
+                return
+            if not self._may_be_paused:
+                self._may_be_paused = True
+                # Collecting a tensor can call CUDA, which would freeze a paused kernel.
+                self._collected_garbage = gc.isenabled()
+                gc.disable()
+            try:
+                with self._job.control(give_way):
+                    self._job.write(is_in_use=False)
+                ring_doorbell(self._job.folder, self._job.claim.id)
+            except BusyError:
+                self._start_timer(_SHORTEST_RECHECK)
+
+    def _runs_users_code(self) -> bool:
+        stacks = map(traceback.walk_stack, sys._current_frames().values())
+        users = self._shell.user_global_ns
+        return any(frame.f_globals is users for stack in stacks for frame, _ in stack)
+
+    # Waking up
+
+    def _before_cell(self) -> None:
+        with self._lock:
+            self._cancel_timer()
+        if self._may_be_paused and os.getpid() == self._pid:
+            with contextlib.suppress(KeyboardInterrupt), _ctrl_c_raises(), uninterrupted():
+                self._wake()
+
+    def _wake(self) -> None:
+        with contextlib.suppress(JobEndedError):
+            if self._forbid_pausing():
+                say("this notebook was paused while it was idle, and first needs its GPU back")
+                self._resume()
+                self._job.refresh()
+                # After a failed restore, cells may at least save what is not on the GPU.
+                if self._job.note.step not in (None, "failed"):
+                    return
+        self._may_be_paused = False
+        if self._collected_garbage:
+            gc.enable()
+
+    def _forbid_pausing(self) -> bool:
+        """Returns whether it is paused already. A pause that is under way is first finished."""
+
+        def allow_ctrl_c() -> None:
+            with interruptible():
+                pass
+
+        with self._job.control(while_busy=allow_ctrl_c):
+            self._job.write(is_in_use=True)
+            return self._job.note.step is not None
+
+    def _resume(self) -> None:
+        command = run_command(
+            self._job, "gpuselect._cli.main", ["resume", self._job.claim.id], stderr=subprocess.PIPE
+        )
+        try:
+            with interruptible():
+                for line in command.stderr or ():
+                    write_stderr(line)
+        finally:
+            # It leaves the queue at once, but finishes a restore that has begun.
+            command.send_signal(signal.SIGINT)
+            write_stderr(command.communicate()[1])
+
+    def visit(self, tree: ast.AST) -> ast.AST:
+        """Refuse the cell. IPython would run it whatever `pre_execute` had raised."""
+        if self._may_be_paused:
+            from IPython.core.error import InputRejected
+
+            raise InputRejected(
+                "the cell was not run, because the notebook is still paused; "
+                "run it again to wait for the GPU"
+            )
+        return tree
+
+    # What else would hang on a paused GPU
+
+    def _inspect_unless_paused(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        """A tooltip prints the object, and so reads the GPU. Jupyter takes KeyError as "none"."""
+        if not self._may_be_paused:
+            return self._inspect(name, *arguments, **keywords)
+
+        with contextlib.suppress(BusyError), self._job.control(give_way):
+            if not self._job.note.step:
+                return self._inspect(name, *arguments, **keywords)
+        raise KeyError(name)
+
+    def _limit_exit(self) -> None:
+        # Libraries call CUDA as they shut down. The signal ends the process if that blocks.
+        if self._may_be_paused and os.getpid() == self._pid:
+            signal.alarm(_EXIT_PATIENCE)
+
+
+@contextlib.contextmanager
+def _ctrl_c_raises() -> Iterator[None]:
+    """For a cell with `await`, the kernel's own handler would only act once the cell has begun."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,41 @@
+"""Making a claim of this Python process preemptible: always, or while its notebook is idle."""
+
+import contextlib
+import signal
+from collections.abc import Callable
+
+from gpuselect._claims.claimant import Grant
+from gpuselect._claims.job_processes import send_signal
+from gpuselect._pausing import start
+from gpuselect._pausing.errors import JobEndedError
+from gpuselect._pausing.job import Job, open_job
+from gpuselect._pausing.notebook import IdleWatch
+from gpuselect._pausing.stopping import let_hold_threads
+from gpuselect._scheduling.request import Request
+from gpuselect._settings import Settings
+
+
+def allow_pausing(grant: Grant, request: Request, settings: Settings) -> Callable[[], None]:
+    """Returns the function to call before the claim is released."""
+    claim, outer = grant.record, grant.outer
+    with contextlib.ExitStack() as undo:
+        # An inner claim, as from a cell that was run again, is paused together with its outer one.
+        if not (outer and outer.process == claim.process):
+            job = undo.enter_context(open_job(claim.id, grant.machine.backend, settings))
+            undo.callback(_end_keeper, job)
+            start.run_command(job, start.__name__, [claim.id]).wait()
+            job.refresh()
+            if job.note.keeper:
+                let_hold_threads(job.note.keeper.pid)
+                if request.pause_idle is not None and not request.preemptible:
+                    watch = IdleWatch(job, request.pause_idle)
+                    watch.start()
+                    undo.callback(watch.stop)
+        return undo.pop_all().close
+
+
+def _end_keeper(job: Job) -> None:
+    # If a pause has just begun, this waits until the job has been resumed.
+    with contextlib.suppress(JobEndedError, OSError), job.control():
+        if job.note.keeper:
+            send_signal(job.note.keeper, signal.SIGKILL)

@@ -1,0 +1,172 @@
+"""Bringing a job back, from a finished pause or from any step at which one was cut off."""
+
+import contextlib
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from gpuselect import _processes
+from gpuselect._claims.acquire import acquire
+from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.place import Place
+from gpuselect._devices.checkpointer import ProcessState
+from gpuselect._devices.gpu import short_name
+from gpuselect._errors import CudaError, GpuBusyError
+from gpuselect._interrupts import interruptible, uninterrupted
+from gpuselect._messages import say
+from gpuselect._pausing import stopping
+from gpuselect._pausing.errors import RestoreFailedError
+from gpuselect._pausing.job import Job
+from gpuselect._pausing.safety import room_to_restore
+from gpuselect._pausing.survey import gpu_use
+from gpuselect._records import Command
+from gpuselect._scheduling.request import Request
+from gpuselect._store import pausing
+from gpuselect._units import format_size
+
+_POLL_PERIOD = 0.25
+
+
+def resume(
+    job: Job,
+    timeout: float | None = None,
+    tell: Callable[[str], None] | None = None,
+    is_wanted_again: Callable[[], bool] = lambda: False,
+) -> None:
+    """Wait for the job's GPUs, and restore it. Call it with `job.control`.
+
+    `tell` gets the waiting messages in place of stderr. `is_wanted_again` is asked once the GPUs
+    are granted, and makes the job give them up again before any memory has moved.
+    """
+    if job.note.step == "failed":
+        raise RestoreFailedError(job.claim.id)
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    with uninterrupted():
+        try:
+            while job.note.step:
+                job.begin("resuming")
+                if not job.is_set_aside or _get_gpus(job, deadline, tell, is_wanted_again):
+                    job.take_back()
+                    bring_back(job)
+        finally:
+            if job.is_set_aside and job.note.step == "resuming":
+                job.write(step="paused")
+
+
+def _get_gpus(
+    job: Job,
+    deadline: float,
+    tell: Callable[[str], None] | None,
+    is_wanted_again: Callable[[], bool],
+) -> bool:
+    """Queue once. Returns whether the claim now holds its GPUs, with room on them."""
+    _wait_in_queue(job, deadline, tell)
+    job.refresh()
+    if is_wanted_again():
+        job.set_aside()
+    elif shortage := _shortage(job):
+        job.set_aside()
+        (tell or say)(f"waiting for room: {shortage}")
+        _wait_for_room(job, deadline)
+    return not job.is_set_aside
+
+
+def bring_back(job: Job) -> None:
+    """Undo a pause, while the claim holds its GPUs. Without room there, the claim is set aside."""
+    state = _restore(job)
+    if state == "running":
+        stopping.carry_on(job.processes())
+        job.end_pause()
+        return
+    if state == "failed":
+        job.write(step="failed")
+        # A restore that fails halfway may leave memory on the GPU.
+        if not gpu_use(job, job.read_gpus(), job.processes()).processes:
+            job.set_aside()
+        raise RestoreFailedError(job.claim.id)
+    job.set_aside()
+    job.write(step="paused")
+
+
+def _restore(job: Job) -> ProcessState:
+    process = job.note.gpu_process
+    if process is None:
+        return "running"
+    try:
+        state = job.transfer(process).move_back(has_room=lambda: not _shortage(job))
+    except CudaError:
+        # The size is noted before the checkpoint, so without a size no memory has moved.
+        if job.note.gpu_memory and _processes.is_running(process):
+            raise
+        return "running"
+    # If that process has ended, the others must run in order to learn of it.
+    return state if _processes.is_running(process) else "running"
+
+
+def _shortage(job: Job) -> str | None:
+    """How the driver's free memory falls short of what a restore needs, if it does."""
+    sizes = dict(job.note.gpu_memory)
+    for gpu in job.read_gpus() if sizes else ():
+        needed = room_to_restore(sizes[gpu.uuid], gpu) if gpu.uuid in sizes else 0
+        if (gpu.memory_free or 0) < needed:
+            free = format_size(gpu.memory_free)
+            return f"GPU {short_name(gpu)} has {free} free, and the job needs {format_size(needed)}"
+    return None
+
+
+def _wait_in_queue(job: Job, deadline: float, tell: Callable[[str], None] | None) -> None:
+    sizes = dict(job.note.gpu_memory)
+    request = Request(
+        min_free=min(sizes.get(uuid, 0) for uuid in job.claim.gpus) or None,
+        timeout=None if math.isinf(deadline) else max(0.0, deadline - time.monotonic()),
+        backend=job.backend.name,
+    )
+    claimant = Claimant(Command, _processes.this_process(), os.environ, resumes=job.claim)
+    place = Place(tell)
+    try:
+        with _guarded(job, when_ended=place.withdraw):
+            acquire(request, claimant, job.settings, place).lease.close()
+    finally:
+        place.leave()
+
+
+def _wait_for_room(job: Job, deadline: float) -> None:
+    has_ended = threading.Event()
+    with _guarded(job, when_ended=has_ended.set):
+        while not has_ended.is_set() and (shortage := _shortage(job)):
+            if time.monotonic() >= deadline:
+                raise GpuBusyError(f"{shortage}; it stays paused, so resume it when there is room")
+            with interruptible():
+                time.sleep(_POLL_PERIOD)
+    job.refresh()
+
+
+@contextlib.contextmanager
+def _guarded(job: Job, when_ended: Callable[[], None]) -> Iterator[None]:
+    """Keep the job stopped during a wait, and end the wait if the job ends."""
+    is_over = threading.Event()
+
+    def guard() -> None:
+        processes = job.processes()
+        stopped = set(job.stoppable_processes())
+        while not is_over.wait(_POLL_PERIOD):
+            processes = [each for each in processes if _processes.is_running(each)]
+            if not processes or not pausing.has_record(job.folder, job.claim):
+                when_ended()
+                return
+            stopped.intersection_update(processes)
+            if ending := [each for each in stopped if stopping.is_being_ended(each.pid)]:
+                stopping.carry_on(ending)
+            elif not all(map(_processes.is_stopped, stopped)):
+                # A shell's `fg` or `bg` has continued it.
+                job.stop()
+
+    thread = threading.Thread(target=guard, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()

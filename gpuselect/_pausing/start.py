@@ -1,0 +1,124 @@
+"""Starting the keeper: a detached process of the job's user, which lives as long as the claim."""
+
+import contextlib
+import json
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from gpuselect import _processes
+from gpuselect._claims.job_processes import WATCHER_NAME
+from gpuselect._claims.wording import cannot_be_paused
+from gpuselect._config import MACHINE_VARIABLE, load_settings
+from gpuselect._detaching import detach
+from gpuselect._devices.backend import Backend, find_backend
+from gpuselect._messages import say
+from gpuselect._pausing.job import Job, open_job
+from gpuselect._pausing.keeper import Keeper
+from gpuselect._pausing.stopping import let_hold_threads
+from gpuselect._pausing.survey import obstacle_at_start
+from gpuselect._scheduling.preemption import holder_obstacle
+from gpuselect._settings import Settings
+
+if TYPE_CHECKING:
+    import subprocess
+
+_PROGRAM = (
+    "import importlib, json, sys; sys.path[:] = json.loads(sys.argv[1]);"
+    "sys.exit(importlib.import_module(sys.argv[2]).main(sys.argv[3:]))"
+)
+
+
+class ForkedKeeper:
+    """Make it before this process starts the driver or a thread. It ends if it is given no job."""
+
+    def __init__(self, backend: Backend, settings: Settings, reports: bool = True) -> None:
+        self._backend, self._settings = backend, settings
+        claim_ids, self._claim_ids = os.pipe()
+        pids, its_pid = os.pipe()
+        if (child := os.fork()) == 0:
+            try:
+                os.setsid()
+                # A second fork, so that the job does not find a child that it never started.
+                if pid := os.fork():
+                    os.write(its_pid, b"%d" % pid)
+                else:
+                    _serve(claim_ids, backend, settings, reports)
+            finally:
+                os._exit(0)
+        os.close(claim_ids)
+        os.close(its_pid)
+        with open(pids, "rb") as pipe:
+            self.process = _processes.find(int(pipe.read() or 0))
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(child, 0)
+
+    def keep(self, job: Job, is_in_use: bool = False) -> None:
+        """Hand over the job, or say why it will never be paused. Call it with `job.control`."""
+        with open(self._claim_ids, "w") as pipe:
+            # The first was said as the claim was made, and the second is paused with its outer one.
+            outer = (each for each in job.others if each.id in job.claim.outer)
+            if holder_obstacle(job.claim) or any(each.preemptible for each in outer):
+                return
+            if obstacle := obstacle_at_start(job.claim, job.gpus, job.backend):
+                job.write(refusal=obstacle)
+                say(cannot_be_paused(obstacle))
+            elif self.process:
+                job.write(keeper=self.process, is_in_use=is_in_use)
+                pipe.write(job.claim.id)
+
+    def keep_own_job(self, claim_id: str) -> None:
+        """For a process that is about to become the job."""
+        with open_job(claim_id, self._backend, self._settings) as job, job.control():
+            self.keep(job)
+        if self.process:
+            let_hold_threads(self.process.pid)
+
+
+def _serve(claim_ids: int, backend: Backend, settings: Settings, reports: bool) -> None:
+    stderr = None
+    with contextlib.suppress(OSError):
+        stderr = os.dup(2) if reports else None
+    # The folder's path may be relative, and the keeper leaves the working directory.
+    settings = settings._replace(dir=os.path.abspath(settings.dir))
+    os.environ["GPUSELECT_DIR"] = settings.dir
+    detach([claim_ids, *filter(None, [stderr])], WATCHER_NAME)
+    with open(claim_ids) as pipe:
+        claim_id = pipe.read()
+    if claim_id:
+        with open_job(claim_id, backend, settings) as job:
+            Keeper(job, stderr).serve()
+
+
+def python_command(module: str, arguments: list[str]) -> list[str]:
+    """The command that calls `main(arguments)` of this module, in a Python like this one."""
+    search_path = json.dumps([os.path.abspath(entry) for entry in sys.path])
+    return [sys.executable, "-P", "-c", _PROGRAM, search_path, module, *arguments]
+
+
+def run_command(
+    job: Job, module: str, arguments: list[str], stderr: int | None = None
+) -> "subprocess.Popen[str]":
+    """Start another Python that sees the same claims. Ctrl-C does not reach it by itself."""
+    import subprocess
+
+    return subprocess.Popen(
+        python_command(module, [*arguments, "--backend", job.backend.name]),
+        env=os.environ
+        | {"GPUSELECT_DIR": job.settings.dir, MACHINE_VARIABLE: job.backend.description or ""},
+        stdin=subprocess.DEVNULL,
+        stderr=stderr,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    )
+
+
+def main(arguments: list[str]) -> None:
+    """Start the keeper for a Python claim, whose own process is not fit to be forked."""
+    claim_id, _, backend_name = arguments
+    settings = load_settings()
+    backend = find_backend(backend_name, settings.machine)
+    keeper = ForkedKeeper(backend, settings)
+    with open_job(claim_id, backend, settings) as job, job.control():
+        keeper.keep(job, is_in_use=not job.claim.preemptible)

@@ -1,0 +1,77 @@
+"""Reading what `safety` needs in order to judge a job."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+from gpuselect import _processes
+from gpuselect._claims.owners import find_owners
+from gpuselect._devices.backend import Backend
+from gpuselect._devices.gpu import Gpu
+from gpuselect._pausing import safety
+from gpuselect._pausing.errors import CannotPauseError
+from gpuselect._pausing.host_memory import host_room
+from gpuselect._pausing.job import Job
+from gpuselect._pausing.safety import GpuUse
+from gpuselect._records import ClaimRecord, Process
+from gpuselect._scheduling.preemption import holder_obstacle
+
+_NO_USE = GpuUse(frozenset(), {}, None)
+
+
+def obstacle_at_start(claim: ClaimRecord, gpus: Sequence[Gpu], backend: Backend) -> str | None:
+    return holder_obstacle(claim) or safety.hardware_obstacle(gpus) or backend.pause_obstacle()
+
+
+def survey(job: Job) -> GpuUse:
+    """What the job has on the GPUs now. Raises CannotPauseError unless that is safe to move."""
+    gpus = job.backend.read().gpus
+    claimed = [gpu for gpu in gpus if gpu.uuid in job.claim.gpus]
+    if obstacle := obstacle_at_start(job.claim, claimed, job.backend):
+        raise CannotPauseError(job.claim, obstacle, lasts=math.inf)
+    if len(claimed) < len(job.claim.gpus):
+        raise CannotPauseError(job.claim, "the driver does not list all of its GPUs")
+    processes = job.processes()
+    if job.claim.process and _processes.is_running(job.claim.process) is None:
+        raise CannotPauseError(job.claim, "it runs in another container")
+    if other := next((each for each in job.others if each.process in processes), None):
+        raise CannotPauseError(job.claim, f"it also holds claim {other.id}")
+
+    use = gpu_use(job, gpus, processes)
+    if len(use.processes) > 1:
+        job.write(seen_together=tuple(sorted(use.processes)))
+    elif use.processes.intersection(job.note.seen_together):
+        # What it imported from a process that has since ended could not be restored either.
+        raise CannotPauseError(job.claim, safety.ONCE_SEVERAL_PROCESSES)
+    if obstacle := use.obstacle or _host_obstacle(job, use):
+        raise CannotPauseError(job.claim, obstacle)
+    return use
+
+
+def refuse_if_stopped(job: Job) -> None:
+    # Resuming would continue it against its owner's wish, and the driver would hang on it now.
+    if stopped := next(filter(_processes.is_stopped, job.processes()), None):
+        raise CannotPauseError(job.claim, f"its process {stopped.pid} is stopped, as by Ctrl-Z")
+
+
+def gpu_use(job: Job, gpus: Sequence[Gpu], processes: Sequence[Process]) -> GpuUse:
+    if not job.backend.is_real:
+        return _NO_USE
+    owners = find_owners(gpus, [], described=False)
+    in_container = not _processes.in_host_namespace()
+    use = safety.judge_gpu_use(processes, job.claim.gpus, gpus, owners, in_container)
+    return use if use.processes or any(map(_may_use_cuda, processes)) else _NO_USE
+
+
+def _may_use_cuda(process: Process) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{process.pid}/maps", "rb") as maps:
+        return b"/libcuda.so" in maps.read()
+    return True
+
+
+def _host_obstacle(job: Job, use: GpuUse) -> str | None:
+    notes = (each.pause for each in job.others if each.pause)
+    promised = sum(note.host_memory or 0 for note in notes if note.step == "pausing")
+    for process in use.processes:
+        return safety.host_obstacle(sum(use.memory.values()), host_room(process.pid), promised)
+    return None

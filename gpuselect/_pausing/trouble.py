@@ -1,0 +1,31 @@
+"""Naming a job that will not go on without its owner's help, for `status` and `doctor`."""
+
+from typing import NamedTuple
+
+from gpuselect import _processes
+from gpuselect._records import ClaimRecord, Process
+
+
+class Trouble(NamedTuple):
+    text: str
+    # The command that mends it.
+    command: str
+
+
+def pause_trouble(claim: ClaimRecord) -> Trouble | None:
+    note, resume = claim.pause, f"gpuselect resume {claim.id}"
+    if note is None:
+        return None
+    if note.step == "failed":
+        return Trouble("its restore failed, and it cannot go on", f"gpuselect cancel {claim.id}")
+    if note.step in ("pausing", "resuming") and _has_died(note.worker):
+        return Trouble(f"{note.step} it was interrupted", resume)
+    if note.step and note.resumed_by == "keeper" and _has_died(note.keeper):
+        return Trouble("it is paused, and the process that would resume it has died", resume)
+    if note.step is None and _has_died(note.keeper):
+        return Trouble("it is no longer preemptible, because its keeper has died", resume)
+    return None
+
+
+def _has_died(process: Process | None) -> bool:
+    return process is not None and _processes.is_running(process) is False

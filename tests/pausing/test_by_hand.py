@@ -1,0 +1,128 @@
+"""`gpuselect pause` and `gpuselect resume`."""
+
+import shlex
+import signal
+
+import pytest
+
+from tests.accounts import as_user, needs_root
+from tests.pausing.helpers import PROGRAM, claim_of, is_stopped, start, steps, until, works
+from tests.support import GIB, Job, cli, holder, mask_for, output, run, status, waiter
+
+
+def test_a_paused_job_holds_nothing_and_resumes_through_the_queue(gpu):
+    job = start(program=(1.25, "polling"))
+    claim_id = claim_of(job)["id"]
+    assert "GiB in host memory" in cli("pause", claim_id[:4]).stderr
+    assert is_stopped(job.pid)
+    assert claim_of(job)["state"] == "paused"
+    assert "resume" in cli("release", claim_id).stderr
+
+    other = start()
+    assert cli("resume", claim_id, "--timeout=0").returncode == 75
+    resume = Job("gpuselect", "resume", claim_id)
+    resume.says("waiting for")
+    assert steps(gpu) == ["Checkpoint"]
+    other.finish()
+    output(resume.finish())
+    assert works(job)
+    assert mask_for() == 75
+
+
+def test_a_job_is_not_restored_until_the_driver_shows_room_with_a_margin(gpu):
+    job = start()
+    claim_id = claim_of(job)["id"]
+    output(cli("pause", claim_id))
+    gpu.cards[0].used = GIB // 2
+    gpu.save()
+    resume = Job("gpuselect", "resume", claim_id)
+    resume.says("waiting for room")
+    assert steps(gpu) == ["Checkpoint"]
+    gpu.cards[0].used = GIB // 4
+    gpu.save()
+    output(resume.finish())
+    assert works(job)
+
+
+def test_the_owner_is_told_when_another_program_takes_the_room_during_a_restore(gpu):
+    job = start()
+    claim_id = claim_of(job)["id"]
+    output(cli("pause", claim_id))
+    gpu.stalled = "cuCheckpointProcessRestore"
+    gpu.save()
+    resume = Job("gpuselect", "resume", claim_id)
+    until(lambda: "Restore" in steps(gpu))
+    gpu.stalled, gpu.cards[0].used = None, GIB
+    gpu.save()
+    assert "can never go on" in resume.finish().stderr
+    assert "its restore failed" in cli("doctor", "--json").stdout
+    assert mask_for() == "0"
+    output(cli("cancel", claim_id))
+    assert job.finish().returncode < 0
+
+
+def test_a_job_without_gpu_memory_is_stopped_with_its_children(gpu):
+    job = Job("gpuselect", "run", "--", "sh", "-c", "setsid sh -c 'echo $$; read _' <&0; exit 0")
+    child, claim_id = int(job.line()), claim_of(job)["id"]
+    output(cli("pause", claim_id))
+    assert is_stopped(job.pid)
+    assert is_stopped(child)
+    output(cli("resume", claim_id))
+    assert steps(gpu) == []
+    output(job.finish())
+
+
+def test_claims_inside_the_job_are_paused_with_it(gpu):
+    job = start("--", "gpuselect", "run", "--memory=1.5G")
+    outer = min(status()["claims"], key=lambda claim: claim["started"])
+    output(cli("pause", outer["id"]))
+    assert mask_for() == "0"
+    output(cli("resume", outer["id"]))
+    assert [claim["state"] for claim in status()["claims"]] == ["running"] * 2
+    assert works(job)
+
+
+@pytest.mark.parametrize("trap", ["managed", "two processes", "stopped", "old driver", "too large"])
+def test_a_job_that_might_not_come_back_runs_on(gpu, trap):
+    if trap == "old driver":
+        gpu.version = "565.57.01"
+    if trap == "too large":
+        gpu.cards[0].total = 2**60
+    gpu.save()
+    if trap == "two processes":
+        program = shlex.join(map(str, PROGRAM))
+        script = f"sleep 600 | {program} 0.5 & exec {program} 0.5 importer"
+        job = Job("gpuselect", "run", "--", "sh", "-c", script)
+        job.line(), job.line()
+    else:
+        job = start(program=(2**20 if trap == "too large" else 1, trap))
+    if trap == "stopped":
+        job.stop()
+    refusal = cli("pause", claim_of(job)["id"])
+    reasons = {
+        "two processes": "2 of its processes use CUDA",
+        "old driver": "version 565.57.01",
+        "too large": "of GPU memory, and",
+    }
+    assert refusal.returncode == 69
+    assert reasons.get(trap, trap) in refusal.stderr
+    assert is_stopped(job.pid) == (trap == "stopped")
+    job.signal(signal.SIGCONT)
+    assert steps(gpu) == []
+    assert works(job)
+
+
+def test_only_a_claim_can_be_paused(one_gpu):
+    holder()
+    waiter()
+    assert "has not started" in cli("pause", status()["waiting"][0]["id"]).stderr
+    assert "there is no claim" in cli("resume", "zz").stderr
+
+
+@needs_root
+def test_only_its_owner_can_pause_a_job(public, machine):
+    machine("workstation")
+    job = holder()
+    refusal = run(*as_user(61001, "pause", claim_of(job)["id"]))
+    assert "only they can pause it" in refusal.stderr
+    assert not is_stopped(job.pid)

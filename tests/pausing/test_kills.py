@@ -1,0 +1,59 @@
+"""The process that pauses or resumes a job is killed at each of its steps."""
+
+import itertools
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpuselect._pausing.trouble import pause_trouble
+from gpuselect._store.folder import Folder
+from gpuselect._store.scan import scan
+from tests.pausing.helpers import PROGRAM, claim_of, is_stopped, start, steps, until, works
+from tests.support import Job, cli, mask_for, output
+
+
+@pytest.mark.parametrize("victim", ["pause", "resume"])
+def test_resume_finishes_whatever_a_kill_leaves(gpu, claims_dir, victim):
+    job = Job("gpuselect", "run", "--", "sh", "-c", f"{shlex.join(map(str, PROGRAM))} 1; exit")
+    worker, claim_id = int(job.line()), claim_of(job)["id"]
+    saboteur = Job(sys.executable, Path(__file__).with_name("saboteur.py"))
+
+    def command(name, killed_at=0):
+        saboteur.tell(f"{killed_at} {name} {claim_id}")
+        return saboteur.line()
+
+    for number in itertools.count(1):
+        if victim == "resume":
+            assert command("pause") == "0"
+        if command(victim, killed_at=number) != "killed":
+            break
+        with Folder(str(claims_dir)) as folder:
+            contents = scan(folder)
+        if contents.paused:
+            assert steps(gpu)[-1] == "Checkpoint"
+        elif is_stopped(job.pid) or is_stopped(worker):
+            assert "interrupted" in pause_trouble(*contents.claims).text
+        assert command("resume") == "0"
+        assert works(job)
+        assert not is_stopped(job.pid)
+        assert [each.name for each in claims_dir.glob("*.claim")] == [f"{claim_id}.claim"]
+    assert number > 10
+
+
+def test_a_kill_in_the_middle_of_a_checkpoint_is_named_and_mended(gpu):
+    job = start()
+    claim_id = claim_of(job)["id"]
+    gpu.stalled = "cuCheckpointProcessCheckpoint"
+    gpu.save()
+    pause = Job("gpuselect", "pause", claim_id)
+    until(lambda: steps(gpu))
+    pause.kill()
+    gpu.stalled = None
+    gpu.save()
+    for report in ("status", "doctor"):
+        assert "pausing it was interrupted" in " ".join(cli(report).stdout.split())
+    assert mask_for() == 75
+    output(cli("resume", claim_id))
+    assert works(job)

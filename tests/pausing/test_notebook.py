@@ -1,0 +1,68 @@
+"""`pause_idle`, in a real kernel."""
+
+import pytest
+
+from gpuselect import UsageError, claim_best_gpu
+from tests.pausing.helpers import steps, until
+from tests.pausing.kernel import Kernel
+from tests.support import holder, mask_for, status, waiter
+
+WORK = "print(driver.cuCtxSynchronize()[0].name, kept)"
+
+
+@pytest.fixture
+def kernel(gpu, public, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(public / "ipython"))
+    with Kernel(public) as kernel:
+        claim = """
+            import gpuselect
+            from tests.pausing.program import driver, take
+            claim = gpuselect.claim_best_gpu(pause_idle=0.05)
+            claim.acquire()
+            take(1.25)
+            kept = 42
+        """
+        assert kernel.run(claim) == ""
+        yield kernel
+
+
+def test_an_idle_notebook_gives_way_and_its_next_cell_waits(gpu, kernel):
+    until(lambda: status()["claims"][0]["preemptible"])
+    assert kernel.run(WORK) == "CUDA_SUCCESS 42"
+    assert steps(gpu) == []
+
+    visitor = holder()
+    assert not kernel.client.inspect("kept", reply=True)["content"]["found"]
+    for cell in ("kept = 0", "import asyncio; kept = 0; await asyncio.sleep(0)"):
+        kernel.send(cell)
+        assert "was paused" in kernel.says("waiting for 1 GPU")
+        kernel.manager.interrupt_kernel()
+        assert "the notebook is still paused" in kernel.result()
+    assert status()["waiting"] == []
+
+    kernel.send(WORK)
+    kernel.says("waiting for 1 GPU")
+    assert steps(gpu) == ["Checkpoint"]
+    visitor.finish()
+    assert kernel.result() == "CUDA_SUCCESS 42"
+    assert kernel.run("claim.release()") == ""
+    assert mask_for("--memory=256M") == "0"
+
+
+def test_a_notebook_is_not_idle_while_one_of_its_threads_runs(gpu, kernel):
+    kernel.run("""
+        import threading
+        done = threading.Event()
+        threading.Thread(target=lambda: done.wait()).start()
+    """)
+    visitor = waiter()
+    assert "held by" in visitor.notice
+    assert steps(gpu) == []
+    kernel.run("done.set()")
+    assert visitor.line() == "0"
+
+
+def test_pause_idle_needs_ipython(one_gpu):
+    with pytest.raises(UsageError, match="IPython"):
+        claim_best_gpu(pause_idle="30m").acquire()
+    assert status()["claims"] == []

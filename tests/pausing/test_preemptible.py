@@ -1,0 +1,153 @@
+"""Jobs that give way by themselves."""
+
+import json
+import os
+import signal
+
+from tests.pausing.helpers import claim_of, is_stopped, start, steps, until, works
+from tests.standin import Card
+from tests.support import (
+    GIB,
+    Job,
+    cli,
+    holder,
+    mask_for,
+    output,
+    python_job,
+    request_job,
+    status,
+    wait_for_exit,
+    waiter,
+)
+
+
+def keeper_of(job, claims_dir):
+    note = json.loads((claims_dir / f"{claim_of(job)['id']}.pause").read_text())
+    return note["keeper"][0]
+
+
+def test_it_gives_way_and_resumes_ahead_of_preemptible_jobs_that_have_not_started(gpu):
+    job = start("--preemptible", program=(1.25, "polling"))
+    later = waiter("--preemptible")
+    assert steps(gpu) == []
+    ordinary = start()
+    assert f"(pid {job.pid})" in ordinary.says("pausing the preemptible")
+    assert f"(pid {ordinary.pid})" in job.says("is paused")
+    ordinary.finish()
+    job.says("has resumed")
+    assert works(job)
+    assert not later.has_spoken()
+
+
+def test_a_series_of_short_jobs_costs_one_pause(gpu):
+    job = start("--preemptible")
+    series = python_job("""
+        import gpuselect, time
+        for _ in range(4):
+            with gpuselect.claim_best_gpu():
+                time.sleep(0.05)
+            time.sleep(0.05)
+    """)
+    output(series.finish())
+    job.says("has resumed")
+    assert steps(gpu) == ["Checkpoint", "Restore"]
+
+
+def test_the_job_with_the_least_memory_is_the_one_that_is_paused(driver):
+    driver([Card(), Card()], live=True)
+    large, small = start("--preemptible"), start("--preemptible", program=[0.5])
+    assert holder().mask == "1"
+    assert is_stopped(small.pid)
+    assert not is_stopped(large.pid)
+
+
+def test_the_gpu_is_not_given_away_before_its_memory_is_free(gpu):
+    start("--preemptible")
+    gpu.stalled = "cuCheckpointProcessCheckpoint"
+    gpu.save()
+    ordinary = request_job()
+    until(lambda: steps(gpu))
+    assert len(status()["waiting"]) == 1
+    assert not ordinary.has_spoken()
+    gpu.stalled = None
+    gpu.save()
+    assert ordinary.line() == "0"
+
+
+def test_a_job_with_managed_memory_becomes_an_ordinary_claim(gpu):
+    job = start("--preemptible", program=(1, "managed"))
+    ordinary = waiter()
+    assert "managed memory" in job.says("cannot be paused")
+    ordinary.says("held by")
+    assert "managed memory" in output(cli("status"))
+    assert not claim_of(job)["preemptible"]
+    assert works(job)
+
+
+def test_a_mig_slice_is_refused_at_the_start(driver):
+    driver([Card(slices=[Card(total=20 * GIB)])])
+    result = cli("run", "--preemptible", "--", "true")
+    assert result.returncode == 0
+    assert "MIG" in result.stderr
+
+
+def test_a_shell_is_refused_at_the_start(one_gpu):
+    result = cli("env", "--preemptible", "--pid", Job("cat").pid)
+    assert "cannot be paused" in result.stderr
+    assert not status()["claims"][0]["preemptible"]
+
+
+def test_a_paused_job_stays_stopped_but_can_be_killed(one_gpu):
+    job = holder("--preemptible")
+    holder()
+    job.signal(signal.SIGCONT)
+    until(lambda: is_stopped(job.pid))
+    job.signal(signal.SIGTERM)
+    assert job.finish().returncode == -signal.SIGTERM
+    assert status()["waiting"] == []
+
+
+def test_a_job_that_is_paused_by_hand_no_longer_resumes_by_itself(one_gpu):
+    job = holder("--preemptible")
+    ordinary = holder()
+    claim_id = claim_of(job)["id"]
+    output(cli("pause", claim_id))
+    ordinary.finish()
+    assert mask_for("--preemptible") == "0"
+    output(cli("resume", claim_id))
+    assert holder().mask == "0"
+    assert is_stopped(job.pid)
+
+
+def test_resume_replaces_a_keeper_that_was_killed(gpu, claims_dir):
+    job = start("--preemptible")
+    ordinary, keeper = holder(), keeper_of(job, claims_dir)
+    job.says("is paused")
+    os.kill(keeper, signal.SIGKILL)
+    wait_for_exit(keeper)
+    ordinary.finish()
+    claim_id = claim_of(job)["id"]
+    assert f"gpuselect resume {claim_id}" in output(cli("status"))
+    output(cli("resume", claim_id))
+    assert works(job)
+    assert holder().mask == "0"
+
+
+def test_python_code_can_be_preemptible_for_the_length_of_a_block(gpu):
+    job = python_job("""
+        import gpuselect
+        from tests.pausing.program import driver, take
+        with gpuselect.claim_best_gpu(preemptible=True):
+            take(1)
+            print()
+            input()
+            print(driver.cuCtxSynchronize()[0].name)
+        print("released")
+        input()
+    """)
+    job.line()
+    holder().finish()
+    job.tell()
+    assert [job.line(), job.line()] == ["CUDA_SUCCESS", "released"]
+    assert mask_for() == "0"
+    assert steps(gpu) == ["Checkpoint", "Restore"]
