@@ -42,7 +42,7 @@ def make_busy(driver):
         job = start(uid, request)
         compute(job.pid, map(int, job.line().split(",")), gibibytes, utilization)
 
-    hold(ALICE, "-g 2 --only 0-1 --label llama-finetune", 71.4, 98)
+    hold(ALICE, "-g 2 --only 0-1 --time 6h --label llama", 71.4, 98)
     hold(BOB, "--memory 30G --only 2 --label lr=0.01", 24.2, 87)
     hold(BOB, "--memory 30G --only 2 --label lr=0.1", 17.9, 87)
     hold(DARA, "--memory 10G --only 3 --label eval", 12.6, 41)
@@ -53,8 +53,8 @@ def make_busy(driver):
     program = "printf python > /proc/self/comm; read _"
     stranger = subprocess.Popen(["sh", "-c", program], stdin=subprocess.PIPE, user=BOB)
     compute(stranger.pid, [6], 52.5, 76)
-    start(ALICE, "-g 4 --label pretrain").says("waiting for")
-    start(BOB, "--memory 30G --label lr=1.0").says("waiting for")
+    start(CHEN, "-g 2 --only 0-1 --label pretrain").says("waiting for")
+    start(BOB, "-g 2 --label ablation").says("waiting for")
     return stranger
 
 

@@ -7,6 +7,7 @@ from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.decision import Decision
 from gpuselect._claims.matching import Match
 from gpuselect._claims.place import WithdrawnError
+from gpuselect._claims.wording import lost_record_warning
 from gpuselect._messages import say_once
 from gpuselect._records import ClaimRecord, PauseNote, Unknown
 from gpuselect._scheduling.preemption import holder_obstacle
@@ -72,9 +73,6 @@ def clear_leftovers(folder: Folder, contents: Contents, queue: QueueReader) -> N
             remove_files(folder, claim)
     queue.remove_dead(folder)
     for path in lost_records(folder, contents):
-        say_once(
-            f"the record {path} is damaged, and is ignored; if it was a reservation, "
-            "its GPUs are no longer reserved, and its owner should reserve them again"
-        )
+        say_once(lost_record_warning(path))
     for name in contents.litter:
         folder.remove(name)

@@ -1,10 +1,14 @@
 """The whole machine at one moment, for people and programs that only look."""
 
+import math
 import os
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpuselect import _processes
+from gpuselect._claims.living_pids import LivingPids
 from gpuselect._claims.planning import read_plan, visit
+from gpuselect._claims.wording import why_waiting
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu, GpuProcess, Machine
 from gpuselect._records import Activity, ClaimRecord, Gang, Reservation, Waiter
@@ -13,35 +17,67 @@ from gpuselect._scheduling.load import Load, measure_load, memory_used_by
 from gpuselect._scheduling.plan import Plan, Start, Wait
 from gpuselect._scheduling.request import never_offered
 from gpuselect._scheduling.selectors import selected
-from gpuselect._scheduling.snapshot import Owner, Snapshot, claims_inside, outer_claim
+from gpuselect._scheduling.snapshot import Snapshot, claims_inside, outer_claim
 from gpuselect._settings import Settings
+from gpuselect._store.clock import seconds_until
 from gpuselect._store.notes import read_activity
 from gpuselect._store.scan import lost_records
 
 
 class Holding(NamedTuple):
+    """A claim, with what can be seen of it now."""
+
     record: ClaimRecord
     # The claim that it lies inside, other than its gang.
     outer: ClaimRecord | None
     # What its processes use on each of its GPUs, by UUID.
     used: dict[str, int | None]
-    # Whether, at this reading, each of its GPUs held nothing of it or ran nothing at all.
+    # Whether, on each of its GPUs, it holds no memory or nothing at all is running.
     idle: bool | None
     activity: Activity = Activity()
     is_paused: bool = False
+    # A running process of it, by its number outside any container.
+    pid: int | None = None
+    # Whether none of its GPUs works, or can be found.
+    is_on_lost_gpu: bool = False
 
     def most_used(self) -> int | None:
         """The use of its fullest GPU."""
         sizes = list(self.used.values())
         return None if None in sizes else max(filter(None, sizes), default=0)
 
+    def is_over_budget(self) -> bool:
+        budgets = zip(self.record.gpus, self.record.budgets or (), strict=False)
+        return any((self.used[uuid] or 0) > budget for uuid, budget in budgets)
+
+    def is_preemptible(self) -> bool:
+        return self.record.pause.preemptible if self.record.pause else self.record.preemptible
+
+    def ends_by(self) -> float | None:
+        """Unknown while it is paused, since paused time does not count."""
+        return self.record.ends_by.wall if self.record.ends_by and not self.is_paused else None
+
+    def is_overdue(self) -> bool:
+        return bool(self.record.ends_by and seconds_until(self.record.ends_by) < 0)
+
+    def idle_since(self) -> float | None:
+        return self.activity.idle_since if self.idle else None
+
 
 class Queued(NamedTuple):
+    """A waiting request, with what the plan says about it."""
+
     record: Waiter
+    pid: int | None
     # Its place in the machine's queue, or in the queue inside its outer claim.
     place: int
     held_back: list[str]
     starts_by: float | None
+    reason: str
+
+    def job_count(self) -> int:
+        """A sweep stands in the queue with one request, for the next of its queued jobs."""
+        return max(1, self.record.sweep.queued) if self.record.sweep else 1
 
 
 class Stranger(NamedTuple):
@@ -50,8 +86,13 @@ class Stranger(NamedTuple):
     gpu: Gpu
     pid: int
     memory: int | None
-    user: str | None
-    program: str | None
+    uid: int | None = None
+    program: str | None = None
+    # Its claim, if it has one on other GPUs.
+    claim: ClaimRecord | None = None
+
+    def user(self) -> str | None:
+        return None if self.uid is None else _processes.user_name(self.uid)
 
 
 class Overview(NamedTuple):
@@ -62,37 +103,57 @@ class Overview(NamedTuple):
     queue: list[Queued]
     strangers: list[Stranger]
     plan: Plan
-    # One for each of the machine's GPUs, as a newcomer would find it.
+    # One for each of the machine's GPUs, as a new request would find it.
     loads: list[Load]
     never_offered: list[Gpu]
+    # The UUIDs of the GPUs that are held back for any waiter.
+    held_back: set[str]
     # The paths of damaged records, which may have been reservations.
     lost_records: list[str]
+    # If set, `holdings`, `queue` and `strangers` are only this user's.
+    uid: int | None = None
+
+    def of_user(self, uid: int) -> "Overview":
+        return self._replace(
+            holdings=[each for each in self.holdings if each.record.uid == uid],
+            queue=[each for each in self.queue if each.record.uid == uid],
+            strangers=[each for each in self.strangers if each.uid == uid],
+            uid=uid,
+        )
+
+    def waiting_count(self) -> int:
+        return sum(queued.job_count() for queued in self.queue)
 
 
 def read_overview(settings: Settings, backend_name: str | None = None) -> Overview:
     backend = find_backend(backend_name, settings.machine)
     machine = backend.read()
-    # A lost GPU may have no UUID, and any claim on an unknown GPU could then be on it.
-    here = {gpu.uuid for gpu in machine.gpus}
     with visit(backend, settings, machine) as (folder, contents):
         plan = read_plan(machine, settings, folder, contents)
-        shown = [c for c in (*contents.claims, *contents.paused) if here & {"", *c.gpus}]
+        shown = [c for c in (*contents.claims, *contents.paused) if _concerns(machine, c.gpus)]
         activities = {claim.id: read_activity(folder, claim) for claim in shown if folder}
         lost = lost_records(folder, contents) if folder else []
     snapshot = plan.snapshot
-    holdings = (
-        _holding(claim, snapshot)._replace(
-            activity=activities[claim.id], is_paused=claim in contents.paused
+    pids, working = LivingPids(snapshot), {gpu.uuid for gpu in machine.gpus if not gpu.fault}
+    holdings = []
+    for claim in shown:
+        holding = _holding(claim, snapshot)._replace(
+            activity=activities[claim.id],
+            pid=pids.of(claim),
+            is_on_lost_gpu=working.isdisjoint(claim.gpus),
         )
-        for claim in shown
-    )
+        if claim in contents.paused:
+            holding = holding._replace(is_paused=True, idle=None)
+        if holding.record.gpus:
+            holdings.append(holding)
+    queue = [each for each in _queue(plan, pids) if _concerns(machine, each.record.requires.gpus)]
     outermost = claims_inside(None, snapshot.claims)
     return Overview(
         machine,
-        [holding for holding in holdings if holding.record.gpus],
-        [each for each in _queue(plan) if here & {"", *each.record.requires.gpus}],
+        holdings,
+        queue,
         [
-            _stranger(gpu, process, snapshot.owners.get(process.pid))
+            _stranger(gpu, process, snapshot)
             for gpu in machine.gpus
             for process in gpu.processes or ()
             if not process.graphics and not _is_covered(gpu, process.pid, snapshot)
@@ -100,8 +161,17 @@ def read_overview(settings: Settings, backend_name: str | None = None) -> Overvi
         plan,
         [measure_load(gpu, outermost, snapshot.owners) for gpu in machine.gpus],
         selected(never_offered(settings), machine.gpus),
+        {uuid for queued in queue for uuid in queued.held_back},
         lost,
     )
+
+
+def _concerns(machine: Machine, uuids: Sequence[str]) -> bool:
+    """All described machines share one folder, so each shows only what is on its own GPUs.
+
+    On real hardware everything is shown, since a GPU that cannot be found may have been lost.
+    """
+    return machine.backend.is_real or any(gpu.uuid in ("", *uuids) for gpu in machine.gpus)
 
 
 def _holding(claim: ClaimRecord, snapshot: Snapshot) -> Holding:
@@ -116,17 +186,17 @@ def _holding(claim: ClaimRecord, snapshot: Snapshot) -> Holding:
         return Holding(claim, outer, used, None)
     gpus = [gpu for gpu in snapshot.machine.gpus if gpu.uuid in claim.gpus]
     used |= {gpu.uuid: _used_by(claim, gpu, snapshot) for gpu in gpus}
-    rests = [_rests(used[gpu.uuid], gpu.utilization) for gpu in gpus]
-    if False in rests:
+    idle = [_is_idle(used[gpu.uuid], gpu.utilization) for gpu in gpus]
+    if False in idle:
         return Holding(claim, outer, used, False)
-    return Holding(claim, outer, used, True if rests.count(True) == len(used) else None)
+    return Holding(claim, outer, used, True if idle.count(True) == len(used) else None)
 
 
 def _used_by(claim: ClaimRecord, gpu: Gpu, snapshot: Snapshot) -> int | None:
-    # A missing record's processes cannot be told.
+    # Without its record, we cannot tell which processes are the claim's.
     if claim.uid is None:
         return None
-    # Nor can those of another user that only their environment ties to a claim.
+    # Some processes are tied to a claim only by their environment, which other users cannot read.
     owners = (snapshot.owners.get(each.pid) for each in gpu.processes or () if not each.graphics)
     if os.geteuid() not in (0, claim.uid) and any(
         owner and not owner.claims and owner.uid == claim.uid for owner in owners
@@ -135,28 +205,42 @@ def _used_by(claim: ClaimRecord, gpu: Gpu, snapshot: Snapshot) -> int | None:
     return memory_used_by(claim.id, gpu, snapshot.owners)
 
 
-def _rests(used: int | None, utilization: int | None) -> bool | None:
+def _is_idle(used: int | None, utilization: int | None) -> bool | None:
     if 0 in (used, utilization):
         return True
     return None if used is None or utilization is None else False
 
 
-def _queue(plan: Plan) -> list[Queued]:
-    starts, queue = start_times(plan), []
+def _queue(plan: Plan, pids: LivingPids) -> Iterator[Queued]:
+    starts = start_times(plan)
     for _, order in plan.queues:
+        previous, reason = None, ""
         for place, waiter in enumerate(plan.requests(order), 1):
             verdict = plan.verdicts[waiter.id]
             held_back = list(verdict.held_back) if isinstance(verdict, Wait) else []
             held_back += verdict.claim.gpus if isinstance(verdict, Start) else ()
-            queue.append(Queued(waiter, place, held_back, starts.get(waiter.id)))
-    return queue
+            # The plan gives like waiters the same verdict, and wording it takes a look at /proc.
+            if verdict is not previous or waiter.is_stopped:
+                reason = _reason(plan, waiter)
+            previous = None if waiter.is_stopped else verdict
+            # Whole seconds, so that the figure stays the same from one reading to the next.
+            starts_by = math.ceil(starts[waiter.id]) if waiter.id in starts else None
+            yield Queued(waiter, pids.of(waiter), place, held_back, starts_by, reason)
+
+
+def _reason(plan: Plan, waiter: Waiter) -> str:
+    if waiter.is_stopped:
+        return "its process is stopped, and others pass it until it is continued"
+    if isinstance(plan.verdicts[waiter.id], Start):
+        return "its GPUs are free, and it is about to start"
+    return why_waiting(plan, waiter)
 
 
 def _is_covered(gpu: Gpu, pid: int, snapshot: Snapshot) -> bool:
     here = [claim for claim in snapshot.claims if gpu.uuid in claim.gpus]
     owner = snapshot.owners.get(pid)
     if owner is None:
-        # It cannot be told from the holder's own, so it is not accused.
+        # The PID means nothing here, so the process may well be the holder's own.
         return bool(here)
     # Another user's environment cannot be read, so their reservation covers all that they run.
     return any(
@@ -166,8 +250,11 @@ def _is_covered(gpu: Gpu, pid: int, snapshot: Snapshot) -> bool:
     )
 
 
-def _stranger(gpu: Gpu, process: GpuProcess, owner: Owner | None) -> Stranger:
+def _stranger(gpu: Gpu, process: GpuProcess, snapshot: Snapshot) -> Stranger:
+    owner = snapshot.owners.get(process.pid)
     if owner is None or owner.uid is None:
-        return Stranger(gpu, process.pid, process.memory, None, None)
-    user, program = _processes.user_name(owner.uid), _processes.program_name(process.pid)
-    return Stranger(gpu, process.pid, process.memory, user, program)
+        return Stranger(gpu, process.pid, process.memory)
+    claims = (claim for claim in snapshot.claims if claim.id in owner.claims)
+    innermost = max(claims, key=lambda claim: len(claim.outer), default=None)
+    program = _processes.program_name(process.pid)
+    return Stranger(gpu, process.pid, process.memory, owner.uid, program, innermost)

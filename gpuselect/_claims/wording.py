@@ -159,6 +159,13 @@ def stranger_warnings(plan: Plan, waiter: Waiter, granted: ClaimRecord) -> list[
     return warnings
 
 
+def lost_record_warning(path: str) -> str:
+    return (
+        f"the record {path} is damaged, and is ignored; if it was a reservation, "
+        "its GPUs are no longer reserved, and its owner should reserve them again"
+    )
+
+
 def lock_holder(folder: Folder) -> tuple[str, str, bool]:
     """Who has the folder's lock, what to do about that, and whether that process is stopped."""
     holder = folder.lock_holder()

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuselect._records import ClaimRecord, Gang, Unknown
@@ -11,7 +11,7 @@ from gpuselect._store import history_files, recent_use
 from gpuselect._store.folder import Folder
 from gpuselect._store.format import kind_name
 from gpuselect._store.hourly_totals import HourlyTotals
-from gpuselect._store.notes import read_pause_note
+from gpuselect._store.notes import read_activity, read_pause_note
 from gpuselect._store.past_claim import PastClaim, encode_line, merged
 
 
@@ -43,6 +43,12 @@ def as_past(record: ClaimRecord, ended: float | None = None, peak: int | None = 
     )
 
 
+def _as_last_seen(folder: Folder, record: ClaimRecord) -> PastClaim:
+    """A claim whose end nobody saw is charged up to the last time that it was seen alive."""
+    activity = read_activity(folder, record)
+    return as_past(record, None if record.expires else activity.seen_alive, activity.memory_peak)
+
+
 def is_worth_keeping(record: ClaimRecord) -> bool:
     """A launch's own claim is left out, since each of its ranks is logged."""
     return not isinstance(record.holder, Gang | Unknown)
@@ -58,17 +64,21 @@ def append(
         # The caller may have read the record before the claim was ever paused.
         record = record._replace(pause=read_pause_note(folder, record) or record.pause)
         past = as_past(record, ended, peak)
+        past = _as_last_seen(folder, record) if ended is None else as_past(record, ended, peak)
         with contextlib.suppress(OSError):
             history_files.append_line(folder, uid, encode_line(past))
         if past.ended is not None:
             recent_use.add(folder, record, past.ended)
 
 
-def read(folder: Folder, unlogged: Iterable[ClaimRecord] = ()) -> History:
+def read(folder: Folder, unlogged: Sequence[ClaimRecord] = ()) -> History:
     """`unlogged` are claims that have ended, but whose records are still in the folder."""
     claims, older = [], {}
     for uid in history_files.users_with_history(folder):
         logged, older[uid] = history_files.read_user(folder, uid)
         claims += logged
-    claims += map(as_past, filter(is_worth_keeping, unlogged))
+    # An end that was logged is more exact than the time at which the claim was last seen.
+    logged_ends = {claim.key() for claim in claims if claim.ended} if unlogged else set()
+    last_seen = (_as_last_seen(folder, each) for each in unlogged if is_worth_keeping(each))
+    claims += (claim for claim in last_seen if claim.key() not in logged_ends)
     return History(sorted(merged(claims), key=lambda claim: claim.started or 0), older)

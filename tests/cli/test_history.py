@@ -246,3 +246,14 @@ def test_the_latest_rows_are_listed_and_all_are_counted(log):
     every = output(cli("history", "--last=all")).splitlines()
     assert every[301].split() == shown.splitlines()[21].split()
     assert len(past()["claims"]) == 300
+
+
+def test_a_hung_driver_only_costs_the_gpus_their_numbers(driver):
+    gpus = driver([Card()])
+    output(cli("reserve", "--for=1h"))
+    gpus.hung = True
+    gpus.save()
+    result = cli("history", "--json")
+    (gpu,) = json.loads(output(result))["gpus"]
+    assert (gpu["uuid"], gpu["index"], gpu["claims"]) == (gpus.cards[0].uuid, None, 1)
+    assert "driver does not answer" in result.stderr

@@ -2,12 +2,14 @@ import json
 import os
 import pty
 import re
+import signal
 import subprocess
 import termios
 from pathlib import Path
 
 import pytest
 
+from gpuselect._processes import children
 from tests import standin
 from tests.accounts import as_user, needs_root
 from tests.standin import Card
@@ -116,6 +118,58 @@ def test_the_queue(machine):
     assert re.search(rf"{stopped.pid} \d+s 1 x 2.0 GiB - \[stopped\] paused$", row(queue, "1 "))
     assert re.search(rf"{large.pid} \d+s 2 GPUs 0-1 large$", row(queue, "2 "))
     assert row(shown, "1 RTX").endswith("held back")
+    assert "is stopped" in row(queue, "#1 waits") and "GPU 0: held by" in row(queue, "#2 waits")
+
+
+def test_time_limits_give_ends_and_starts(one_gpu):
+    holder("--time=2h")
+    waiter("--label=next")
+    found, shown = status(), text()
+    (claim,), (waiting,) = found["claims"], found["waiting"]
+    assert 0 <= waiting["starts_by"] - claim["ends_by"] <= 32
+    assert re.search(r"\[(2h00m|1h59m) left\]", row(shown, claim["id"]))
+    assert re.search(r"\d\d:\d\d next$", row(shown, f"1 {waiting['id']}"))
+
+
+def test_one_users_part(one_gpu):
+    holder()
+    waiter()
+    assert "has 1 claim, 1 waiting" in text("--user", os.geteuid())
+    others = json.loads(text("--json", "--user=61001"))
+    assert (len(others["gpus"]), others["claims"], others["waiting"]) == (1, [], [])
+
+
+def test_a_job_that_computes_on_another_gpu_is_named_by_its_claim(driver):
+    gpus = driver([Card(), Card()])
+    job = holder("--only=0", "--label=astray")
+    gpus.cards[1].processes = [(job.pid, GIB)]
+    gpus.save()
+    found = status()
+    (claim,), (process,) = found["claims"], found["unclaimed"]
+    assert process["claim"] == claim["id"]
+    assert f"Claim {claim['id']} (astray) holds GPU 0, but its process {job.pid} " in text()
+
+
+def test_the_pid_is_that_of_the_child_that_keeps_the_claim(one_gpu):
+    job = Job("gpuselect", "run", "--", "sh", "-c", "exec 3<&0; cat <&3 & echo $!")
+    child = int(job.line())
+    job.process.wait()
+    assert [claim["pid"] for claim in status()["claims"]] == [child]
+
+
+def test_a_containers_job_has_the_pid_that_the_host_knows(one_gpu, in_namespaces):
+    container = Job(*in_namespaces, "gpuselect", "run", "--", *HOLD)
+    container.line()
+    assert [claim["pid"] for claim in status()["claims"]] == children(container.pid)
+
+
+@pytest.mark.parametrize("left", [[Card(fault="lost")], [Card()], []], ids=["lost", "gone", "none"])
+def test_a_claim_is_shown_when_all_its_gpus_are_lost(driver, left):
+    gpus = driver([Card(), Card()])
+    holder("--only=1", "--label=stranded")
+    gpus.cards[:] = [gpus.cards[0], *left] if left else []
+    gpus.save()
+    assert text().endswith("[GPU lost] stranded")
 
 
 def test_labels_stay_text_and_every_terminal_is_served(machine):
@@ -160,15 +214,36 @@ def test_watch_as_json_lines(machine):
     assert [claim["pid"] for claim in json.loads(watch.line())["claims"]] == [job.pid]
 
 
-def test_watch_fits_a_low_terminal(machine):
+def test_watch_keeps_the_queue_in_view_on_a_low_terminal(machine):
     machine("dgx-a100")
-    frame = on_terminal("--watch", size=(8, 80), until=b"\x1b[J").partition("\x1b[J")[0]
-    assert plain(frame).splitlines()[6:] == ["and 6 more lines"]
+    holder("-g8", "--label=all")
+    waiter("--label=next")
+    frame = on_terminal("--watch", size=(10, 80), until=b"\x1b[J").partition("\x1b[J")[0]
+    lines = plain(frame).splitlines()
+    assert len(lines) == 9 and lines[4] == "and 6 more GPUs"
+    assert lines[6].endswith("all") and lines[8].endswith("next")
+
+
+@pytest.mark.parametrize("end", ["q", signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_watch_restores_the_terminal_however_it_ends(one_gpu, end):
+    keyboard, terminal = pty.openpty()
+    usual = termios.tcgetattr(terminal)
+    command, variables = ["gpuselect", "--watch", "--interval=1h"], os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command, stdin=terminal, stdout=terminal, env=variables) as watch:
+        written = b""
+        while b"\x1b[J" not in written:
+            written += os.read(keyboard, 65536)
+        assert termios.tcgetattr(terminal) != usual
+        os.write(keyboard, b"xq") if end == "q" else watch.send_signal(end)
+    assert (watch.returncode == 0) == (end == "q")
+    assert termios.tcgetattr(terminal) == usual
+    os.close(keyboard)
+    os.close(terminal)
 
 
 def test_watch_says_how_long_it_saw_a_claim_idle(driver):
     driver([Card()])
-    holder()
+    output(cli("reserve", "--for=1h"))
     assert "[idle 1s]" in on_terminal("--watch", "--interval=0.2", until=b"[idle 1s]")
 
 

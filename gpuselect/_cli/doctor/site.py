@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpuselect import _processes
+from gpuselect._claims.wording import lost_record_warning
 from gpuselect._config import Settings, config_file, load_settings, unknown_key_warnings
 from gpuselect._devices.backend import Backend
 from gpuselect._errors import UsageError
@@ -16,6 +17,7 @@ from gpuselect._scheduling.selectors import selects
 from gpuselect._settings import Limits
 from gpuselect._store.container import mount_of, private_folder_warning
 from gpuselect._store.folder import Folder, FolderLockedError, explain_failures, folder_path
+from gpuselect._store.scan import lost_records, scan
 from gpuselect._units import format_duration, format_size
 
 _DIR_VARIABLE = "GPUSELECT_DIR"
@@ -77,7 +79,17 @@ def check_folder(backend: Backend) -> Iterator[Finding]:
         yield warning(*cause_and_remedy(private))
     with explain_failures(path):
         yield from _check_sharing(path)
-        yield _check_use(path) if os.path.lexists(path) else _check_creation(path)
+        if os.path.lexists(path):
+            yield _check_use(path)
+            yield from _check_records(path)
+        else:
+            yield _check_creation(path)
+
+
+def _check_records(path: str) -> Iterator[Finding]:
+    with Folder(path) as folder:
+        for record in lost_records(folder, scan(folder)):
+            yield warning(*cause_and_remedy(lost_record_warning(record)))
 
 
 def _check_sharing(path: str) -> Iterator[Finding]:

@@ -83,11 +83,9 @@ def _print_text(report: Report, has_any: bool) -> None:
 def _read_folder(path: str) -> tuple[history.History, list[PastClaim]]:
     """The claims that have ended, and the live ones as if they ended now."""
     with explain_failures(path), contextlib.suppress(FileNotFoundError), Folder(path) as folder:
-        found, now = scan(folder, ()), time.time()
-        live = [
-            history.as_past(each, now) for each in found.claims if history.is_worth_keeping(each)
-        ]
-        return history.read(folder, found.ended), live
+        contents, now = scan(folder), time.time()
+        live = filter(history.is_worth_keeping, (*contents.claims, *contents.paused))
+        return history.read(folder, contents.ended), [history.as_past(each, now) for each in live]
     return history.History([], {}), []
 
 

@@ -10,6 +10,7 @@ from gpuselect._devices.gpu import short_name
 from gpuselect._messages import printable
 from gpuselect._processes import user_name
 from gpuselect._records import Reservation
+from gpuselect._scheduling.snapshot import claims_inside
 from gpuselect._store.format import kind_name
 
 _HELP = {
@@ -26,8 +27,16 @@ _HELP = {
     "claim_budget_bytes": "The budget of a share on one GPU.",
     "claim_memory_used_bytes": "What the claim's processes use on one GPU.",
     "claim_idle": "1 if the claim's GPUs showed no work for it at this reading.",
+    "claim_idle_seconds": "For how long the claim has been idle; 0 while it works.",
+    "claim_end_time_seconds": "When the claim's time limit or reservation runs out, in Unix time.",
+    "claim_overdue": "1 if the claim has lasted longer than its time limit.",
+    "claim_preemptible": "1 if the claim is paused when somebody else needs its GPUs.",
+    "claim_paused": "1 if the claim is paused, and holds no GPU.",
+    "claim_host_memory_bytes": "The host memory that a paused claim's GPU memory was moved to.",
+    "user_gpus": "GPUs that the user holds. A share counts as its fraction.",
+    "user_waiting_requests": "The user's requests in the queue.",
     "claims": "Claims, inner ones included.",
-    "waiting_requests": "Requests in the queue.",
+    "waiting_requests": "Requests in the queue, with each queued job of a sweep.",
     "longest_wait_seconds": "How long the oldest request that is not stopped has waited.",
 }
 
@@ -64,6 +73,7 @@ def _samples(overview: Overview) -> Iterator[_Sample]:
         yield "gpu_unclaimed_processes", labels, None if gpu.processes is None else strangers
     for holding in overview.holdings:
         yield from _claim_samples(holding, overview)
+    yield from _user_samples(overview)
     now = time.time()
     waits = [
         now - (each.record.requested or now)
@@ -71,8 +81,17 @@ def _samples(overview: Overview) -> Iterator[_Sample]:
         if not each.record.is_stopped
     ]
     yield "claims", {}, len(overview.holdings)
-    yield "waiting_requests", {}, len(overview.queue)
+    yield "waiting_requests", {}, overview.waiting_count()
     yield "longest_wait_seconds", {}, max([0, *waits])
+
+
+def _user_samples(overview: Overview) -> Iterator[_Sample]:
+    outermost = claims_inside(None, overview.plan.snapshot.claims)
+    uids = {each.record.uid for each in overview.holdings} | {q.record.uid for q in overview.queue}
+    for uid in sorted(uid for uid in uids if uid is not None):
+        labels, own = {"user": user_name(uid)}, [each for each in outermost if each.uid == uid]
+        yield "user_gpus", labels, sum(claim.fraction * len(claim.gpus) for claim in own)
+        yield "user_waiting_requests", labels, overview.of_user(uid).waiting_count()
 
 
 def _claim_samples(holding: Holding, overview: Overview) -> Iterator[_Sample]:
@@ -86,6 +105,16 @@ def _claim_samples(holding: Holding, overview: Overview) -> Iterator[_Sample]:
     }
     yield "claim_start_time_seconds", labels, record.started
     yield "claim_idle", labels, holding.idle
+    if idle_since := holding.idle_since():
+        yield "claim_idle_seconds", labels, max(0.0, time.time() - idle_since)
+    elif holding.idle is False:
+        yield "claim_idle_seconds", labels, 0
+    yield "claim_end_time_seconds", labels, holding.ends_by()
+    yield "claim_overdue", labels, holding.is_overdue()
+    yield "claim_preemptible", labels, holding.is_preemptible()
+    yield "claim_paused", labels, holding.is_paused
+    if holding.is_paused and record.pause:
+        yield "claim_host_memory_bytes", labels, record.pause.host_memory
     if isinstance(record.holder, Reservation) and record.expires:
         yield "claim_expiry_time_seconds", labels, record.expires.wall
     for uuid, used in holding.used.items():

@@ -2,7 +2,7 @@
 
 examples:
   gpuselect
-  gpuselect status --watch
+  gpuselect status --watch --user alice
   gpuselect status --json > machine.json
 """
 
@@ -11,6 +11,7 @@ import json
 
 from gpuselect._claims.overview import Overview, read_overview
 from gpuselect._cli.status.document import status_document
+from gpuselect._cli.users import add_user_flag, read_user
 from gpuselect._config import load_settings
 from gpuselect._errors import UsageError
 from gpuselect._units import parse_duration
@@ -21,16 +22,19 @@ _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.05, 86400
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, which --machine can read")
     parser.add_argument(
-        "--watch", action="store_true", help="keep it up to date; in a pipe, print each change"
+        "--watch", action="store_true", help="redraw until q is pressed; in a pipe, print changes"
     )
     parser.add_argument("--interval", metavar="TIME", help="how often --watch looks (default: 1s)")
+    add_user_flag(parser, "claims, requests and processes")
 
 
 def main(options: argparse.Namespace) -> int:
-    def read() -> Overview:
-        return read_overview(load_settings(options.machine), options.backend)
+    interval, uid = _read_interval(options), read_user(options)
 
-    interval = _read_interval(options)
+    def read() -> Overview:
+        overview = read_overview(load_settings(options.machine), options.backend)
+        return overview if uid is None else overview.of_user(uid)
+
     if options.watch:
         from gpuselect._cli.status.watch import watch_json, watch_text
 

@@ -3,10 +3,9 @@
 from typing import Any
 
 from gpuselect import _processes
-from gpuselect._claims.overview import Holding, Overview, Queued
+from gpuselect._claims.overview import Holding, Overview, Queued, Stranger
 from gpuselect._devices.described.saving import describe, describe_wiring
 from gpuselect._records import ClaimRecord, Reservation, Waiter
-from gpuselect._store.clock import seconds_until
 from gpuselect._store.format import kind_name
 
 
@@ -21,23 +20,24 @@ def status_document(overview: Overview) -> dict[str, Any]:
         ],
         "claims": [_claim(holding) for holding in overview.holdings],
         "waiting": [_waiter(queued) for queued in overview.queue],
-        "unclaimed": [{**each._asdict(), "gpu": each.gpu.uuid} for each in overview.strangers],
+        "unclaimed": [_stranger(stranger) for stranger in overview.strangers],
     }
 
 
-def _who(record: ClaimRecord | Waiter) -> dict[str, Any]:
+def _who(record: ClaimRecord | Waiter, pid: int | None) -> dict[str, Any]:
     return {
         "id": record.id,
         "user": None if record.uid is None else _processes.user_name(record.uid),
-        "pid": record.process and record.process.pid,
+        "pid": pid,
         "label": record.label,
+        "sweep": record.sweep and record.sweep.id,
     }
 
 
 def _claim(holding: Holding) -> dict[str, Any]:
     record = holding.record
     return {
-        **_who(record),
+        **_who(record, holding.pid),
         "kind": kind_name(record),
         "gpus": list(record.gpus),
         "memory": record.largest_budget(),
@@ -46,10 +46,13 @@ def _claim(holding: Holding) -> dict[str, Any]:
         "outer": holding.outer and holding.outer.id,
         "started": record.started,
         "state": "paused" if holding.is_paused else "running",
-        "ends_by": record.ends_by and record.ends_by.wall,
-        "overdue": bool(record.ends_by and seconds_until(record.ends_by) < 0),
-        "preemptible": record.pause.preemptible if record.pause else record.preemptible,
-        "idle_since": holding.activity.idle_since if holding.idle else None,
+        "ends_by": holding.ends_by(),
+        "overdue": holding.is_overdue(),
+        "preemptible": holding.is_preemptible(),
+        "pause_refusal": record.pause and record.pause.refusal,
+        "host_memory": record.pause.host_memory if record.pause and holding.is_paused else None,
+        "idle_since": holding.idle_since(),
+        "local_rank": record.rank and record.rank.local_rank,
         "expires": record.expires.wall
         if isinstance(record.holder, Reservation) and record.expires
         else None,
@@ -59,11 +62,24 @@ def _claim(holding: Holding) -> dict[str, Any]:
 def _waiter(queued: Queued) -> dict[str, Any]:
     record = queued.record
     return {
-        **_who(record),
+        **_who(record, queued.pid),
         "count": record.requires.gpu_count,
         "requested": record.requested,
         "stopped": queued.record.is_stopped,
         "held_back": queued.held_back,
         "place": queued.place,
         "starts_by": queued.starts_by,
+        "reason": queued.reason,
+        "jobs": queued.job_count(),
+    }
+
+
+def _stranger(stranger: Stranger) -> dict[str, Any]:
+    return {
+        "gpu": stranger.gpu.uuid,
+        "pid": stranger.pid,
+        "memory": stranger.memory,
+        "user": stranger.user(),
+        "program": stranger.program,
+        "claim": stranger.claim and stranger.claim.id,
     }

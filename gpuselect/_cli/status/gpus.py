@@ -1,18 +1,16 @@
 """The status table of GPUs, with their memory bars."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from rich.console import RenderableType
 from rich.text import Text
 
 from gpuselect._claims.overview import Overview
 from gpuselect._cli import cells
+from gpuselect._cli.status.layout import Section, remark
 from gpuselect._devices.gpu import cuda_total, short_name
-from gpuselect._messages import printable
 from gpuselect._records import Reservation
 from gpuselect._scheduling.load import Load
-from gpuselect._tables import Cell, Column, table
+from gpuselect._tables import Cell, Column
 
 FREE = "free"
 _BAR_WIDTH = 16
@@ -34,16 +32,16 @@ class _Shades(NamedTuple):
 _STYLES = _Shades("green", "cyan", "dim")
 
 
-def gpu_section(overview: Overview, ascii_only: bool) -> Iterator[RenderableType]:
+def gpu_section(overview: Overview, ascii_only: bool) -> Section:
     shades = _Shades(*("#=." if ascii_only else "█▒·"))
-    yield table(_COLUMNS, (_row(load, overview, shades) for load in overview.loads))
     meanings = ("in use", "claimed, not in use", "free")
     key = zip(shades, _STYLES, meanings, strict=True)
     parts = [part for shade, style, text in key for part in ((shade, style), f" {text}   ")]
-    yield Text.assemble("     ", *parts, f"{cells.UNKNOWN} unknown")
-    for gpu in overview.machine.gpus:
-        if gpu.fault:
-            yield Text(printable(f"GPU {short_name(gpu)}: {gpu.fault}"), "red")
+    remarks = [Text.assemble("     ", *parts, f"{cells.UNKNOWN} unknown")]
+    faulty = (gpu for gpu in overview.machine.gpus if gpu.fault)
+    remarks += (remark(f"GPU {short_name(gpu)}: {gpu.fault}", "red") for gpu in faulty)
+    rows = [_row(load, overview, shades) for load in overview.loads]
+    return Section("GPUs", None, _COLUMNS, rows, remarks)
 
 
 def state_of(load: Load, overview: Overview) -> tuple[str, str]:
@@ -62,7 +60,7 @@ def state_of(load: Load, overview: Overview) -> tuple[str, str]:
         return "prohibited", "dim"
     if load.has_strangers or load.has_hidden_user():
         return "unclaimed use", "yellow"
-    if any(gpu.uuid in queued.held_back for queued in overview.queue):
+    if gpu.uuid in overview.held_back:
         return "held back", "magenta"
     return FREE, "bold green"
 

@@ -8,16 +8,14 @@ from collections.abc import Callable, Iterator
 
 from gpuselect._claims.overview import Overview
 from gpuselect._cli.status.document import status_document
+from gpuselect._cli.status.terminal import Terminal
 from gpuselect._cli.status.text import StatusText
 from gpuselect._tables import console
-
-# With no second screen and no hidden cursor, no signal can leave the terminal in a bad state.
-_HOME, _CLEAR_SCREEN, _CLEAR_LINE, _CLEAR_BELOW = "\x1b[H", "\x1b[2J", "\x1b[2K", "\x1b[J"
 
 
 def watch_json(read: Callable[[], Overview], interval: float) -> None:
     shown = None
-    for overview in _readings(read, interval):
+    for overview in _readings(read, interval, _wait_for_pipe):
         if (document := status_document(overview)) != shown:
             print(json.dumps(document), flush=True)
             shown = document
@@ -25,36 +23,45 @@ def watch_json(read: Callable[[], Overview], interval: float) -> None:
 
 def watch_text(read: Callable[[], Overview], interval: float) -> None:
     output = console()
-    redraws = sys.stdout.isatty() and not output.is_dumb_terminal
-    idle_since: dict[str, float] = {}
+    if sys.stdout.isatty() and not output.is_dumb_terminal:
+        with Terminal() as terminal:
+            for text in _texts(_readings(read, interval, terminal.wait)):
+                clock = time.strftime("%H:%M:%S") + ", q quits" * terminal.takes_keys()
+                # The last row is left for the cursor.
+                terminal.draw(text.lines(clock, max(1, output.height - 1)))
+        return
     shown = None
-    for number, overview in enumerate(_readings(read, interval)):
-        now, clock = time.monotonic(), time.strftime("%H:%M:%S")
-        idle = (holding.record.id for holding in overview.holdings if holding.idle)
-        idle_since = {each: idle_since.get(each, now) for each in idle}
-        idle_for = {each: now - since for each, since in idle_since.items()}
-        text = StatusText(overview, output, idle_for)
-        if redraws:
-            _redraw(text.lines(clock), output.height, is_first=not number)
-        # That time has passed is no change.
-        elif (timeless := StatusText(overview, output, duration=lambda _: "").lines()) != shown:
-            print(*text.lines(clock), "", sep="\n", flush=True)
+    for text in _texts(_readings(read, interval, _wait_for_pipe)):
+        # That time has passed does not count as a change.
+        timeless = StatusText(text.overview, output, duration=lambda _: "").lines()
+        if timeless != shown:
+            print(*text.lines(time.strftime("%H:%M:%S")), "", sep="\n", flush=True)
             shown = timeless
 
 
-def _readings(read: Callable[[], Overview], interval: float) -> Iterator[Overview]:
-    """Ends when nobody reads stdout any more, which a quiet machine would never show by SIGPIPE."""
+def _texts(readings: Iterator[Overview]) -> Iterator[StatusText]:
+    output = console()
+    idle_since: dict[str, float] = {}
+    for overview in readings:
+        idle = (holding.record.id for holding in overview.holdings if holding.idle)
+        idle_since = {each: idle_since.get(each, time.time()) for each in idle}
+        yield StatusText(overview, output, idle_since)
+
+
+def _readings(
+    read: Callable[[], Overview], interval: float, wait: Callable[[float], bool]
+) -> Iterator[Overview]:
+    while True:
+        overview = read()
+        # An open driver would keep an administrator from resetting a GPU.
+        overview.machine.backend.close()
+        yield overview
+        if not wait(interval):
+            return
+
+
+def _wait_for_pipe(seconds: float) -> bool:
+    """False once the reader has gone. On a quiet machine no write would ever show that."""
     hangup = select.poll()
     hangup.register(sys.stdout, 0)
-    yield read()
-    while not hangup.poll(interval * 1000):
-        yield read()
-
-
-def _redraw(lines: list[str], height: int, is_first: bool) -> None:
-    # The last row is the cursor's.
-    room = max(2, height - 1)
-    if len(lines) > room:
-        lines[room - 1 :] = [f"and {len(lines) - room + 1} more lines"]
-    frame = "".join(f"{_CLEAR_LINE}{line}\n" for line in lines)
-    print(_CLEAR_SCREEN * is_first + _HOME + frame + _CLEAR_BELOW, end="", flush=True)
+    return not hangup.poll(seconds * 1000)
