@@ -142,7 +142,8 @@ def read_overview(settings: Settings, backend_name: str | None = None) -> Overvi
             pid=pids.of(claim),
             is_on_lost_gpu=working.isdisjoint(claim.gpus),
         )
-        if claim in contents.paused:
+        # A job that is being resumed has its GPUs again, but does not run yet.
+        if claim in contents.paused or (claim.pause and claim.pause.step not in (None, "pausing")):
             holding = holding._replace(is_paused=True, idle=None)
         if holding.record.gpus:
             holdings.append(holding)

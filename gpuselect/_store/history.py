@@ -63,7 +63,6 @@ def append(
         uid = os.geteuid() or record.uid or 0
         # The caller may have read the record before the claim was ever paused.
         record = record._replace(pause=read_pause_note(folder, record) or record.pause)
-        past = as_past(record, ended, peak)
         past = _as_last_seen(folder, record) if ended is None else as_past(record, ended, peak)
         with contextlib.suppress(OSError):
             history_files.append_line(folder, uid, encode_line(past))

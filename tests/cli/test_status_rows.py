@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import time
 
 import pytest
@@ -21,6 +22,7 @@ from gpuselect._records import (
     ClaimRecord,
     Command,
     PauseNote,
+    RankId,
     Requirements,
     Sweep,
     TimeLimit,
@@ -67,6 +69,19 @@ def test_a_sweep_is_one_row_with_its_counts(empty):
     assert "150 waiting" in shown(overview) and metric(overview, "waiting_requests") == [150]
     assert len(status_document(overview)["claims"]) == 9
     assert "up to 192 queued" in shown(overview._replace(queue=[]))
+
+
+def test_a_launchs_ranks_stand_together_in_order(empty):
+    ranks = [RankId("a", 10), RankId("b", 0), RankId("a", 2), None, RankId("a", 0)]
+    holdings = [holding(number, rank=rank) for number, rank in enumerate(ranks)]
+    rows = re.findall(r"^0+(\d) .*whole *(.*)", shown(empty._replace(holdings=holdings)), re.M)
+    assert rows == [
+        ("4", "[rank 0]"),
+        ("2", "[rank 2]"),
+        ("0", "[rank 10]"),
+        ("1", "[rank 0]"),
+        ("3", ""),
+    ]
 
 
 def test_a_paused_claim_and_one_that_cannot_be(empty):

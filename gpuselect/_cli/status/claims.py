@@ -10,6 +10,7 @@ from gpuselect._claims.overview import Holding, Overview
 from gpuselect._cli import cells
 from gpuselect._cli.status.layout import Section, remark, title
 from gpuselect._devices.gpu import short_name
+from gpuselect._pausing.trouble import pause_trouble
 from gpuselect._records import Gang
 from gpuselect._store.clock import seconds_until
 from gpuselect._tables import Cell, Column
@@ -41,7 +42,7 @@ class ClaimsTable:
         return Section("claims", heading, _COLUMNS, list(self._rows()), list(self._remarks()))
 
     def _rows(self) -> Iterator[list[Cell]]:
-        holdings = self.overview.holdings
+        holdings = _with_ranks_together(self.overview.holdings)
         order = {holding.record.id: place for place, holding in enumerate(holdings)}
 
         def path(holding: Holding) -> list[int]:
@@ -108,6 +109,9 @@ class ClaimsTable:
 
     def _notes(self, holding: Holding) -> Iterator[cells.Note]:
         record = holding.record
+        if record.pause and record.pause.step in ("pausing", "resuming", "failed"):
+            yield record.pause.step, "magenta"
+            return
         if holding.is_paused:
             size = record.pause and record.pause.host_memory
             yield f"paused, {cells.gibibytes(size)} in host memory" if size else "paused", "magenta"
@@ -118,8 +122,8 @@ class ClaimsTable:
             yield "record missing", "yellow"
         if isinstance(record.holder, Gang):
             yield "kept for ranks", "cyan"
-        elif record.seat is not None and record.rank:
-            yield f"local rank {record.rank.local_rank}", "cyan"
+        elif record.rank:
+            yield f"rank {record.rank.local_rank}", "cyan"
         if holding.is_over_budget():
             yield "over budget", "bold red"
         if record.ends_by and holding.is_overdue():
@@ -137,6 +141,8 @@ class ClaimsTable:
         refused: dict[str, list[str]] = {}
         for holding in self.overview.holdings:
             record = holding.record
+            if trouble := pause_trouble(record):
+                yield remark(f"{record.id}: {trouble.text}; run `{trouble.command}`", "red")
             if record.pause and record.pause.refusal:
                 refused.setdefault(record.pause.refusal, []).append(record.id)
         for refusal, ids in refused.items():
@@ -146,6 +152,19 @@ class ClaimsTable:
 
     def _since(self, moment: float | None) -> str:
         return self.duration(None if moment is None else time.time() - moment)
+
+
+def _with_ranks_together(holdings: Sequence[Holding]) -> list[Holding]:
+    """The same order, but each launch's ranks follow one another where its first one stood."""
+    groups: dict[str, list[Holding]] = {}
+    for holding in holdings:
+        rank = holding.record.rank
+        groups.setdefault(rank.launch if rank else holding.record.id, []).append(holding)
+    return [
+        holding
+        for group in groups.values()
+        for holding in sorted(group, key=lambda each: each.record.rank or ())
+    ]
 
 
 def strangers_section(overview: Overview) -> Section:

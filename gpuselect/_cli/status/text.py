@@ -40,7 +40,7 @@ class StatusText:
             yield Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
         else:
             message = machine.backend.no_gpu_message()
-            yield remark(message[0].upper() + message[1:], "")
+            yield remark(message[0].upper() + message[1:] + ".", "")
         for path in self.overview.lost_records:
             yield remark(f"Warning: {lost_record_warning(path)}", "red")
 
