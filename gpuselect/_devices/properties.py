@@ -149,7 +149,7 @@ class Query:
 
 
 def properties_of(gpu: Gpu, answers: Mapping[str, Any]) -> GpuProperties:
-    """Join a Gpu's own readings with the driver's further answers, and add what follows from them."""
+    """Join a Gpu's own readings with the driver's other answers, and add what follows."""
     values: dict[str, Any] = {
         key: tuple(each) if isinstance(each, list) else each for key, each in answers.items()
     }

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from gpuselect._errors import DriverError
 from gpuselect._interrupts import interruptible
-from gpuselect._messages import say
+from gpuselect._messages import say_once
 
 T = TypeVar("T")
 
@@ -112,7 +112,9 @@ class Watchdog:
         with interruptible():
             if (done := wait_until(_GRACE)) or limit <= _GRACE:
                 return done
-            say(f"waiting for the {self._driver} driver, which does not answer; {self._remedy}")
+            say_once(
+                f"waiting for the {self._driver} driver, which is not answering; {self._remedy}"
+            )
             return wait_until(limit)
 
     def _no_answer(self) -> DriverError:
