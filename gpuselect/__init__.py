@@ -8,7 +8,8 @@ __version__ = "0.1.0"
 # Importing typing for its TYPE_CHECKING would cost more than all the rest of this file.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuselect._api.claim import Claim, claim_best_gpu, claim_gpus, claim_rank_gpu
+    from gpuselect._api.claim import claim_best_gpu, claim_gpus, claim_rank_gpu
+    from gpuselect._api.claim_object import Claim
     from gpuselect._api.listing import list_gpus, rank_gpus
     from gpuselect._devices.builds import Build, runs_on
     from gpuselect._devices.gpu import ClaimedGpu, Gpu
@@ -71,7 +72,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "_api.claim": "Claim claim_best_gpu claim_gpus claim_rank_gpu",
+    "_api.claim": "claim_best_gpu claim_gpus claim_rank_gpu",
+    "_api.claim_object": "Claim",
     "_workers.dask": "GpuWorkerPlugin",
     "_api.listing": "list_gpus rank_gpus",
     "_ranks.memory_report": "memory_report",

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpuselect import _processes
+from gpuselect._claims.activity import SHORTEST_PAUSE, ActivityWriter
 from gpuselect._claims.owners import find_owners
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu, capacity, short_name
@@ -16,14 +17,18 @@ from gpuselect._errors import GpuSelectError
 from gpuselect._records import ClaimRecord
 from gpuselect._scheduling.load import memory_used_by
 from gpuselect._scheduling.snapshot import Owner
+from gpuselect._store.folder import Folder
 from gpuselect._units import MIB, format_size
 
 # Short enough to catch a peak of 100 ms, even when the thread wakes a little late.
 _PERIOD = 0.075
 # The list of processes is read at least this often, even while a GPU's free memory stands still.
-_FULL_READING_PERIOD = 2.0
+_FULL_SAMPLE_PERIOD = 5.0
+# The driver averages a GPU's utilization over as much as a second.
+_IDLE_CHECK_PERIOD = 1.0
+_DRIVER_PATIENCE = 1.0
 # A job that obeys its framework's limit can still be a little over, if its context is large.
-_BUDGET_SLACK = 256 * MIB
+BUDGET_SLACK = 256 * MIB
 
 
 class Excess(NamedTuple):
@@ -64,7 +69,10 @@ class PeakMeter:
         self._backend = backend
         # By PID, whose each listed process is. None for one that is not running here.
         self._owners: dict[int, Owner | None] = {}
-        self._next_full_reading = 0.0
+        self._next_full_sample = self._next_idle_check = 0.0
+        # Whether each GPU holds nothing of the claim's, or runs nothing at all.
+        self._is_idle = False
+        self._activity: ActivityWriter | None = None
         self._is_stopped = False
         self._lock = threading.Lock()
 
@@ -73,7 +81,6 @@ class PeakMeter:
         if not self._gpus:
             return
         with self._lock, contextlib.suppress(GpuSelectError, OSError):
-            self._next_full_reading = time.monotonic() + _FULL_READING_PERIOD
             self._gpus = [self._backend.read_again(gpu) for gpu in self._gpus]
             owners = self._find_owners()
             used = {gpu.uuid: memory_used_by(self._record.id, gpu, owners) for gpu in self._gpus}
@@ -86,41 +93,73 @@ class PeakMeter:
             self.device_peak = _most(self.device_peak, *map(_in_use, self._gpus))
             self.excess = self._find_excess()
 
-    def start(self, period: float = _PERIOD, on_sample: Callable[[], None] | None = None) -> None:
-        """Sample in a thread until `stop`. `on_sample` is called once every period."""
+    def start(
+        self,
+        period: float = _PERIOD,
+        on_sample: Callable[[], None] | None = None,
+        folder: Folder | None = None,
+    ) -> None:
+        """Sample in a thread until `stop`, and call `on_sample` once every period.
+
+        Given the claims folder, the thread also keeps the claim's activity note there.
+        """
+        self._activity = ActivityWriter(folder, self._record) if folder else None
+        if not self._gpus:
+            # A described machine has nothing to sample, but its claims have notes too.
+            period, on_sample = SHORTEST_PAUSE, None
 
         def run() -> None:
             # A plain sleep costs half of what waiting on an Event does.
             time.sleep(period)
             rest = DriverRest(self._backend)
             while not self._is_stopped:
-                if rest.is_over():
-                    if self._may_have_changed():
-                        self.sample()
+                if self._gpus and rest.is_over():
+                    self._look()
                     rest.after_look(self._gpus)
+                if self._activity:
+                    self._activity.update(self._is_idle, self.peak or None)
                 if on_sample:
                     on_sample()
                 time.sleep(period)
 
-        if self._gpus:
+        if self._gpus or folder:
             # A job that may start no more threads still runs, only unwatched.
             with contextlib.suppress(RuntimeError):
                 threading.Thread(target=run, name="gpuselect-peak", daemon=True).start()
 
     def stop(self) -> None:
         self._is_stopped = True
+        if self._activity:
+            self._activity.close()
 
-    def _may_have_changed(self) -> bool:
-        """Free memory is one cheap call, while a full reading grows with the GPU's processes."""
-        if time.monotonic() >= self._next_full_reading:
+    def finish(self) -> bool:
+        """Stop, and take a last sample. Returns False if the driver did not answer in time."""
+        self.stop()
+        if not self._gpus:
             return True
-        try:
-            return any(
-                gpu.memory_free is None or self._backend.free_memory(gpu) != gpu.memory_free
-                for gpu in self._gpus
-            )
-        except (GpuSelectError, OSError):
-            return False
+        sampling = threading.Thread(target=self.sample, name="gpuselect-peak", daemon=True)
+        # From 3.12, Python starts no thread as it exits.
+        with contextlib.suppress(RuntimeError):
+            sampling.start()
+            sampling.join(_DRIVER_PATIENCE)
+        return not sampling.is_alive()
+
+    def _look(self) -> None:
+        """Free memory is one cheap call, while a full sample grows with the GPU's processes."""
+        with contextlib.suppress(GpuSelectError, OSError):
+            now = time.monotonic()
+            if now >= self._next_full_sample or any(map(self._may_have_changed, self._gpus)):
+                self._next_full_sample = now + _FULL_SAMPLE_PERIOD
+                self.sample()
+            if now >= self._next_idle_check:
+                self._next_idle_check = now + _IDLE_CHECK_PERIOD
+                self._is_idle = all(
+                    self.used.get(gpu.uuid) == 0 or self._backend.utilization(gpu) == 0
+                    for gpu in self._gpus
+                )
+
+    def _may_have_changed(self, gpu: Gpu) -> bool:
+        return gpu.memory_free is None or self._backend.free_memory(gpu) != gpu.memory_free
 
     def _find_owners(self) -> dict[int, Owner]:
         """Look each process up in /proc only once, when it first appears."""
@@ -142,7 +181,7 @@ class PeakMeter:
         since = self.excess.since if self.excess else time.monotonic()
         for gpu in self._gpus:
             used, budget = self.used.get(gpu.uuid, 0), self._record.budget(gpu.uuid)
-            if budget and used > budget + _BUDGET_SLACK:
+            if budget and used > budget + BUDGET_SLACK:
                 return Excess(gpu, used, budget, since)
         return None
 

@@ -77,6 +77,10 @@ class Backend(ABC):
         """The cheapest reading, for noticing a change."""
         return self.read_again(gpu).memory_free
 
+    def utilization(self, gpu: Gpu) -> int | None:
+        """How busy the GPU is now, in percent. None where the back end cannot tell."""
+        return None
+
     def probe(self, gpu: Gpu) -> str | None:
         """Try the GPU as a job would. Returns why it is unusable, or None if it works."""
         return gpu.fault

@@ -5,8 +5,9 @@ import sys
 from typing import Any, NamedTuple
 
 from gpuselect._devices.gpu import Gpu
-from gpuselect._devices.nvidia import cuda
+from gpuselect._devices.nvidia import cuda, current
 from gpuselect._errors import CudaError
+from gpuselect._pinning.callers import on_main_thread
 from gpuselect._pinning.limits.calls import cupy_device
 
 
@@ -37,13 +38,15 @@ def return_idle_memory(gpu: Gpu) -> None:
     # A framework that has failed, as after an illegal memory access, must not fail a release too.
     with contextlib.suppress(AttributeError, RuntimeError, CudaError):
         ordinal = _ordinal_if_in_use(gpu)
-        if ordinal is None:
-            return
-        # PyTorch empties the caches of all its GPUs at once, so it is asked only if this has one.
-        if torch and torch.cuda.is_initialized() and _torch_cache(torch, ordinal, False).idle:
-            torch.cuda.empty_cache()
-        if cupy:
-            with cupy_device(cupy, ordinal):
+        with contextlib.ExitStack() as undo:
+            if ordinal is not None:
+                # Freeing memory in a thread that has no current device makes a context on device 0.
+                undo.callback(current.restore_context, current.current_context())
+                current.set_device(ordinal)
+            # On the main thread PyTorch is asked in any case, since it may be using AMD's driver.
+            if torch and torch.cuda.is_initialized() and (ordinal is not None or on_main_thread()):
+                torch.cuda.empty_cache()
+            if cupy and ordinal is not None:
                 cupy.get_default_memory_pool().free_all_blocks()
 
 

@@ -53,10 +53,13 @@ def pin_variables(
     shown = gpus_to_show(grant, claimant) if backend.has_ordinals else grant.gpus
     masks = backend.mask_variables(shown, grant.machine, request.ids, environment)
     variables |= masks | note_masks(masks, grant.record.id, grant.lease.folder, environment)
-    if backend.has_ordinals and is_enforced(grant, request):
-        from gpuselect._pinning.limits.variables import limit_variables
+    if grant.record.budgets:
+        from gpuselect._pinning.limits.variables import fraction_variable, limit_variables
 
-        variables |= limit_variables(claimed_gpus(grant, ordinals_in(shown)), environment, command)
+        gpus = claimed_gpus(grant, ordinals_in(shown))
+        variables |= fraction_variable(gpus)
+        if backend.has_ordinals and is_enforced(grant, request):
+            variables |= limit_variables(gpus, environment, command)
     return variables
 
 

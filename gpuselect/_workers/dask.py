@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Unpack
 
-from gpuselect._api.claim import Claim, claim_gpus
+from gpuselect._api.claim import claim_gpus
+from gpuselect._api.claim_object import Claim
 from gpuselect._config import load_settings
 from gpuselect._devices.nvidia import cuda, current
 from gpuselect._errors import UsageError
-from gpuselect._pinning.process import on_main_thread
+from gpuselect._pinning.callers import as_whole_thread, on_main_thread
 from gpuselect._scheduling.request import RequestOptions, parse_request
 
 try:
@@ -64,7 +65,8 @@ class GpuWorkerPlugin(WorkerPlugin):
                 "use LocalCluster(processes=True), or `dask worker`"
             )
         claim = claim_gpus(1, optional=self._optional, **self._request)
-        ordinal = claim.acquire()[0].ordinal
+        with as_whole_thread():
+            ordinal = claim.acquire()[0].ordinal
         self._claims[worker.id] = claim
         return ordinal
 

@@ -9,7 +9,7 @@ from typing import Unpack
 from gpuselect._api.claim import claim_gpus
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._errors import UsageError
-from gpuselect._pinning.process import on_main_thread
+from gpuselect._pinning.callers import as_whole_thread, on_main_thread
 from gpuselect._scheduling.request import RequestOptions
 
 _this_thread = threading.local()
@@ -36,7 +36,8 @@ def pin_worker(
     claim = claim_gpus(1, optional=optional, **request)
     pinned: _Pinned | None = getattr(_this_thread, "pinned", None)
     if pinned is None or pinned.pid != os.getpid():
-        pinned = _this_thread.pinned = _Pinned(claim.acquire()[0])
+        with as_whole_thread():
+            pinned = _this_thread.pinned = _Pinned(claim.acquire()[0])
         if not on_main_thread():
             _release_when_dropped(pinned, claim.release)
     return pinned.gpu

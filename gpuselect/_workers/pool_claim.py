@@ -1,19 +1,22 @@
-"""One claim for all the workers of a pool, and each worker's place in it."""
+"""One claim for all the workers of a pool, and each worker's part of it."""
 
+import functools
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuselect import _processes
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.peak import PeakMeter
 from gpuselect._config import Settings, load_settings
-from gpuselect._devices.gpu import Gpu, Machine, short_name
+from gpuselect._devices.gpu import short_name
 from gpuselect._errors import UsageError
 from gpuselect._messages import plural
 from gpuselect._pinning.held import Held
-from gpuselect._pinning.process import from_this_thread, hold
+from gpuselect._pinning.leftovers import free_leftovers
+from gpuselect._pinning.process import from_this_thread, gpus_in_sight, hold
 from gpuselect._records import Pool, PythonCode
 from gpuselect._scheduling.gang import LocalRanks, seat_claim
 from gpuselect._scheduling.rank_map import Seat, parse_layout
@@ -22,8 +25,8 @@ from gpuselect._scheduling.selectors import Selectors
 from gpuselect._store import history
 
 
-class Place(NamedTuple):
-    """All that a worker needs to take its seat. It can be pickled."""
+class Assignment(NamedTuple):
+    """All that a worker needs to claim its part of the pool's claim. It can be pickled."""
 
     pool_id: str
     seat: Seat
@@ -38,7 +41,7 @@ class Place(NamedTuple):
 
 
 class PoolClaim:
-    """Claims on being made, and pins nothing. `runtime_gpus` is as in a Claimant."""
+    """Making one claims the GPUs, but pins nothing: each worker pins itself."""
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class PoolClaim:
         workers_per_gpu: int,
         map: Selectors | None,
         options: Mapping[str, object],
-        runtime_gpus: Callable[[Machine], list[Gpu] | None] | None = None,
+        has_threads: bool = False,
     ) -> None:
         if "max_workers" in options:
             raise UsageError("a GPU pool has no max_workers; give gpus and workers_per_gpu")
@@ -54,24 +57,32 @@ class PoolClaim:
         self._request = parse_request(None, options, self._settings)
         ranks = _local_ranks(gpus, workers_per_gpu, map)
         claimant = Claimant(Pool, _processes.this_process(), os.environ, ranks=ranks)
-        claimant = from_this_thread(claimant)._replace(runtime_gpus=runtime_gpus)
-        self._grant = acquire(self._request, claimant, self._settings)
+        # Threads can use only what this process's CUDA sees. New processes go by the mask.
+        in_sight = functools.partial(gpus_in_sight, through_cuda=True) if has_threads else None
+        claimant = from_this_thread(claimant)._replace(runtime_gpus=in_sight)
+        self._has_threads = has_threads
+        self._grant = grant = acquire(self._request, claimant, self._settings)
+        self._meter = PeakMeter(grant.record, grant.gpus, grant.machine.backend)
+        self._meter.start(folder=grant.lease.folder)
 
-    def places(self) -> list[Place]:
+    def assignments(self) -> list[Assignment]:
         """In the order to fill them: no GPU gets a second worker before each has one."""
         holder = self._grant.record.holder
         seats = holder.seats if isinstance(holder, Pool) else ()
         gpus = [seat.gpus for seat in seats]
         order = sorted(range(len(seats)), key=lambda at: gpus[:at].count(gpus[at]))
-        return [self._place(seats, seats[at]) for at in order]
+        return [self._assign(seats, seats[at]) for at in order]
 
     def release(self) -> None:
+        grant = self._grant
         try:
-            history.append(self._grant.lease.folder, self._grant.record, time.time())
+            if self._meter.finish() and self._has_threads:
+                free_leftovers(grant, self._meter)
         finally:
-            self._grant.lease.release()
+            history.append(grant.lease.folder, grant.record, time.time(), self._meter.peak or None)
+            grant.lease.release()
 
-    def _place(self, seats: tuple[Seat, ...], seat: Seat) -> Place:
+    def _assign(self, seats: tuple[Seat, ...], seat: Seat) -> Assignment:
         record, request = self._grant.record, self._request
         budgets = seat_claim(record, seats, seat).budgets
         share = budgets[0] if budgets else None
@@ -81,16 +92,16 @@ class PoolClaim:
             memory=None if inherited else share,
             only=tuple(short_name(gpu) for gpu in self._grant.gpus if gpu.uuid in seat.gpus),
         )
-        return Place(record.id, seat, own, self._settings)
+        return Assignment(record.id, seat, own, self._settings)
 
 
 def _local_ranks(gpus: int | None, workers_per_gpu: int, map: Selectors | None) -> LocalRanks:
-    crowd = parse_count(workers_per_gpu, "workers_per_gpu")
-    layout = parse_layout(ranks_per_gpu=crowd, map=map)
+    per_gpu = parse_count(workers_per_gpu, "workers_per_gpu")
+    layout = parse_layout(ranks_per_gpu=per_gpu, map=map)
     count = (len(layout.map or ()) or 1) if gpus is None else parse_count(gpus, "gpus")
     if layout.map is not None and len(layout.map) < count:
         raise UsageError(
             f"the map names {plural(len(layout.map), 'GPU')}, but the pool needs {count}; "
             "add entries to the map"
         )
-    return LocalRanks(None, parse_count(count * crowd, "the number of workers"), 0, layout)
+    return LocalRanks(None, parse_count(count * per_gpu, "the number of workers"), 0, layout)

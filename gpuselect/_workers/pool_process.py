@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 
 from gpuselect._errors import GpuSelectError, UsageError
 from gpuselect._pinning.held import Held
-from gpuselect._pinning.process import let_go
-from gpuselect._workers.pool_claim import Place
+from gpuselect._pinning.undoing import let_go
+from gpuselect._workers.pool_claim import Assignment
 
 _T = TypeVar("_T")
 _NAME = "gpuselect-worker"
@@ -36,9 +36,13 @@ class WorkerProcess:
     """Starts a process for its first task, and a new one whenever the last has ended."""
 
     def __init__(
-        self, place: Place, initialize: Callable[[], object], context: Any, most_tasks: int | None
+        self,
+        assignment: Assignment,
+        initialize: Callable[[], object],
+        context: Any,
+        most_tasks: int | None,
     ) -> None:
-        self._place = place
+        self._assignment = assignment
         self._initialize = initialize
         self._context = context
         self._most_tasks = most_tasks
@@ -82,8 +86,8 @@ class WorkerProcess:
         self._pipe, theirs = self._context.Pipe()
         process = self._context.Process(
             target=_serve,
-            args=(theirs, self._place, self._environment, self._initialize),
-            name=_EarlySeating(self._place, self._environment),
+            args=(theirs, self._assignment, self._environment, self._initialize),
+            name=_EarlySeating(self._assignment, self._environment),
         )
         with theirs:
             process.start()
@@ -108,7 +112,7 @@ class WorkerProcess:
         except (EOFError, OSError):
             code = self._stop()
             fate = f"was killed by signal {-code}" if code and code < 0 else f"exited with {code}"
-            gpu = ",".join(self._place.request.only or ())
+            gpu = ",".join(self._assignment.request.only or ())
             raise BrokenProcessPool(f"the worker on GPU {gpu} {fate} {when}") from None
         value, trace = pickle.loads(message)
         if trace is not None:
@@ -127,31 +131,31 @@ class _EarlySeating(str):
     start CUDA. The name is the one thing of ours that it reads sooner.
     """
 
-    _arguments: tuple[Place, dict[str, str]]
+    _arguments: tuple[Assignment, dict[str, str]]
 
-    def __new__(cls, place: Place, environment: dict[str, str]) -> "_EarlySeating":
+    def __new__(cls, assignment: Assignment, environment: dict[str, str]) -> "_EarlySeating":
         name = super().__new__(cls, _NAME)
-        name._arguments = (place, environment)
+        name._arguments = (assignment, environment)
         return name
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _seat_early, self._arguments
 
 
-def _seat_early(place: Place, environment: dict[str, str]) -> str:
+def _seat_early(assignment: Assignment, environment: dict[str, str]) -> str:
     global _early, _importing_script
     if not _importing_script:
         _importing_script = True
         # It is tried again when there is a pipe to report on.
         with contextlib.suppress(GpuSelectError):
-            _early = _seat(place, environment)
+            _early = _seat(assignment, environment)
     return _NAME
 
 
-def _seat(place: Place, environment: dict[str, str]) -> Held:
+def _seat(assignment: Assignment, environment: dict[str, str]) -> Held:
     os.environ.clear()
     os.environ.update(environment)
-    return place.take()
+    return assignment.take()
 
 
 def refuse_unguarded_script() -> None:
@@ -163,7 +167,10 @@ def refuse_unguarded_script() -> None:
 
 
 def _serve(
-    pipe: Connection, place: Place, environment: dict[str, str], initialize: Callable[[], object]
+    pipe: Connection,
+    assignment: Assignment,
+    environment: dict[str, str],
+    initialize: Callable[[], object],
 ) -> None:
     global _early, _importing_script
     held, _early, _importing_script = _early, None, False
@@ -171,7 +178,7 @@ def _serve(
 
     def start() -> None:
         nonlocal held
-        held = held or _seat(place, environment)
+        held = held or _seat(assignment, environment)
         initialize()
 
     with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):

@@ -13,10 +13,10 @@ from gpuselect._api.sure_exit import SureExit, when_block_is_left
 from gpuselect._errors import UsageError
 from gpuselect._interrupts import uninterrupted
 from gpuselect._pinning.held import Held
-from gpuselect._pinning.process import gpus_in_sight, let_go
+from gpuselect._pinning.undoing import let_go
 from gpuselect._scheduling.request import RequestOptions
 from gpuselect._scheduling.selectors import Selectors
-from gpuselect._workers.pool_claim import Place, PoolClaim
+from gpuselect._workers.pool_claim import Assignment, PoolClaim
 from gpuselect._workers.pool_process import WorkerProcess, refuse_unguarded_script
 from gpuselect._workers.running_pool import RunningPool, Worker
 
@@ -28,7 +28,7 @@ class _GpuPool(Executor):
     """The object that users hold. If they drop it, the pool closes once its tasks have ended."""
 
     def __init__(
-        self, take_claim: Callable[[], PoolClaim], make_worker: Callable[[Place], Worker]
+        self, take_claim: Callable[[], PoolClaim], make_worker: Callable[[Assignment], Worker]
     ) -> None:
         with contextlib.ExitStack() as undo:
             # A Ctrl-C that was held off is raised as this block ends, and undoes the claim.
@@ -81,10 +81,9 @@ class GpuThreadPool(_GpuPool):
         **request: Unpack[RequestOptions],
     ) -> None:
         initialize = _bind_initializer(initializer, initargs)
-        sees = functools.partial(gpus_in_sight, through_cuda=True)
         super().__init__(
-            lambda: PoolClaim(gpus, workers_per_gpu, map, request, sees),
-            lambda place: _WorkerThread(place, initialize),
+            lambda: PoolClaim(gpus, workers_per_gpu, map, request, has_threads=True),
+            lambda assignment: _WorkerThread(assignment, initialize),
         )
 
 
@@ -119,21 +118,21 @@ class GpuProcessPool(_GpuPool):
             )
         super().__init__(
             lambda: PoolClaim(gpus, workers_per_gpu, map, request),
-            lambda place: WorkerProcess(place, initialize, context, most_tasks),
+            lambda assignment: WorkerProcess(assignment, initialize, context, most_tasks),
         )
 
 
 class _WorkerThread:
     """Claims its GPU inside its first task, so that an error in doing so fails that task."""
 
-    def __init__(self, place: Place, initialize: Callable[[], object]) -> None:
-        self._place = place
+    def __init__(self, assignment: Assignment, initialize: Callable[[], object]) -> None:
+        self._assignment = assignment
         self._initialize = initialize
         self._held: Held | None = None
 
     def run(self, task: Callable[[], _T]) -> _T:
         if self._held is None:
-            self._held = self._place.take()
+            self._held = self._assignment.take()
             try:
                 self._initialize()
             except BaseException:

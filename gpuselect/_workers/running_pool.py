@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
 from gpuselect._interrupts import interruptible, uninterrupted
-from gpuselect._workers.pool_claim import Place, PoolClaim
+from gpuselect._workers.pool_claim import Assignment, PoolClaim
 
 _T = TypeVar("_T")
 
@@ -26,10 +26,10 @@ class Worker(Protocol):
 
 
 class RunningPool:
-    def __init__(self, claim: PoolClaim, make_worker: Callable[[Place], Worker]) -> None:
+    def __init__(self, claim: PoolClaim, make_worker: Callable[[Assignment], Worker]) -> None:
         self._claim = claim
         self._owner = os.getpid()
-        self._workers = [make_worker(place) for place in claim.places()]
+        self._workers = [make_worker(assignment) for assignment in claim.assignments()]
         self._here = threading.local()
         unfed = self._workers[::-1]
         self._threads = ThreadPoolExecutor(

@@ -12,6 +12,7 @@ from gpuselect._devices.opencl.devices import identify
 from gpuselect._errors import DriverError
 from tests.devices.children import python
 from tests.standin import Card
+from tests.support import cli, output
 
 POCL = "Portable Computing Language"
 IMPORTS = """
@@ -147,3 +148,9 @@ def test_a_missing_pyopencl_has_a_remedy():
             print(error)
     """
     assert "pip install pyopencl" in python(IMPORTS, code)
+
+
+def test_current_gpu_under_run(pocl):
+    code = "import gpuselect; gpu = gpuselect.current_gpu(); print(gpu.name, gpu.ordinal)"
+    found = output(cli("run", "--backend=opencl", "--", "python", "-c", code))
+    assert found == f"{pocl['name']} None"

@@ -66,6 +66,6 @@ def test_the_job_keeps_its_own_sitecustomize_and_search_path(tmp_path):
     assert lines[-2:] == ["mine", f"{tmp_path}/sitecustomize.py {tmp_path}"]
 
 
-def test_a_job_that_opts_out_keeps_its_environment():
-    code = "import os; print(os.environ['PYTHONPATH'])"
-    assert output(job(code, "--no-enforce")) == str(FRAMEWORKS)
+def test_a_job_that_opts_out_keeps_its_path_and_is_still_told_its_fraction():
+    code = "import os; print(*map(os.getenv, ['PYTHONPATH', 'GPUSELECT_MEMORY_FRACTION']))"
+    assert output(job(code, "--no-enforce")) == f"{FRAMEWORKS} 0.100000"

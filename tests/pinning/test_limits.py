@@ -6,7 +6,7 @@ import pytest
 
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._pinning.limits.amounts import allocator_limit
-from gpuselect._pinning.limits.variables import limit_variables
+from gpuselect._pinning.limits.variables import fraction_variable, limit_variables
 from gpuselect._units import GIB, MIB
 from tests.standin import Card
 
@@ -62,7 +62,7 @@ def test_each_framework_gets_the_limit(capsys):
 
 def test_a_server_that_fills_its_fraction_is_within_the_limit():
     for limit in (8 * GIB, 3 * GIB + 1, 777 * MIB):
-        filled = float(variables({}, limit)["GPUSELECT_MEMORY_FRACTION"]) * 80 * GIB
+        filled = float(fraction_variable([leaving(limit)])["GPUSELECT_MEMORY_FRACTION"]) * 80 * GIB
         assert limit - MIB < filled <= limit
 
 

@@ -22,6 +22,7 @@ class Readings:
 
     def __init__(self):
         self.own = 0
+        self.busy = 0
         self.full_readings = 0
 
     def free_memory(self, gpu):
@@ -29,6 +30,9 @@ class Readings:
 
     def close(self):
         pass
+
+    def utilization(self, gpu):
+        return self.busy
 
     def read_again(self, gpu):
         self.full_readings += 1

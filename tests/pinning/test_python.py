@@ -229,3 +229,10 @@ def test_every_public_name_resolves_and_import_loads_nothing():
         print(all(getattr(gpuselect, name) for name in gpuselect.__all__))
     """
     assert output(python(code)).split() == ["[]", "True"]
+
+
+def test_optional_says_why_it_fell_back_to_the_cpu(driver):
+    driver([Card()])
+    code = "import gpuselect\nfor _ in 'ab': gpuselect.claim_best_gpu(optional=True).acquire()"
+    (line,) = python(code, CUDA_VISIBLE_DEVICES="").stderr.splitlines()
+    assert "using the CPU" in line and "CUDA_VISIBLE_DEVICES" in line

@@ -59,6 +59,12 @@ class AmdBackend(Backend):
         node = self._node_of(gpu)
         return None if node is None else self._watchdog.poll(lambda: read_free(gpu, node))
 
+    def utilization(self, gpu: Gpu) -> int | None:
+        from gpuselect._devices.amd.readings import read_utilization
+
+        node = self._node_of(gpu)
+        return None if node is None else self._watchdog.poll(lambda: read_utilization(node))
+
     def visible_gpus(self, machine: Machine, environment: Mapping[str, str]) -> list[Gpu]:
         from gpuselect._devices.amd.mask import visible_gpus
 

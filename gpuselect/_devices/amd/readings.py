@@ -8,18 +8,22 @@ from gpuselect._devices.amd.nodes import KFD, Node
 from gpuselect._devices.gpu import Gpu, GpuProcess
 
 
+def read_utilization(node: Node) -> int | None:
+    # The driver measures the load of the whole card only.
+    is_whole = node.partition is None
+    return sysfs.read_number(f"{node.card_folder}/gpu_busy_percent") if is_whole else None
+
+
 def read_gpu(index: int, node: Node) -> Gpu:
     device_id = node.properties.get("device_id", 0)
     product = sysfs.read_text(f"{node.card_folder}/product_name")
-    # The driver measures the load of the whole card only.
-    is_whole = node.partition is None
     gpu = Gpu(
         index=index,
         uuid=node.uuid,
         name=product or f"AMD {node.gfx_target} (device {device_id:#06x})",
         gfx_target=node.gfx_target,
         pci_bus_id=node.address,
-        utilization=sysfs.read_number(f"{node.card_folder}/gpu_busy_percent") if is_whole else None,
+        utilization=read_utilization(node),
         fault=node.fault,
     )
     return read_memory(gpu, node)

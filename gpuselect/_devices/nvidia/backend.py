@@ -67,6 +67,12 @@ class NvidiaBackend(Backend):
 
         return nvml.WATCHDOG.poll(lambda: memory.read_free(gpu))
 
+    def utilization(self, gpu: Gpu) -> int | None:
+        from gpuselect._devices.nvidia import nvml
+
+        rates = nvml.WATCHDOG.poll(lambda: nvml.ask(gpu.uuid, "nvmlDeviceGetUtilizationRates"))
+        return None if rates is None else int(rates.gpu)
+
     def probe(self, gpu: Gpu) -> str | None:
         from gpuselect._devices.nvidia.verify import probe
 

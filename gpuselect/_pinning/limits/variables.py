@@ -56,7 +56,7 @@ def limit_variables(
     if not limits:
         return {}
     outer = limits_set_by_gpuselect(environment)
-    variables = fraction_variable(gpus)
+    variables: dict[str, str] = {}
     ours: dict[str, str] = {}
 
     # A variable holds one value for all GPUs, so the tightest counts.

@@ -1,0 +1,76 @@
+"""Waiting for a claim without blocking the asyncio event loop."""
+
+import asyncio
+import threading
+from concurrent.futures import Future
+
+from gpuselect._claims.acquire import acquire
+from gpuselect._claims.claimant import Claimant, Grant
+from gpuselect._claims.place import Place
+from gpuselect._config import Settings
+from gpuselect._interrupts import uninterrupted
+from gpuselect._pinning.held import Held
+from gpuselect._pinning.process import adopt, from_this_thread
+from gpuselect._scheduling.request import Request
+
+# A cancelled wait ends in milliseconds. If the driver hangs, it is left to end by itself.
+_CANCELLING_PATIENCE = 1.0
+
+# The waits under way, each with the event loop whose task it is for.
+_waits: dict["_Wait", asyncio.AbstractEventLoop] = {}
+
+
+async def hold_async(request: Request, claimant: Claimant, settings: Settings) -> Held:
+    """Claim in a thread, and pin the calling task. If it is cancelled, nothing stays claimed."""
+    loop = asyncio.get_running_loop()
+    while True:
+        asker = from_this_thread(claimant)
+        wait = _Wait(request, asker, settings)
+        try:
+            with uninterrupted():
+                _waits[wait] = loop
+                wait.start()
+            grant = await asyncio.wrap_future(wait.outcome)
+            others_wait = list(_waits.values()).count(loop) > 1
+            if held := adopt(grant, request, asker, settings, others_wait=others_wait):
+                return held
+        except BaseException:
+            wait.cancel()
+            raise
+        finally:
+            _waits.pop(wait, None)
+
+
+class _Wait(threading.Thread):
+    """Not a thread of the loop's executor: long waits would use those up, and delay the exit."""
+
+    def __init__(self, request: Request, claimant: Claimant, settings: Settings) -> None:
+        super().__init__(name="gpuselect-wait", daemon=True)
+        self.outcome: Future[Grant] = Future()
+        # A running future cannot be cancelled, so a grant that comes late still reaches it.
+        self.outcome.set_running_or_notify_cancel()
+        self._place = Place()
+        self._arguments = (request, claimant, settings, self._place)
+
+    def run(self) -> None:
+        try:
+            try:
+                grant = acquire(*self._arguments)
+            finally:
+                self._place.leave()
+        except BaseException as error:
+            self.outcome.set_exception(error)
+        else:
+            self.outcome.set_result(grant)
+
+    def cancel(self) -> None:
+        with uninterrupted():
+            self._place.withdraw()
+            self.outcome.add_done_callback(_release_if_granted)
+            if self.is_alive():
+                self.join(_CANCELLING_PATIENCE)
+
+
+def _release_if_granted(outcome: Future[Grant]) -> None:
+    if outcome.exception() is None:
+        outcome.result().lease.release()

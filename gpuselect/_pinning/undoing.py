@@ -1,0 +1,80 @@
+"""Ending a claim of this process, and undoing what it changed."""
+
+import atexit
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Sequence
+
+from gpuselect._interrupts import uninterrupted
+from gpuselect._pinning import held as registry
+from gpuselect._pinning.budgets import enforce_budgets
+from gpuselect._pinning.held import Held
+from gpuselect._pinning.leftovers import free_leftovers
+from gpuselect._store import history
+
+
+def let_go(held: Held) -> None:
+    """Undo the pinning and end the claim. In a forked child, that is the parent's to do."""
+    with uninterrupted(), contextlib.ExitStack() as steps:
+        with registry.lock:
+            if held.pid != os.getpid():
+                return
+            held.pid = 0
+        # These run in reverse order, and each runs even if another raises.
+        steps.callback(held.grant.lease.release)
+        steps.callback(_add_to_history, held)
+        steps.callback(_unpin, held)
+        if held.meter.finish() and held.gpus:
+            steps.callback(free_leftovers, held.grant, held.meter)
+        for undo in held.undo:
+            steps.callback(undo)
+
+
+@atexit.register
+def _record_unreleased_claims() -> None:
+    """They end with the process and its forked children, but only this process knows their peak."""
+    for held in registry.active:
+        if held.pid == os.getpid():
+            held.meter.finish()
+            _add_to_history(held)
+
+
+def _add_to_history(held: Held) -> None:
+    # A peak of zero may only mean that the claim ended before its first sample.
+    history.append(held.grant.lease.folder, held.grant.record, time.time(), held.meter.peak or None)
+
+
+def _unpin(held: Held) -> None:
+    with registry.lock:
+        if held not in registry.active:
+            return
+        later = registry.active[registry.active.index(held) + 1 :]
+        registry.active.remove(held)
+        held.grant.machine.backend.note_mask()
+        _restore_variables(held, later)
+        enforce_budgets()
+        _restore_device(held, later)
+
+
+def _restore_variables(held: Held, later: Sequence[Held]) -> None:
+    """Claims may end in any order. What a later claim has changed since is its to restore."""
+    for name, value in held.previous_variables.items():
+        if successor := next((each for each in later if name in each.previous_variables), None):
+            successor.previous_variables[name] = value
+        elif value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _restore_device(held: Held, later: Sequence[Held]) -> None:
+    thread = held.caller.thread
+    if held.restore_device is None:
+        return
+    successors = [each for each in later if each.caller.thread is thread and each.restore_device]
+    if successors:
+        successors[0].restore_device = held.restore_device
+    elif thread is threading.current_thread():
+        held.restore_device()
