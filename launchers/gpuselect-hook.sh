@@ -16,6 +16,6 @@ if ! printf '%s' "${GPUSELECT_REQUEST-}" | xargs true 2>/dev/null; then
     return 2
 fi
 
-# Status 123 means that gpuselect failed, whose output then says how.
+# xargs exits with 123 if gpuselect failed. Its output then fails by itself, with the right status.
 eval "$(printf '%s' "${GPUSELECT_REQUEST-}" | xargs gpuselect env --shell sh ||
     [ $? = 123 ] || echo false)"

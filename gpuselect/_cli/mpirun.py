@@ -16,9 +16,8 @@ import sys
 
 from gpuselect._cli import flags
 from gpuselect._cli.commands import Parser
-from gpuselect._config import CLAIM_VARIABLE, VARIABLES, Settings, load_settings
+from gpuselect._config import Settings, load_settings
 from gpuselect._devices.backend import find_backend
-from gpuselect._devices.sysfs import SYSROOT_VARIABLE
 from gpuselect._errors import UsageError
 from gpuselect._ranks.monitor import Monitor
 from gpuselect._ranks.mpirun import MpiJob, find_mpirun
@@ -26,9 +25,6 @@ from gpuselect._ranks.mpirun_arguments import launcher_options, wrap_programs
 from gpuselect._ranks.outputs import Outputs
 from gpuselect._ranks.warn_at import parse_warn_at
 from gpuselect._scheduling.request import parse_count
-
-# What decides where a rank claims, and among which GPUs.
-_CONTEXT = (*VARIABLES.values(), "GPUSELECT_CONFIG", CLAIM_VARIABLE, SYSROOT_VARIABLE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +55,7 @@ def separate(arguments: list[str], parser: Parser) -> list[str]:
 def main(options: argparse.Namespace) -> int:
     # The job goes on when nobody reads our stderr any more.
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
-    # Mistakes are told once here, not by every rank.
+    # Everything is checked here, so that a mistake is reported once and not by every rank.
     settings = load_settings(options.machine)
     request = flags.read_request(options, settings)
     flags.read_layout(options)
@@ -68,21 +64,17 @@ def main(options: argparse.Namespace) -> int:
     warn_at = None if options.warn_at is None else parse_warn_at(options.warn_at)
     wrap_programs(options.arguments, [], set(options.own_flags) - {"--help"})
     mpirun = find_mpirun(options.mpirun)
-    backend = find_backend(options.backend, settings.machine)
-    machine = backend.description and backend.read().description
+
     # The same as --no-transfer, for a Cray PALS that a site's script hides from us.
     os.environ["PALS_TRANSFER"] = "false"
     _make_paths_absolute(settings)
-    bind = [sys.executable, "-P", "-m", "gpuselect", "bind", *flags.as_flags(options)]
-    bind += [f"--machine={machine}"] if machine else []
-    context = (*_CONTEXT, *backend.mask_names)
-    bind += [f"--inherit={name}={os.environ[name]}" for name in context if name in os.environ]
+    bind = _bind_command(options, settings)
 
     def command_for(address: str) -> list[str]:
         wrapped = wrap_programs(options.arguments, [*bind, f"--report-to={address}"])
         return [mpirun, *launcher_options(mpirun), *wrapped]
 
-    # A dry run must not empty the files of an earlier run.
+    # A dry run must not empty the trace or the plot of an earlier run.
     paths = (None, None) if options.dry_run else (options.trace, options.plot)
     files = Outputs(options.report, *paths)
     monitor = Monitor(files.trace, warn_at, request.asks_for_placement())
@@ -90,6 +82,20 @@ def main(options: argparse.Namespace) -> int:
     monitor.finish(failed=status != 0)
     is_written = files.finish(monitor.rows(), monitor.timeline)
     return status or (0 if is_written else UsageError._exit_status)
+
+
+def _bind_command(options: argparse.Namespace, settings: Settings) -> list[str]:
+    """What each rank runs before its program."""
+    backend = find_backend(options.backend, settings.machine)
+    command = [sys.executable, "-P", "-m", "gpuselect", "bind", *flags.as_flags(options)]
+    if backend.description:
+        command.append(f"--machine={backend.read().description}")
+    # These decide where a rank claims and among which GPUs, and mpirun may not pass them on.
+    return command + [
+        f"--inherit={name}={value}"
+        for name, value in os.environ.items()
+        if name.startswith("GPUSELECT_") or name in backend.mask_names
+    ]
 
 
 def _make_paths_absolute(settings: Settings) -> None:

@@ -24,7 +24,11 @@ def identify(
     layout: Layout | None,
     local_size: int | str | None = None,
 ) -> Claimant:
-    """With a layout, it claims together with the other ranks on this node; with None, alone."""
+    """Describe who is asking.
+
+    Given a layout, a rank claims together with the other ranks on its node. Without one it claims
+    for itself alone.
+    """
     claimant = Claimant(holder_type, process, environment)
     given = None if local_size is None else parse_count(local_size, "the local size")
     rank = detect_rank(environment)
@@ -49,7 +53,7 @@ def identify(
 
 
 def as_only_rank(claimant: Claimant, layout: Layout | None) -> Claimant:
-    """One rank needs no gang, so its threads and workers compete in the usual way."""
+    """A node's only rank makes an ordinary claim, though a layout still says how many GPUs."""
     if layout is None or layout._replace(mask=None) == Layout():
         return claimant
     return claimant._replace(ranks=LocalRanks(None, 1, 0, layout))
@@ -65,7 +69,7 @@ def binding(pid: int) -> frozenset[int] | None:
 
 
 def stay_for_first_rank(claimant: Claimant, seconds: float) -> None:
-    """Keep this rank's binding readable until the node's first rank has ended."""
+    """In a dry run the first rank reads the others' CPU bindings, so they must outlive it."""
     rank, ranks = detect_rank(claimant.environment), claimant.ranks
     if rank is None or ranks is None or not rank.local_rank or binding(0) is None:
         return
@@ -75,7 +79,8 @@ def stay_for_first_rank(claimant: Claimant, seconds: float) -> None:
 
 
 def _checked_size(rank: Rank, size: int | None, environment: Mapping[str, str]) -> int:
-    # Lightning counts only the whole job. If that has more nodes than one, the others will refuse.
+    # Lightning gives only the whole job's size, which is the node's too if there is one node.
+    # If there are more, the ranks on the other nodes get the error below.
     if size is None and rank.launcher.name == "Lightning" and environment["NODE_RANK"] == "0":
         size = rank.world_size
     if size is None:
@@ -94,7 +99,7 @@ def _checked_size(rank: Rank, size: int | None, environment: Mapping[str, str]) 
 def _launcher_process(
     launcher: Launcher, process: Process, environment: Mapping[str, str]
 ) -> Process | None:
-    """The nearest ancestor that is not itself this rank, as a wrapping shell is."""
+    """The nearest ancestor without this rank's variables. A shell around the rank has them too."""
     names = (launcher.rank, launcher.local_rank, launcher.local_size, *launcher.identity)
     for ancestor in _processes.lineage(process.pid):
         inherited = _processes.environment(ancestor.pid)
@@ -104,6 +109,7 @@ def _launcher_process(
 
 
 def _launch_key(launcher: Launcher, process: Process | None, environment: Mapping[str, str]) -> str:
+    """A name that all the ranks of this launch on this node compute alike, and no other does."""
     import hashlib
 
     identity = [environment.get(name) for name in launcher.identity]
@@ -119,7 +125,7 @@ def _launch_key(launcher: Launcher, process: Process | None, environment: Mappin
 def _bindings(
     rank: Rank, size: int, process: Process, launcher: Process | None
 ) -> list[frozenset[int] | None]:
-    """Where each rank on this node is bound. One that is not there yet counts as unbound."""
+    """The CPUs of each rank on this node. None for one that is unbound, or has not started yet."""
     bindings: list[frozenset[int] | None] = [None] * size
     own = binding(process.pid)
     if own is not None:
@@ -131,6 +137,7 @@ def _bindings(
 
 
 def _siblings(launcher: Launcher, process: Process | None) -> Iterator[tuple[int, int]]:
+    """The local rank and the PID of each rank that the launcher has started."""
     for pid in _processes.children(process.pid) if process else ():
         local_rank = _processes.environment(pid).get(launcher.local_rank, "")
         if local_rank.isascii() and local_rank.isdigit():

@@ -10,6 +10,8 @@ from gpuselect._errors import UsageError
 
 
 class Launcher(NamedTuple):
+    """The names of a launcher's variables. A name is empty if it has no such variable."""
+
     name: str
     rank: str
     local_rank: str
@@ -35,7 +37,8 @@ def _scheduler(name: str, *variables: str, identity: tuple[str, ...]) -> Launche
 
 _RUN_ID = "TORCHELASTIC_RUN_ID"
 
-# Innermost first: ranks of mpirun inside a batch job also inherit Slurm's variables.
+# The first row that matches applies. Inner launchers come first, because the ranks of mpirun in a
+# batch job inherit Slurm's variables too.
 # fmt: off
 LAUNCHERS = (
     Launcher("torchrun", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE",
@@ -89,7 +92,8 @@ def detect_rank(environment: Mapping[str, str]) -> Rank | None:
     ranks = _ranks(environment)
     inner = next(ranks, None)
     if inner and inner.launcher.local_rank == "LOCAL_RANK" and _RUN_ID not in environment:
-        # Job scripts copy their launcher's numbers into torch's variables, which name no launch.
+        # Job scripts often copy their launcher's numbers into torch's variables. That launcher
+        # is then still the one to go by, since only its variables tell two launches apart.
         outer = next((rank for rank in ranks if rank.launcher.local_rank != "LOCAL_RANK"), None)
         if outer and _is_copy(inner, outer):
             return outer._replace(launcher=outer.launcher._replace(default_mask="job"))

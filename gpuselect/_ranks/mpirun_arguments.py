@@ -41,7 +41,7 @@ _QUESTIONS = {"-h", "-help", "--help", "-V", "-version", "--version", "-info", "
 def wrap_programs(
     arguments: Sequence[str], wrapper: Sequence[str], own_flags: Collection[str] = ()
 ) -> list[str]:
-    """`own_flags` are gpuselect's, which have no place among mpirun's."""
+    """Put `wrapper` before each program. Finding one of gpuselect's `own_flags` is an error."""
     wrapped: list[str] = []
     for section in _sections(arguments):
         at = _program_position(section, own_flags)
@@ -82,7 +82,8 @@ def _wrap(options: list[str], wrapper: Sequence[str], program: str) -> list[str]
     for at, option in enumerate(options):
         name, equals, folders = option.partition("=")
         if name in ("--path", "-path"):
-            # Open MPI would look for the wrapper there, even if its path is absolute.
+            # Open MPI would look for the wrapper in these folders, even by its absolute path. So
+            # the option is dropped, and the program is looked up here instead.
             folders = folders if equals else options[at + 1]
             found = shutil.which(os.path.join(folders, program))
             found = found or shutil.which(program, path=folders)

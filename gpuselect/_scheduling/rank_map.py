@@ -51,7 +51,7 @@ def parse_layout(
 
 
 def demand(layout: Layout, ranks: int, total: int | None, eligible: Sequence[Gpu]) -> Demand:
-    """`total` is the number of GPUs that the user asked for, if any."""
+    """Work out how many GPUs the ranks need. `total` is the user's own limit, from -g."""
     if layout.map is not None:
         uses = Counter(gpu for gpus in _given_map(layout, ranks, eligible) for gpu in gpus)
         return Demand(len(uses), [gpu for gpu in eligible if gpu in uses], max(uses.values()))
@@ -63,8 +63,8 @@ def demand(layout: Layout, ranks: int, total: int | None, eligible: Sequence[Gpu
         )
     if layout.ranks_per_gpu is None:
         groups = max(1, min(groups, (total or len(eligible)) // per_rank))
-    crowd = min(ranks, layout.ranks_per_gpu or math.ceil(ranks / groups))
-    return Demand(groups * per_rank, list(eligible), crowd)
+    sharers = min(ranks, layout.ranks_per_gpu or math.ceil(ranks / groups))
+    return Demand(groups * per_rank, list(eligible), sharers)
 
 
 def seat_ranks(
@@ -80,8 +80,10 @@ def seat_ranks(
         places = _given_map(layout, ranks, gpus)
     else:
         groups = _linked_groups(gpus, layout.gpus_per_rank, topology)
-        crowd = layout.ranks_per_gpu
-        blocks = [rank // crowd if crowd else rank * len(groups) // ranks for rank in range(ranks)]
+        sharers = layout.ranks_per_gpu
+        blocks = [
+            rank // sharers if sharers else rank * len(groups) // ranks for rank in range(ranks)
+        ]
         places = [groups[block] for block in blocks]
         if len(groups) > 1 and any(rank_cpus):
             places = _beside_their_cpus(places, topology, rank_cpus)
@@ -109,15 +111,15 @@ def cpus_of(gpus: Sequence[Gpu], topology: Topology) -> frozenset[int]:
 
 
 def _given_map(layout: Layout, ranks: int, eligible: Sequence[Gpu]) -> list[list[Gpu]]:
-    words, per_rank, crowd = layout.map or (), layout.gpus_per_rank, layout.ranks_per_gpu or 1
-    needed = math.ceil(ranks / crowd) * per_rank
+    words, per_rank, sharers = layout.map or (), layout.gpus_per_rank, layout.ranks_per_gpu or 1
+    needed = math.ceil(ranks / sharers) * per_rank
     if len(words) < needed:
         raise UsageError(
             f"the map names {plural(len(words), 'GPU')}, but {needed} are needed for "
             f"{plural(ranks, 'rank')}; add entries, and repeat one to share it"
         )
     gpus = [_one_named(word, eligible) for word in words[:needed]]
-    places = [gpus[rank // crowd * per_rank :][:per_rank] for rank in range(ranks)]
+    places = [gpus[rank // sharers * per_rank :][:per_rank] for rank in range(ranks)]
     if any(len(set(place)) < per_rank for place in places):
         raise UsageError("the map gives one rank the same GPU twice; name different ones")
     return places
@@ -147,7 +149,10 @@ def _linked_groups(gpus: Sequence[Gpu], size: int, topology: Topology) -> list[l
 def _beside_their_cpus(
     places: list[list[Gpu]], topology: Topology, rank_cpus: Sequence[frozenset[int] | None]
 ) -> list[list[Gpu]]:
-    """Deal the same places out again, to the ranks with the fewest near ones first."""
+    """Reorder the places so that each rank gets GPUs beside the CPUs that it is bound to.
+
+    Ranks with the fewest such places choose first. The others get what is left, in order.
+    """
     domains = [cpus_of(place, topology) for place in places]
     everywhere = range(len(places))
     near = [[at for at in everywhere if domains[at] & (cpus or set())] for cpus in rank_cpus]

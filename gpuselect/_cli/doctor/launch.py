@@ -78,7 +78,7 @@ def mpi_library_version() -> str:
 
 
 def _is_open_mpi(version: str) -> bool:
-    """The other family, MPICH's, goes by many names."""
+    """All that is not Open MPI counts as MPICH, whose relatives go by too many names to list."""
     return any(name in version for name in ("Open MPI", "OpenRTE", "Spectrum MPI"))
 
 
