@@ -256,4 +256,5 @@ def test_a_hung_driver_only_costs_the_gpus_their_numbers(driver):
     result = cli("history", "--json")
     (gpu,) = json.loads(output(result))["gpus"]
     assert (gpu["uuid"], gpu["index"], gpu["claims"]) == (gpus.cards[0].uuid, None, 1)
-    assert "driver does not answer" in result.stderr
+    assert "driver cannot be read" in result.stderr
+    assert cli("history", "--csv").stderr == ""

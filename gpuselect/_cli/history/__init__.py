@@ -59,7 +59,10 @@ def main(options: argparse.Namespace) -> int:
     backend = find_backend(options.backend, settings.machine)
     past, live = _read_folder(folder_path(settings, backend.subfolder))
     has_any = bool(past.claims or past.older or live)
-    report = build_report(past, live, _read_gpus(backend) if has_any else (), period, uid, last)
+    # CSV names GPUs by UUID, and needs their sizes only for the shares that release 0.1 recorded.
+    has_unsized = any(each.memory and each.fraction is None for each in (*past.claims, *live))
+    needs_gpus = has_unsized if options.csv else has_any
+    report = build_report(past, live, _read_gpus(backend) if needs_gpus else (), period, uid, last)
     if options.json or options.csv:
         from gpuselect._cli.history.export import print_csv, print_json
 
@@ -94,7 +97,7 @@ def _read_gpus(backend: Backend) -> Sequence[Gpu]:
     try:
         return backend.read(_DRIVER_PATIENCE).gpus
     except DriverError:
-        say("the GPU driver does not answer, so GPUs are named by UUID; see `gpuselect doctor`")
+        say("the GPU driver cannot be read, so GPUs are named by UUID; see `gpuselect doctor`")
         return ()
 
 

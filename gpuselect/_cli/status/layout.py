@@ -37,8 +37,11 @@ def lay_out(output: Console, sections: Sequence[Section], height: int | None) ->
     # A section needs its heading, a row, and the line that says how many more there are.
     while len(sections) > 1 and sum(1 + min(2, len(each.rows)) for each in sections) > height:
         sections = sections[1:]
-    shares = _share_out([len(section.rows) for section in sections], height - len(sections))
-    parts = (_cut(section, room) for section, room in zip(sections, shares, strict=True))
+    sizes, room = [len(section.rows) for section in sections], height - len(sections)
+    # The first section, the GPUs, stays whole unless that would take over half the room.
+    whole = [size for size in sizes[:1] if size <= min(room / 2, room - 2 * len(sizes[1:]))]
+    shares = whole + _share_out(sizes[len(whole) :], room - sum(whole))
+    parts = (_cut(section, share) for section, share in zip(sections, shares, strict=True))
     return render(output, (part for each in parts for part in each))[:height]
 
 
