@@ -295,8 +295,8 @@ class Waiter(NamedTuple):
     is_fifo_only: bool = False
     # A stopped or frozen waiter keeps its place, but holds nobody back.
     is_stopped: bool = False
-    # Set once GPUs have stood idle for it while other users wanted them.
-    has_turn: bool = False
+    # The Unix time at which a GPU first stood idle for it while another user wanted that GPU.
+    held_back_since: float | None = None
 
 
 class RecentUse(NamedTuple):
@@ -325,5 +325,5 @@ class RecentUse(NamedTuple):
         return RecentUse(self.as_of(at) + RecentUse(used, ended).as_of(at), at, starts)
 
 
-_HALF_LIFE = 86400.0
-_STARTS_KEPT = 32
+_HALF_LIFE = 7 * 86400.0
+_STARTS_KEPT = 16

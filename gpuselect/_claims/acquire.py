@@ -187,8 +187,8 @@ class _Acquisition:
             self._claimant = self._claimant._replace(replaces=None)
         if not place.is_queued(waiter) and not self._enqueue(folder, contents, waiter):
             return
-        if self._id in plan.turns:
-            place.keep_turn()
+        if self._id in plan.kept_idle_for:
+            place.note_idle_gpus()
         place.wake_others(folder, plan, waiter, self._has_news)
         if not self._has_news and place.queue.check_oldest(folder):
             return

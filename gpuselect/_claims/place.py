@@ -96,7 +96,7 @@ class Place:
     ) -> Plan:
         """The plan with this waiter in it. Those whom it relies on are checked to be alive."""
         own_ids = {waiter.id, self._files and self._files.waiter.id}
-        waiter = waiter._replace(has_turn=waiter.id in contents.turns)
+        waiter = waiter._replace(held_back_since=contents.held_back_since.get(waiter.id))
         read_waiters(folder, contents, self.queue)
 
         def everyone() -> list[Waiter]:
@@ -160,16 +160,15 @@ class Place:
         starting = {each.id for each in plan.starting()}
         front = {each.id for each in plan.front}
         rung = starting | (front - self._front_seen if is_news else set())
-        rung |= {each.id for each in plan.front if each.id in plan.turns and not each.has_turn}
         if isinstance(plan.verdicts[waiter.id], Start) and waiter.gang:
             rung |= {each.id for each in plan.snapshot.waiters if each.gang == waiter.gang}
         self._front_seen = front
         for request_id in (rung | plan.pauses.keys()) - {waiter.id}:
             ring_doorbell(folder, request_id)
 
-    def keep_turn(self) -> None:
+    def note_idle_gpus(self) -> None:
         if self._files:
-            self._files.keep_turn()
+            self._files.note_idle_gpus()
 
     def sleep(self, folder: Folder, watch: Watch, machine: Machine, deadline: float) -> bool:
         """Returns whether an event ended the sleep."""

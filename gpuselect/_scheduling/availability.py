@@ -1,7 +1,7 @@
 """Which GPUs have room for a request, now and later. The order of the queue plays no part here."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 from gpuselect._devices.gpu import Gpu, capacity, takes_one_process
@@ -50,6 +50,11 @@ class Availability:
         """Equal for all waiters that have nothing on the GPUs, so that they share their answers."""
         process = waiter.process if waiter.process in self._known_processes else None
         return Requester(process, None if waiter.terms.reserves is None else waiter.uid)
+
+    def kind_of(self, waiter: Waiter) -> Hashable:
+        """Equal for waiters that the plan cannot tell apart, except by their place."""
+        process = waiter.process if waiter.process in self._known_processes else None
+        return waiter.uid, waiter.requires, waiter.terms, waiter.is_stopped, process
 
     def load(self, waiter: Waiter, uuid: str) -> Load:
         key = (uuid, self.requester(waiter))

@@ -61,7 +61,7 @@ class Plan(NamedTuple):
     # The waiters that have something to do: start, hold GPUs back, or watch GPUs.
     front: list[Waiter]
     # The IDs of waiters for which a free GPU stands idle, although another user could start on it.
-    turns: set[str]
+    kept_idle_for: set[str]
     # For the ID of each claim that is to be paused, the waiter that it makes room for.
     pauses: dict[str, Waiter]
 
@@ -129,8 +129,8 @@ class _QueuePlanner:
 
     def _judge(self, waiter: Waiter, moved_ahead: bool) -> Start | Wait:
         availability = self._availability
-        likeness = (waiter.uid, waiter.requires, waiter.terms, availability.requester(waiter))
-        if earlier := self._earlier_waits.get(likeness):
+        kind = availability.kind_of(waiter)
+        if earlier := self._earlier_waits.get(kind):
             return earlier
         candidates, obstacles, blocked = self._examine(waiter)
         if waiter.is_stopped:
@@ -148,7 +148,7 @@ class _QueuePlanner:
         if wait.watched or wait.held_back:
             self._plan.front.append(waiter)
         if not wait.held_back:
-            self._earlier_waits[likeness] = wait._replace(watched=())
+            self._earlier_waits[kind] = wait._replace(watched=())
         return wait
 
     def _is_over_limit(self, waiter: Waiter) -> bool:
@@ -171,7 +171,7 @@ class _QueuePlanner:
                 candidates.append(self._availability.candidate(waiter, uuid))
         could_have_started = 0 < waiter.requires.gpu_count - len(candidates) <= len(kept_idle)
         if could_have_started and not waiter.is_stopped and not waiter.terms.preemptible:
-            self._plan.turns.update(each.id for each in kept_idle if each.uid != waiter.uid)
+            self._plan.kept_idle_for.update(each.id for each in kept_idle if each.uid != waiter.uid)
         return candidates, obstacles, blocked
 
     def _hold_on(self, uuid: str, waiter: Waiter) -> Hold | None:

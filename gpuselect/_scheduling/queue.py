@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpuselect._records import KILL_DELAY, ClaimRecord, RecentUse, Waiter
@@ -12,9 +12,12 @@ from gpuselect._scheduling.availability import Availability, fraction_of
 
 # GPUs are not held back for a waiter that reservations keep from starting for longer than this.
 LONGEST_HOLD = 6 * 3600.0
-# A user goes next, whatever they hold or have used, once others have started this many claims
-# since that user's last one. Without this, someone with one long job might never get a second.
-MOST_TIMES_PASSED = 32
+# A user who holds GPUs goes next once others have started this many claims since that user's last
+# one. Otherwise someone with one long job might never get a second.
+MOST_TIMES_PASSED = 8
+# A waiter keeps its turn for good this long after GPUs were first left idle for it. A much shorter
+# time would let heavy users' long jobs ahead of everyone's short ones.
+TURN_KEPT_AFTER = 12 * 3600.0
 
 
 # The order
@@ -54,24 +57,31 @@ def _by_turns(waiters: Iterable[Waiter], availability: Availability) -> Iterator
     if len(by_user) <= 1:
         yield from itertools.chain(*by_user.values())
         return
-    held = gpus_held(availability)
+    held, now = gpus_held(availability), availability.snapshot.now.wall
     used, starts = _recent_use(availability)
-    turns: list[tuple[tuple[int, float], float, float, int, int, int]] = []
+    turns: list[tuple[float, float, float, int, int, int]] = []
     for uid, own in by_user.items():
-        first = next((each for each in own if can_be_served(each, availability)), own[0])
-        passed_since = _passed_since(uid, own, starts)
         # Users who are owed a turn come first. The rest go by what they hold, and then have used.
-        owed = (0, float(first.ticket)) if first.has_turn else (1, passed_since)
-        turns.append((owed, round(held[uid], 6), used[uid], own[0].ticket, uid, 0))
+        owed_since = _passed_since(uid, own, starts) if held[uid] else math.inf
+        first = next((each for each in own if can_be_served(each, availability)), own[0])
+        if first.held_back_since and now - first.held_back_since >= TURN_KEPT_AFTER:
+            owed_since = min(owed_since, first.held_back_since)
+        turns.append((owed_since, round(held[uid], 6), used[uid], own[0].ticket, uid, 0))
     heapq.heapify(turns)
+    # What each kind of request adds to its user's GPUs. One that cannot be served adds nothing.
+    sizes: dict[Hashable, float] = {}
     while turns:
-        owed, holds, _, _, uid, number = heapq.heappop(turns)
+        owed_since, holds, use, _, uid, number = heapq.heappop(turns)
         own = by_user[uid]
-        yield own[number]
-        if can_be_served(own[number], availability):
-            owed, holds = (1, math.inf), round(holds + gpus_wanted(own[number], availability), 6)
-        if number + 1 < len(own):
-            heapq.heappush(turns, (owed, holds, used[uid], own[number + 1].ticket, uid, number + 1))
+        yield (waiter := own[number])
+        if number + 1 == len(own):
+            continue
+        if (size := sizes.get(kind := availability.kind_of(waiter))) is None:
+            is_served = can_be_served(waiter, availability)
+            size = sizes[kind] = gpus_wanted(waiter, availability) if is_served else 0
+        if size:
+            owed_since, holds = math.inf, round(holds + size, 6)
+        heapq.heappush(turns, (owed_since, holds, use, own[number + 1].ticket, uid, number + 1))
 
 
 def _by_user(waiters: Iterable[Waiter]) -> dict[int, list[Waiter]]:

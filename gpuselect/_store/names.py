@@ -21,8 +21,10 @@ RESERVED = ".reserved"
 WAIT = ".wait"
 # A FIFO that anyone may write to, to wake a waiter.
 DOORBELL = ".wake"
-# Empty files that say that a waiter's turn has come, and that it was withdrawn.
-TURN, WITHDRAWN = ".turn", ".withdrawn"
+# An empty file, made when GPUs are first left idle for a waiter.
+TURN = ".turn"
+# An empty file that tells a waiter to leave the queue.
+WITHDRAWN = ".withdrawn"
 # A file that is being written, and will replace another.
 DRAFT = ".draft"
 

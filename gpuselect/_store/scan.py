@@ -7,7 +7,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuselect import _processes
@@ -32,8 +32,8 @@ class Contents(NamedTuple):
     ended: tuple[ClaimRecord, ...] = ()
     # The tickets and IDs in the names of waiters' files, in the order of arrival.
     queue: tuple[tuple[int, str], ...] = ()
-    # The IDs of the waiters whose turn has come.
-    turns: frozenset[str] = frozenset()
+    # By ID, since when GPUs have been left idle for a waiter.
+    held_back_since: Mapping[str, float] = {}
     # The IDs of the claims that have marks, and those of them that have no record or tombstone.
     marked: frozenset[str] = frozenset()
     unrecorded: frozenset[str] = frozenset()
@@ -92,13 +92,16 @@ def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
     if any(marked[each] for each in unrecorded):
         live += _unrecorded(folder, uuids, unrecorded)
     in_use = recorded | marked.keys() | {waiter_id for _, waiter_id in queue}
+    turns = (
+        (each, folder.status(each + names.TURN)) for each in files if names.TURN in files[each]
+    )
     litter = (own.values() for each, own in files.items() if each not in in_use)
     return Contents(
         tuple(sorted(live, key=lambda claim: (claim.started or 0, claim.id))),
         tuple(paused),
         tuple(ended),
         tuple(sorted(queue)),
-        frozenset(each for each, own in files.items() if names.TURN in own),
+        {each: status.st_mtime for each, status in turns if status},
         frozenset(marked),
         frozenset(unrecorded),
         tuple(name for groups in litter for group in groups for name in group),

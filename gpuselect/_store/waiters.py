@@ -50,7 +50,7 @@ class WaiterFiles:
         if self._lock is not None:
             os.utime(self._lock, (time.time() + seconds + steps_aside * _STEP_ASIDE,) * 2)
 
-    def keep_turn(self) -> None:
+    def note_idle_gpus(self) -> None:
         with contextlib.suppress(OSError):
             self.folder.touch(self.waiter.id + names.TURN)
 
@@ -114,11 +114,8 @@ class QueueReader:
     def waiters(self, contents: Contents) -> list[Waiter]:
         """The live ones, in the order of arrival."""
         live = [waiter for key in contents.queue if (waiter := self._known.get(key))]
-        if not contents.turns:
-            return live
-        return [
-            each._replace(has_turn=True) if each.id in contents.turns else each for each in live
-        ]
+        since = contents.held_back_since
+        return [w._replace(held_back_since=since[w.id]) if w.id in since else w for w in live]
 
     def remove_dead(self, folder: Folder) -> None:
         """Call it with the folder's lock. Without that, a file being written also seems dead."""

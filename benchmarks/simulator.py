@@ -1,0 +1,176 @@
+"""Replay a `submit,user,gpus,duration` CSV through the product's own plan.
+
+python -m benchmarks.simulator [TRACE.csv] [--gpus 8]
+
+Times are seconds. With no file, it replays a seeded synthetic lab.
+"""
+
+import argparse
+import csv
+import heapq
+import math
+import random
+import statistics
+import sys
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from benchmarks.timing import Rows
+from gpuselect._devices.backend import find_backend
+from gpuselect._devices.gpu import Gpu, Machine
+from gpuselect._records import ClaimRecord, Moment, RecentUse, Requirements, Terms, Waiter
+from gpuselect._scheduling.plan import Start, make_plan
+from gpuselect._scheduling.snapshot import Snapshot
+from gpuselect._settings import Settings
+
+_HOUR, _DAY = 3600, 86400
+# The calendar time of a trace's second 0.
+_EPOCH = 1e9
+# Each name, with its site's queue and whether jobs state their exact times.
+SCHEMES = {
+    "first come, first served": ("fifo", False),
+    "turns": ("turns", False),
+    "turns, exact times": ("turns", True),
+}
+
+
+class Job(NamedTuple):
+    submit: float
+    user: str
+    gpus: int
+    duration: float
+
+
+def read_trace(path: str, gpu_count: int) -> list[Job]:
+    with open(path, newline="", encoding="utf-8-sig") as file:
+        rows = csv.DictReader(file, skipinitialspace=True)
+        try:
+            jobs = [_read_job(row, gpu_count) for row in rows if any(row.values())]
+        except (KeyError, TypeError, ValueError) as error:
+            sys.exit(
+                f"{path}, line {rows.line_num}: cannot read it ({error}); give the columns "
+                f"submit,user,gpus,duration, with times in seconds and 1 to {gpu_count} GPUs"
+            )
+    if not jobs:
+        sys.exit(f"{path} has no jobs; give a CSV with the columns submit,user,gpus,duration")
+    return sorted(jobs, key=lambda job: job.submit)
+
+
+def _read_job(row: dict[str, str], gpu_count: int) -> Job:
+    job = Job(float(row["submit"]), row["user"].strip(), int(row["gpus"]), float(row["duration"]))
+    if not (1 <= job.gpus <= gpu_count and 0 <= job.submit + job.duration < math.inf):
+        raise ValueError("out of range")
+    return job
+
+
+def synthetic_lab(seed: int = 1, days: int = 28) -> list[Job]:
+    """Two users run sweeps, one trains large models, and three try things out."""
+    dice, jobs = random.Random(seed), []
+
+    def arrivals(per_day: float) -> Iterator[float]:
+        moment = 0.0
+        while (moment := moment + dice.expovariate(per_day / _DAY)) < days * _DAY:
+            yield moment
+
+    for user in ("sweeps-1", "sweeps-2"):
+        for moment in arrivals(0.3):
+            length = dice.uniform(0.5, 2.5) * _HOUR
+            runs = range(dice.randint(20, 100))
+            jobs += [Job(moment, user, 1, length * dice.uniform(0.8, 1.2)) for _ in runs]
+    for moment in arrivals(0.5):
+        jobs.append(Job(moment, "large", dice.choice([4, 8]), dice.uniform(4, 20) * _HOUR))
+    for user in ("trials-1", "trials-2", "trials-3"):
+        for moment in arrivals(6):
+            length = dice.lognormvariate(math.log(900), 1.2)
+            jobs.append(Job(moment, user, dice.choice([1, 1, 1, 2]), length))
+    return sorted(jobs, key=lambda job: job.submit)
+
+
+def replay(jobs: Sequence[Job], gpu_count: int, queue: str, has_times: bool) -> list[float]:
+    """Each job's start. Plans are made whenever a job arrives or ends, as in a real queue."""
+    machine, settings = _idle_machine(gpu_count), Settings()._replace(queue=queue)
+    uuids = tuple(gpu.uuid for gpu in machine.gpus)
+    uids = {user: uid for uid, user in enumerate(dict.fromkeys(job.user for job in jobs))}
+    coming, starts = deque(enumerate(jobs)), [0.0] * len(jobs)
+    waiters: dict[str, Waiter] = {}
+    running: list[tuple[float, str, ClaimRecord]] = []
+    use = dict.fromkeys(uids.values(), RecentUse())
+    while coming or running:
+        now = min(
+            coming[0][1].submit if coming else math.inf, running[0][0] if running else math.inf
+        )
+        while running and running[0][0] <= now:
+            claim = heapq.heappop(running)[2]
+            use[claim.uid] = use[claim.uid].with_claim(claim, _EPOCH + now)
+        while coming and coming[0][1].submit <= now:
+            number, job = coming.popleft()
+            terms = Terms(enforced_time=job.duration if has_times else None)
+            requires = Requirements(job.gpus, uuids)
+            waiter = Waiter(str(number), uids[job.user], number, None, requires, terms=terms)
+            waiters[waiter.id] = waiter._replace(requested=_EPOCH + now)
+        claims, moment = [claim for _, _, claim in running], Moment("", now, _EPOCH + now)
+        plan = make_plan(Snapshot(machine, claims, [*waiters.values()], settings, moment, {}, use))
+        for waiter_id, verdict in plan.verdicts.items():
+            if isinstance(verdict, Start):
+                number = waiters.pop(waiter_id).ticket
+                starts[number] = now
+                heapq.heappush(running, (now + jobs[number].duration, waiter_id, verdict.claim))
+            elif waiter_id in plan.kept_idle_for and not waiters[waiter_id].held_back_since:
+                waiters[waiter_id] = waiters[waiter_id]._replace(held_back_since=moment.wall)
+    assert not waiters, "the plan left jobs waiting on an empty machine"
+    return starts
+
+
+class _Unlinked:
+    def nvlinks(self, a: Gpu, b: Gpu) -> int:
+        return 0
+
+    pcie_distance = nvlinks
+
+
+def _idle_machine(gpu_count: int) -> Machine:
+    gpus = tuple(Gpu(index=n, uuid=f"GPU-{n}", name="", processes=()) for n in range(gpu_count))
+    return Machine(gpus, _Unlinked(), find_backend(None, "dgx-a100"))
+
+
+def _mean_over_users(jobs: Sequence[Job], waits: Sequence[float]) -> float:
+    """Each user counts once, however many jobs they submit."""
+    by_user = defaultdict(list)
+    for job, wait in zip(jobs, waits, strict=True):
+        by_user[job.user].append(wait)
+    return statistics.mean(map(statistics.mean, by_user.values()))
+
+
+def compare(name: str, jobs: Sequence[Job], gpu_count: int = 8) -> Rows:
+    baseline = None
+    for scheme, (queue, has_times) in SCHEMES.items():
+        starts = replay(jobs, gpu_count, queue, has_times)
+        waits = [start - job.submit for start, job in zip(starts, jobs, strict=True)]
+        end = max(start + job.duration for start, job in zip(starts, jobs, strict=True))
+        figures = (statistics.mean(waits), _mean_over_users(jobs, waits), max(waits), end)
+        baseline = baseline or figures
+        labels = ("mean wait", "by user", "longest", "all done")
+        parts = (
+            f"{label} {figure / _HOUR:.1f} h" + (f" ({figure / first:.2f})" if first else "")
+            for label, figure, first in zip(labels, figures, baseline, strict=True)
+        )
+        yield f"{name}, {len(jobs)} jobs", scheme, ", ".join(parts)
+
+
+def lab_queue() -> Rows:
+    return compare("synthetic lab", synthetic_lab())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", nargs="?")
+    parser.add_argument("--gpus", type=int, default=8)
+    options = parser.parse_args()
+    jobs = read_trace(options.trace, options.gpus) if options.trace else synthetic_lab()
+    for row in compare(options.trace or "synthetic lab", jobs, options.gpus):
+        print(*row, sep="  ", flush=True)
+
+
+if __name__ == "__main__":
+    main()
