@@ -1,12 +1,13 @@
 """Real jobs compete for eight described GPUs while some are killed, and a witness checks them.
 
-python -m tests.stress --claims 10000 --kills 1000
+python -m tests.stress --claims 10000 --kills 1000 [--accounts 4] [--first-release 0.1]
 """
 
 import argparse
 import json
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
@@ -16,12 +17,14 @@ from collections import Counter
 
 from gpuselect import GpuBusyError, claim_gpus
 from gpuselect._cli.main import main as command
-from tests import witness
+from tests import releases, witness
+from tests.other_user import become_user, load_everything
 
 # How many GPUs, and what percent of each. 100 is an exclusive claim.
 REQUESTS = [(1, 100)] * 4 + [(2, 100), (3, 100), (8, 100), (1, 10), (1, 30), (1, 60), (2, 40)]
 PATIENCE = 60
 STARVED = 75
+FIRST_ACCOUNT = 61001
 OUTCOMES = {
     0: "served",
     -signal.SIGKILL: "killed",
@@ -31,26 +34,37 @@ OUTCOMES = {
 }
 
 
-def job(folder, count, percent, seconds, as_command):
+def job(folder, count, percent, seconds, way, priority):
     memory = None if percent == 100 else f"{percent}%"
-    if as_command:
-        request = [f"-g{count}", f"--timeout={PATIENCE}", *([f"--memory={memory}"] * bool(memory))]
-        work = [sys.executable, "-S", witness.__file__, folder, count, percent, seconds]
-        return command(["run", *request, "--", *map(str, work)])
-    try:
-        with claim_gpus(count, memory=memory, timeout=PATIENCE):
-            return witness.occupy(folder, count, percent, seconds)
-    except GpuBusyError:
-        return STARVED
+    if way == "python":
+        try:
+            with claim_gpus(count, memory=memory, timeout=PATIENCE, priority=priority):
+                return witness.occupy(folder, count, percent, seconds)
+        except GpuBusyError:
+            return STARVED
+    request = [f"-g{count}", f"--timeout={PATIENCE}", *([f"--memory={memory}"] * bool(memory))]
+    # Other accounts may be unable to read this Python.
+    python = sys.executable if os.geteuid() == os.stat(folder).st_uid else "/usr/bin/python3"
+    work = list(map(str, [python, "-S", f"{folder}/witness.py", folder, count, percent, seconds]))
+    if way == "first release":
+        environment = os.environ | {"PYTHONPATH": f"{folder}/release"}
+        os.execve(python, [python, "-Pm", "gpuselect", "run", *request, "--", *work], environment)
+    return command(["run", *request, "--time=1m", "--", *work])
 
 
-def start(folder, dice):
-    arguments = (*dice.choice(REQUESTS), dice.uniform(0, 0.01), dice.random() < 0.2)
+def start(folder, dice, accounts, first_release):
+    way = "command" if dice.random() < 0.2 else "python"
+    way = "first release" if dice.random() < first_release else way
+    arguments = (*dice.choice(REQUESTS), dice.uniform(0, 0.01), way, int(dice.random() < 0.1))
+    # The first account submits about as much as all the others together.
+    account = FIRST_ACCOUNT + max(0, dice.randrange(-accounts, accounts)) if accounts else None
     if pid := os.fork():
         return pid
     status = 1
     try:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        if account and way != "first release":
+            become_user(account)
         status = job(folder, *arguments)
     except BaseException:
         traceback.print_exc(file=sys.stdout)
@@ -59,12 +73,12 @@ def start(folder, dice):
         os._exit(status)
 
 
-def stress(folder, claims, kills, at_once, seed):
+def stress(folder, claims, kills, at_once, seed, accounts, first_release):
     dice, tally, running, longest = random.Random(seed), Counter(), {}, 0.0
     while running or tally["served"] < claims:
         unfinished = tally["served"] < claims or tally["killed"] < kills
         while unfinished and len(running) < at_once:
-            running[start(folder, dice)] = time.monotonic()
+            running[start(folder, dice, accounts, first_release)] = time.monotonic()
         if tally["killed"] < kills and dice.random() < 1.2 * kills / claims:
             # The oldest jobs are the holders, and the newest are in the middle of their first look.
             jobs = list(running)
@@ -82,8 +96,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"claims": 10000, "kills": 1000, "at-once": 24, "seed": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--accounts", type=int, default=0, help="how many users; needs root")
+    parser.add_argument("--first-release", type=float, default=0, help="the part that use 0.1")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        shutil.copy(witness.__file__, folder)
+        if options.first_release:
+            releases.extract(releases.FIRST_RELEASE, f"{folder}/release")
+        if options.accounts:
+            load_everything()
+            os.chmod(folder, 0o777)
+            os.umask(0)
         os.environ |= {"GPUSELECT_DIR": f"{folder}/claims", "GPUSELECT_MACHINE": "dgx-a100"}
         claim_everything = claim_gpus(8, timeout=PATIENCE)
         with claim_everything:

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests import witness
+from tests.accounts import needs_root
 from tests.support import output, python_job, run
 
 ROOT = Path(__file__).parents[2]
@@ -14,6 +15,13 @@ def test_the_four_promises_hold_under_random_kills():
     command = [sys.executable, "-m", "tests.stress", "--claims=200", "--kills=30", "--at-once=12"]
     tally = json.loads(output(run(*command, cwd=ROOT)))
     assert tally["served"] >= 200 and tally["killed"] >= 30
+
+
+@needs_root
+def test_nobody_starves_when_accounts_take_turns(public):
+    options = ["--claims=120", "--kills=15", "--at-once=12", "--accounts=3"]
+    tally = json.loads(output(run(sys.executable, "-m", "tests.stress", *options, cwd=ROOT)))
+    assert tally["served"] >= 120
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,72 @@
+"""Whatever the others keep submitting, a request is served."""
+
+import itertools
+import math
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpuselect._records import RecentUse
+from gpuselect._scheduling.plan import Start, make_plan
+from gpuselect._settings import Limits
+from tests.scheduling.snapshots import ALICE, HOUR, NOW, claim, snapshot, waiter
+
+GPUS = "ABCD"
+# Each rival submits its job again and again: how many GPUs, what share, how long, and in what way.
+rivals = st.lists(
+    st.tuples(
+        st.integers(1, 3),
+        st.sampled_from([None, None, 30]),
+        st.sampled_from([2 * HOUR, 5 * HOUR, 11 * HOUR]),
+        st.sampled_from(["plain", "timed", "urgent", "reservation"]),
+    ),
+    min_size=1,
+    max_size=3,
+)
+
+
+@settings(max_examples=25)
+@given(
+    rivals,
+    st.integers(1, 4),
+    st.booleans(),
+    st.sampled_from([0, 100 * HOUR, 2000 * HOUR]),
+    st.sampled_from(["turns", "fifo"]),
+    st.sampled_from([None, 4]),
+)
+def test_a_request_is_served(rivals, count, holds_one_for_ever, used, queue, limit):
+    now, names = NOW, map(str, itertools.count())
+    running = [(math.inf, claim(ALICE, "A"))] * (holds_one_for_ever and count < 4)
+    use, waiters = {ALICE: RecentUse(used, NOW.wall)}, {}
+
+    def submit(uid):
+        gpus, gib, seconds, way = rivals[uid - 10]
+        terms = {
+            "timed": {"enforced_time": seconds},
+            "urgent": {"priority": len(waiters) + int(now.uptime)},
+            "reservation": {"reserves": seconds},
+        }
+        new = waiter(next(names), uid, GPUS, gpus, gib, **terms.get(way, {}))
+        waiters[new.id] = new._replace(requested=now.wall)
+
+    for uid in list(range(10, 10 + len(rivals))) * 3:
+        submit(uid)
+    waiters["alice"] = waiter("alice", ALICE, GPUS, count)._replace(requested=now.wall)
+    while "alice" in waiters:
+        assert now.uptime < 60 * 24 * HOUR, "starved"
+        claims = [each for _, each in running]
+        state = snapshot(GPUS, claims, waiters.values(), queue=queue, limits=Limits(limit))
+        plan = make_plan(state._replace(now=now, recent_use=use))
+        for name, verdict in plan.verdicts.items():
+            if isinstance(verdict, Start):
+                uid = waiters.pop(name).uid
+                if uid != ALICE:
+                    running.append((now.uptime + rivals[uid - 10][2], verdict.claim))
+                    submit(uid)
+            elif name in plan.kept_idle_for and not waiters[name].held_back_since:
+                waiters[name] = waiters[name]._replace(held_back_since=now.wall)
+        if not plan.starting():
+            running.sort(key=lambda each: each[0])
+            end, ended = running.pop(0)
+            now = NOW.plus(end)
+            use[ended.uid] = use.get(ended.uid, RecentUse()).with_claim(ended, now.wall)

@@ -1,0 +1,203 @@
+"""The rules of the queue, tried on the plan itself."""
+
+import pytest
+
+from gpuselect._records import KILL_DELAY, PauseNote, Pool, PythonCode, RecentUse, TimeLimit
+from gpuselect._scheduling.forecast import circle_of_waits, start_times
+from gpuselect._scheduling.plan import Start, make_plan
+from gpuselect._settings import Limits
+from tests.scheduling.snapshots import (
+    ALICE,
+    BOB,
+    CAROL,
+    HOUR,
+    NOW,
+    claim,
+    process,
+    reservation,
+    snapshot,
+    waiter,
+)
+
+
+def order(state):
+    return [each.id for each in make_plan(state).queues[0][1]]
+
+
+def starts(state):
+    verdicts = make_plan(state).verdicts.items()
+    return {name: "".join(each.claim.gpus) for name, each in verdicts if isinstance(each, Start)}
+
+
+def estimates(state):
+    return {name: moment - NOW.wall for name, moment in start_times(make_plan(state)).items()}
+
+
+def test_the_user_who_holds_least_goes_next():
+    sweep = [waiter(f"a{n}", ALICE, "AB") for n in range(3)]
+    waiters = [*sweep, waiter("b0", BOB, "AB"), waiter("b1", BOB, "AB"), waiter("b2", BOB, "AB")]
+    state = snapshot("AB", [claim(ALICE, "A"), claim(ALICE, "B")], waiters)
+    assert order(state) == ["b0", "b1", "b2", "a0", "a1", "a2"]
+    fifo = snapshot("AB", state.claims, waiters, queue="fifo")
+    assert order(fifo) == ["a0", "a1", "a2", "b0", "b1", "b2"]
+
+
+@pytest.mark.parametrize(("days_ago", "first"), [(0, "b"), (30, "a")])
+def test_among_equals_the_one_who_has_used_least_lately(days_ago, first):
+    use = {ALICE: RecentUse(1000, NOW.wall - days_ago * 24 * HOUR), BOB: RecentUse(100, NOW.wall)}
+    state = snapshot("A", [], [waiter("a", ALICE, "A"), waiter("b", BOB, "A")])
+    assert starts(state._replace(recent_use=use)) == {first: "A"}
+
+
+def test_a_share_counts_as_its_fraction():
+    claims = [claim(ALICE, "A"), *(claim(BOB, "B", gib=20) for _ in range(3))]
+    assert (
+        order(snapshot("AB", claims, [waiter("a", ALICE, "AB"), waiter("b", BOB, "AB")]))[0] == "b"
+    )
+
+
+@pytest.mark.parametrize("queue", ["turns", "fifo"])
+def test_priority_orders_one_users_requests_and_takes_nobodys_turn(queue):
+    waiters = [
+        waiter("b", BOB, "A"),
+        waiter("low", ALICE, "A"),
+        waiter("high", ALICE, "A", priority=9),
+    ]
+    assert order(snapshot("A", [claim(CAROL, "A")], waiters, queue=queue)) == ["b", "high", "low"]
+
+
+def test_a_user_with_a_long_job_is_not_passed_for_ever():
+    def first(passes):
+        use = {BOB: RecentUse(0, 0, tuple((str(n), NOW.wall - 0.5) for n in range(passes)))}
+        waiters = [waiter("a", ALICE, "AB"), waiter("b", BOB, "AB")]
+        return starts(snapshot("AB", [claim(ALICE, "A")], waiters)._replace(recent_use=use))
+
+    assert (first(7), first(8)) == ({"b": "B"}, {"a": "B"})
+
+
+@pytest.mark.parametrize(("hours", "first"), [(11, "small"), (13, "large")])
+def test_a_heavy_user_keeps_a_turn_for_which_gpus_have_long_been_idle(hours, first):
+    large = waiter("large", ALICE, "AB", 2)._replace(held_back_since=NOW.wall - hours * HOUR)
+    state = snapshot("AB", [], [large, waiter("small", BOB, "AB")])
+    assert list(starts(state._replace(recent_use={ALICE: RecentUse(1e9, NOW.wall)}))) == [first]
+
+
+def test_nobody_is_sorted_past_a_waiter_of_the_first_release():
+    waiters = [waiter("a", ALICE, "A"), waiter("old", CAROL, "A")._replace(is_fifo_only=True)]
+    waiters.append(waiter("b", BOB, "A"))
+    assert order(snapshot("A", [claim(ALICE, "A")], waiters)) == ["a", "old", "b"]
+
+
+@pytest.mark.parametrize(("hours", "expected"), [(30 * 24, {"small": "B"}), (2, {})])
+def test_nothing_is_held_back_for_a_request_that_is_many_hours_away(hours, expected):
+    waiters = [waiter("large", BOB, "ABC", 3), waiter("small", BOB, "ABC")]
+    assert starts(snapshot("ABC", [reservation(ALICE, "A", hours * HOUR)], waiters)) == expected
+
+
+@pytest.mark.parametrize(("hours", "expected"), [(20, {"next": "B"}), (30, {})])
+def test_a_new_reservation_may_not_push_that_request_further_away(hours, expected):
+    waiters = [waiter("large", BOB, "AB", 2), waiter("next", BOB, "AB", reserves=hours * HOUR)]
+    assert starts(snapshot("AB", [reservation(ALICE, "A", 24 * HOUR)], waiters)) == expected
+
+
+@pytest.mark.parametrize(
+    ("in_the_way", "time", "may_start"),
+    [
+        (claim(ALICE, "A", time=HOUR), HOUR, True),
+        (claim(ALICE, "A", time=HOUR), HOUR + 1, False),
+        (claim(ALICE, "A", time=HOUR), None, False),
+        (claim(ALICE, "A"), 1, False),
+        (claim(ALICE, "A", time_limit=TimeLimit(NOW.plus(HOUR), False)), 1, False),
+        (reservation(ALICE, "A", HOUR), HOUR - KILL_DELAY, True),
+        (reservation(ALICE, "A", HOUR), HOUR, False),
+    ],
+)
+def test_backfill_needs_an_enforced_time_that_ends_soon_enough(in_the_way, time, may_start):
+    waiters = [waiter("large", BOB, "AB", 2), waiter("short", BOB, "AB", enforced_time=time)]
+    assert bool(starts(snapshot("AB", [in_the_way], waiters))) == may_start
+
+
+def test_estimates_follow_the_limits_and_stop_at_a_job_without_one():
+    times = {"first": 600, "second": None, "third": 60}
+    waiters = [waiter(name, BOB, "A", enforced_time=time) for name, time in times.items()]
+    assert estimates(snapshot("A", [claim(ALICE, "A", time=HOUR)], waiters)) == {
+        "first": HOUR + KILL_DELAY,
+        "second": HOUR + 600 + 2 * KILL_DELAY,
+    }
+
+
+def test_no_estimate_is_a_guess():
+    waiting = [waiter("w", BOB, "AB", 2)]
+    held = reservation(ALICE, "AB", HOUR)
+    assert estimates(snapshot("AB", [held], waiting)) == {"w": HOUR}
+    # A job inside the reservation may go on after it.
+    assert estimates(snapshot("AB", [held, claim(ALICE, "A", outer=(held.id,))], waiting)) == {}
+    # Any job may still take the GPU that is not reserved.
+    assert estimates(snapshot("AB", [reservation(ALICE, "A", 99 * HOUR)], waiting)) == {}
+    # Once her job has ended, Alice holds nothing and has used less, so she goes first.
+    state = snapshot("AB", [claim(ALICE, "AB", time=HOUR)], [*waiting, waiter("a", ALICE, "AB")])
+    assert estimates(state._replace(recent_use={BOB: RecentUse(1e9, NOW.wall)})) == {}
+
+
+def test_a_users_limit_holds_back_only_that_user():
+    limits = Limits(gpus_per_user=2)
+    waiters = [waiter("two", ALICE, "ABCD", 2), waiter("one", ALICE, "ABCD")]
+    waiters += [waiter("spare", ALICE, "ABCD", preemptible=True), waiter("b", BOB, "ABCD", 2)]
+    state = snapshot("ABCD", [claim(ALICE, "A")], waiters, limits=limits)
+    assert starts(state) == {"b": "BC", "spare": "D"}
+
+
+def test_shares_and_preemptible_claims_under_the_limit():
+    claims = [claim(ALICE, "A", preemptible=True), claim(ALICE, "B", gib=40)]
+    waiters = [waiter(str(n), ALICE, "BC", gib=20) for n in range(3)]
+    assert list(starts(snapshot("ABC", claims, waiters, limits=Limits(1)))) == ["0", "1"]
+
+
+def test_a_holder_is_not_held_back_for_a_waiter_that_needs_its_gpus():
+    pool = claim(ALICE, "A", holder=Pool(process()))
+    waiters = [waiter("all", BOB, "ABC", 3), waiter("behind", BOB, "ABC")]
+    waiters.append(waiter("more", ALICE, "ABC", of=pool))
+    plan = make_plan(snapshot("ABC", [pool], waiters))
+    assert starts(plan.snapshot) == {"more": "B"}
+    # The claim that it got this way does not let it ahead again.
+    second = plan.verdicts["more"].claim
+    assert starts(snapshot("ABC", [second], waiters)) == {}
+
+
+def test_a_holder_still_waits_behind_one_that_can_do_without_its_gpus():
+    pool = claim(ALICE, "A", holder=Pool(process()))
+    waiters = [waiter("two", BOB, "ABC", 2), waiter("more", ALICE, "ABC", of=pool)]
+    assert starts(snapshot("ABC", [pool, claim(CAROL, "B")], waiters)) == {}
+
+
+def test_a_circle_of_waits_is_found():
+    def circle(*claims):
+        waiters = [waiter(str(each.uid), each.uid, "ABC", of=each) for each in claims[:2]]
+        return sorted(
+            each.id for each in circle_of_waits(make_plan(snapshot("ABC", claims, waiters)))
+        )
+
+    assert circle(claim(ALICE, "AB"), claim(BOB, "C")) == [str(ALICE), str(BOB)]
+    assert circle(claim(ALICE, "A"), claim(BOB, "B"), claim(CAROL, "C")) == []
+    assert circle(claim(ALICE, "ABC", holder=Pool(process()))) == [str(ALICE)]
+    assert circle(claim(ALICE, "ABC", holder=PythonCode(process(), thread=7))) == []
+
+
+def test_preemptible_requests_come_last_and_resuming_ones_first_among_them():
+    waiters = [waiter("new", ALICE, "A", preemptible=True)]
+    waiters += [waiter("paused", ALICE, "A", preemptible=True, resumes=True), waiter("b", BOB, "A")]
+    assert order(snapshot("A", [claim(BOB, "A")], waiters)) == ["b", "paused", "new"]
+
+
+def test_only_as_many_claims_are_paused_as_make_room():
+    small, other, large = (
+        claim(ALICE, "A", gib=gib, preemptible=True, pause=PauseNote(True)) for gib in (10, 20, 50)
+    )
+    plan = make_plan(snapshot("A", [small, other, large], [waiter("b", BOB, "A", gib=25)]))
+    assert list(plan.pauses) == [large.id]
+
+
+def test_prefer_takes_free_gpus_in_its_order():
+    wanted = waiter("w", BOB, "ABCD", 3)
+    wanted = wanted._replace(prefers=wanted.prefers._replace(prefer=("D", "C", "B")))
+    assert starts(snapshot("ABCD", [claim(ALICE, "C")], [wanted])) == {"w": "DBA"}
