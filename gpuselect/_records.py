@@ -42,6 +42,11 @@ class RankId(NamedTuple):
 
     launch: str
     local_rank: int
+    # Its number in the whole job. Release 0.1 does not record it.
+    world_rank: int | None = None
+
+    def is_same(self, other: "RankId | None") -> bool:
+        return other is not None and (other.launch, other.local_rank) == self[:2]
 
 
 class Sweep(NamedTuple):

@@ -163,7 +163,7 @@ def _warn_of_idle_selectors(request: Request, machine: Machine) -> None:
 
 
 def _was_made_by_this_rank(outer: ClaimRecord | None, claimant: Claimant) -> bool:
-    return outer is not None and outer.rank is not None and outer.rank == claimant.rank
+    return outer is not None and outer.rank is not None and outer.rank.is_same(claimant.rank)
 
 
 def _ranks(claimant: Claimant, fence: list[Gpu], outer: ClaimRecord | None) -> LocalRanks | None:

@@ -1,5 +1,6 @@
 """Which network card a rank gets, and the variables through which its MPI learns of it."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from gpuselect._devices.gpu import Gpu, Machine
@@ -17,23 +18,24 @@ _CHOSEN_BY = (
 _MVAPICH = ("MV2", "MVP")
 
 
-def choose_nics(machine: Machine, earlier: Sequence[Gpu], own: Sequence[Gpu]) -> tuple[str, ...]:
-    """The card nearest each of `own`. `earlier` are the GPUs of the node's lower ranks, in order.
+def choose_nics(machine: Machine, ranks: Sequence[Sequence[Gpu]], rank: int) -> tuple[str, ...]:
+    """The card nearest each GPU of one rank. `ranks` has the GPUs of every rank on the node.
 
-    Ranks take turns among cards that are equally near. The turns start from the place of the first
-    rank's GPU on the machine, so that separate jobs do not all use the first card.
+    Among cards that are equally near, a GPU gets the one that the launch uses least. Further ties
+    go by the GPU's place on the machine, so that separate jobs do not all use the first card.
     """
-    nearest = machine.topology.nics
-    turns: dict[tuple[str, ...], int] = {}
-    chosen = []
-    for gpu in (*earlier, *own):
-        cards = nearest(gpu)
-        if cards not in turns:
-            before = [each.uuid for each in machine.gpus].index(gpu.uuid)
-            turns[cards] = sum(nearest(each) == cards for each in machine.gpus[:before])
-        chosen.append(cards[turns[cards] % len(cards)] if cards else None)
-        turns[cards] += 1
-    return tuple(dict.fromkeys(filter(None, chosen[len(earlier) :])))
+    nearest = {gpu.uuid: machine.topology.nics(gpu) for gpu in machine.gpus}
+    uuids = list(nearest)
+    uses = [(at, gpu.uuid) for at, gpus in enumerate(ranks) for gpu in gpus if nearest[gpu.uuid]]
+    load: Counter[str] = Counter()
+    chosen = {}
+    # GPUs with the fewest cards to choose from go first.
+    for at, uuid in sorted(uses, key=lambda use: len(nearest[use[1]])):
+        cards = nearest[uuid]
+        start = sum(nearest[each] == cards for each in uuids[: uuids.index(uuid)]) % len(cards)
+        chosen[at, uuid] = card = min(cards[start:] + cards[:start], key=lambda card: load[card])
+        load[card] += 1
+    return tuple(dict.fromkeys(chosen[use] for use in uses if use[0] == rank))
 
 
 def users_choice(environment: Mapping[str, str]) -> str | None:

@@ -38,33 +38,35 @@ def placement_of(
     if not request.asks_for_placement():
         return Placement()
     seats: Sequence[Seat] = [seat or Seat(grant.record.gpus)]
+    rank = 0
     if grant.gang and grant.record.seat is not None:
-        all_seats = grant.gang.gang.seats
-        seats = all_seats[: grant.record.seat % len(all_seats) + 1]
+        seats = grant.gang.gang.seats
+        rank = grant.record.seat % len(seats)
     allowed = os.sched_getaffinity(pid)
-    return choose_placement(request, grant.machine, seats, allowed, grant.environment, tell)
+    return choose_placement(request, grant.machine, seats, rank, allowed, grant.environment, tell)
 
 
 def choose_placement(
     request: Request,
     machine: Machine,
     seats: Sequence[Seat],
+    rank: int,
     allowed: Collection[int] | None,
     environment: Mapping[str, str],
     tell: Tell = say_once,
 ) -> Placement:
-    """For the last of `seats`; the others are the lower ranks'. None allows every CPU."""
+    """For the rank with this place among `seats`. If `allowed` is None, every CPU is."""
     by_uuid = {gpu.uuid: gpu for gpu in machine.gpus}
-    gpus = [by_uuid[uuid] for uuid in seats[-1].gpus]
+    gpus = [by_uuid[uuid] for uuid in seats[rank].gpus]
     placement = Placement()
 
     def tell_unknown(flag: str, what: str) -> None:
-        tell(f"{flag} changes nothing: the machine does not say {what} GPU {name_gpus(gpus)}")
+        tell(f"{flag} changes nothing: the machine does not say {what} the GPU")
 
     if request.bind_cpu:
         near = cpus_of(gpus, machine.topology)
         usable = near if allowed is None else near.intersection(allowed)
-        placement = placement._replace(cpus=_part_of(usable, seats[-1]))
+        placement = placement._replace(cpus=_part_of(usable, seats[rank]))
         if not near:
             tell_unknown("--bind-cpu", "which CPUs are beside")
         elif not usable:
@@ -77,8 +79,8 @@ def choose_placement(
         if not placement.numa_nodes:
             tell_unknown("--bind-memory", "which NUMA node is beside")
     if request.bind_nic:
-        earlier = [by_uuid[uuid] for seat in seats[:-1] for uuid in seat.gpus if uuid in by_uuid]
-        cards = nics.choose_nics(machine, earlier, gpus)
+        ranks = [[by_uuid[uuid] for uuid in seat.gpus if uuid in by_uuid] for seat in seats]
+        cards = nics.choose_nics(machine, ranks, rank)
         if name := nics.users_choice(environment):
             tell(f"--bind-nic changes nothing: {name} is already set; unset it to let us choose")
         elif cards:

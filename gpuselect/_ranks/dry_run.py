@@ -47,7 +47,7 @@ def show_map(request: Request, claimant: Claimant, settings: Settings) -> None:
         seen = rank_mask(seats, rank, ranks.layout.mask or "own")
         parts = [f"GPU {names(seat.gpus)}", f"sees {names(seen)}"]
         if request.asks_for_placement():
-            parts += _placement(request, match, ranks, seats[: rank + 1])
+            parts += _placement(request, match, ranks, seats, rank)
         lines.append(
             f"{os.uname().nodename} local rank {ranks.position + rank}: {', '.join(parts)}"
         )
@@ -66,16 +66,15 @@ def _gpus_it_would_get(planned: Preview) -> Sequence[str]:
 
 
 def _placement(
-    request: Request, match: Match, ranks: LocalRanks, seats: Sequence[Seat]
+    request: Request, match: Match, ranks: LocalRanks, seats: Sequence[Seat], rank: int
 ) -> list[str]:
-    """The words for the last of these seats."""
     machine = match.machine
-    allowed = ranks.read_bindings()[len(seats) - 1] if ranks.read_bindings else binding(0)
+    allowed = ranks.read_bindings()[rank] if ranks.read_bindings else binding(0)
     # Without a launch, this machine's limit on our CPUs says nothing about a described one's.
     if machine.description and ranks.key is None:
         allowed = None
-    placement = choose_placement(request, machine, seats, allowed, match.environment)
-    nodes = numa_nodes_of([gpu for gpu in machine.gpus if gpu.uuid in seats[-1].gpus], machine)
+    placement = choose_placement(request, machine, seats, rank, allowed, match.environment)
+    nodes = numa_nodes_of([gpu for gpu in machine.gpus if gpu.uuid in seats[rank].gpus], machine)
     return [
         f"CPUs {format_ranges(placement.cpus or allowed or ()) or 'any'}",
         f"NUMA {format_ranges(nodes) or 'unknown'}",

@@ -36,7 +36,7 @@ def identify(
         return as_only_rank(claimant, layout)
 
     launcher = _launcher_process(rank.launcher, process, environment)
-    rank_id = RankId(_launch_key(rank.launcher, launcher, environment), rank.local_rank)
+    rank_id = RankId(_launch_key(rank.launcher, launcher, environment), rank.local_rank, rank.rank)
     if layout is None:
         return claimant._replace(rank=rank_id, may_join=True)
     size = _checked_size(rank, size, environment)

@@ -80,6 +80,7 @@ def encode_claim(claim: ClaimRecord) -> bytes:
         preemptible=claim.preemptible,
         launch=claim.rank and claim.rank.launch,
         local_rank=claim.rank and claim.rank.local_rank,
+        world_rank=claim.rank and claim.rank.world_rank,
         seat=claim.seat,
         sweep=_as_object(claim.sweep),
         skipped_queue=claim.skipped_queue,
@@ -140,7 +141,6 @@ def decode_claim(content: bytes, claim_id: str, uid: int) -> ClaimRecord | None:
         )
         if fields["format"] != FORMAT:
             return claim
-        launch, local_rank = fields.get("launch"), fields.get("local_rank")
         claim = claim._replace(
             # The last piece is empty, or a line that is still being written.
             holder=_holder(fields, process, expires, seated[:-1]),
@@ -151,7 +151,7 @@ def decode_claim(content: bytes, claim_id: str, uid: int) -> ClaimRecord | None:
             started=optional(fields.get("started"), float),
             time_limit=_part(fields, "time_limit", _time_limit),
             preemptible=bool(fields.get("preemptible")),
-            rank=None if launch is None else RankId(typed(launch, str), typed(local_rank, int)),
+            rank=_rank(fields),
             seat=optional(fields.get("seat"), int),
             sweep=_part(fields, "sweep", _sweep),
             skipped_queue=bool(fields.get("skipped_queue")),
@@ -159,6 +159,13 @@ def decode_claim(content: bytes, claim_id: str, uid: int) -> ClaimRecord | None:
     except DAMAGE:
         return None
     return claim if claim.budgets is None or len(claim.budgets) == len(claim.gpus) else None
+
+
+def _rank(fields: dict[str, Any]) -> RankId | None:
+    if fields.get("launch") is None:
+        return None
+    launch, local_rank = typed(fields["launch"], str), typed(fields.get("local_rank"), int)
+    return RankId(launch, local_rank, optional(fields.get("world_rank"), int))
 
 
 def _holder(

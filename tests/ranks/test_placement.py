@@ -176,11 +176,13 @@ def test_ranks_and_separate_jobs_take_turns_among_equally_near_cards(tmp_path):
     path.write_text(json.dumps({"gpus": [gpu | {"uuid": f"GPU-{n}"} for n in range(4)]}))
     machine = find_backend(None, str(path)).read()
 
-    def cards(*indices):
-        gpus = [machine.gpus[index] for index in indices]
-        return "".join(choose_nics(machine, gpus[:n], [gpus[n]])[0][5] for n in range(len(gpus)))
+    def cards(*indices, machine=machine):
+        ranks = [[machine.gpus[index]] for index in indices]
+        return "".join(choose_nics(machine, ranks, n)[0][5] for n in range(len(ranks)))
 
     assert (cards(0, 2), cards(1, 1, 1), cards(2), cards(3)) == ("01", "101", "0", "1")
+    # Card 0 is the only one near GPU 3, so GPU 0 takes the other of its two.
+    assert cards(0, 3, machine=find_backend(None, "polaris").read()) == "10"
 
 
 @pytest.mark.parametrize(

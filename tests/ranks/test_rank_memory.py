@@ -16,9 +16,9 @@ from gpuselect._ranks.plot import draw
 from gpuselect._ranks.rank_table import sparkline
 from gpuselect._ranks.warn_at import parse_warn_at
 from gpuselect._units import Percent
-from tests.ranks.launches import by_rank, read_trace, wait_for_trace
+from tests.ranks.launches import by_rank, open_mpi, read_trace, seated, wait_for_trace
 from tests.standin import Card
-from tests.support import GIB, cli, output, run
+from tests.support import GIB, cli, output, run, status
 
 HOST = os.uname().nodename
 
@@ -225,3 +225,15 @@ def test_a_plot_without_matplotlib_names_the_extra(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(UsageError, match=r"gpuselect-claims\[plot\]"):
         Outputs(None, None, str(tmp_path / "m.png"))
+
+
+def test_status_shows_each_ranks_memory_under_its_number_in_the_job(driver):
+    standin = driver([Card(), Card()])
+    ranks = [seated(open_mpi(n, 2), OMPI_COMM_WORLD_RANK=6 + n) for n in range(2)]
+    for card, rank, gib in zip(standin.cards, ranks, (3, 7), strict=True):
+        card.processes, card.utilization = [(rank.pid, gib * GIB)], 50
+    standin.save()
+    rows = [line.split() for line in output(cli("status")).splitlines() if "[rank" in line]
+    assert [(row[5], row[-1]) for row in rows] == [("3.0", "6]"), ("7.0", "7]")]
+    claims = [(each["rank"], each["memory_used"]) for each in status()["claims"]]
+    assert claims == [(6, 3 * GIB), (7, 7 * GIB)]

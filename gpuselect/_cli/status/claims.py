@@ -11,7 +11,7 @@ from gpuselect._cli import cells
 from gpuselect._cli.status.layout import Section, remark, title
 from gpuselect._devices.gpu import short_name
 from gpuselect._pausing.trouble import pause_trouble
-from gpuselect._records import Gang
+from gpuselect._records import ClaimRecord, Gang
 from gpuselect._store.clock import seconds_until
 from gpuselect._tables import Cell, Column
 
@@ -123,7 +123,7 @@ class ClaimsTable:
         if isinstance(record.holder, Gang):
             yield "kept for ranks", "cyan"
         elif record.rank:
-            yield f"rank {record.rank.local_rank}", "cyan"
+            yield f"rank {_rank_number(record)}", "cyan"
         if holding.is_over_budget():
             yield "over budget", "bold red"
         if record.ends_by and holding.is_overdue():
@@ -163,7 +163,7 @@ def _with_ranks_together(holdings: Sequence[Holding]) -> list[Holding]:
     return [
         holding
         for group in groups.values()
-        for holding in sorted(group, key=lambda each: each.record.rank or ())
+        for holding in sorted(group, key=lambda each: _rank_number(each.record))
     ]
 
 
@@ -195,3 +195,10 @@ def strangers_section(overview: Overview) -> Section:
             remarks.append(remark(text, "red"))
     heading = title("Without a claim on that GPU", "GiB")
     return Section("processes", heading, _STRANGER_COLUMNS, rows, remarks)
+
+
+def _rank_number(record: ClaimRecord) -> int:
+    """The number that the program and the wrapper's tables use, where it is known."""
+    if record.rank is None:
+        return 0
+    return record.rank.local_rank if record.rank.world_rank is None else record.rank.world_rank

@@ -53,6 +53,7 @@ def _claim(holding: Holding) -> dict[str, Any]:
         "host_memory": record.pause.host_memory if record.pause and holding.is_paused else None,
         "idle_since": holding.idle_since(),
         "launch": record.rank and record.rank.launch,
+        "rank": record.rank and record.rank.world_rank,
         "local_rank": record.rank and record.rank.local_rank,
         "expires": record.expires.wall
         if isinstance(record.holder, Reservation) and record.expires
