@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import choice, handover, history, startup, sweep, wrapper
+from benchmarks import choice, handover, history, startup, submit, sweep, wrapper
 from tests import standin
 
 BENCHMARKS = {
@@ -19,7 +19,9 @@ BENCHMARKS = {
     "queue": handover.long_queues,
     "choice": choice.set_choice,
     "history": history.long_history,
+    "submit": submit.long_lists,
     "sweep": sweep.pytorch_sweep,
+    "auto": sweep.measured_budgets,
 }
 
 
@@ -30,7 +32,9 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {unknown.pop()}")
-    names = options.names or [name for name in BENCHMARKS if options.real or name != "sweep"]
+    names = options.names or [
+        name for name in BENCHMARKS if options.real or name not in ("sweep", "auto")
+    ]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         if not options.real:
             cards = [standin.Card(nvswitch=12) for _ in range(8)]
@@ -40,6 +44,7 @@ def main() -> int:
             return subprocess.call(again, env=os.environ | driver.environment)
         # gpurun keeps its locks in HOME.
         os.environ |= {"GPUSELECT_DIR": f"{scratch}/claims", "HOME": scratch}
+        os.environ["GPUSELECT_JOBS_DIR"] = f"{scratch}/jobs"
         os.environ["GPU_GATE_LOCK_DIR"] = scratch
         for name in names:
             for what, tool, figure in BENCHMARKS[name]():

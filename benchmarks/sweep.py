@@ -1,6 +1,8 @@
-"""A sweep of small PyTorch jobs on one real GPU, which together need 2.4 times its memory."""
+"""Sweeps of small PyTorch jobs on one real GPU, which together need 2.4 times its memory."""
 
+import json
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -46,16 +48,39 @@ def pytorch_sweep() -> Rows:
         ],
     }
 
-    def job(mib: int) -> Command:
-        return [sys.executable, "-c", JOB, str((mib - 1280) * 2**20)]
-
-    subprocess.run(job(whole // 10), check=True, capture_output=True)
+    subprocess.run(_job(whole // 10), check=True, capture_output=True)
     budgets = [whole * percent // 100 for percent in BUDGETS]
     for tool, launcher in launchers.items():
         began = time.perf_counter()
         with ThreadPoolExecutor(len(budgets)) as threads:
-            outcomes = Counter(threads.map(_outcome, [[*launcher(b), *job(b)] for b in budgets]))
+            outcomes = Counter(threads.map(_outcome, [[*launcher(b), *_job(b)] for b in budgets]))
         yield "sweep", tool, f"{time.perf_counter() - began:.0f} s, {dict(outcomes)}"
+
+
+def measured_budgets() -> Rows:
+    """`submit --memory auto` beside exact budgets, for like jobs and for the unlike ones."""
+    whole = (list_gpus()[0].memory_free or 0) // 2**20
+    like, unlike = [whole // 5] * 12, [whole * percent // 100 for percent in BUDGETS]
+    subprocess.run(_job(whole // 10), check=True, capture_output=True)
+    yield "12 like jobs", "exact budgets", _submit(like, f"{like[0]}M")
+    yield "12 like jobs", "--memory auto", _submit(like, "auto")
+    yield "12 unlike jobs", "--memory auto", _submit(unlike, "auto")
+
+
+def _submit(sizes: list[int], memory: str) -> str:
+    label = f"--label={os.urandom(4).hex()}"
+    lines = "\n".join(shlex.join(_job(size)) for size in sizes)
+    command = ["gpuselect", "submit", "--only=0", f"--memory={memory}", label, "--wait", "-f", "-"]
+    began = time.perf_counter()
+    subprocess.run(command, input=lines, text=True, capture_output=True, check=False)
+    took = time.perf_counter() - began
+    jobs = json.loads(subprocess.check_output(["gpuselect", "jobs", "--json", label]))["jobs"]
+    states, runs = Counter(job["state"] for job in jobs), sum(job["attempts"] for job in jobs)
+    return f"{took:.0f} s, {dict(states)}, {runs} runs"
+
+
+def _job(mib: int) -> Command:
+    return [sys.executable, "-c", f"exec({JOB!r})", str((mib - 1280) * 2**20)]
 
 
 def _outcome(command: Command) -> str:

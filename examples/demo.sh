@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The three ways of using gpuselect, with more jobs than GPUs. `make demo` runs this.
+# The three ways of using gpuselect, and a sweep, with more jobs than GPUs. `make demo` runs this.
 set -euo pipefail
 cd "$(dirname "$0")"
 
@@ -48,3 +48,15 @@ gpuselect mpirun -n 3 --oversubscribe "${program[@]}"
 
 heading "3. The launcher hook: a job script gets CUDA_VISIBLE_DEVICES"
 ./job.sh gpuselect status
+
+heading "4. gpuselect submit: a sweep of $((gpus + 2)) jobs, of which one fails"
+# The demo's jobs are kept apart from your own.
+GPUSELECT_JOBS_DIR=$(mktemp -d)
+export GPUSELECT_JOBS_DIR
+trap 'rm -rf "$GPUSELECT_JOBS_DIR"' EXIT
+for seed in $(seq $((gpus + 2))); do
+    echo "sleep 0.5; echo seed $seed on GPU \$CUDA_VISIBLE_DEVICES; test $seed != 2"
+done | gpuselect submit --label demo -f - >"$GPUSELECT_JOBS_DIR/ids"
+gpuselect wait --label demo || echo "wait exits with $?, since a job failed"
+gpuselect jobs
+gpuselect logs "$(head -1 "$GPUSELECT_JOBS_DIR/ids")"

@@ -42,6 +42,7 @@ def claims_dir(tmp_path, monkeypatch):
     config.touch()
     monkeypatch.setenv("GPUSELECT_CONFIG", str(config))
     monkeypatch.setenv("GPUSELECT_DIR", str(tmp_path / "claims"))
+    monkeypatch.setenv("GPUSELECT_JOBS_DIR", str(tmp_path / "jobs"))
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
     monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")

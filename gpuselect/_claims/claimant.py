@@ -46,6 +46,8 @@ class Claimant(NamedTuple):
     # For a reservation, its length in seconds.
     duration: float | None = None
     sweep: Sweep | None = None
+    # Whether it will start the claim's process after the grant, and then name it in the record.
+    starts_process: bool = False
 
 
 class Grant(NamedTuple):

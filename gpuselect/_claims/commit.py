@@ -1,5 +1,6 @@
 """Writing a claim into the folder, ending it, and clearing away what ended claims left."""
 
+import errno
 import os
 import time
 
@@ -12,11 +13,13 @@ from gpuselect._messages import say_once
 from gpuselect._records import ClaimRecord, PauseNote, Unknown
 from gpuselect._scheduling.preemption import holder_obstacle
 from gpuselect._store import history
-from gpuselect._store.folder import Folder
-from gpuselect._store.lease import Lease, end_claim, note_seat_taken, remove_files
+from gpuselect._store.folder import Folder, FolderLockedError
+from gpuselect._store.lease import Lease, end_claim, note_seat_taken, remove_files, rewrite_record
 from gpuselect._store.notes import write_pause_note
 from gpuselect._store.scan import Contents, lost_records
 from gpuselect._store.waiters import QueueReader
+
+_LOCK_PATIENCE = 10.0
 
 
 def commit(folder: Folder, decision: Decision, match: Match, claimant: Claimant) -> Grant:
@@ -55,6 +58,15 @@ def _take_back(folder: Folder, claim: ClaimRecord) -> None:
 
     if not take_back(folder, claim):
         raise WithdrawnError(f"claim {claim.id} is no longer paused; see `gpuselect status`")
+
+
+def change_claim(folder: Folder, claim: ClaimRecord) -> bool:
+    """Give a live claim another process or other budgets. False if it is paused or has ended."""
+    try:
+        with folder.lock(_LOCK_PATIENCE):
+            return rewrite_record(folder, claim)
+    except FolderLockedError:
+        raise OSError(errno.EBUSY, "another process keeps it locked", folder.path) from None
 
 
 def finish(folder: Folder, claim: ClaimRecord) -> None:

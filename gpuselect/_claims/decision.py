@@ -92,6 +92,10 @@ def map_ranks(
 def _held_by(claim: ClaimRecord, match: Match, claimant: Claimant) -> ClaimRecord:
     """The claim as this claimant's own, beginning now."""
     now, waiter, process = clock.now(), match.waiter, claimant.process
+    if claimant.starts_process:
+        # Until then only the lock keeps the claim alive. If it named the claimant, that process's
+        # other requests would take it for their outer claim.
+        process = process._replace(pid=0, start=0)
     holders: dict[type, Holder] = {
         PythonCode: PythonCode(process, claimant.thread, claimant.in_task),
         Command: Command(process),

@@ -17,9 +17,12 @@ from typing import NamedTuple
 from gpuselect import _processes
 from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._processes import Process
+from gpuselect._records import ClaimRecord
 
 WATCHER_NAME = "gpuselect-watch"
 DISPATCHER_NAME = "gpuselect-jobs"
+# The seconds between SIGTERM and SIGKILL when a job is cancelled.
+CANCEL_GRACE = 10.0
 
 # The tag is kept in the limit on file locks. Every child inherits that limit, and Linux has not
 # enforced it since 2.4, so its value has no effect on the job.
@@ -37,6 +40,14 @@ class JobIdentity(NamedTuple):
     claim_ids: frozenset[str]
     # The processes that hold those claims.
     holders: frozenset[Process]
+
+
+def identify_job(claim: ClaimRecord, claims: Iterable[ClaimRecord]) -> JobIdentity:
+    """The job that holds this claim. `claims` are all the live ones."""
+    uid = os.geteuid() if claim.uid is None else claim.uid
+    own = [claim, *(each for each in claims if claim.id in each.outer and each.uid == uid)]
+    holders = frozenset(each.process for each in own if each.process)
+    return JobIdentity(uid, frozenset(each.id for each in own), holders)
 
 
 def tag_process(pid: int, claim_id: str | None) -> None:
@@ -135,16 +146,20 @@ def _belongs(process: Process, owners: dict[str | Process, int]) -> bool:
 
 
 def _tag_of(pid: int) -> str:
-    try:
-        return f"{resource.prlimit(pid, _RLIMIT_LOCKS)[0] - _TAG_BASE:08x}"
-    except OSError:
-        return ""
+    limit = first_value(pid, "limits", "Max file locks")
+    return f"{int(limit) - _TAG_BASE:08x}" if limit.isdigit() else ""
 
 
 def _real_uid(pid: int) -> int | None:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
-        return next((int(line.split()[1]) for line in status if line.startswith(b"Uid:")), None)
-    return None
+    uid = first_value(pid, "status", "Uid:")
+    return int(uid) if uid else None
+
+
+def first_value(pid: int, file: str, key: str) -> str:
+    """The word after `key` in one of a process's files in /proc, or "" if there is none."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{file}", errors="replace") as lines:
+        return next((line[len(key) :].split()[0] for line in lines if line.startswith(key)), "")
+    return ""
 
 
 def _as_jobs(processes: Iterable[Process]) -> list[JobIdentity]:

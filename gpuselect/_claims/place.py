@@ -59,6 +59,10 @@ class Place:
             if self._files:
                 ring_doorbell(self._files.folder, self._files.waiter.id)
 
+    def undo_withdrawal(self) -> None:
+        """Make the place usable for another request, after `withdraw` has ended the last."""
+        self._is_withdrawn = False
+
     def is_withdrawn(self) -> bool:
         return self._is_withdrawn or bool(self._files and self._files.is_withdrawn())
 
@@ -206,4 +210,5 @@ class Place:
 
 def _as_stored(waiter: Waiter) -> tuple[object, ...]:
     """What can change while a request waits, as when the site file does."""
-    return waiter.id, waiter.requires, waiter.terms, waiter.outer, waiter.ancestor_claims
+    claims = (waiter.outer, waiter.ancestor_claims)
+    return waiter.id, waiter.requires, waiter.terms, claims, waiter.sweep

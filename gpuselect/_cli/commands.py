@@ -18,13 +18,20 @@ _GROUPS: dict[str, dict[str, str]] = {
         "run": "wait for GPUs, then run a command on them",
         "pick": "show which GPUs a request would get, and why",
     },
-    "run a sweep in the background": {},
+    "run a sweep in the background": {
+        "submit": "queue a command, or a list of them, with logs and retries",
+        "jobs": "list your submitted jobs",
+        "logs": "print a submitted job's output",
+        "wait": "wait for submitted jobs, with a progress bar",
+        "retry": "queue ended jobs again",
+    },
     "hold GPUs for a shell, or for later": {
         "env": "claim GPUs for as long as this shell lives",
         "reserve": "claim GPUs for a stated time",
         "release": "give back a claim or a reservation",
     },
     "stop or pause a job": {
+        "cancel": "withdraw requests, and end jobs with all their processes",
         "pause": "move a job off its GPUs, with no work lost",
         "resume": "bring a paused job back",
     },
@@ -67,6 +74,7 @@ examples:
   gpuselect                                  who holds and uses each GPU
   gpuselect run -- python train.py           run on the best free GPU
   gpuselect run --memory 20G -- ./sweep.sh   share a GPU
+  gpuselect submit -f jobs.txt               run a list in the background
   eval "$(gpuselect env -g 2)"               claim two for this shell
   gpuselect mpirun -n 4 ./app                one GPU for each rank
 

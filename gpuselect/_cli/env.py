@@ -36,7 +36,7 @@ def main(options: argparse.Namespace) -> int:
     settings = load_settings(options.machine)
     request = flags.read_request(options, settings)
     shell, syntax = read_shell(options)
-    watcher = start_watcher(find_backend(request.backend, settings.machine))
+    watcher = start_watcher(request, settings)
     first, undo = _own_hook(shell, settings), hook.read_undo(shell)
     # A reservation's exports stay in force: the shell's claim is then an inner one.
     undo = undo if undo and undo.is_hook else None
@@ -56,7 +56,8 @@ def main(options: argparse.Namespace) -> int:
         hook.restore_cpus(undo, shell)
         placement = placement_of(grant, request, pid=shell.pid)
         cpus = bind_shell(placement, shell.pid)
-        variables = context_variables(grant, settings) | pin_variables(grant, request, claimant, ())
+        variables = context_variables(grant.machine, settings)
+        variables |= pin_variables(grant, request, claimant, ())
         variables |= placement.variables
         watcher.watch(grant)
         exports = hook.entering(variables, grant.record, shell, undo, cpus)

@@ -10,6 +10,7 @@ from gpuselect._cli.commands import COMMANDS, command_meant_by, load, parser_for
 from gpuselect._cli.streams import OutputError, prepare_streams
 from gpuselect._errors import GpuSelectError, UsageError
 from gpuselect._messages import say
+from gpuselect._sweeps.location import has_unfinished_jobs
 
 # The commands whose output a shell evaluates.
 _EVALUATED = ("env", "release", "reserve")
@@ -69,5 +70,18 @@ def _run(name: str, arguments: list[str]) -> int:
     if hasattr(command, "separate"):
         arguments = command.separate(arguments, parser)
     options = parser.parse_args(arguments)
+    # `cancel` goes first, so that it does not start the very jobs that it is to withdraw.
+    if name != "cancel":
+        _resume_submitted_jobs()
     status: int = command.main(options)
+    if name == "cancel":
+        _resume_submitted_jobs()
     return status
+
+
+def _resume_submitted_jobs() -> None:
+    """With no daemon to do it, every command restarts a dispatcher that has been killed."""
+    if has_unfinished_jobs():
+        from gpuselect._sweeps.wake import revive_dispatchers
+
+        revive_dispatchers()

@@ -72,7 +72,9 @@ def main(options: argparse.Namespace) -> int:
     claimant = Claimant(Reservation, _processes.this_process(), environment, duration=duration)
     grant = acquire(request, claimant, settings)
     try:
-        variables = context_variables(grant, settings) | pin_variables(grant, request, claimant, ())
+        variables = context_variables(grant.machine, settings) | pin_variables(
+            grant, request, claimant, ()
+        )
         print(
             assignments(hook.entering(variables, grant.record, shell, undo), syntax),
             end="",

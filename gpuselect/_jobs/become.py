@@ -11,7 +11,7 @@ from gpuselect import _processes
 from gpuselect._errors import GpuSelectError
 
 # Above the numbers that scripts redirect by hand.
-_FIRST_INHERITED_DESCRIPTOR = 50
+FIRST_INHERITED_DESCRIPTOR = 50
 
 
 class CommandError(GpuSelectError):
@@ -52,7 +52,7 @@ def become(
 ) -> NoReturn:
     for descriptor in descriptors:
         try:
-            fcntl.fcntl(descriptor, fcntl.F_DUPFD, _FIRST_INHERITED_DESCRIPTOR)
+            fcntl.fcntl(descriptor, fcntl.F_DUPFD, FIRST_INHERITED_DESCRIPTOR)
         except OSError:
             os.set_inheritable(descriptor, True)
     # Python ignores these, and exec would pass that on.

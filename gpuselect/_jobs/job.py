@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from gpuselect._claims.acquire import acquire
-from gpuselect._claims.claimant import Claimant, Grant
+from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.job_processes import tag_process
 from gpuselect._config import FILE_VARIABLE, MACHINE_VARIABLE, Settings
-from gpuselect._devices.backend import Backend, find_backend
+from gpuselect._devices.backend import find_backend
+from gpuselect._devices.gpu import Machine
 from gpuselect._jobs.become import become, find_command, users_environment
 from gpuselect._jobs.watcher import Watcher
 from gpuselect._messages import say
@@ -19,11 +21,11 @@ if TYPE_CHECKING:
     from gpuselect._ranks.reporter import Reporter
 
 
-def context_variables(grant: Grant, settings: Settings) -> dict[str, str]:
+def context_variables(machine: Machine, settings: Settings) -> dict[str, str]:
     """What a job needs to find the same machine and folder, from any directory."""
     variables = {}
-    if grant.machine.description:
-        variables[MACHINE_VARIABLE] = grant.machine.description
+    if machine.description:
+        variables[MACHINE_VARIABLE] = machine.description
     if not os.path.isabs(settings.dir):
         variables["GPUSELECT_DIR"] = os.path.abspath(settings.dir)
     if FILE_VARIABLE in os.environ:
@@ -40,16 +42,15 @@ def run_job(
 ) -> NoReturn:
     path = find_command(command[0])
     environment = users_environment()
-    backend = find_backend(request.backend, settings.machine)
-    watcher = start_watcher(backend, reporter)
+    watcher = start_watcher(request, settings, reporter)
     keeper = None
     if request.preemptible:
         from gpuselect._pausing.start import ForkedKeeper
 
-        keeper = ForkedKeeper(backend, settings)
+        keeper = ForkedKeeper(find_backend(request.backend, settings.machine), settings)
     grant = acquire(request, claimant, settings)
     try:
-        environment |= context_variables(grant, settings)
+        environment |= context_variables(grant.machine, settings)
         environment |= pin_variables(grant, request, claimant, command)
         tell = reporter.tell if reporter else say
         placement = placement_of(grant, request, tell=tell)
@@ -60,12 +61,15 @@ def run_job(
         watcher.watch(grant)
         if keeper:
             keeper.keep_own_job(grant.record.id)
+        tag_process(os.getpid(), grant.record.id)
         become(path, command, environment, grant.lease.descriptors())
     finally:
         grant.lease.release()
 
 
-def start_watcher(backend: Backend, reporter: "Reporter | None" = None) -> Watcher:
-    # Imported once for both processes; the driver itself starts only after the fork.
-    backend.prepare()
-    return Watcher(reporter)
+def start_watcher(
+    request: Request, settings: Settings, reporter: "Reporter | None" = None
+) -> Watcher:
+    # The driver's modules are imported once for both processes. Each starts it after the fork.
+    find_backend(request.backend, settings.machine).prepare()
+    return Watcher(settings, reporter)

@@ -45,17 +45,6 @@ class Lease:
             self.release()
             raise
 
-    def rewrite(self, record: ClaimRecord) -> None:
-        """Change the claim's holder or budgets. Call it with the folder's lock.
-
-        The file stays the same one, because the job has inherited the lock on it.
-        """
-        if self._lock is not None:
-            line = encode_claim(record).rstrip().ljust(os.fstat(self._lock).st_size - 1)
-            os.lseek(self._lock, 0, os.SEEK_SET)
-            write_all(self._lock, line + b"\n")
-            self.record = record
-
     def descriptors(self) -> list[int]:
         """What a job inherits to keep the claim."""
         return [each for each in (self._lock, self._bell) if each is not None] + self.marked()
@@ -65,6 +54,13 @@ class Lease:
 
     def bell(self) -> int | None:
         return self._bell
+
+    def hand_over(self) -> int | None:
+        """Leave the record's lock to a job that has inherited it. The caller gets the bell."""
+        lock, bell, self._lock, self._bell = self._lock, self._bell, None, None
+        if lock is not None:
+            os.close(lock)
+        return bell
 
     def release(self) -> None:
         """End the claim for everyone, forked children included."""
@@ -100,6 +96,22 @@ def _keep_until(folder: Folder, descriptor: int, claim: ClaimRecord, expires: Mo
     for name in names.reserved_names(claim):
         folder.touch(name, claim.uid)
         os.utime(name, times, dir_fd=folder.descriptor, follow_symlinks=False)
+
+
+def rewrite_record(folder: Folder, claim: ClaimRecord) -> bool:
+    """Call it with the folder's lock. False if the record is not there.
+
+    The file stays the same one, because the job has inherited the lock on it.
+    """
+    opened = folder.open(claim.id + names.CLAIM, os.O_WRONLY)
+    if opened is None:
+        return False
+    descriptor, status = opened
+    try:
+        write_all(descriptor, encode_claim(claim).rstrip().ljust(status.st_size - 1) + b"\n")
+    finally:
+        os.close(descriptor)
+    return True
 
 
 def remove_files(folder: Folder, claim: ClaimRecord) -> None:

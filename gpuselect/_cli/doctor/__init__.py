@@ -50,7 +50,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _findings(backend: Backend) -> Iterator[tuple[str, Finding]]:
-    from gpuselect._cli.doctor import launch, pausing, site
+    from gpuselect._cli.doctor import launch, pausing, site, sweeps
 
     checks = backend.checks(backend) | {
         "launcher": launch.check_launcher,
@@ -59,6 +59,7 @@ def _findings(backend: Backend) -> Iterator[tuple[str, Finding]]:
         "exclude": lambda: site.check_exclusions(backend),
         "folder": lambda: site.check_folder(backend),
         "pausing": lambda: pausing.check_paused_jobs(backend),
+        "jobs": sweeps.check_submitted_jobs,
     }
     for topic, check in checks.items():
         yield from ((topic, finding) for finding in _run(topic, check))

@@ -1,0 +1,138 @@
+"""A long list of jobs: the time to queue it, the memory while it waits, and the cost of a job.
+
+All tools run one job at a time, and the list waits behind a first job that the benchmark ends.
+"""
+
+import contextlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.timing import Rows, milliseconds
+
+_MARK = "SUBMIT_BENCHMARK"
+# Each waiting gpurun is a Python process, so a thousand would not fit in memory.
+_MOST_FOR_GPURUN = 100
+
+
+class Tool(NamedTuple):
+    # Each of these is a shell command. The first takes the command that holds the others back.
+    block: Callable[[str], str]
+    queue: Callable[[int], str]
+    wait: str
+    stop: str = ":"
+
+
+def _repeat(count: int, command: str) -> str:
+    return f"for _ in $(seq {count}); do {command} done"
+
+
+_GPURUN = "gpurun --gpus 0 -j 1"
+TOOLS = {
+    "gpuselect": Tool(
+        lambda command: f"gpuselect submit --only 0 -- {command}",
+        lambda count: f"yes /bin/true | head -{count} | gpuselect submit --only 0 -f -",
+        "gpuselect wait",
+    ),
+    "task-spooler": Tool(
+        lambda command: f"tsp {command}",
+        lambda count: _repeat(count, "tsp /bin/true;"),
+        "tsp -w",
+        "tsp -K",
+    ),
+    "gpurun": Tool(
+        lambda command: f"{_GPURUN} {command} &",
+        lambda count: _repeat(count, f"{_GPURUN} /bin/true &"),
+        "wait",
+    ),
+}
+_ONE_BY_ONE = TOOLS["gpuselect"]._replace(
+    queue=lambda count: _repeat(count, "gpuselect submit --only 0 -- /bin/true;")
+)
+
+
+def long_lists() -> Rows:
+    # task-spooler keeps a process for each job, and makes further clients wait near 1,000.
+    runs = [("gpuselect", 1000), ("task-spooler", 900), ("gpurun", _MOST_FOR_GPURUN)]
+    for name, count in [*runs, ("gpuselect", 10_000)]:
+        if shutil.which("tsp" if name == "task-spooler" else name):
+            yield f"queue {count:,} jobs", name, _measure(TOOLS[name], count)
+        else:
+            yield f"queue {count:,} jobs", name, "not installed"
+    yield "300 separate submits", "gpuselect", _measure(_ONE_BY_ONE, 300)
+
+
+def _measure(tool: Tool, count: int) -> str:
+    with tempfile.TemporaryDirectory() as scratch:
+        os.mkfifo(gate := f"{scratch}/gate")
+        variables = {_MARK: scratch, "GPUSELECT_JOBS_DIR": scratch, "TMPDIR": scratch}
+        shell = subprocess.Popen(
+            ["bash", "-e"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | variables | {"TS_SOCKET": f"{scratch}/socket"},
+        )
+
+        def run(command: str) -> None:
+            assert shell.stdin and shell.stdout
+            print(f"{{ {command}\n}} </dev/null &>/dev/null; echo", file=shell.stdin, flush=True)
+            if not shell.stdout.readline():
+                raise RuntimeError(f"{command} failed")
+
+        with shell:
+            run(tool.block(f"cat {shlex.quote(gate)}"))
+            with open(gate, "w"):
+                began = time.perf_counter()
+                run(tool.queue(count))
+                queueing = _wait_until_quiet(scratch, shell.pid) if tool.wait == "wait" else None
+                queueing = (queueing or time.perf_counter()) - began
+                resident, proportional = _memory(_processes(scratch, shell.pid))
+                began = time.perf_counter()
+            run(tool.wait)
+            each = (time.perf_counter() - began) / count
+            run(tool.stop)
+    return (
+        f"{queueing:.2f} s to submit, {proportional:.0f} MB waiting "
+        f"({resident:.0f} MB with shared pages counted in full), {milliseconds(each)} a job"
+    )
+
+
+def _wait_until_quiet(mark: str, shell: int) -> float:
+    """When processes that were started in the background had all finished loading."""
+    before, last_growth = 0.0, time.perf_counter()
+    while time.perf_counter() - last_growth < 2:
+        time.sleep(0.2)
+        if (now := _memory(_processes(mark, shell))[0]) > before + 1:
+            before, last_growth = now, time.perf_counter()
+    return last_growth
+
+
+def _processes(mark: str, shell: int) -> set[str]:
+    """Everything that the shell has left running, and the children of that."""
+    found = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if f"{_MARK}={mark}\0".encode() in (process / "environ").read_bytes():
+                found.add(process.name)
+                for thread in process.glob("task/*"):
+                    found.update((thread / "children").read_text().split())
+    return found - {str(shell)}
+
+
+def _memory(pids: set[str]) -> tuple[float, float]:
+    """The sums of their resident and their proportional set sizes, in MB."""
+    sums = {"Rss:": 0.0, "Pss:": 0.0}
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines():
+                name, size, *_ = line.split()
+                if name in sums:
+                    sums[name] += int(size) * 1024 / 1e6
+    return sums["Rss:"], sums["Pss:"]

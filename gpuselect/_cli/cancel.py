@@ -1,0 +1,93 @@
+"""Withdraw waiting requests, and end running jobs with all their processes.
+
+It works on requests of any kind. Processes get SIGTERM, and SIGKILL 10 s later. A reservation, or
+the claim of an interactive shell, is only released. Root may cancel anyone's, but --label and
+--all always mean the caller's own.
+
+examples:
+  gpuselect cancel 3fa91c07 8b2
+  gpuselect cancel --label lr-sweep
+  gpuselect cancel --all
+"""
+
+import argparse
+import contextlib
+import os
+from collections.abc import Sequence
+
+from gpuselect._claims.lookup import refuse_if_not_own
+from gpuselect._claims.planning import read_waiters, visit
+from gpuselect._cli.submitted import own_folder, refuse_if_ambiguous
+from gpuselect._config import load_settings
+from gpuselect._devices.backend import find_backend
+from gpuselect._errors import UsageError
+from gpuselect._messages import plural, say
+from gpuselect._records import ClaimRecord, Waiter
+from gpuselect._sweeps.cancelling import cancel
+from gpuselect._sweeps.other_users import submissions_behind
+from gpuselect._sweeps.selection import Chosen, all_jobs, matching
+from gpuselect._sweeps.submission import Submission
+
+_Live = ClaimRecord | Waiter
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ids", nargs="*", metavar="ID", help="IDs, or unique prefixes")
+    parser.add_argument("--label", metavar="TEXT", help="all your requests with this label")
+    parser.add_argument("--all", action="store_true", help="all your requests")
+
+
+def main(options: argparse.Namespace) -> int:
+    if bool(options.ids) + (options.label is not None) + options.all != 1:
+        raise UsageError("cancel needs to know what to end; give one of IDs, --label and --all")
+    settings = load_settings(options.machine)
+    backend = find_backend(options.backend, settings.machine)
+    submissions: list[Submission] = []
+    # Under `sudo`, the jobs folder may be another user's. Other requests can still be cancelled.
+    with own_folder() as jobs_folder, contextlib.suppress(PermissionError):
+        submissions = jobs_folder.submissions()
+    with visit(backend, settings) as (folder, contents):
+        live: list[_Live] = [*contents.claims, *contents.paused, *read_waiters(folder, contents)]
+        if options.ids:
+            if os.geteuid() == 0:
+                submissions += submissions_behind([each for each in live if each.uid])
+            jobs, requests = _named(options.ids, submissions, live)
+        else:
+            jobs = [
+                each for each in all_jobs(submissions, options.label) if not each.job.has_ended()
+            ]
+            own = (each for each in live if each.uid == os.geteuid())
+            requests = [each for each in own if options.all or each.label == options.label]
+        count = len({*(each.job.id for each in jobs), *(each.id for each in requests)})
+        cancel(jobs, requests, folder)
+    say(f"cancelled {plural(count, 'request')}" if count else "there was nothing to cancel")
+    return 0
+
+
+def _named(
+    ids: Sequence[str], submissions: Sequence[Submission], live: Sequence[_Live]
+) -> tuple[list[Chosen], list[_Live]]:
+    """Every ID is checked before anything is cancelled."""
+    jobs: list[Chosen] = []
+    requests: list[_Live] = []
+    for text in ids:
+        prefix, submitted = text.strip().lower(), matching(submissions, text)
+        others: dict[str, list[_Live]] = {}
+        for each in live:
+            for name in (each.id, each.sweep and each.sweep.id):
+                if prefix and name and name.startswith(prefix) and name not in submitted:
+                    others.setdefault(name, []).append(each)
+        refuse_if_ambiguous(text, [*submitted, *others])
+        if not submitted and not others:
+            raise UsageError(
+                f"there is no job, claim or waiting request {text!r}; it may have ended, "
+                "see `gpuselect status` and `gpuselect jobs`"
+            )
+        for name, group in submitted.items():
+            jobs += (unfinished := [each for each in group if not each.job.has_ended()])
+            if not unfinished:
+                say(f"{name} has already ended")
+        for request in (each for group in others.values() for each in group):
+            refuse_if_not_own(request, "cancel")
+            requests.append(request)
+    return jobs, requests

@@ -1,0 +1,18 @@
+"""Checks of what submitted jobs need."""
+
+from collections.abc import Iterator
+
+from gpuselect._cli.submitted import own_folder
+from gpuselect._findings import Finding, cause_and_remedy, warning
+from gpuselect._sweeps.logout import threat_at_logout
+
+
+def check_submitted_jobs() -> Iterator[Finding]:
+    if threat := threat_at_logout():
+        yield warning(*threat)
+    with own_folder() as folder:
+        submissions = filter(None, map(folder.open, folder.unfinished()))
+        troubles = {each.trouble for each in submissions if each.trouble and each.queued}
+    for trouble in troubles:
+        cause, remedy = cause_and_remedy(trouble)
+        yield warning(f"your submitted jobs cannot start: {cause}", remedy)

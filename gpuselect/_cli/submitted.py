@@ -1,0 +1,88 @@
+"""What the commands for submitted jobs share: finding the jobs, and following them."""
+
+import argparse
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+
+from gpuselect._errors import UsageError
+from gpuselect._sweeps.folder import KEPT_DAYS, JobsFolder
+from gpuselect._sweeps.job import Job
+from gpuselect._sweeps.location import jobs_path
+from gpuselect._sweeps.selection import Chosen, matching
+from gpuselect._sweeps.submission import Submission
+from gpuselect._sweeps.wake import revive_dispatchers
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.2
+_SECONDS_BETWEEN_REVIVALS = 1.0
+
+
+@contextlib.contextmanager
+def own_folder() -> Iterator[JobsFolder]:
+    folder = JobsFolder(jobs_path(os.environ))
+    with folder.explain_failures():
+        yield folder
+
+
+def find_jobs(
+    submissions: Sequence[Submission], ids: Sequence[str], options: argparse.Namespace
+) -> list[Chosen]:
+    """The jobs that these IDs or prefixes stand for, each once."""
+    chosen: dict[str, Chosen] = {}
+    for text in ids:
+        found = matching(submissions, text)
+        refuse_if_ambiguous(text, list(found))
+        if not found:
+            raise UsageError(_why_not_found(text, options))
+        chosen |= {each.job.id: each for group in found.values() for each in group}
+    return list(chosen.values())
+
+
+def refuse_if_ambiguous(text: str, ids: Sequence[str]) -> None:
+    if len(ids) > 1:
+        some = ", ".join(sorted(ids)[:5])
+        raise UsageError(f"{text!r} is the start of several IDs ({some}); give more of it")
+
+
+def _why_not_found(text: str, options: argparse.Namespace) -> str:
+    from gpuselect._claims.lookup import find_by_id
+    from gpuselect._claims.planning import read_waiters, visit
+    from gpuselect._claims.wording import name_holder
+    from gpuselect._config import load_settings
+    from gpuselect._devices.backend import find_backend
+
+    settings = load_settings(options.machine)
+    with visit(find_backend(options.backend, settings.machine), settings) as (folder, contents):
+        other = find_by_id(
+            text, [*contents.claims, *contents.paused, *read_waiters(folder, contents)]
+        )
+    if other is None:
+        return (
+            f"you have no submitted job {text!r}; see `gpuselect jobs`, which keeps jobs for "
+            f"{KEPT_DAYS} days"
+        )
+    if other.uid != os.geteuid():
+        return f"{other.id} belongs to {name_holder(other)}; only they can see their submitted jobs"
+    return f"{other.id} is yours, but not a submitted job; see `gpuselect status`"
+
+
+def follow(submissions: Sequence[Submission]) -> Iterator[None]:
+    """Yield at once, and then again and again with the journals freshly read."""
+    began = last_revival = time.monotonic()
+    while True:
+        work_began = time.process_time()
+        yield
+        # Look often at first, and never spend more than a tenth of the time on looking.
+        pause = min(_LONGEST_PAUSE, _SHORTEST_PAUSE + (time.monotonic() - began) / 50)
+        time.sleep(max(pause, min(2.0, 10 * (time.process_time() - work_began))))
+        if time.monotonic() - last_revival > _SECONDS_BETWEEN_REVIVALS:
+            last_revival = time.monotonic()
+            revive_dispatchers()
+        for submission in submissions:
+            if not submission.is_finished():
+                submission.refresh()
+
+
+def how_it_ended(job: Job) -> str:
+    return job.reason or f"exit status {job.exit_status}"

@@ -1,0 +1,87 @@
+"""Waiting for submitted jobs: a progress bar on a terminal, and occasional lines in a log."""
+
+import contextlib
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from gpuselect._cli.submitted import follow, how_it_ended
+from gpuselect._messages import printable, say, say_once, write_stderr
+from gpuselect._sweeps.progress import describe_counts, time_left
+from gpuselect._sweeps.selection import Chosen, by_submission
+from gpuselect._units import format_duration
+
+_MOST_NAMED = 20
+_SECONDS_BETWEEN_LINES = 30.0
+
+# Takes the number of jobs that have ended, and the text that says more.
+_Show = Callable[[int, str], None]
+
+
+def wait_for(chosen: Sequence[Chosen]) -> int:
+    """Returns the exit status: 0 if all the jobs succeeded."""
+    if not chosen:
+        say("you have no submitted jobs to wait for")
+        return 0
+    jobs = [each.job for each in chosen]
+    submissions = list(by_submission(chosen))
+    try:
+        with _display(len(jobs)) as show:
+            for _ in follow(submissions):
+                states: Counter[str] = Counter(job.state for job in jobs)
+                left = states["queued"] + states["running"]
+                text = describe_counts(states, always=("done", "failed"))
+                if (seconds := time_left(jobs, time.time())) is not None:
+                    text += f", about {format_duration(seconds)} left"
+                show(len(jobs) - left, text)
+                if not left:
+                    break
+                for submission in submissions:
+                    if submission.trouble and submission.queued:
+                        say_once(f"no job can start for now: {submission.trouble}")
+    except KeyboardInterrupt:
+        say("the jobs go on; `gpuselect wait` waits again, and `gpuselect cancel` ends them")
+        raise
+    say(text)
+    _name_failures([each for each in chosen if each.job.has_failed()])
+    return 0 if states["done"] == len(jobs) else 1
+
+
+def _name_failures(failed: Sequence[Chosen]) -> None:
+    for each in failed[:_MOST_NAMED]:
+        job = each.job
+        say(f"{job.id} {job.state} ({how_it_ended(job)}): {job.command_line()[:200]}")
+        write_stderr(f"    {printable(each.log())}\n")
+    if len(failed) > _MOST_NAMED:
+        say(f"and {len(failed) - _MOST_NAMED} more, which `gpuselect jobs --failed` lists")
+    if failed:
+        say("`gpuselect retry --failed` runs failed jobs again")
+
+
+@contextlib.contextmanager
+def _display(total: int) -> Iterator[_Show]:
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield _occasional_lines(total)
+        return
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    from gpuselect._tables import console
+
+    columns = (BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+    with Progress(*columns, console=console(sys.stderr), auto_refresh=False) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda ended, text: bar.update(task, completed=ended, description=text, refresh=True)
+
+
+def _occasional_lines(total: int) -> _Show:
+    last_ended, next_line_at = 0, 0.0
+
+    def show(ended: int, text: str) -> None:
+        nonlocal last_ended, next_line_at
+        is_news = ended != last_ended or not next_line_at
+        if is_news and ended < total and time.monotonic() >= next_line_at:
+            say(text)
+            last_ended, next_line_at = ended, time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    return show

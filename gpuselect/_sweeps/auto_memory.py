@@ -1,0 +1,79 @@
+"""The rules of `--memory auto`: budgets from the peaks that a submission's jobs have reached."""
+
+import re
+from collections.abc import Sequence
+
+from gpuselect._units import GIB, MIB
+
+_MARGIN = 0.10
+_FIXED_MARGIN = 256 * MIB
+# A budget above this part of the GPU leaves no room for a like job, so the job gets all of it.
+_LARGEST_SHARE = 0.75
+# After running out of memory under this many budgets, a job gets a whole GPU.
+_MOST_BUDGETS = 3
+# Use has settled once the peak has stood for this many seconds. A job that has only started CUDA
+# holds under 1 GiB, and may well be loading its data, so it is given longer.
+_SETTLING_TIME = 3.0
+_SETTLING_TIME_IF_SMALL = 15.0
+_NOTABLE_GROWTH = 0.02
+# A first job that shows no use for this many seconds no longer keeps the others waiting.
+_PATIENCE = 60.0
+
+_OUT_OF_MEMORY = re.compile(
+    rb"out.?of.?memory|RESOURCE_?EXHAUSTED|ErrorMemoryAllocation|_ALLOC_FAILED|\bOOM\b"
+    rb"|MEM_OBJECT_ALLOCATION_FAILURE|MemoryLimitError",
+    re.IGNORECASE,
+)
+
+# JAX and TensorFlow otherwise take most of the GPU as they start, whatever they need.
+GROW_ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+
+
+class Peaks:
+    """What a submission's jobs have shown of their need for memory."""
+
+    def __init__(self) -> None:
+        # Whether a job has finished or settled, with or without a figure. The others wait for it.
+        self.has_first_result = False
+        self.has_settled_figure = False
+        self._largest = 0
+        # The memory of the GPU on which the largest peak was seen.
+        self._capacity: int | None = None
+
+    def add(self, peak: int | None, capacity: int | None, settled: bool) -> None:
+        self.has_first_result |= settled
+        self.has_settled_figure |= settled and bool(peak)
+        if peak and peak > self._largest:
+            self._largest, self._capacity = peak, capacity
+
+    def budget(self, outgrown: Sequence[int] = ()) -> int | None:
+        """A job's budget, or None for a whole GPU. `outgrown` were too small for that job."""
+        if not self.has_settled_figure or not self._capacity or len(outgrown) >= _MOST_BUDGETS:
+            return None
+        budget = max([with_margin(self._largest), *(2 * each for each in outgrown)])
+        return budget if budget <= _LARGEST_SHARE * self._capacity else None
+
+
+def with_margin(peak: int) -> int:
+    return (int(peak * (1 + _MARGIN)) + _FIXED_MARGIN) // MIB * MIB
+
+
+def ran_out_of_memory(last_output: bytes, peak: int | None, budget: int) -> bool:
+    """Whether a failure looks like one for want of GPU memory."""
+    return bool(_OUT_OF_MEMORY.search(last_output)) or (peak or 0) >= budget
+
+
+class Settling:
+    """Follows one job's peak, and tells when it can be taken as a measure of the job."""
+
+    def __init__(self, now: float) -> None:
+        self._peak = 0
+        self._since = now
+
+    def has_settled(self, peak: int | None, now: float) -> bool:
+        if (peak or 0) > self._peak * (1 + _NOTABLE_GROWTH):
+            self._peak, self._since = peak or 0, now
+        # With None the driver does not show the job's use, and waiting longer would not help.
+        if peak is None or peak >= GIB:
+            return now - self._since >= _SETTLING_TIME
+        return now - self._since >= (_SETTLING_TIME_IF_SMALL if peak else _PATIENCE)

@@ -1,0 +1,147 @@
+"""Cancelling submitted jobs, and requests of every other kind."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+
+from gpuselect import _processes
+from gpuselect._claims.job_processes import (
+    CANCEL_GRACE,
+    JobIdentity,
+    end_processes,
+    first_value,
+    identify_job,
+)
+from gpuselect._claims.planning import read_waiters
+from gpuselect._claims.release import release, withdraw_request
+from gpuselect._errors import GpuSelectError
+from gpuselect._messages import say
+from gpuselect._records import ClaimRecord, Gang, Reservation, Shell, Waiter
+from gpuselect._store.folder import Folder
+from gpuselect._store.scan import Contents, scan
+from gpuselect._sweeps.folder import JobsFolder
+from gpuselect._sweeps.other_users import acting_as
+from gpuselect._sweeps.selection import Chosen, by_submission
+from gpuselect._sweeps.wake import wake
+
+_PATIENCE = 3.0
+
+
+def cancel(
+    jobs: Sequence[Chosen], requests: Sequence[ClaimRecord | Waiter], folder: Folder | None
+) -> None:
+    """Waiters go first, so that none of them starts on the GPUs that the others set free."""
+    _record_cancellation(jobs)
+    ids = {request.id for request in requests}
+    running = [each for each in jobs if each.job.state == "running"]
+    if folder:
+        _withdraw(folder, ids - {each.job.id for each in jobs})
+    ids |= {each.job.id for each in running}
+    contents = scan(folder) if folder else Contents()
+    claims = [*contents.claims, *contents.paused]
+
+    identities = {each.job.id: _identify_submitted(each) for each in running}
+    paused = set()
+    for claim in (each for each in claims if each.id in ids):
+        if not _is_only_released(claim):
+            identities[claim.id] = identify_job(claim, claims)
+        if claim in contents.paused or (claim.pause and claim.pause.step):
+            paused.add(claim.id)
+    # A paused job could not act on SIGTERM, since its calls to the GPU would block.
+    survivors = end_processes([each for key, each in identities.items() if key in paused], 0)
+    survivors += end_processes(
+        [each for key, each in identities.items() if key not in paused], CANCEL_GRACE
+    )
+    if survivors:
+        pids = ", ".join(str(each.pid) for each in survivors[:10])
+        raise GpuSelectError(
+            f"these processes could not be ended: {pids}; they may be another user's, as under "
+            "sudo, or stuck in a driver or a file system, see `ps -o pid,user,stat,wchan`"
+        )
+    if folder:
+        _end_claims(folder, ids)
+    _wait_until(lambda: all(map(_has_ended, running)))
+
+
+def _record_cancellation(jobs: Sequence[Chosen]) -> None:
+    dispatchers = set()
+    for submission, group in by_submission(jobs).items():
+        folder = JobsFolder(os.path.dirname(submission.path))
+        with folder.explain_failures(), acting_as(submission.uid):
+            submission.record("cancel", jobs=[job.id for job in group])
+        dispatchers.add((submission.uid, folder.path, submission.order.context))
+    for uid, path, context in dispatchers:
+        folder, is_own = JobsFolder(path), uid == os.geteuid()
+        with folder.explain_failures(), acting_as(uid):
+            wake(folder, context, may_start=is_own)
+
+
+def _withdraw(folder: Folder, ids: set[str]) -> None:
+    """A waiter may get its GPUs in this very instant. Its claim then has the same ID."""
+    contents = scan(folder)
+    waiters = [each for each in read_waiters(folder, contents) if each.id in ids]
+    for waiter in waiters:
+        if waiter.is_fifo_only and waiter.process:
+            # A waiter of release 0.1 does not listen for a withdrawal.
+            end_processes([JobIdentity(waiter.uid, frozenset(), frozenset([waiter.process]))], 1)
+        else:
+            withdraw_request(folder, contents, waiter)
+    awake = {each.id for each in waiters if not each.is_stopped}
+    _wait_until(lambda: not any(each.id in awake for each in read_waiters(folder, scan(folder))))
+
+
+def _end_claims(folder: Folder, ids: set[str]) -> None:
+    """Release the claims that do not end with a process, and check that the others have ended."""
+    contents = scan(folder)
+    for claim in (each for each in contents.claims if each.id in ids):
+        if _is_only_released(claim):
+            say(f"{claim.id} was released; what was started under it goes on")
+            release(folder, contents, claim)
+        elif isinstance(claim.holder, Gang):
+            release(folder, contents, claim)
+
+    def left() -> list[str]:
+        return [claim.id for claim in scan(folder).claims if claim.id in ids]
+
+    if not _wait_until(lambda: not left()) and (names := ", ".join(left())):
+        raise GpuSelectError(
+            f"{names} is held by processes that cannot be seen from here; "
+            "cancel it from inside its container"
+        )
+
+
+def _is_only_released(claim: ClaimRecord) -> bool:
+    """A shell that somebody types in is not a job, and neither is all that they started there."""
+    if isinstance(claim.holder, Shell):
+        shell = claim.holder.process
+        return shell in _processes.lineage(os.getpid()) or _is_interactive(shell.pid)
+    return isinstance(claim.holder, Reservation)
+
+
+def _is_interactive(pid: int) -> bool:
+    """A shell with job control ignores Ctrl-Z itself."""
+    ignored = first_value(pid, "status", "SigIgn:") or "0"
+    return bool(int(ignored, 16) >> (signal.SIGTSTP - 1) & 1)
+
+
+def _identify_submitted(chosen: Chosen) -> JobIdentity:
+    """From the journal alone, as the job's claim may be in another folder or released."""
+    attempt = chosen.job.attempt
+    holders = frozenset([attempt.process] if attempt else [])
+    return JobIdentity(chosen.submission.uid, frozenset([chosen.job.id]), holders)
+
+
+def _has_ended(chosen: Chosen) -> bool:
+    with acting_as(chosen.submission.uid):
+        chosen.submission.refresh()
+    return chosen.job.state != "running"
+
+
+def _wait_until(condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + _PATIENCE
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True

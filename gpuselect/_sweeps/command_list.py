@@ -1,0 +1,61 @@
+"""Reading a list of jobs: one shell command a line."""
+
+import codecs
+import os
+import shutil
+import sys
+
+from gpuselect._errors import UsageError
+from gpuselect._units import KIB, MIB
+
+MOST_JOBS = 100_000
+_LARGEST_LIST = 32 * MIB
+# Linux allows one argument of a program 128 KiB, and the line is one argument of the shell.
+_LONGEST_LINE = 100 * KIB
+
+
+def read_list(path: str) -> list[str]:
+    """The commands in a file, or on stdin for `-`."""
+    name = "stdin" if path == "-" else path
+    try:
+        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+            return parse_list(file.read(_LARGEST_LIST + 1), name)
+    except (OSError, AttributeError) as error:
+        cause = getattr(error, "strerror", "it is closed")
+        raise UsageError(
+            f"cannot read {name}: {cause}; give -f a file with one command a line"
+        ) from None
+
+
+def parse_list(content: bytes, name: str) -> list[str]:
+    """Blank lines and comments are skipped, and a backslash continues a line, as in a script."""
+    if len(content) > _LARGEST_LIST:
+        raise UsageError(f"{name} is larger than 32 MiB; submit it in parts")
+    if b"\0" in content:
+        raise UsageError(f"{name} is binary or UTF-16; save it as UTF-8 text")
+    commands: list[str] = []
+    unfinished = ""
+    for number, raw in enumerate(content.splitlines(), 1):
+        # Lists that were joined with `cat` have a byte-order mark in the middle too.
+        line = os.fsdecode(raw.removeprefix(codecs.BOM_UTF8)).rstrip()
+        if line.lstrip().startswith("#"):
+            continue
+        if len(unfinished) + len(raw) > _LONGEST_LINE:
+            raise UsageError(f"line {number} of {name} is over 100 KiB; put that job in a script")
+        line = unfinished + line
+        is_continued = (len(line) - len(line.rstrip("\\"))) % 2
+        unfinished = line[:-1] if is_continued else ""
+        if line and not is_continued:
+            commands.append(line.strip())
+        if len(commands) > MOST_JOBS:
+            raise UsageError(f"{name} has more than {MOST_JOBS:,} commands; submit it in parts")
+    if unfinished:
+        raise UsageError(f"{name} ends in a backslash, so it may be cut short; finish the line")
+    if not commands:
+        raise UsageError(f"{name} holds no command; write one shell command a line")
+    return commands
+
+
+def shell_for_lines() -> str:
+    """Lists are usually written for bash, with `source` and the like."""
+    return shutil.which("bash") or "/bin/sh"

@@ -1,0 +1,71 @@
+"""What a job takes over from the process that submitted it, besides folder and environment."""
+
+import contextlib
+import hashlib
+import os
+import resource
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from gpuselect import __version__
+from gpuselect._config import CLAIM_VARIABLE
+
+_LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK")
+# These decide which GPUs, claims folder and site file the dispatcher itself sees.
+_DISPATCHER_VARIABLES = ("GPUSELECT_", "LD_", "OCL_", "NVML_")
+_CLAIM_VARIABLES = (CLAIM_VARIABLE, "GPUSELECT_UNDO")
+
+
+def read_inheritance() -> dict[str, Any]:
+    umask = os.umask(0o077)
+    os.umask(umask)
+    return {
+        "umask": umask,
+        "nice": os.getpriority(os.PRIO_PROCESS, 0),
+        "cpus": sorted(os.sched_getaffinity(0)),
+        "limits": {
+            name: resource.getrlimit(getattr(resource, f"RLIMIT_{name}")) for name in _LIMITS
+        },
+    }
+
+
+def take_cpus(inheritance: Mapping[str, Any]) -> None:
+    """Move the calling thread to the submitter's CPUs."""
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, inheritance["cpus"])
+
+
+def pass_on(inheritance: Mapping[str, Any], pid: int) -> None:
+    """Give a job the submitter's niceness and limits, as far as this process is allowed to."""
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, pid, inheritance["nice"])
+    for name, limits in inheritance["limits"].items():
+        with contextlib.suppress(OSError, ValueError):
+            resource.prlimit(pid, getattr(resource, f"RLIMIT_{name}"), tuple(limits))
+
+
+def context_name(environment: Mapping[str, str], inheritance: Mapping[str, Any]) -> str:
+    """Submissions share a dispatcher only if this is the same for them.
+
+    A job stays in its dispatcher's container, cgroup and groups, and cannot raise its priority or
+    hard limits above the dispatcher's. So a job from one Slurm allocation, say, must not be
+    started by a dispatcher from another.
+    """
+    facts: list[object] = [sys.executable, __version__, os.getegid(), sorted(os.getgroups())]
+    facts += [inheritance["nice"], [hard for _, hard in inheritance["limits"].values()]]
+    facts += sorted(
+        (name, value)
+        for name, value in environment.items()
+        if name.startswith(_DISPATCHER_VARIABLES) and name not in _CLAIM_VARIABLES
+    )
+    with contextlib.suppress(OSError):
+        facts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "pid", "net")]
+    facts.append(own_cgroups())
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:12]
+
+
+def own_cgroups() -> str:
+    with contextlib.suppress(OSError), open("/proc/self/cgroup", errors="replace") as file:
+        return file.read()
+    return ""

@@ -1,0 +1,117 @@
+"""Recording a running job's peak memory, and acting on it for `--memory auto`."""
+
+import contextlib
+import os
+import time
+
+from gpuselect import _processes
+from gpuselect._claims.claimant import Grant
+from gpuselect._claims.commit import change_claim
+from gpuselect._claims.peak import PeakMeter
+from gpuselect._devices.backend import Backend
+from gpuselect._devices.gpu import capacity
+from gpuselect._scheduling.availability import fraction_of
+from gpuselect._sweeps import auto_memory
+from gpuselect._sweeps.job import Job
+from gpuselect._sweeps.submission import Submission
+from gpuselect._units import KIB
+
+_NOTABLE_GROWTH = 0.02
+_LAST_OUTPUT = 64 * KIB
+_MOST_PROCESSES_SEARCHED = 64
+
+
+class Measuring:
+    """There is no meter for a job that ended unwatched, and no grant for one that was adopted."""
+
+    def __init__(
+        self,
+        submission: Submission,
+        job: Job,
+        meter: PeakMeter | None = None,
+        backend: Backend | None = None,
+        grant: Grant | None = None,
+    ) -> None:
+        assert job.attempt
+        self._submission = submission
+        self._job = job
+        self._attempt = job.attempt
+        self._meter = meter
+        self._grant = grant
+        self._can_be_measured = bool(backend and backend.is_real)
+        self._settling = auto_memory.Settling(time.monotonic())
+        self._has_settled = False
+        # A job that had to be given a whole GPU is not asked to share it after all.
+        self._may_shrink = job.attempt.budget is None and not job.outgrown
+        # The files to which the job's processes were seen to send their stderr.
+        self._error_files: set[str] = set()
+
+    def peak(self) -> int | None:
+        peaks = (self._attempt.peak, self._meter.peak if self._meter else None)
+        return max((each for each in peaks if each is not None), default=None)
+
+    def look(self) -> None:
+        attempt, peak = self._attempt, self.peak()
+        is_news = (peak or 0) > (attempt.peak or 0) * (1 + _NOTABLE_GROWTH)
+        if self._submission.order.auto_memory:
+            self._find_error_files()
+            is_settled = self._settling.has_settled(peak, time.monotonic())
+            if (is_settled or not self._can_be_measured) and not self._has_settled:
+                self._has_settled = is_news = True
+            elif is_settled and peak and not self._submission.peaks.has_settled_figure:
+                # It was idle for so long that the others went ahead, and has now shown its use.
+                is_news = True
+        else:
+            is_settled = False
+        if is_news:
+            settled = is_settled or (self._has_settled and not peak)
+            self._submission.record_of(self._job, attempt, "memory", peak=peak, settled=settled)
+        if self._has_settled and self._may_shrink and peak:
+            self._share_gpu(peak)
+
+    def needs_more_memory(self, was_ended_for_it: bool) -> bool:
+        """Call it for a job that has failed."""
+        budget = self._attempt.budget
+        if not self._submission.order.auto_memory or budget is None:
+            return False
+        log = self._submission.log(self._job)
+        output = _last_output(log, self._attempt.log_offset)
+        output += b"".join(_last_output(path, 0) for path in self._error_files - {log})
+        return was_ended_for_it or auto_memory.ran_out_of_memory(output, self.peak(), budget)
+
+    def _share_gpu(self, peak: int) -> None:
+        """Turn the claim on whole GPUs into a share, and keep that share above the job's use."""
+        grant, present = self._grant, self._attempt.budget
+        if grant is None or (present is not None and peak <= present):
+            return
+        if present is None:
+            budget = self._submission.peaks.budget() if self._submission.queued else None
+        else:
+            budget = auto_memory.with_margin(peak)
+        if budget is None:
+            return
+        budgets = tuple(min(budget, capacity(gpu) or budget) for gpu in grant.gpus)
+        fraction = fraction_of(grant.gpus[0], budget)
+        share = grant.record._replace(budgets=budgets, fraction=fraction)
+        if change_claim(grant.lease.folder, share):
+            self._submission.record_of(
+                self._job, self._attempt, "memory", peak=peak, settled=True, budget=max(budgets)
+            )
+
+    def _find_error_files(self) -> None:
+        """A line such as `python train.py > run.txt 2>&1` leaves nothing in the job's log."""
+        pids = [self._attempt.process.pid]
+        for pid in pids:
+            if len(pids) < _MOST_PROCESSES_SEARCHED:
+                pids += _processes.children(pid)
+            with contextlib.suppress(OSError):
+                # With `2>&1 | tee run.txt`, tee passes the output on to the log as well.
+                if os.path.isfile(link := f"/proc/{pid}/fd/2"):
+                    self._error_files.add(os.readlink(link))
+
+
+def _last_output(path: str, offset: int) -> bytes:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        file.seek(max(offset, os.fstat(file.fileno()).st_size - _LAST_OUTPUT))
+        return file.read(_LAST_OUTPUT)
+    return b""

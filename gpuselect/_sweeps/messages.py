@@ -1,0 +1,42 @@
+"""Where messages go in a dispatcher: each thread's to the log of the job that it works for."""
+
+import contextlib
+import io
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+
+from gpuselect._sweeps.folder import create_private
+
+_of_thread = threading.local()
+
+
+class _Router(io.TextIOBase):
+    def write(self, text: str) -> int:
+        if log := getattr(_of_thread, "log", None):
+            with open(create_private(log, os.O_WRONLY | os.O_APPEND), "wb") as file:
+                file.write(text.encode(errors="backslashreplace"))
+        return len(text)
+
+
+def route_messages() -> None:
+    """From now on stderr goes nowhere, except inside `messages_to`."""
+    sys.stderr = _Router()
+    sys.excepthook = lambda _kind, error, _trace: report_bug(error)
+
+
+@contextlib.contextmanager
+def messages_to(log: str) -> Iterator[None]:
+    _of_thread.log = log
+    try:
+        yield
+    finally:
+        _of_thread.log = None
+
+
+def report_bug(error: BaseException) -> None:
+    """Write the traceback to the dispatcher's own log."""
+    with contextlib.suppress(OSError):
+        os.write(2, "".join(traceback.format_exception(error)).encode(errors="backslashreplace"))

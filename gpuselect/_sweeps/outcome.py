@@ -1,0 +1,48 @@
+"""What the end of an attempt means for its job."""
+
+from typing import Literal, NamedTuple
+
+from gpuselect._sweeps.job import Attempt, State
+
+Rerun = Literal["retry", "more memory", "failed restore", "never began"]
+
+
+class Outcome(NamedTuple):
+    state: State
+    exit_status: int | None = None
+    reason: str | None = None
+    # Why the job is queued again, if it is. Only "retry" counts against --retries.
+    rerun: Rerun | None = None
+
+
+class Evidence(NamedTuple):
+    """What is known of an attempt's end, beyond what the journal holds."""
+
+    exit_status: int | None
+    has_rebooted: bool = False
+    # Why gpuselect itself ended the job.
+    ended_for: Literal["time", "budget", "failed restore"] | None = None
+    # Whether it ran out of memory under a budget that --memory auto chose.
+    needs_more_memory: bool = False
+
+
+_REASONS = {"time": "its time was up", "budget": "it stayed over its budget"}
+
+
+def decide(attempt: Attempt, evidence: Evidence, retries_left: int) -> Outcome:
+    status = evidence.exit_status
+    # After a power cut the journal may lack its last lines, so the job may have begun after all.
+    if not attempt.has_begun and not evidence.has_rebooted:
+        return Outcome("queued", rerun="never began")
+    if evidence.ended_for == "failed restore":
+        return Outcome("failed", status, "it could not be resumed", "failed restore")
+    if status is None:
+        cause = "the machine restarted" if evidence.has_rebooted else "its exit status was lost"
+        return Outcome("lost", reason=cause)
+    # A job that saves its work on SIGTERM and exits with 0 has still not finished.
+    if status == 0 and evidence.ended_for is None:
+        return Outcome("done", 0)
+    if evidence.needs_more_memory:
+        return Outcome("failed", status, "it ran out of GPU memory", "more memory")
+    reason = _REASONS.get(evidence.ended_for or "")
+    return Outcome("failed", status, reason, "retry" if retries_left > 0 else None)

@@ -1,0 +1,216 @@
+"""Getting GPUs for a submission's jobs, one job after another, from one place in the queue."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from gpuselect import _processes
+from gpuselect._claims.acquire import acquire
+from gpuselect._claims.claimant import Claimant, Grant
+from gpuselect._claims.place import Place, WithdrawnError
+from gpuselect._claims.planning import preview
+from gpuselect._config import load_settings
+from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError
+from gpuselect._messages import say
+from gpuselect._records import Command, Sweep
+from gpuselect._scheduling.request import Request, parse_request
+from gpuselect._settings import Settings
+from gpuselect._sweeps.job import Job
+from gpuselect._sweeps.messages import messages_to, report_bug
+from gpuselect._sweeps.start import start_job
+from gpuselect._sweeps.submission import Submission
+from gpuselect._sweeps.supervisor import Supervisors
+
+# Every waiter costs all the others time. So only the first few submissions stand in the queue,
+# and beyond those the first of each different request, which may fit where the others do not.
+_FIRST_IN_QUEUE = 32
+_MOST_IN_QUEUE = 128
+# Submissions enter the queue in order: the next waits until this one stands in it, or has started
+# this many jobs without having to, or has taken this many seconds.
+_STARTS_BEFORE_NEXT = 16
+_SECONDS_BEFORE_NEXT = 2.0
+_SECONDS_AFTER_TROUBLE = (0.1, 1.0, 5.0)
+
+
+class NextJob(NamedTuple):
+    """What a submission wants from the queue now."""
+
+    id: str
+    # The budget that --memory auto has chosen, if any.
+    budget: int | None
+    queued: int
+
+
+def next_job(submission: Submission) -> NextJob | None:
+    order = submission.order
+    with submission.lock:
+        job, running = next(iter(submission.queued.values()), None), len(submission.running)
+        if job is None or running >= (order.most_at_once or running + 1):
+            return None
+        if order.auto_memory and running and not submission.peaks.has_first_result:
+            return None
+        budget = submission.peaks.budget(job.outgrown) if order.auto_memory else None
+        return NextJob(job.id, budget, len(submission.queued))
+
+
+def choose_starters(starters: Sequence["Starter"]) -> list["Starter"]:
+    """Those that are to stand in the queue, in the order in which they are served."""
+    wanting = (each for each in starters if next_job(each.submission))
+    chosen: list[Starter] = []
+    requests = set()
+    for starter in sorted(wanting, key=lambda each: each.rank):
+        if len(chosen) < _FIRST_IN_QUEUE or starter.request_key not in requests:
+            chosen.append(starter)
+            requests.add(starter.request_key)
+    return chosen[:_MOST_IN_QUEUE]
+
+
+class Starter:
+    """Has a thread for as long as its submission wants GPUs. The main thread calls its methods."""
+
+    def __init__(
+        self, submission: Submission, supervisors: Supervisors, nudge: Callable[[], None]
+    ) -> None:
+        self.submission = submission
+        order = submission.order
+        self.rank = (-int(order.request.get("priority") or 0), order.submitted)
+        words = [each for each in order.request.items() if each[0] not in ("label", "priority")]
+        masks = [each for each in order.environment.items() if "VISIBLE_DEVICES" in each[0]]
+        self.request_key = ascii((order.gpus, words, sorted(masks)))
+        self._supervisors = supervisors
+        self._nudge = nudge
+        self._settings: Settings | None = None
+        self._is_in_order = threading.Event()
+        self._place = Place(on_wait=lambda _: self._is_in_order.set())
+        # Guards the three below, which the two threads share.
+        self._lock = threading.Lock()
+        self._is_running = False
+        self._is_stopped = False
+        self._asked_for: NextJob | None = None
+
+    def go(self) -> None:
+        """Make sure that the queue holds a request for the job that is next now."""
+        with self._lock:
+            self._is_stopped = False
+            if not self._is_running:
+                self._is_in_order.clear()
+                threading.Thread(target=self._run, daemon=True).start()
+                self._is_running = True
+            elif self._asked_for and self._asked_for != next_job(self.submission):
+                self._interrupt()
+            else:
+                return
+        self._is_in_order.wait(_SECONDS_BEFORE_NEXT)
+
+    def stop(self) -> None:
+        """Leave the queue. A later `go` takes the same place in it again."""
+        with self._lock:
+            self._is_stopped = True
+            if not self._asked_for:
+                return
+            self._interrupt()
+        self._is_in_order.wait(_SECONDS_BEFORE_NEXT)
+
+    def _interrupt(self) -> None:
+        self._asked_for = None
+        self._is_in_order.clear()
+        self._place.withdraw()
+
+    def _run(self) -> None:
+        starts = troubles = 0
+        while wanted := self._ask():
+            try:
+                self._serve(wanted)
+                starts, troubles = starts + 1, 0
+                if starts % _STARTS_BEFORE_NEXT == 0:
+                    self._is_in_order.set()
+            except Exception as error:
+                self._note_trouble(error)
+                time.sleep(_SECONDS_AFTER_TROUBLE[troubles])
+                troubles = min(troubles + 1, len(_SECONDS_AFTER_TROUBLE) - 1)
+        self._nudge()
+
+    def _ask(self) -> NextJob | None:
+        """The job to get GPUs for. With None, the thread has left the queue and must end."""
+        with self._lock:
+            self._place.undo_withdrawal()
+            self._asked_for = None if self._is_stopped else next_job(self.submission)
+            if self._asked_for is None:
+                self._place.leave()
+                self._is_running = False
+                self._is_in_order.set()
+            return self._asked_for
+
+    def _serve(self, wanted: NextJob) -> None:
+        submission, job = self.submission, self.submission.jobs[wanted.id]
+        sweep = Sweep(submission.id, wanted.queued) if len(submission.jobs) > 1 else None
+        claimant = Claimant(
+            Command,
+            _processes.this_process(),
+            submission.order.environment,
+            id=job.id,
+            sweep=sweep,
+            starts_process=True,
+        )
+        try:
+            request, settings = self._read_request(job, wanted, claimant)
+            with messages_to(submission.log(job)):
+                grant = self._acquire(request, claimant, settings)
+                if grant:
+                    with self._supervisors.starting(job):
+                        if started := start_job(submission, job, grant, request, claimant):
+                            self._supervisors.add(submission, job, settings, started)
+        except (NoSuchGpuError, GpuBusyError) as error:
+            with messages_to(submission.log(job)):
+                say(str(error))
+            reason = f"it did not start: {str(error).rpartition('; ')[0]}"
+            submission.record("refuse", job=job.id, status=error._exit_status, reason=reason)
+
+    def _acquire(self, request: Request, claimant: Claimant, settings: Settings) -> Grant | None:
+        try:
+            return acquire(request, claimant, settings, self._place)
+        except WithdrawnError:
+            if self._asked_for:
+                # It was not the main thread that withdrew it, but `gpuselect release`.
+                self._place.leave()
+                self.submission.record("cancel", jobs=[claimant.id])
+            return None
+        finally:
+            with self._lock:
+                self._asked_for = None
+
+    def _read_request(
+        self, job: Job, wanted: NextJob, claimant: Claimant
+    ) -> tuple[Request, Settings]:
+        order = self.submission.order
+        # `acquire` itself follows later changes to the site file.
+        settings = self._settings or load_settings()
+        request = parse_request(order.gpus, order.request, settings)
+        if self._settings is None:
+            # Notices that are said only once are said here, so that they reach no job's log.
+            # `submit` has shown them to the user already.
+            preview(request, claimant, settings)
+            self._settings = settings
+        if order.auto_memory:
+            request = request._replace(memory=wanted.budget)
+        if request.timeout is not None:
+            left = job.queued_at + request.timeout - time.time()
+            request = request._replace(timeout=max(0.0, left))
+        return request, settings
+
+    def _note_trouble(self, error: Exception) -> None:
+        """The cause is not the job's, and may pass. So no job fails for it."""
+        self._place.leave()
+        self._is_in_order.set()
+        text = str(error)
+        if isinstance(error, OSError) and not isinstance(error, GpuSelectError):
+            text = f"{error.filename or 'starting a job'}: {error.strerror}"
+        if text != self.submission.trouble and os.path.exists(self.submission.journal):
+            if not isinstance(error, GpuSelectError | OSError):
+                report_bug(error)
+            try:
+                self.submission.record("trouble", text=text)
+            except OSError:
+                self.submission.trouble = text

@@ -1,0 +1,144 @@
+"""Telling a dispatcher that there is news, and starting one where none is running.
+
+A dispatcher listens on a Unix socket in the jobs folder. Nothing is sent over it. A connection
+means "read the journals again", and the dispatcher closes the connection once it has acted on
+them. A socket that refuses the connection shows that its dispatcher has died.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+
+from gpuselect._claims.job_processes import tag_process
+from gpuselect._config import CLAIM_VARIABLE
+from gpuselect._errors import GpuSelectError
+from gpuselect._messages import say
+from gpuselect._sweeps.folder import JobsFolder, create_private
+from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_path
+
+# A dispatcher answers within a second, unless the machine or the driver is in trouble.
+_PATIENCE = 5.0
+_BACKLOG = 1024
+LISTENER = 0
+
+
+def revive_dispatchers() -> None:
+    """Restart the caller's dispatchers that were killed. This never fails the calling command."""
+    folder = JobsFolder(jobs_path(os.environ))
+    try:
+        with folder.explain_failures():
+            folder.check_owner()
+            for context in set(folder.unfinished().values()):
+                if connection := _connect(folder, context):
+                    connection.close()
+                else:
+                    wake(folder, context)
+    except GpuSelectError as error:
+        say(f"your submitted jobs could not be resumed: {error}")
+
+
+def wake(folder: JobsFolder, context: str, may_start: bool = True) -> None:
+    """Return once the dispatcher of this context has acted on all that has been recorded."""
+    with folder.lock():
+        connection = _connect(folder, context)
+        if connection is None and may_start and context in folder.unfinished().values():
+            connection = _start(folder, context)
+    if connection:
+        with connection:
+            poller = select.poll()
+            poller.register(connection, select.POLLIN)
+            poller.poll(1000 * _PATIENCE)
+
+
+def remove_socket(folder: JobsFolder, context: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(os.path.join(folder.path, f"{context}.socket"))
+
+
+def error_log(folder: JobsFolder) -> str:
+    return os.path.join(folder.path, "dispatcher.log")
+
+
+@contextlib.contextmanager
+def _address(folder: JobsFolder, context: str) -> Iterator[str]:
+    """A socket's path may have only 107 bytes, so it is reached through the open folder."""
+    descriptor = os.open(folder.path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{context}.socket"
+    finally:
+        os.close(descriptor)
+
+
+def _connect(folder: JobsFolder, context: str) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        # A full backlog means a dispatcher that is alive, and has been told already.
+        with _address(folder, context) as address, contextlib.suppress(BlockingIOError):
+            connection.connect(address)
+    except (FileNotFoundError, ConnectionRefusedError):
+        connection.close()
+        return None
+    return connection
+
+
+def _start(folder: JobsFolder, context: str) -> socket.socket | None:
+    """Call under the folder's lock. Listening begins here, so that no second one is started."""
+    mine = (each for each, its in folder.unfinished().items() if its == context)
+    submission = next(filter(None, map(folder.open, mine)), None)
+    environment = submission.order.environment if submission else os.environ
+    remove_socket(folder, context)
+    with socket.socket(socket.AF_UNIX) as listener:
+        with _address(folder, context) as address:
+            listener.bind(address)
+        os.chmod(os.path.join(folder.path, f"{context}.socket"), 0o600)
+        listener.listen(_BACKLOG)
+        if child := os.fork():
+            # SIGCHLD may be ignored, and then there is nothing to wait for.
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(child, 0)
+            return _connect(folder, context)
+        try:
+            # The second fork keeps it from being a child of a job that the caller becomes.
+            os.setsid()
+            if os.fork() == 0:
+                _become_dispatcher(folder, context, listener.fileno(), environment)
+        finally:
+            os._exit(0)
+
+
+def _become_dispatcher(
+    folder: JobsFolder, context: str, listener: int, submitted: Mapping[str, str]
+) -> None:
+    """Keep nothing of the caller: neither its terminal and pipes, nor a claim that it is in."""
+    os.dup2(listener, LISTENER)
+    log = create_private(error_log(folder), os.O_WRONLY | os.O_APPEND)
+    for descriptor in (1, 2):
+        os.dup2(log, descriptor)
+    for descriptor in (LISTENER, 1, 2):
+        os.set_inheritable(descriptor, True)
+    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+    tag_process(0, None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    environment = {
+        name: value
+        for name, value in submitted.items()
+        if name and name != CLAIM_VARIABLE and not name.startswith("PYTHON")
+    }
+    environment |= {name: os.environ[name] for name in os.environ.keys() & {"PYTHONHOME"}}
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    environment[JOBS_VARIABLE] = os.path.dirname(folder.path)
+    os.chdir("/")
+    # A new program, so that `ps` does not show the submitted command for as long as this runs.
+    arguments = [sys.executable, "-P", "-m", "gpuselect._sweeps.dispatcher", folder.path, context]
+    with contextlib.suppress(OSError):
+        os.execve(sys.executable, arguments, environment)
+    # The interpreter has been removed or is not this user's to run, but it is loaded here.
+    from gpuselect._sweeps.dispatcher import serve
+
+    os.environ.clear()
+    os.environ.update(environment)
+    serve(folder, context)

@@ -1,0 +1,49 @@
+"""--memory auto, on a stand-in driver whose readings the test sets."""
+
+from pathlib import Path
+
+from tests.standin import Card
+from tests.support import GIB, MIB, cli, output, status
+from tests.sweeps.helpers import UNTIL_GO, jobs, lines_of, states, stored, submit, until
+
+BUDGET = 11 * GIB + 256 * MIB
+
+
+def test_the_others_join_the_first_job_once_its_use_has_settled(driver):
+    gpus = driver([Card()])
+    line = f"echo $XLA_PYTHON_CLIENT_PREALLOCATE >>seen; {UNTIL_GO}"
+    first, *_ = submit("--memory=auto", lines=[line] * 9, XLA_PYTHON_CLIENT_PREALLOCATE="true")
+    assert [claim["memory"] for claim in status()["claims"]] == [None]
+    gpus.cards[0].processes = [(stored()[first].attempt.process.pid, 10 * GIB)]
+    gpus.save()
+    until(lambda: len(lines_of("seen")) == 7)
+    assert [claim["memory"] for claim in status()["claims"]] == [BUDGET] * 7
+    assert (states().count("queued"), set(lines_of("seen"))) == (2, {"false"})
+    assert (jobs()[0]["memory"], jobs()[0]["memory_peak"]) == (BUDGET, 10 * GIB)
+
+
+def test_a_job_that_runs_out_of_memory_gets_more_and_keeps_its_retries(driver):
+    gpus = driver([Card()])
+    hungry = """sh -c 'echo "${GPUSELECT_MEMORY_FRACTION:-whole}" >>tries; sleep 0.2
+        test -z "$GPUSELECT_MEMORY_FRACTION" || { echo CUDA out of memory >&2; exit 1; }'"""
+    Path("hungry.sh").write_text(hungry)
+    lines = [UNTIL_GO, "sh hungry.sh", "sh hungry.sh >own.txt 2>&1", "exit 1"]
+    first, *_ = submit("--memory=auto", lines=lines)
+    gpus.cards[0].processes = [(stored()[first].attempt.process.pid, 10 * GIB)]
+    gpus.save()
+    until(lambda: stored()[first].attempt.peak)
+    Path("go").touch()
+    until(lambda: states()[0] == "done")
+    gpus.cards[0].processes = []
+    gpus.save()
+    assert cli("wait").returncode == 1
+    ends = [(job["state"], job["attempts"], job["memory"]) for job in jobs()]
+    assert ends == [("done", 1, None), ("done", 4, None), ("done", 4, None), ("failed", 1, BUDGET)]
+    assert "with 22.5 GiB" in output(cli("logs", jobs()[1]["id"]))
+
+
+def test_jobs_that_cannot_be_measured_each_get_a_whole_gpu(machine):
+    machine("pcie-server")
+    submit("--memory=auto", lines=[UNTIL_GO] * 2)
+    until(lambda: states() == ["running"] * 2)
+    assert [job["memory"] for job in jobs()] == [None, None]

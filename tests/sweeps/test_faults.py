@@ -1,0 +1,92 @@
+"""Whichever of gpuselect's processes is killed, no job is lost and none runs twice."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpuselect._sweeps.location import jobs_path
+from tests.samples import ROOT
+from tests.support import cli, mask_for, output, run, wait_for_exit
+from tests.sweeps.helpers import (
+    UNTIL_GO,
+    dispatchers,
+    jobs,
+    lines_of,
+    states,
+    stored,
+    submit,
+    until,
+)
+
+LINES = [f"echo a >>runs; {UNTIL_GO}; exit 3", "echo b >>runs"]
+
+
+def kill(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+        wait_for_exit(pid)
+
+
+def start_two():
+    """The attempt of the first job, which is running while the second waits."""
+    first, _ = submit(lines=LINES)
+    until(lambda: lines_of("runs"))
+    return stored()[first].attempt
+
+
+def test_a_kill_before_each_change_in_turn(one_gpu):
+    steps = run(sys.executable, "-m", "tests.sweeps.saboteur", "kill", PYTHONPATH=ROOT)
+    assert int(output(steps).split()[-1]) > 50
+
+
+@pytest.mark.parametrize(
+    ("victims", "end"),
+    [
+        ("dispatcher", ("failed", 3)),
+        ("shell", ("failed", 3)),
+        ("dispatcher and shell", ("lost", None)),
+    ],
+)
+def test_a_running_job_goes_on_and_keeps_its_gpu(one_gpu, victims, end):
+    attempt = start_two()
+    kill(*dispatchers() * ("dispatcher" in victims), *[attempt.shell.pid] * ("shell" in victims))
+    assert (mask_for(), states()) == (75, ["running", "queued"])
+    Path("go").touch()
+    until(lambda: states()[1] == "done")
+    until(lambda: states()[0] != "running")
+    assert [(job.state, job.exit_status) for job in stored().values()] == [end, ("done", 0)]
+    assert lines_of("runs") == ["a", "b"]
+
+
+def test_an_exit_status_is_kept_while_no_dispatcher_runs(one_gpu):
+    attempt = start_two()
+    kill(*dispatchers())
+    Path("go").touch()
+    wait_for_exit(attempt.shell.pid)
+    assert states() == ["running", "queued"]
+    assert jobs()[0]["exit_status"] == 3
+    until(lambda: states() == ["failed", "done"])
+
+
+def test_after_a_reboot_running_jobs_are_lost_and_can_be_retried(one_gpu):
+    attempt = start_two()
+    kill(*dispatchers(), attempt.shell.pid, attempt.process.pid)
+    (journal,) = Path(jobs_path(os.environ)).glob("*/journal.jsonl")
+    journal.write_text(journal.read_text().replace(attempt.process.space[:36], "an-earlier-boot"))
+    Path("go").touch()
+    assert "the machine restarted" in cli("wait").stderr
+    assert states() == ["lost", "done"]
+    output(cli("retry", "--failed"))
+    until(lambda: states() == ["failed", "done"])
+    assert lines_of("runs") == ["a", "b", "a"]
+
+
+def test_a_broken_site_file_fails_no_job(one_gpu):
+    start_two()
+    site = Path(os.environ["GPUSELECT_CONFIG"])
+    site.write_text("policy = ")
+    Path("go").touch()
+    until(lambda: states() == ["failed", "done"])

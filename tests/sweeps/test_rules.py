@@ -1,0 +1,178 @@
+"""The rules of submitted jobs, tried without starting any."""
+
+import os
+import time
+
+import pytest
+
+from gpuselect._processes import Process
+from gpuselect._sweeps.auto_memory import Peaks, Settling, ran_out_of_memory
+from gpuselect._sweeps.folder import KEPT_DAYS, JobsFolder
+from gpuselect._sweeps.job import Attempt, Job
+from gpuselect._sweeps.location import jobs_path
+from gpuselect._sweeps.logout import judge, read_logind_settings
+from gpuselect._sweeps.outcome import Evidence, decide
+from gpuselect._sweeps.progress import time_left
+from gpuselect._sweeps.submission import Order
+from tests.support import GIB, MIB
+
+PROCESS = Process(1, 1, "")
+START = {"process": PROCESS, "parent": PROCESS, "gpus": [], "gpu_names": "", "log_offset": 0}
+START |= {"budget": None, "capacity": None, "claims_folder": ""}
+
+
+def attempt(**fields):
+    return Attempt(PROCESS, PROCESS, 0.0, "", [], "", None, None, 0, **fields)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = JobsFolder(str(tmp_path / "store"))
+    folder.create()
+    return folder
+
+
+def add(folder, count=1):
+    order = Order(time.time(), None, {}, None, False, 0, None, "/", {}, "sh", {}, "context")
+    return folder.add(order, ["true"] * count)
+
+
+def test_whichever_of_a_start_and_a_cancel_is_written_first_wins(folder):
+    dispatchers = add(folder, 2)
+    users = folder.open(dispatchers.id)
+    first, second = dispatchers.jobs
+    dispatchers.record("start", job=first, **START)
+    users.record("cancel", jobs=[first, second])
+    dispatchers.record("start", job=second, **START)
+    for view in (users, dispatchers):
+        seen = [(job.state, job.attempts, job.is_being_cancelled) for job in view.jobs.values()]
+        assert seen == [("running", 1, True), ("cancelled", 0, False)]
+
+
+def test_a_line_that_was_cut_short_costs_no_other(folder):
+    submission = add(folder)
+    with open(submission.journal, "a") as journal:
+        journal.write('\n{"event": "cancel", "jo')
+    submission.record("start", job=submission.id, **START)
+    assert folder.open(submission.id).jobs[submission.id].state == "running"
+
+
+def test_a_damaged_submission_is_named_and_hides_no_other(folder, capsys):
+    damaged, whole = add(folder), add(folder)
+    os.truncate(damaged.journal, 20)
+    assert [each.id for each in folder.submissions()] == [whole.id]
+    assert damaged.path in capsys.readouterr().err
+
+
+def test_only_finished_submissions_are_cleared_and_only_when_old(folder):
+    old, old_but_unfinished, recent = add(folder), add(folder), add(folder)
+    for submission, days in ((old, 1), (old_but_unfinished, 1), (recent, -1)):
+        os.utime(submission.journal, (time.time() - (KEPT_DAYS + days) * 86400,) * 2)
+        if submission is not old_but_unfinished:
+            folder.mark_finished("context", submission.id)
+    folder.clear_old()
+    assert [each.id for each in folder.submissions()] == [old_but_unfinished.id, recent.id]
+
+
+def test_each_host_has_its_own_folder():
+    host = os.uname().nodename
+    assert jobs_path({"HOME": "/h"}) == f"/h/.local/state/gpuselect/{host}"
+    assert jobs_path({"HOME": "/h", "XDG_STATE_HOME": "/s"}) == f"/s/gpuselect/{host}"
+    assert jobs_path({"XDG_STATE_HOME": "/s", "GPUSELECT_JOBS_DIR": "/j"}) == f"/j/{host}"
+
+
+@pytest.mark.parametrize(
+    ("has_begun", "evidence", "retries_left", "state", "rerun"),
+    [
+        (True, Evidence(0), 1, "done", None),
+        (True, Evidence(3), 0, "failed", None),
+        (True, Evidence(3), 1, "failed", "retry"),
+        (True, Evidence(0, ended_for="time"), 0, "failed", None),
+        (True, Evidence(1, needs_more_memory=True), 0, "failed", "more memory"),
+        (True, Evidence(137, ended_for="failed restore"), 0, "failed", "failed restore"),
+        (True, Evidence(None), 1, "lost", None),
+        (False, Evidence(0), 0, "queued", "never began"),
+        (False, Evidence(None, has_rebooted=True), 1, "lost", None),
+    ],
+)
+def test_what_an_end_means(has_begun, evidence, retries_left, state, rerun):
+    outcome = decide(attempt(has_begun=has_begun), evidence, retries_left)
+    assert (outcome.state, outcome.rerun) == (state, rerun)
+
+
+def test_budgets_follow_the_largest_peak_and_end_with_a_whole_gpu():
+    peaks = Peaks()
+    peaks.add(GIB, 80 * GIB, settled=False)
+    assert (peaks.has_first_result, peaks.budget()) == (False, None)
+    peaks.add(10 * GIB, 80 * GIB, settled=True)
+    peaks.add(2 * GIB, 80 * GIB, settled=True)
+    assert peaks.budget() == 11 * GIB + 256 * MIB
+    assert peaks.budget([12 * GIB]) == 24 * GIB
+    assert peaks.budget([12 * GIB, 40 * GIB]) is None
+    assert peaks.budget([GIB, 2 * GIB, 4 * GIB]) is None
+
+
+def test_jobs_that_cannot_be_measured_get_whole_gpus():
+    peaks = Peaks()
+    peaks.add(None, 80 * GIB, settled=True)
+    assert (peaks.has_first_result, peaks.budget()) == (True, None)
+
+
+def test_use_has_settled_once_it_has_stopped_growing():
+    settling = Settling(0)
+    seen = [(5, 0), (6, 500 * MIB), (16, 500 * MIB), (17, 4 * GIB), (19, 8 * GIB), (21, 8 * GIB)]
+    assert not any(settling.has_settled(peak, now) for now, peak in seen)
+    assert settling.has_settled(8 * GIB + MIB, 22.5)
+
+
+@pytest.mark.parametrize(
+    ("last_output", "expected"),
+    [
+        (b"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", True),
+        (b"XlaRuntimeError: RESOURCE_EXHAUSTED: while trying to allocate", True),
+        (b"cupy.cuda.memory.OutOfMemoryError", True),
+        (b"CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        (b"cuMemAlloc: CUDA_ERROR_OUT_OF_MEMORY", True),
+        (b"FileNotFoundError: no room.txt, no zoom", False),
+    ],
+)
+def test_telling_a_lack_of_memory_from_other_failures(last_output, expected):
+    assert ran_out_of_memory(last_output, GIB, 2 * GIB) == expected
+
+
+def test_the_time_left():
+    done = Job("a", "", 0, "done", attempt=attempt(ended=100))
+    running, queued = Job("b", "", 0, "running", attempt=attempt()), Job("c", "", 0)
+    assert time_left([running, queued], 40) is None
+    assert time_left([done, running, running, *[queued] * 4], 40) == 60 + 200
+
+
+SESSION = "0::/user.slice/user-1000.slice/session-3.scope\n"
+USER_SCOPE = "0::/user.slice/user-1000.slice/user@1000.service/app.slice/run-r1.scope\n"
+KILLING = {"killuserprocesses": "yes"}
+
+
+@pytest.mark.parametrize(
+    ("user", "cgroups", "logind", "lingers", "remedy"),
+    [
+        ("ada", SESSION, {}, False, None),
+        ("ada", SESSION, KILLING, False, "systemd-run"),
+        ("ada", SESSION, KILLING, True, "systemd-run"),
+        ("root", SESSION, KILLING, False, None),
+        ("ada", SESSION, KILLING | {"killexcludeusers": "bob ada"}, False, None),
+        ("ada", SESSION, KILLING | {"killonlyusers": "bob"}, False, None),
+        ("ada", USER_SCOPE, {}, False, "enable-linger"),
+        ("ada", USER_SCOPE, KILLING, True, None),
+        ("ada", "0::/system.slice/slurmstepd.scope/job_7/step_0\n", {}, True, "allocation"),
+    ],
+)
+def test_whether_logging_out_kills_the_jobs(user, cgroups, logind, lingers, remedy):
+    threat = judge(user, cgroups, logind, lingers)
+    assert (threat is None) if remedy is None else (remedy in threat.remedy)
+
+
+def test_a_drop_in_overrides_the_main_logind_file(tmp_path):
+    (tmp_path / "logind.conf").write_text("[Login]\n#KillOnlyUsers=\nKillUserProcesses=no\n")
+    (tmp_path / "logind.conf.d").mkdir()
+    (tmp_path / "logind.conf.d/site.conf").write_text("[Login]\nKillUserProcesses = yes\n")
+    assert read_logind_settings((str(tmp_path),)) == KILLING
