@@ -37,8 +37,8 @@ def gpuselect(uid, *arguments):
 def push_out(programs):
     """Run an ordinary job, and return the seconds from its request to its start."""
     # Taking another account is slow, so the clock starts as the command itself does.
-    clock = "import time, gpuselect._cli.main as cli; main = cli.main\n"
-    clock += "cli.main = lambda words: print(time.time(), flush=True) or main(words)\n"
+    clock = "import time, gpuselect._cli.main as cli; real = cli.main\n"
+    clock += "cli.main = lambda words: print(time.time(), flush=True) or real(words)\n"
     arguments = ["run", "--timeout=60", "--", sys.executable, programs / "fill.py"]
     if os.geteuid() == 0:
         requested, started = output(run(*as_user(VISITOR, *arguments, prelude=clock))).split()
