@@ -10,7 +10,7 @@ from gpuselect._claims.matching import Match
 from gpuselect._claims.place import WithdrawnError
 from gpuselect._claims.wording import lost_record_warning
 from gpuselect._messages import say_once
-from gpuselect._records import ClaimRecord, PauseNote, Unknown
+from gpuselect._records import ClaimRecord, Member, PauseNote, Unknown
 from gpuselect._scheduling.preemption import holder_obstacle
 from gpuselect._store import history
 from gpuselect._store.folder import Folder, FolderLockedError
@@ -49,6 +49,9 @@ def commit(folder: Folder, decision: Decision, match: Match, claimant: Claimant)
 
 
 def _note_if_never_paused(folder: Folder, claim: ClaimRecord) -> None:
+    # A member is paused with its outer claim, if that one can be.
+    if isinstance(claim.holder, Member):
+        return
     if claim.preemptible and (obstacle := holder_obstacle(claim)):
         write_pause_note(folder, claim, PauseNote(refusal=obstacle))
 

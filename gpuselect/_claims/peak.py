@@ -74,11 +74,12 @@ class PeakMeter:
         self._is_idle = False
         self._activity: ActivityWriter | None = None
         self._is_stopped = False
-        self._lock = threading.Lock()
+        self._is_suspended = False
+        self._lock = threading.RLock()
 
     def sample(self) -> None:
         """Read the GPUs' processes now."""
-        if not self._gpus:
+        if not self._gpus or self._is_suspended:
             return
         with self._lock, contextlib.suppress(GpuSelectError, OSError):
             self._gpus = [self._backend.read_again(gpu) for gpu in self._gpus]
@@ -113,9 +114,10 @@ class PeakMeter:
             time.sleep(period)
             rest = DriverRest(self._backend)
             while not self._is_stopped:
-                if self._gpus and rest.is_over():
-                    self._look()
-                    rest.after_look(self._gpus)
+                with self._lock:
+                    if self._gpus and not self._is_suspended and rest.is_over():
+                        self._look()
+                        rest.after_look(self._gpus)
                 if self._activity:
                     self._activity.update(self._is_idle, self.peak or None)
                 if on_sample:
@@ -126,6 +128,15 @@ class PeakMeter:
             # A job that may start no more threads still runs, only unwatched.
             with contextlib.suppress(RuntimeError):
                 threading.Thread(target=run, name="gpuselect-peak", daemon=True).start()
+
+    def suspend(self) -> None:
+        """Leave the driver alone until `carry_on`, because this idle process may be paused."""
+        with self._lock:
+            self._is_suspended = self._is_idle = True
+            self._backend.close()
+
+    def carry_on(self) -> None:
+        self._is_suspended = False
 
     def stop(self) -> None:
         self._is_stopped = True

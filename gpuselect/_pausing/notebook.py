@@ -14,9 +14,10 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from gpuselect._claims.peak import PeakMeter
 from gpuselect._errors import UsageError
 from gpuselect._interrupts import interruptible, uninterrupted
 from gpuselect._messages import say, write_stderr
@@ -37,9 +38,10 @@ def find_shell() -> Any:
 
 
 class IdleWatch:
-    def __init__(self, job: Job, idle_time: float) -> None:
+    def __init__(self, job: Job, idle_time: float, meters: Callable[[], list[PeakMeter]]) -> None:
         self._job = job
         self._idle_time = idle_time
+        self._meters = meters
         self._shell = find_shell()
         self._pid = os.getpid()
         self._lock = threading.Lock()
@@ -96,6 +98,8 @@ class IdleWatch:
                 # Collecting a tensor can call CUDA, which would freeze a paused kernel.
                 self._collected_garbage = gc.isenabled()
                 gc.disable()
+                for meter in self._meters():
+                    meter.suspend()
             try:
                 with self._job.control(give_way):
                     self._job.write(is_in_use=False)
@@ -127,6 +131,8 @@ class IdleWatch:
                 if self._job.note.step not in (None, "failed"):
                     return
         self._may_be_paused = False
+        for meter in self._meters():
+            meter.carry_on()
         if self._collected_garbage:
             gc.enable()
 

@@ -6,6 +6,9 @@ from collections.abc import Callable
 
 from gpuselect._claims.claimant import Grant
 from gpuselect._claims.job_processes import send_signal
+from gpuselect._claims.peak import PeakMeter
+from gpuselect._claims.wording import cannot_be_paused
+from gpuselect._messages import say
 from gpuselect._pausing import start
 from gpuselect._pausing.errors import JobEndedError
 from gpuselect._pausing.job import Job, open_job
@@ -15,22 +18,27 @@ from gpuselect._scheduling.request import Request
 from gpuselect._settings import Settings
 
 
-def allow_pausing(grant: Grant, request: Request, settings: Settings) -> Callable[[], None]:
-    """Returns the function to call before the claim is released."""
+def allow_pausing(
+    grant: Grant, request: Request, settings: Settings, meters: Callable[[], list[PeakMeter]]
+) -> Callable[[], None]:
+    """Returns what to call before the claim is released. `meters` gives those of this process."""
     claim, outer = grant.record, grant.outer
+    if outer and outer.process == claim.process:
+        # It is paused together with its outer claim, as when a notebook's cell is run again.
+        if not (outer.pause and outer.pause.keeper):
+            say(cannot_be_paused(f"this process already holds claim {outer.id}, which cannot"))
+        return lambda: None
     with contextlib.ExitStack() as undo:
-        # An inner claim, as from a cell that was run again, is paused together with its outer one.
-        if not (outer and outer.process == claim.process):
-            job = undo.enter_context(open_job(claim.id, grant.machine.backend, settings))
-            undo.callback(_end_keeper, job)
-            start.run_command(job, start.__name__, [claim.id]).wait()
-            job.refresh()
-            if job.note.keeper:
-                let_hold_threads(job.note.keeper.pid)
-                if request.pause_idle is not None and not request.preemptible:
-                    watch = IdleWatch(job, request.pause_idle)
-                    watch.start()
-                    undo.callback(watch.stop)
+        job = undo.enter_context(open_job(claim.id, grant.machine.backend, settings))
+        undo.callback(_end_keeper, job)
+        start.run_command(job, start.__name__, [claim.id]).wait()
+        job.refresh()
+        if job.note.keeper:
+            let_hold_threads(job.note.keeper.pid)
+        if job.note.keeper and request.pause_idle is not None and not request.preemptible:
+            watch = IdleWatch(job, request.pause_idle, meters)
+            watch.start()
+            undo.callback(watch.stop)
         return undo.pop_all().close
 
 

@@ -17,7 +17,6 @@ from gpuselect._pausing.job import Job, open_job
 from gpuselect._pausing.keeper import Keeper
 from gpuselect._pausing.stopping import let_hold_threads
 from gpuselect._pausing.survey import obstacle_at_start
-from gpuselect._scheduling.preemption import holder_obstacle
 from gpuselect._settings import Settings
 
 if TYPE_CHECKING:
@@ -56,13 +55,14 @@ class ForkedKeeper:
     def keep(self, job: Job, is_in_use: bool = False) -> None:
         """Hand over the job, or say why it will never be paused. Call it with `job.control`."""
         with open(self._claim_ids, "w") as pipe:
-            # The first was said as the claim was made, and the second is paused with its outer one.
-            outer = (each for each in job.others if each.id in job.claim.outer)
-            if holder_obstacle(job.claim) or any(each.preemptible for each in outer):
+            if any(each.preemptible and each.id in job.claim.outer for each in job.others):
+                # It is paused together with that outer claim.
                 return
             if obstacle := obstacle_at_start(job.claim, job.gpus, job.backend):
                 job.write(refusal=obstacle)
-                say(cannot_be_paused(obstacle))
+                # The first rank of a launch has said it for them all.
+                if job.claim.seat is None or not job.claim.preemptible:
+                    say(cannot_be_paused(obstacle))
             elif self.process:
                 job.write(keeper=self.process, is_in_use=is_in_use)
                 pipe.write(job.claim.id)

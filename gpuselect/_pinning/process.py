@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from gpuselect._claims import fence
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
+from gpuselect._claims.peak import PeakMeter
 from gpuselect._config import Settings
 from gpuselect._devices.gpu import Gpu, Machine, name_gpus
 from gpuselect._errors import GpuBusyError
@@ -116,7 +117,11 @@ def _start_watching(held: Held, request: Request, settings: Settings) -> None:
     if request.preemptible or request.pause_idle is not None:
         from gpuselect._pausing.python_claim import allow_pausing
 
-        held.undo.append(allow_pausing(held.grant, request, settings))
+        held.undo.append(allow_pausing(held.grant, request, settings, _meters))
+
+
+def _meters() -> list[PeakMeter]:
+    return [held.meter for held in registry.active]
 
 
 def _pin(held: Held, request: Request, claimant: Claimant, others_wait: bool) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from gpuselect._records import ClaimRecord, Command, Gang, PythonCode, Waiter
+from gpuselect._records import ClaimRecord, Command, Gang, Member, PythonCode, Waiter
 from gpuselect._scheduling.availability import Availability
 from gpuselect._scheduling.load import memory_used_by
 
@@ -15,6 +15,8 @@ def holder_obstacle(claim: ClaimRecord) -> str | None:
     """Why a claim of this kind is never paused, if it is not."""
     if claim.seat is not None or isinstance(claim.holder, Gang):
         return "the ranks of a launch depend on each other"
+    if isinstance(claim.holder, Member):
+        return f"its GPUs belong to claim {claim.outer[0]}"
     if not isinstance(claim.holder, Command | PythonCode):
         return "only a command or a Python claim can be, and not a shell, pool or reservation"
     return None
