@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import choice, handover, history, startup, submit, sweep, wrapper
+from benchmarks import choice, handover, history, simulator, startup, submit, sweep, wrapper
 from tests import standin
 
 BENCHMARKS = {
@@ -17,6 +17,7 @@ BENCHMARKS = {
     "handover": handover.five_waiting,
     "waiter": handover.cost_of_a_waiter,
     "queue": handover.long_queues,
+    "lab": simulator.lab_queue,
     "choice": choice.set_choice,
     "history": history.long_history,
     "submit": submit.long_lists,
@@ -36,6 +37,8 @@ def main() -> int:
         name for name in BENCHMARKS if options.real or name not in ("sweep", "auto")
     ]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        # The queue benchmark claims under other accounts.
+        os.chmod(scratch, 0o1777)
         if not options.real:
             cards = [standin.Card(nvswitch=12) for _ in range(8)]
             driver = standin.Driver(standin.build(Path(scratch)), Path(scratch, "state"), cards)

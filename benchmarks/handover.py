@@ -11,6 +11,9 @@ from pathlib import Path
 
 from benchmarks.timing import Command, Rows, milliseconds
 from gpuselect import claim_best_gpu
+from tests.other_user import become_user, load_everything
+
+_FIRST_USER = 61001
 
 # Says when it starts and, once its stdin is closed, when it ends.
 JOB = ["bash", "-c", "echo $EPOCHREALTIME; read; echo $EPOCHREALTIME"]
@@ -110,9 +113,15 @@ def _schedule(pid: int) -> tuple[int, int]:
 
 
 def long_queues() -> Rows:
+    """As root, the waiters belong to ten users, who take turns."""
+    users = 10 if os.geteuid() == 0 else 1
+    load_everything()
     for length in (50, 500):
         times, go = os.pipe(), os.pipe()
-        waiters = {_fork_waiter(times[1], go[0]) for _ in range(length + 16)}
+        waiters = {
+            _fork_waiter(times[1], go[0], _FIRST_USER + number % users if users > 1 else None)
+            for number in range(length + 16)
+        }
         gaps, woken = [], []
         with open(times[0]) as told:
             holder = int(told.readline().split()[0])
@@ -134,15 +143,17 @@ def long_queues() -> Rows:
         for pid in waiters:
             os.waitpid(pid, 0)
         figure = f"{milliseconds(statistics.median(gaps))}, {statistics.median(woken)} woke"
-        yield f"hand-over, {length} waiting", "gpuselect", figure
+        yield f"hand-over, {length} waiting", f"gpuselect, {users} users", figure
 
 
-def _fork_waiter(times: int, go: int) -> int:
+def _fork_waiter(times: int, go: int, uid: int | None) -> int:
     if pid := os.fork():
         time.sleep(0.01)
         return pid
     try:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        if uid is not None:
+            become_user(uid)
         with claim_best_gpu(only=0):
             os.write(times, f"{os.getpid()} {time.time()}\n".encode())
             os.read(go, 1)

@@ -9,8 +9,6 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
-from filelock import lock_descriptor, unlock_descriptor
-
 from gpuselect import _processes
 from gpuselect._errors import GpuSelectError
 from gpuselect._interrupts import uninterrupted, unstoppable
@@ -146,8 +144,9 @@ class Folder:
         descriptor, status = opened
         try:
             content = os.read(descriptor, min(status.st_size, limit))
-            # Testing an empty file's lock could get in the way of the process that is making it.
-            is_locked = bool(content) and _is_locked(descriptor)
+            # The test takes a shared lock, so that two readers do not take each other for holders.
+            # An empty file is not tested, which could get in the way of the process making it.
+            is_locked = bool(content) and not try_lock(descriptor, shared=True)
             return File(content, status.st_uid, status.st_mtime, is_locked)
         finally:
             os.close(descriptor)
@@ -156,7 +155,7 @@ class Folder:
         """A new file that everyone can read, and the descriptor that holds its lock."""
         descriptor = self.create(name)
         try:
-            if not lock_descriptor(descriptor, blocking=False):
+            if not try_lock(descriptor):
                 raise OSError(errno.EAGAIN, "a new record was locked by another process")
             write_all(descriptor, content)
             publish(descriptor)
@@ -221,7 +220,7 @@ class Folder:
             _lock_descriptors.add(descriptor)
             try:
                 deadline, pause = time.monotonic() + patience, 0.0003
-                while not lock_descriptor(descriptor, blocking=False):
+                while not try_lock(descriptor):
                     if time.monotonic() > deadline:
                         raise FolderLockedError
                     time.sleep(pause)
@@ -229,8 +228,7 @@ class Folder:
                 yield
             finally:
                 _lock_descriptors.discard(descriptor)
-                with contextlib.suppress(OSError):
-                    unlock_descriptor(descriptor)
+                unlock(descriptor)
                 os.close(descriptor)
 
     def lock_holder(self) -> _processes.Process | None:
@@ -260,13 +258,22 @@ def _hand_over(descriptor: int, owner: int | None) -> None:
     publish(descriptor)
 
 
-def _is_locked(descriptor: int) -> bool:
-    # The test takes a shared lock, which filelock lacks, so readers do not mistake each other.
+def try_lock(descriptor: int, shared: bool = False) -> bool:
+    """Take the same kernel lock that filelock takes, unless someone else has it.
+
+    Every job's start goes through here, and importing filelock would make that a third slower.
+    """
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
-        return True
-    return False
+        return False
+    return True
+
+
+def unlock(descriptor: int) -> None:
+    """Unlike closing the file, this also ends the lock for forked children that share it."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def _make_shared_directory(path: str) -> None:

@@ -13,9 +13,7 @@ import re
 import time
 from collections.abc import Iterator
 
-from filelock import lock_descriptor
-
-from gpuselect._store.folder import Folder, publish
+from gpuselect._store.folder import Folder, publish, try_lock
 from gpuselect._store.hourly_totals import HourlyTotals, decode_totals, encode_totals
 from gpuselect._store.past_claim import PastClaim, decode_line, merged
 
@@ -50,7 +48,7 @@ def append_line(folder: Folder, uid: int, line: bytes) -> None:
         if (
             (is_full or f"history-{uid}.old.jsonl" in folder)
             and uid == os.geteuid()
-            and lock_descriptor(descriptor, blocking=False)
+            and try_lock(descriptor)
             and os.path.samestat(status, os.stat(name, dir_fd=folder.descriptor))
         ):
             _rearrange(folder, uid, is_full)

@@ -5,12 +5,10 @@ import errno
 import os
 import stat
 
-from filelock import unlock_descriptor
-
 from gpuselect._interrupts import uninterrupted
 from gpuselect._records import ClaimRecord, Moment, Reservation
 from gpuselect._store import marks, names
-from gpuselect._store.folder import Folder, write_all
+from gpuselect._store.folder import Folder, unlock, write_all
 from gpuselect._store.format import encode_claim
 
 
@@ -73,7 +71,7 @@ class Lease:
                     # A record that could not be deleted is emptied, or it would still count.
                     if os.fstat(self._lock).st_nlink:
                         os.ftruncate(self._lock, 0)
-                    unlock_descriptor(self._lock)
+                unlock(self._lock)
             if self._bell is not None:
                 _ring(self._bell)
             self.close()

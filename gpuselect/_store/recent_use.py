@@ -1,7 +1,6 @@
 """One small file for each user with their recent use, so that no waiter has to read history."""
 
 import contextlib
-import fcntl
 import functools
 import json
 import os
@@ -9,7 +8,7 @@ import re
 from collections.abc import Iterable
 
 from gpuselect._records import ClaimRecord, RecentUse
-from gpuselect._store.folder import Folder
+from gpuselect._store.folder import Folder, try_lock
 from gpuselect._store.format import DAMAGE, typed
 
 NAME = re.compile(r"recent-[0-9]+\.json")
@@ -28,8 +27,7 @@ def add(folder: Folder, claim: ClaimRecord, ended: float) -> None:
         if opened := folder.open(name, os.O_RDWR):
             with open(opened[0], "r+b", buffering=0) as file:
                 # Losing one update is better than waiting for a process that was stopped here.
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                try_lock(opened[0])
                 use = _decode(file.read(_SIZE)).with_claim(claim, ended)
                 os.pwrite(opened[0], json.dumps(use._asdict()).ljust(_SIZE).encode(), 0)
 

@@ -5,12 +5,10 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 
-from filelock import unlock_descriptor
-
 from gpuselect import _processes
 from gpuselect._records import Waiter
 from gpuselect._store import names
-from gpuselect._store.folder import Folder
+from gpuselect._store.folder import Folder, unlock
 from gpuselect._store.format import decode_waiter, encode_waiter
 from gpuselect._store.scan import Contents
 from gpuselect._store.wakeup import Doorbell, ring_doorbell
@@ -64,9 +62,7 @@ class WaiterFiles:
         lock, self._lock = self._lock, None
         if lock is not None:
             remove_waiter_files(self.folder, self.waiter.ticket, self.waiter.id)
-            # A forked child shares the lock, so closing the file would not be enough.
-            with contextlib.suppress(OSError):
-                unlock_descriptor(lock)
+            unlock(lock)
             os.close(lock)
         if self.doorbell:
             self.doorbell.close()

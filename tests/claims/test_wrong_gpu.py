@@ -130,3 +130,8 @@ def test_a_relative_site_file_survives_a_change_of_folder(one_gpu, tmp_path):
     script = 'eval "$(gpuselect env)"; cd /; gpuselect run -- "$@"'
     shown = run("bash", "-c", script, "-", *HOLD, cwd=tmp_path, GPUSELECT_CONFIG="site.toml")
     assert output(shown) == "0"
+
+
+def test_a_driver_that_lacks_a_recent_call_still_serves(driver):
+    driver([Card(unsupported={"mps_list"})])
+    assert mask_for() == "0"

@@ -187,6 +187,8 @@ int nvmlDeviceGetGraphicsRunningProcesses_v3(Handle handle, unsigned *count, Pro
 }
 
 int nvmlDeviceGetMPSComputeRunningProcesses_v3(Handle handle, unsigned *count, Process *processes) {
+    CARD("");
+    if (has_word(card, "unsupported", "mps_list")) return FUNCTION_NOT_FOUND;
     return list_processes(handle, "mps_clients", count, processes);
 }
 

@@ -17,6 +17,8 @@ WATCHDOG = Watchdog("NVIDIA", "nvidia-smi")
 
 _ABSENT = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 _DEAD = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+# Later versions of pynvml raise this, and no NVMLError, for a call that the driver is too old for.
+_MISSING_FUNCTION = getattr(pynvml, "NVMLLibraryMismatchError", ())
 
 _is_open = False
 # By UUID. A handle is valid only in the session that gave it.
@@ -72,6 +74,8 @@ def optional(function: str, *arguments: Any) -> Any:
     except UnicodeDecodeError as error:
         # Some drivers for WSL give stray bytes as a GPU's name.
         return error.object.decode(errors="replace")
+    except _MISSING_FUNCTION:
+        return None
     except pynvml.NVMLError as error:
         if error.value in _DEAD:
             raise
