@@ -125,7 +125,7 @@ def _serve(
     folder = Folder(f"/proc/self/fd/{kept.marked[0]}/.")
     gpus = [Gpu(uuid=uuid, index=at, mig_index=mig, name="") for uuid, at, mig in brief["gpus"]]
     meter = PeakMeter(claim, gpus, find_backend(*brief["backend"]))
-    meter.start(on_sample=reporter.on_growth(meter) if reporter else None)
+    meter.start(on_sample=reporter.on_growth(meter) if reporter else None, folder=folder)
 
     enforcer = Enforcer(claim, folder, meter, settings, stderr.tell)
     has_limits = isinstance(claim.holder, Command) and bool(claim.time_limit or claim.budgets)

@@ -178,7 +178,7 @@ class _Supervisor:
                 enforcer.end_job("this job cannot be resumed, so it will be run again", grace=0)
             return self._keep_up()
 
-        meter.start()
+        meter.start(folder=folder)
         try:
             watch_claim(claim, folder, kept, meter, [enforcer.check, look])
         finally:
