@@ -7,9 +7,7 @@ from typing import Any
 
 from gpuselect._errors import UsageError
 from gpuselect._messages import nearest, say_once
-from gpuselect._settings import DEFAULT_FILE, LIMIT_KEYS, TOP_KEYS, Limits
-from gpuselect._settings import Settings as Settings
-from gpuselect._settings import parse_policy as parse_policy
+from gpuselect._settings import DEFAULT_FILE, LIMIT_KEYS, TOP_KEYS, Limits, Settings
 
 FILE_VARIABLE = "GPUSELECT_CONFIG"
 MACHINE_VARIABLE = "GPUSELECT_MACHINE"

@@ -14,7 +14,7 @@ from gpuselect._claims.acquire import acquire
 from gpuselect._claims.planning import visit
 from gpuselect._cli import flags
 from gpuselect._cli.shell_flags import add_shell_flags, read_shell
-from gpuselect._config import Settings, load_settings
+from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._jobs import hook
 from gpuselect._jobs.job import context_variables, start_watcher
@@ -25,6 +25,7 @@ from gpuselect._processes import Process
 from gpuselect._ranks.identity import identify
 from gpuselect._records import ClaimRecord, Shell
 from gpuselect._scheduling.rank_map import Layout
+from gpuselect._settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ import sys
 
 from gpuselect._cli import flags
 from gpuselect._cli.commands import Parser
-from gpuselect._config import Settings, load_settings
+from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import UsageError
 from gpuselect._ranks.monitor import Monitor
@@ -25,6 +25,7 @@ from gpuselect._ranks.mpirun_arguments import launcher_options, wrap_programs
 from gpuselect._ranks.outputs import Outputs
 from gpuselect._ranks.warn_at import parse_warn_at
 from gpuselect._scheduling.request import parse_count
+from gpuselect._settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -20,7 +20,7 @@ from gpuselect._claims.planning import read_waiters, visit
 from gpuselect._claims.release import extend
 from gpuselect._cli import flags
 from gpuselect._cli.shell_flags import add_shell_flags, read_shell
-from gpuselect._config import Settings, load_settings
+from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import name_gpus
 from gpuselect._errors import UsageError
@@ -32,6 +32,7 @@ from gpuselect._pinning.pin import pin_variables
 from gpuselect._records import ClaimRecord, Reservation
 from gpuselect._scheduling.request import Request
 from gpuselect._scheduling.requirements import refuse_long_reservation
+from gpuselect._settings import Settings
 from gpuselect._units import parse_duration
 
 _LONGEST = 30 * 86400

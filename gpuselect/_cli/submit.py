@@ -19,6 +19,7 @@ from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.matching import match_request, refuse_if_hopeless
 from gpuselect._claims.planning import visit
 from gpuselect._cli import flags
+from gpuselect._cli.streams import OutputError
 from gpuselect._cli.submitted import own_folder
 from gpuselect._cli.wait_display import wait_for
 from gpuselect._config import load_settings
@@ -70,7 +71,11 @@ def main(options: argparse.Namespace) -> int:
                     f"the jobs are queued, but could not be started ({error.strerror}); "
                     "your next gpuselect command will try again"
                 )
-            print("\n".join(submission.jobs), flush=True)
+            try:
+                print("\n".join(submission.jobs), flush=True)
+            except OutputError:
+                say("the jobs are queued all the same, and `gpuselect jobs` lists their IDs")
+                raise
         if len(commands) > 1:
             say(f"queued {len(commands):,} jobs as sweep {submission.id}")
         return wait_for(all_jobs([submission])) if options.wait else 0

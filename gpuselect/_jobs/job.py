@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.job_processes import tag_process
-from gpuselect._config import FILE_VARIABLE, MACHINE_VARIABLE, Settings
+from gpuselect._config import FILE_VARIABLE, MACHINE_VARIABLE
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Machine
 from gpuselect._jobs.become import become, find_command, users_environment
@@ -16,6 +16,7 @@ from gpuselect._messages import say
 from gpuselect._pinning.pin import pin_variables
 from gpuselect._pinning.placement import bind_caller, placement_of
 from gpuselect._scheduling.request import Request
+from gpuselect._settings import Settings
 
 if TYPE_CHECKING:
     from gpuselect._ranks.reporter import Reporter

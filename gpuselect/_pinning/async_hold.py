@@ -7,11 +7,11 @@ from concurrent.futures import Future
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.place import Place
-from gpuselect._config import Settings
 from gpuselect._interrupts import uninterrupted
 from gpuselect._pinning.held import Held
 from gpuselect._pinning.process import adopt, from_this_thread
 from gpuselect._scheduling.request import Request
+from gpuselect._settings import Settings
 
 # A cancelled wait ends in milliseconds. If the driver hangs, it is left to end by itself.
 _CANCELLING_PATIENCE = 1.0

@@ -10,7 +10,6 @@ from gpuselect._claims import fence
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.peak import PeakMeter
-from gpuselect._config import Settings
 from gpuselect._devices.gpu import Gpu, Machine, name_gpus
 from gpuselect._errors import GpuBusyError
 from gpuselect._interrupts import uninterrupted
@@ -24,6 +23,7 @@ from gpuselect._pinning.undoing import let_go
 from gpuselect._pinning.warning import warn_caller
 from gpuselect._scheduling.rank_map import Seat
 from gpuselect._scheduling.request import Request
+from gpuselect._settings import Settings
 
 
 def gpus_in_sight(machine: Machine, through_cuda: bool) -> list[Gpu] | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.matching import NoGpuVisibleError, read_fence
-from gpuselect._config import Settings, load_settings
+from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError, UsageError
 from gpuselect._pinning.held import Held
@@ -20,6 +20,7 @@ from gpuselect._records import PythonCode
 from gpuselect._scheduling.gang import LocalRanks
 from gpuselect._scheduling.rank_map import Layout
 from gpuselect._scheduling.request import Request, parse_request
+from gpuselect._settings import Settings
 from gpuselect._store.folder import Folder, explain_failures, folder_path
 from gpuselect._store.lease import remove_files
 

@@ -10,7 +10,7 @@ from gpuselect import _processes
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.peak import PeakMeter
-from gpuselect._config import Settings, load_settings
+from gpuselect._config import load_settings
 from gpuselect._devices.gpu import short_name
 from gpuselect._errors import UsageError
 from gpuselect._messages import plural
@@ -22,6 +22,7 @@ from gpuselect._scheduling.gang import LocalRanks, seat_claim
 from gpuselect._scheduling.rank_map import Seat, parse_layout
 from gpuselect._scheduling.request import Request, parse_count, parse_request
 from gpuselect._scheduling.selectors import Selectors
+from gpuselect._settings import Settings
 from gpuselect._store import history
 
 

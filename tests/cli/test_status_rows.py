@@ -65,6 +65,7 @@ def test_a_sweep_is_one_row_with_its_counts(empty):
         holdings=[*jobs, inner], queue=[Queued(waiter, None, 1, [], None, "busy")]
     )
     (row,) = (line for line in shown(overview).splitlines() if line.endswith(("lr", "inner")))
+    assert row.split()[:3:2] == ["s", "sweep"]
     assert row.endswith("[7 running, 1 paused, 150 queued] [1 over budget] lr")
     assert "150 waiting" in shown(overview) and metric(overview, "waiting_requests") == [150]
     assert len(status_document(overview)["claims"]) == 9

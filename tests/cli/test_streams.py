@@ -18,3 +18,9 @@ def test_exports_that_cannot_be_written_leave_nothing_claimed(one_gpu, command, 
     result = run("bash", "-c", f"exec 5> >(:); wait $!; gpuselect {command} {redirection}")
     assert result.returncode == 69 and "Traceback" not in result.stderr
     assert status()["claims"] == []
+
+
+def test_submit_says_that_its_jobs_are_queued_although_their_ids_were_lost(one_gpu):
+    result = run("sh", "-c", "gpuselect submit -- true >/dev/full")
+    assert result.returncode == 69 and "queued all the same" in result.stderr
+    assert "1 done" in run("gpuselect", "wait").stderr

@@ -30,6 +30,10 @@ def test_a_word_between_two_others_gets_no_suggestion():
     assert nearest("res", ("reserve", "resume")) is None
 
 
+def test_other_tools_words_lead_to_ours():
+    assert [command_meant_by(word) for word in ("kill", "SBATCH")] == ["cancel", "submit"]
+
+
 def test_a_mistyped_flag_or_command():
     with pytest.raises(UsageError, match=r"did you mean --min-free\?"):
         parser_for("run").parse_args(["--minfree=1G", "true"])

@@ -71,8 +71,8 @@ class ClaimsTable:
         notes = [*self._sweep_notes(jobs)] if first.record.sweep else []
         if len(jobs) == 1:
             notes += self._notes(first)
-        else:
-            claim_id, pid = "(sweep)", "-"
+        elif first.record.sweep:
+            claim_id, pid = first.record.sweep.id, "sweep"
         branch = " " * (depth - 1) + ("`-" if self.ascii_only else "└ ") if depth else ""
         uuids = dict.fromkeys(uuid for record in records for uuid in record.gpus)
         used = [size for job in jobs if (size := job.most_used()) is not None]
