@@ -68,6 +68,12 @@ def interruptible() -> Iterator[None]:
         ctrl_c.is_allowed = False
 
 
+def raise_held_off_interrupt() -> None:
+    """Let a Ctrl-C that came during an `uninterrupted` block take effect now, inside the block."""
+    with interruptible():
+        pass
+
+
 # Signal handlers belong to the whole process, so its threads change them one at a time.
 _stop_handlers_lock = threading.RLock()
 os.register_at_fork(

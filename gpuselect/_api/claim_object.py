@@ -10,7 +10,7 @@ from gpuselect._api.sure_exit import SureExit, when_block_is_left
 from gpuselect._claims.matching import NoGpuVisibleError
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._errors import UsageError
-from gpuselect._interrupts import uninterrupted
+from gpuselect._interrupts import raise_held_off_interrupt, uninterrupted
 from gpuselect._messages import say_once
 from gpuselect._pinning.callers import this_caller
 from gpuselect._pinning.held import Held
@@ -129,15 +129,20 @@ class Claim(Generic[_Result]):
 
     def _begin(self, use: _Use) -> _Result:
         try:
-            # A Ctrl-C that was held off is raised as this block ends, and undoes the claim.
             with uninterrupted():
                 try:
                     use.held = self._take()
+                    # Here a second Ctrl-C cannot cut the clean-up short.
+                    raise_held_off_interrupt()
                 except NoGpuVisibleError as error:
                     self._fall_back_to_cpu(error)
+                except BaseException:
+                    self._end(use)
+                    raise
                 self._uses.append(use)
             return self._present(use.gpus)
         except BaseException:
+            # Ctrl-C came in the last instant.
             self._end(use)
             raise
 

@@ -14,7 +14,6 @@ from gpuselect._claims.planning import visit
 from gpuselect._config import CLAIM_VARIABLE, load_settings
 from gpuselect._devices.backend import all_backends, find_backend
 from gpuselect._devices.gpu import ClaimedGpu
-from gpuselect._devices.nvidia.mask import MASK
 from gpuselect._errors import UsageError
 from gpuselect._pinning.callers import Caller, this_caller
 from gpuselect._pinning.pin import as_claimed, ordinals_in
@@ -102,7 +101,10 @@ def held_gpus() -> tuple[ClaimedGpu, ...]:
         return held.gpus
     # Any claims that this process holds are other threads' or tasks'.
     claim_id = (environment_without(list(active)) if active else os.environ).get(CLAIM_VARIABLE)
-    return _inherited_gpus(claim_id, os.environ.get(MASK)) if claim_id else ()
+    if not claim_id:
+        return ()
+    masks = tuple(os.environ.get(name) for each in all_backends() for name in each.mask_names)
+    return _inherited_gpus(claim_id, masks)
 
 
 def current_gpu() -> ClaimedGpu | None:
@@ -111,11 +113,14 @@ def current_gpu() -> ClaimedGpu | None:
 
 
 @functools.cache
-def _inherited_gpus(_claim_id: str, _mask: str | None) -> tuple[ClaimedGpu, ...]:
-    """The GPUs that `run`, the hook or a parent process claimed for this one."""
+def _inherited_gpus(_claim_id: str, _masks: tuple[str | None, ...]) -> tuple[ClaimedGpu, ...]:
+    """The GPUs that `run`, the hook or a parent process claimed for this one.
+
+    The arguments are only the key under which the answer is cached.
+    """
     settings = load_settings()
     claimant = Claimant(PythonCode, _processes.this_process(), os.environ)
-    # The claim may have named its back end. Back ends whose mask is not set cannot be the one.
+    # The claim may be of another back end than the default. It has then set that one's mask.
     masked = (each.name for each in all_backends() if each.mask_names[0] in os.environ)
     for name in (None, *masked):
         backend = find_backend(name, settings.machine)

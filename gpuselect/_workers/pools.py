@@ -1,6 +1,5 @@
 """Executors whose workers each have a GPU."""
 
-import contextlib
 import functools
 import multiprocessing
 import weakref
@@ -11,7 +10,7 @@ from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from gpuselect._api.sure_exit import SureExit, when_block_is_left
 from gpuselect._errors import UsageError
-from gpuselect._interrupts import uninterrupted
+from gpuselect._interrupts import raise_held_off_interrupt, uninterrupted
 from gpuselect._pinning.held import Held
 from gpuselect._pinning.undoing import let_go
 from gpuselect._scheduling.request import RequestOptions
@@ -30,17 +29,25 @@ class _GpuPool(Executor):
     def __init__(
         self, take_claim: Callable[[], PoolClaim], make_worker: Callable[[Assignment], Worker]
     ) -> None:
-        with contextlib.ExitStack() as undo:
-            # A Ctrl-C that was held off is raised as this block ends, and undoes the claim.
+        pool = None
+        try:
             with uninterrupted():
                 claim = take_claim()
-                undo.callback(claim.release)
-                self._pool = pool = RunningPool(claim, make_worker)
-                undo.pop_all()
-                undo.callback(self.shutdown)
-                self._when_dropped = weakref.finalize(self, pool.shutdown, False, False)
-                self._when_dropped.atexit = False
-            undo.pop_all()
+                try:
+                    self._pool = pool = RunningPool(claim, make_worker)
+                    self._when_dropped = weakref.finalize(self, pool.shutdown, False, False)
+                    self._when_dropped.atexit = False
+                    # Here a second Ctrl-C cannot cut the clean-up short.
+                    raise_held_off_interrupt()
+                except BaseException:
+                    clean_up = self.shutdown if pool else claim.release
+                    clean_up()
+                    raise
+        except BaseException:
+            # Ctrl-C came in the last instant.
+            if pool:
+                self.shutdown()
+            raise
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         return self._pool.submit(functools.partial(fn, *args, **kwargs))
@@ -50,6 +57,7 @@ class _GpuPool(Executor):
         with uninterrupted():
             self._when_dropped.detach()
             self._exit_guard: object = None
+            self._pool.unlock_futures()
             try:
                 self._pool.shutdown(wait, cancel_futures)
             except KeyboardInterrupt:

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from gpuselect._interrupts import interruptible, uninterrupted
 from gpuselect._workers.pool_claim import Assignment, PoolClaim
@@ -35,6 +35,7 @@ class RunningPool:
         self._threads = ThreadPoolExecutor(
             len(unfed), "gpuselect-worker", lambda: setattr(self._here, "worker", unfed.pop())
         )
+        self._unfinished: set[Future[Any]] = set()
         self._closing = threading.Lock()
         self._is_closed = False
         # Held until the pool has closed. Unlike an Event, a lock cannot be broken by Ctrl-C.
@@ -47,7 +48,20 @@ class RunningPool:
     def submit(self, task: Callable[[], _T]) -> Future[_T]:
         # Interrupted halfway, the executor would lose track of a thread that it had started.
         with uninterrupted():
-            return self._threads.submit(self._run, task)
+            future = self._threads.submit(self._run, task)
+            self._unfinished.add(future)
+            future.add_done_callback(self._unfinished.discard)
+        return future
+
+    def unlock_futures(self) -> None:
+        """Ctrl-C inside a method of Future can leave it locked by the interrupted thread.
+
+        Its worker could then never store the result, and the pool would never release its GPUs.
+        """
+        for future in list(self._unfinished):
+            lock: Any = future._condition
+            while lock._is_owned():
+                lock.release()
 
     def shutdown(self, wait: bool, cancel_futures: bool) -> None:
         if self._owner != os.getpid():

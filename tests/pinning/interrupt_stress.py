@@ -49,7 +49,7 @@ def decorator(inside):
 
 def thread_pool(inside):
     with gpuselect.GpuThreadPool(2, timeout=0) as pool:
-        pool.submit(int)
+        pool.submit(int).result()
         inside()
 
 

@@ -17,7 +17,9 @@ def test_interrupts_leave_nothing_behind(driver, kind):
     command = [sys.executable, "-m", "tests.pinning.interrupt_stress", kind, 100]
     result = run(*command, cwd=ROOT)
     tally = json.loads(output(result))
-    assert tally.keys() <= {"early", "late"} and tally["early"] > 20, tally
+    assert "left" not in tally and tally["early"] > 20, tally
+    # Python drops a Ctrl-C that lands in a weak reference's callback, and its executor has those.
+    assert tally.get("lost", 0) <= (2 if "pool" in kind else 0)
 
 
 @pytest.mark.parametrize("manager", ["claim_best_gpu()", "GpuThreadPool()", "GpuProcessPool()"])
@@ -39,6 +41,20 @@ def test_an_interrupt_before_the_first_line_of_exit(one_gpu, manager):
                 print(current_gpu())
     """
     assert output(python(code)) == "None"
+
+
+def test_a_future_that_ctrl_c_left_locked_does_not_keep_the_pools_gpus(one_gpu):
+    code = """
+        import threading
+        from gpuselect import *
+        go_on = threading.Event()
+        with GpuThreadPool() as pool:
+            future = pool.submit(go_on.wait)
+            future._condition.acquire()
+            go_on.set()
+        with claim_best_gpu(timeout=0): print(future.result())
+    """
+    assert output(python(code)) == "True"
 
 
 def test_looking_at_exit_ends_nothing(one_gpu):
