@@ -39,7 +39,7 @@ class Monitor:
                 self._note_use(row, {})
 
     def note_interruption(self) -> None:
-        """A signal is ending the job. Unless a rank has ended already, none is to blame."""
+        """The job is told to end. Unless a rank has ended already, none is to blame."""
         self._was_interrupted |= not any(row["ended"] for row in list(self._rows.values()))
 
     def tick(self) -> float:

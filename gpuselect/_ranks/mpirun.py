@@ -177,6 +177,7 @@ class MpiJob:
             self._monitor.note(news)
         elif self._failure is None:
             self._failure = news["failed"]
+            self._monitor.note_interruption()
             say(f"rank {news['rank']} on {news['host']}: {news['message']}")
             # Not every mpirun ends a job whose rank fails before it has started MPI.
             timer = threading.Timer(_GRACE, self._signal, [signal.SIGTERM])

@@ -11,7 +11,7 @@ from gpuselect._errors import UsageError
 from gpuselect._messages import say
 from gpuselect._ranks.rank_row import RankRow
 from gpuselect._ranks.timeline import Timeline
-from gpuselect._ranks.trace import Trace
+from gpuselect._ranks.trace import Trace, is_plain_file
 
 _PLOT_FORMATS = ("png", "svg", "pdf", "jpg", "jpeg", "eps", "webp")
 
@@ -78,6 +78,6 @@ def _open_all(paths: dict[str, str]) -> dict[str, io.FileIO]:
                 f"{flag}: cannot write {path}: {error.strerror}; choose another"
             ) from None
     for flag, file in files.items():
-        if os.path.isfile(paths[flag]):
+        if is_plain_file(paths[flag]):
             file.truncate(0)
     return files

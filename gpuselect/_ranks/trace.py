@@ -14,6 +14,12 @@ from gpuselect._ranks.timeline import Timeline
 _HEADER = b"time,host,rank,gpu,memory_used\n"
 
 
+def is_plain_file(path: str) -> bool:
+    """False for a pipe or a device, and for /dev/stdout, which may lead to the job's own log."""
+    names_a_descriptor = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    return os.path.isfile(path) and not names_a_descriptor
+
+
 class Trace:
     """After a failure it says so once and writes no more, and the job goes on."""
 
@@ -21,7 +27,7 @@ class Trace:
         self.has_failed = False
         self._path = path
         self._file = file
-        self._is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+        self._can_be_replaced = is_plain_file(path)
         self._append(_HEADER)
 
     def add_last_step(self, timeline: Timeline, rows: Mapping[int, RankRow]) -> None:
@@ -30,7 +36,7 @@ class Trace:
 
     def rewrite(self, timeline: Timeline, rows: Mapping[int, RankRow]) -> None:
         """Replace the file in one move, so that a kill leaves either the old or the new one."""
-        if self.has_failed or not self._is_regular:
+        if self.has_failed or not self._can_be_replaced:
             return
         path = os.path.realpath(self._path)
         draft = f"{path}.{os.getpid()}.tmp"

@@ -227,6 +227,7 @@ def test_what_every_rank_finds_is_said_once(mpi, driver, arguments, code, words)
 def test_one_rank_that_cannot_start_ends_the_job(mpi, four_gpus, gate):
     result = mpi.wrap("-n", 1, *gate.hold, ":", "-n", 1, "./missing")
     assert (result.returncode, f"rank 1 on {HOST}: ./missing" in result.stderr) == (127, True)
+    assert "ended first" not in result.stderr
     assert output(cli("run", "-g4", "true")) == ""
 
 

@@ -237,3 +237,14 @@ def test_status_shows_each_ranks_memory_under_its_number_in_the_job(driver):
     assert [(row[5], row[-1]) for row in rows] == [("3.0", "6]"), ("7.0", "7]")]
     claims = [(each["rank"], each["memory_used"]) for each in status()["claims"]]
     assert claims == [(6, 3 * GIB), (7, 7 * GIB)]
+
+
+def test_a_trace_into_the_jobs_log_never_empties_or_replaces_it(monkeypatch, tmp_path):
+    monkeypatch.setattr(limits, "MOST_STEPS", 4)
+    log = tmp_path / "log"
+    log.write_text("results\n")
+    with log.open("a") as file:
+        launch = Launch(monkeypatch, 1, f"/dev/fd/{file.fileno()}")
+        launch.use(0, 1)
+        launch.run_for(2)
+    assert log.read_text().startswith("results\ntime,host")
