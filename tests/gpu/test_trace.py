@@ -3,8 +3,12 @@
 import json
 import sys
 
+import pytest
+
 from tests.ranks.launches import read_trace
 from tests.support import GIB, MIB, cli
+
+pytestmark = pytest.mark.gpu
 
 # Rank 0 stays at 1 GiB and has one short spike. Rank 1 leaks 1 GiB a step, and then fails.
 PROGRAM = """
