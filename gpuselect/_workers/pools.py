@@ -35,7 +35,7 @@ class _GpuPool(Executor):
                 claim = take_claim()
                 try:
                     self._pool = pool = RunningPool(claim, make_worker)
-                    self._when_dropped = weakref.finalize(self, pool.shutdown, False, False)
+                    self._when_dropped = weakref.finalize(self, pool.abandon, False)
                     self._when_dropped.atexit = False
                     # Here a second Ctrl-C cannot cut the clean-up short.
                     raise_held_off_interrupt()
@@ -65,9 +65,13 @@ class _GpuPool(Executor):
                 raise
 
     def __enter__(self) -> Self:
-        abandon = functools.partial(self.shutdown, wait=False, cancel_futures=True)
-        self._exit_guard = when_block_is_left(self, abandon)
+        self._exit_guard = when_block_is_left(self, self._abandon)
         return self
+
+    def _abandon(self) -> None:
+        with uninterrupted():
+            self.shutdown(wait=False, cancel_futures=True)
+            self._pool.abandon(cancel_futures=True)
 
     @SureExit
     def __exit__(self, kind: object, error: object, trace: object) -> None:

@@ -74,6 +74,18 @@ class RunningPool:
             if wait and not hasattr(self._here, "worker"):
                 self._wait_until_closed()
 
+    def abandon(self, cancel_futures: bool) -> None:
+        """Shut down for a caller who will not wait. An idle pool has released when this returns."""
+        with uninterrupted():
+            self.shutdown(wait=False, cancel_futures=cancel_futures)
+            if self._owner == os.getpid() and not self._unfinished:
+                self._closes_soon()
+
+    def _closes_soon(self) -> bool:
+        if has_closed := self._open.acquire(timeout=_CLOSING_GRACE):
+            self._open.release()
+        return has_closed
+
     def _start_closing(self) -> None:
         try:
             # In a thread, so that Ctrl-C ends the waiting but not the releasing.
@@ -83,11 +95,9 @@ class RunningPool:
             self._close()
 
     def _wait_until_closed(self) -> None:
-        if self._open.acquire(timeout=_CLOSING_GRACE):
-            self._open.release()
-            return
-        with interruptible(), self._open:
-            pass
+        if not self._closes_soon():
+            with interruptible(), self._open:
+                pass
 
     def _run(self, task: Callable[[], _T]) -> _T:
         worker: Worker = self._here.worker

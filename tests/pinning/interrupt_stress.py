@@ -78,7 +78,7 @@ def state_of_the_process():
 
 
 def left_behind(clean):
-    """A pool releases in a thread, which is given a moment."""
+    """A pool whose task was still running releases in a thread, which is given a moment."""
     deadline = time.monotonic() + 10
     while (state := state_of_the_process()) != clean and time.monotonic() < deadline:
         time.sleep(0.001)

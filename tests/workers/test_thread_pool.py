@@ -48,3 +48,13 @@ def test_a_gpu_that_fails_is_reported_in_cudas_words_and_released(driver):
         gpuselect.GpuThreadPool(timeout=0).shutdown()
     """
     assert output(python(code)) == "CudaError"
+
+
+def test_a_pool_that_is_dropped_finishes_its_tasks_and_releases(one_gpu):
+    code = """
+        from gpuselect import *
+        GpuThreadPool()
+        future = GpuThreadPool(timeout=0).submit(current_gpu)
+        with claim_best_gpu(timeout=60): print(future.result(0).index)
+    """
+    assert output(python(code)) == "0"
