@@ -35,15 +35,13 @@ class _Dispatcher:
         self._context = context
         self._listener = socket.socket(fileno=LISTENER)
         self._listener.setblocking(False)
-        # Threads and SIGCHLD write to this pipe to get the main thread's attention.
+        # Threads write to this pipe to get the main thread's attention.
         self._nudges, self._nudge_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._supervisors = Supervisors(self._nudge)
         # One for each unfinished submission, by its ID.
         self._starters: dict[str, Starter] = {}
 
     def run(self) -> None:
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(self._nudge_end, warn_on_full_buffer=False)
         next_reading = 0.0
         while True:
             callers = self._accept_callers()
@@ -91,7 +89,6 @@ class _Dispatcher:
             # Under the lock, a submission that cannot be opened is not still being written.
             with self._folder.lock():
                 if submission := self._folder.open(each):
-                    submission.on_record = self._nudge
                     self._starters[each] = Starter(submission, self._supervisors, self._nudge)
                 else:
                     self._folder.mark_finished(self._context, each)
@@ -138,7 +135,7 @@ def _is_finished(submission: Submission) -> bool:
 def serve(folder: JobsFolder, context: str) -> None:
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
         name.write(DISPATCHER_NAME)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
     for number in (signal.SIGPIPE, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)

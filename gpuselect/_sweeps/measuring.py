@@ -50,7 +50,8 @@ class Measuring:
         peaks = (self._attempt.peak, self._meter.peak if self._meter else None)
         return max((each for each in peaks if each is not None), default=None)
 
-    def look(self) -> None:
+    def look(self) -> bool:
+        """Returns whether there is news, which may change the budgets of queued jobs."""
         attempt, peak = self._attempt, self.peak()
         is_news = (peak or 0) > (attempt.peak or 0) * (1 + _NOTABLE_GROWTH)
         if self._submission.order.auto_memory:
@@ -68,6 +69,7 @@ class Measuring:
             self._submission.record_of(self._job, attempt, "memory", peak=peak, settled=settled)
         if self._has_settled and self._may_shrink and peak:
             self._share_gpu(peak)
+        return is_news
 
     def needs_more_memory(self, was_ended_for_it: bool) -> bool:
         """Call it for a job that has failed."""

@@ -13,7 +13,7 @@ import os
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpuselect._processes import Process
@@ -77,8 +77,6 @@ class Submission:
         self.peaks = Peaks()
         # Hold this to see the jobs unchanged by other threads.
         self.lock = threading.RLock()
-        # Called after this process has recorded an event.
-        self.on_record: Callable[[], None] = lambda: None
         self._offset = len(line)
         self.refresh()
 
@@ -113,7 +111,6 @@ class Submission:
         finally:
             os.close(descriptor)
         self.refresh()
-        self.on_record()
 
     def record_of(self, job: Job, attempt: Attempt, event: str, **fields: Any) -> None:
         self.record(event, job=job.id, shell=attempt.shell.pid, **fields)

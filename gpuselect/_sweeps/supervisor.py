@@ -59,14 +59,14 @@ class Supervisors:
 
     def add(self, submission: Submission, job: Job, settings: Settings, started: Started) -> None:
         with self._lock:
-            self._begin(_Supervisor(submission, job, settings, started))
+            self._begin(_Supervisor(submission, job, self._nudge, settings, started))
 
     def look_after(self, submission: Submission) -> None:
         """Take over the running jobs that have no thread, and settle those that are long over."""
         with self._lock, submission.lock:
             known = self._by_job.keys() | self._starting
             left = [job for job in submission.running.values() if job.id not in known]
-            adopted = [self._begin(_Supervisor(submission, job, None, None)) for job in left]
+            adopted = [self._begin(_Supervisor(submission, job, self._nudge)) for job in left]
         # The command that started this dispatcher is about to show these jobs' states.
         for supervisor in adopted:
             supervisor.has_looked.wait(1.0)
@@ -104,7 +104,12 @@ class _Supervisor:
     """`started` is None for a job that an earlier dispatcher started."""
 
     def __init__(
-        self, submission: Submission, job: Job, settings: Settings | None, started: Started | None
+        self,
+        submission: Submission,
+        job: Job,
+        nudge: Callable[[], None],
+        settings: Settings | None = None,
+        started: Started | None = None,
     ) -> None:
         assert job.attempt
         self.submission = submission
@@ -112,6 +117,7 @@ class _Supervisor:
         self.attempt: Attempt = job.attempt
         self.started = started
         self.has_looked = threading.Event()
+        self._nudge = nudge
         self._settings = settings
         self._measuring: Measuring | None = None
         self._enforcer: Enforcer | None = None
@@ -171,7 +177,8 @@ class _Supervisor:
             self.has_looked.set()
             # A full disk under the journal must not end the watching.
             with contextlib.suppress(OSError):
-                measuring.look()
+                if measuring.look():
+                    self._nudge()
             note = read_pause_note(folder, claim)
             if note and note.step == "failed":
                 self._restore_has_failed = True
