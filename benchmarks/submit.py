@@ -58,8 +58,8 @@ _ONE_BY_ONE = TOOLS["gpuselect"]._replace(
 
 
 def long_lists() -> Rows:
-    # task-spooler keeps a process for each job, and makes further clients wait near 1,000.
-    runs = [("gpuselect", 1000), ("task-spooler", 900), ("gpurun", _MOST_FOR_GPURUN)]
+    # task-spooler takes at most 993 waiting jobs, and makes the next `tsp` wait.
+    runs = [("gpuselect", 1000), ("task-spooler", 990), ("gpurun", _MOST_FOR_GPURUN)]
     for name, count in [*runs, ("gpuselect", 10_000)]:
         if shutil.which("tsp" if name == "task-spooler" else name):
             yield f"queue {count:,} jobs", name, _measure(TOOLS[name], count)

@@ -1,7 +1,7 @@
 """The rules of `--memory auto`: budgets from the peaks that a submission's jobs have reached."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gpuselect._units import GIB, MIB
 
@@ -10,7 +10,7 @@ _FIXED_MARGIN = 256 * MIB
 # A budget above this part of the GPU leaves no room for a like job, so the job gets all of it.
 _LARGEST_SHARE = 0.75
 # After running out of memory under this many budgets, a job gets a whole GPU.
-_MOST_BUDGETS = 3
+MOST_BUDGETS = 3
 # Use has settled once the peak has stood for this many seconds. A job that has only started CUDA
 # holds under 1 GiB, and may well be loading its data, so it is given longer.
 _SETTLING_TIME = 3.0
@@ -25,8 +25,14 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 
-# JAX and TensorFlow otherwise take most of the GPU as they start, whatever they need.
-GROW_ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+
+def framework_variables(environment: Mapping[str, str], is_last_resort: bool) -> dict[str, str]:
+    """JAX and TensorFlow would take most of the GPU as they start, whatever they need."""
+    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+    if is_last_resort and not any(name.endswith("_CLIENT_MEM_FRACTION") for name in environment):
+        # By itself, JAX keeps to three quarters of even a whole GPU.
+        variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"
+    return variables
 
 
 class Peaks:
@@ -48,7 +54,7 @@ class Peaks:
 
     def budget(self, outgrown: Sequence[int] = ()) -> int | None:
         """A job's budget, or None for a whole GPU. `outgrown` were too small for that job."""
-        if not self.has_settled_figure or not self._capacity or len(outgrown) >= _MOST_BUDGETS:
+        if not self.has_settled_figure or not self._capacity or len(outgrown) >= MOST_BUDGETS:
             return None
         budget = max([with_margin(self._largest), *(2 * each for each in outgrown)])
         return budget if budget <= _LARGEST_SHARE * self._capacity else None

@@ -98,10 +98,10 @@ class _Dispatcher:
         for starter in starters:
             self._supervisors.look_after(starter.submission)
         chosen = choose_starters(starters)
-        for starter in set(starters).difference(chosen):
-            starter.stop()
         for starter in chosen:
             starter.go()
+        for starter in set(starters).difference(chosen):
+            starter.stop()
 
     def _reap_orphans(self) -> None:
         # The kernel gives orphans to the main thread, which starts no process of its own.

@@ -76,6 +76,9 @@ class Measuring:
         budget = self._attempt.budget
         if not self._submission.order.auto_memory or budget is None:
             return False
+        # Inside another claim, even a "whole GPU" has that claim's budget.
+        if len(self._job.outgrown) >= auto_memory.MOST_BUDGETS:
+            return False
         log = self._submission.log(self._job)
         output = _last_output(log, self._attempt.log_offset)
         output += b"".join(_last_output(path, 0) for path in self._error_files - {log})

@@ -1,5 +1,6 @@
 """What the end of an attempt means for its job."""
 
+import signal
 from typing import Literal, NamedTuple
 
 from gpuselect._sweeps.job import Attempt, State
@@ -26,6 +27,7 @@ class Evidence(NamedTuple):
     needs_more_memory: bool = False
 
 
+_KILLED_AT_SHUTDOWN = [128 + each for each in (signal.SIGHUP, signal.SIGTERM, signal.SIGKILL)]
 _REASONS = {"time": "its time was up", "budget": "it stayed over its budget"}
 
 
@@ -36,7 +38,7 @@ def decide(attempt: Attempt, evidence: Evidence, retries_left: int) -> Outcome:
         return Outcome("queued", rerun="never began")
     if evidence.ended_for == "failed restore":
         return Outcome("failed", status, "it could not be resumed", "failed restore")
-    if status is None:
+    if status is None or (evidence.has_rebooted and status in _KILLED_AT_SHUTDOWN):
         cause = "the machine restarted" if evidence.has_rebooted else "its exit status was lost"
         return Outcome("lost", reason=cause)
     # A job that saves its work on SIGTERM and exits with 0 has still not finished.

@@ -84,10 +84,11 @@ class ParentShell:
         shell = [self._order.shell, "-p"] if is_bash_needed else ["/bin/sh"]
         first = max(FIRST_INHERITED_DESCRIPTOR, *(each + 1 for each in claim_files))
         appending = os.O_WRONLY | os.O_APPEND
+        # In this order, no descriptor is overwritten before it has been copied.
         actions = [
-            *((os.POSIX_SPAWN_DUP2, each, first + at) for at, each in enumerate(claim_files)),
             (os.POSIX_SPAWN_DUP2, stdin, 0),
             (os.POSIX_SPAWN_DUP2, stdout, 1),
+            *((os.POSIX_SPAWN_DUP2, each, first + at) for at, each in enumerate(claim_files)),
             (os.POSIX_SPAWN_OPEN, 2, submission.log(job), appending | os.O_CREAT, 0o600),
             (os.POSIX_SPAWN_OPEN, 3, submission.journal, appending, 0),
         ]

@@ -14,7 +14,7 @@ from gpuselect._pinning.pin import pin_variables
 from gpuselect._pinning.placement import bind_caller, placement_of
 from gpuselect._records import Command
 from gpuselect._scheduling.request import Request
-from gpuselect._sweeps.auto_memory import GROW_ON_DEMAND
+from gpuselect._sweeps.auto_memory import framework_variables
 from gpuselect._sweeps.context import pass_on, take_cpus
 from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.parent_shell import ParentShell
@@ -37,7 +37,10 @@ def start_job(
     command = [order.shell, "-c", job.command] if isinstance(job.command, str) else job.command
     with contextlib.ExitStack() as undo:
         undo.callback(grant.lease.release)
-        environment = dict(grant.environment) | (GROW_ON_DEMAND if order.auto_memory else {})
+        environment = dict(grant.environment)
+        if order.auto_memory:
+            is_last_resort = bool(job.outgrown) and request.memory is None
+            environment |= framework_variables(environment, is_last_resort)
         environment |= pin_variables(grant, request, claimant, command)
         if request.preemptible:
             command = wrap_command(command, grant)

@@ -26,7 +26,7 @@ from gpuselect._sweeps.supervisor import Supervisors
 # Every waiter costs all the others time. So only the first few submissions stand in the queue,
 # and beyond those the first of each different request, which may fit where the others do not.
 _FIRST_IN_QUEUE = 32
-_MOST_IN_QUEUE = 128
+_MOST_REQUESTS = 96
 # Submissions enter the queue in order: the next waits until this one stands in it, or has started
 # this many jobs without having to, or has taken this many seconds.
 _STARTS_BEFORE_NEXT = 16
@@ -56,15 +56,16 @@ def next_job(submission: Submission) -> NextJob | None:
 
 
 def choose_starters(starters: Sequence["Starter"]) -> list["Starter"]:
-    """Those that are to stand in the queue, in the order in which they are served."""
-    wanting = (each for each in starters if next_job(each.submission))
-    chosen: list[Starter] = []
-    requests = set()
-    for starter in sorted(wanting, key=lambda each: each.rank):
-        if len(chosen) < _FIRST_IN_QUEUE or starter.request_key not in requests:
-            chosen.append(starter)
-            requests.add(starter.request_key)
-    return chosen[:_MOST_IN_QUEUE]
+    """Those that are to stand in the queue now, in the order in which they are served."""
+    wanting = sorted((each for each in starters if next_job(each.submission)), key=Starter.rank)
+    chosen = set(wanting[:_FIRST_IN_QUEUE])
+    first_of_each_request = {each.request_key: each for each in reversed(wanting)}
+    chosen.update(sorted(first_of_each_request.values(), key=Starter.rank)[:_MOST_REQUESTS])
+    # Each of the others enters once to get its ticket, with which it comes back later. The one
+    # with the highest ticket stays, so that newcomers get still higher ones.
+    chosen.update([each for each in wanting if each.ticket is None][:_FIRST_IN_QUEUE])
+    chosen.update(sorted(wanting, key=lambda each: each.ticket or 0)[-1:])
+    return [each for each in wanting if each in chosen]
 
 
 class Starter:
@@ -75,7 +76,6 @@ class Starter:
     ) -> None:
         self.submission = submission
         order = submission.order
-        self.rank = (-int(order.request.get("priority") or 0), order.submitted)
         words = [each for each in order.request.items() if each[0] not in ("label", "priority")]
         masks = [each for each in order.environment.items() if "VISIBLE_DEVICES" in each[0]]
         self.request_key = ascii((order.gpus, words, sorted(masks)))
@@ -89,6 +89,14 @@ class Starter:
         self._is_running = False
         self._is_stopped = False
         self._asked_for: NextJob | None = None
+
+    @property
+    def ticket(self) -> int | None:
+        return self._place.ticket
+
+    def rank(self) -> tuple[int, float]:
+        order = self.submission.order
+        return -int(order.request.get("priority") or 0), order.submitted
 
     def go(self) -> None:
         """Make sure that the queue holds a request for the job that is next now."""

@@ -91,6 +91,8 @@ def test_each_host_has_its_own_folder():
         (True, Evidence(1, needs_more_memory=True), 0, "failed", "more memory"),
         (True, Evidence(137, ended_for="failed restore"), 0, "failed", "failed restore"),
         (True, Evidence(None), 1, "lost", None),
+        (True, Evidence(143, has_rebooted=True), 1, "lost", None),
+        (True, Evidence(0, has_rebooted=True), 1, "done", None),
         (False, Evidence(0), 0, "queued", "never began"),
         (False, Evidence(None, has_rebooted=True), 1, "lost", None),
     ],

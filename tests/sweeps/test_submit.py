@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import GIB, Job, cli, holder, output, run, status, waiter
+from tests.support import GIB, Job, cli, holder, output, python, run, status, waiter
 from tests.sweeps.helpers import UNTIL_GO, dispatchers, jobs, lines_of, states, submit, until
 
 
@@ -147,3 +147,27 @@ def test_following_a_log_and_ids_of_another_kind(one_gpu):
     assert follower.line() == "early"
     Path("go").touch()
     assert follower.finish().stdout == "late\n"
+
+
+def test_many_separate_submissions_keep_their_order_with_few_waiters(one_gpu):
+    blocker = holder()
+    program = """
+        from gpuselect._cli.main import main
+        for number in range(45):
+            main(["submit", "--", "sh", "-c", f"echo {number} >>order"])
+    """
+    output(python(program))
+    assert len(status()["waiting"]) < 36
+    later = waiter()
+    blocker.finish()
+    later.line()
+    assert lines_of("order") == [str(number) for number in range(45)]
+
+
+def test_many_jobs_at_once(one_gpu):
+    os.mkfifo("gate")
+    gate = os.open("gate", os.O_RDWR)
+    submit("--memory=2%", lines=["exec <gate; echo >>waiting; read _; exit 0"] * 30)
+    until(lambda: len(lines_of("waiting")) == 30)
+    os.close(gate)
+    until(lambda: states() == ["done"] * 30)
