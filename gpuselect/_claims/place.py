@@ -1,11 +1,12 @@
 """A place in the queue: keeping it, planning from it, and sleeping in it."""
 
+import bisect
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from gpuselect._claims.planning import read_waiters, take_snapshot, uuids_of
+from gpuselect._claims.planning import take_snapshot, uuids_of
 from gpuselect._devices.gpu import Machine
 from gpuselect._errors import GpuSelectError
 from gpuselect._interrupts import interruptible, uninterrupted
@@ -49,7 +50,7 @@ class Place:
         # By time.monotonic(): when each GPU will have settled, and since when others could start.
         self._settled_at: dict[str, float] = {}
         self._could_start_since: dict[str, float] = {}
-        self._front_seen: set[str] = set()
+        self._front_seen: Sequence[Waiter] = ()
         self._steps_aside = False
 
     def withdraw(self) -> None:
@@ -101,19 +102,21 @@ class Place:
         """The plan with this waiter in it. Those whom it relies on are checked to be alive."""
         own_ids = {waiter.id, self._files and self._files.waiter.id}
         waiter = waiter._replace(held_back_since=contents.held_back_since.get(waiter.id))
-        read_waiters(folder, contents, self.queue)
+        self.queue.read(folder, contents)
+        self.queue.check(folder, self._front_seen)
 
         def everyone() -> list[Waiter]:
-            others = [each for each in self.queue.waiters(contents) if each.id not in own_ids]
-            return sorted([*others, waiter], key=lambda each: (each.ticket, each.id))
+            waiters = [each for each in self.queue.waiters(contents) if each.id not in own_ids]
+            bisect.insort(waiters, waiter, key=lambda each: (each.ticket, each.id))
+            return waiters
 
         snapshot = take_snapshot(machine, settings, folder, contents, everyone())
         snapshot = snapshot._replace(settling=self._settling(machine, contents, deadline))
-        self.queue.check(folder, (each for each in snapshot.waiters if each.id in self._front_seen))
         while True:
-            plan = make_plan(snapshot._replace(waiters=everyone()))
+            plan = make_plan(snapshot)
             if not self.queue.check(folder, [*plan.front, *plan.ahead_of(waiter)[-1:]]):
                 return self._without_laggards(plan, waiter)
+            snapshot = snapshot._replace(waiters=everyone())
 
     def _settling(self, machine: Machine, contents: Contents, deadline: float) -> frozenset[str]:
         """The GPUs on which a claim may have ended so lately that its memory is still in use."""
@@ -162,11 +165,11 @@ class Place:
     def wake_others(self, folder: Folder, plan: Plan, waiter: Waiter, is_news: bool) -> None:
         """Ring for those who have something to do. After a routine look, only if they can start."""
         starting = {each.id for each in plan.starting()}
-        front = {each.id for each in plan.front}
-        rung = starting | (front - self._front_seen if is_news else set())
+        new_at_front = {each.id for each in plan.front} - {each.id for each in self._front_seen}
+        rung = starting | (new_at_front if is_news else set())
         if isinstance(plan.verdicts[waiter.id], Start) and waiter.gang:
             rung |= {each.id for each in plan.snapshot.waiters if each.gang == waiter.gang}
-        self._front_seen = front
+        self._front_seen = plan.front
         for request_id in (rung | plan.pauses.keys()) - {waiter.id}:
             ring_doorbell(folder, request_id)
 

@@ -42,11 +42,9 @@ def uuids_of(machine: Machine) -> list[str]:
     return [gpu.uuid for gpu in machine.gpus if gpu.uuid]
 
 
-def read_waiters(
-    folder: Folder | None, contents: Contents, reader: QueueReader | None = None
-) -> list[Waiter]:
+def read_waiters(folder: Folder | None, contents: Contents) -> list[Waiter]:
     """The live waiters, in the order of arrival."""
-    reader = reader or QueueReader()
+    reader = QueueReader()
     if folder:
         reader.read(folder, contents)
     return reader.waiters(contents)

@@ -62,12 +62,13 @@ def append(
         # Root can end anyone's claim, and its time is still charged to its owner.
         uid = os.geteuid() or record.uid or 0
         # The caller may have read the record before the claim was ever paused.
-        record = record._replace(pause=read_pause_note(folder, record) or record.pause)
-        past = _as_last_seen(folder, record) if ended is None else as_past(record, ended, peak)
         with contextlib.suppress(OSError):
+            record = record._replace(pause=read_pause_note(folder, record) or record.pause)
+        with contextlib.suppress(OSError):
+            past = _as_last_seen(folder, record) if ended is None else as_past(record, ended, peak)
+            if past.ended is not None:
+                recent_use.add(folder, record, past.ended)
             history_files.append_line(folder, uid, encode_line(past))
-        if past.ended is not None:
-            recent_use.add(folder, record, past.ended)
 
 
 def read(folder: Folder, unlogged: Sequence[ClaimRecord] = ()) -> History:

@@ -3,6 +3,7 @@
 It takes no lock.
 """
 
+import functools
 import os
 import re
 import stat
@@ -45,22 +46,7 @@ class Contents(NamedTuple):
 def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
     """A claim whose record is missing is found only if it is on one of these GPUs."""
     marked = marks.read(folder.marked, uuids)
-    queue, use_files = [], []
-    # For each ID, the names of its files by their suffix.
-    files: dict[str, dict[str, list[str]]] = {}
-    all_names = folder.names()
-    for name in all_names:
-        if name.endswith(names.WAIT) and (match := _WAITER_NAME.fullmatch(name)):
-            queue.append((int(match[1]), match[2]))
-    # In a long queue most other files are doorbells, which need no further look.
-    doorbells = {waiter_id + names.DOORBELL for _, waiter_id in queue}
-    for name in all_names:
-        if name in doorbells or name.endswith(names.WAIT):
-            continue
-        if match := _OTHER_NAME.fullmatch(name):
-            files.setdefault(match[1], {}).setdefault(match[2], []).append(name)
-        elif recent_use.NAME.fullmatch(name):
-            use_files.append(name)
+    queue, files, use_files = _sort_names(folder.names())
 
     live: list[ClaimRecord] = []
     paused, ended, gangs = [], [], []
@@ -107,6 +93,26 @@ def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
         tuple(name for groups in litter for group in groups for name in group),
         tuple(use_files),
     )
+
+
+def _sort_names(
+    all_names: Sequence[str],
+) -> tuple[list[tuple[int, str]], dict[str, dict[str, list[str]]], list[str]]:
+    """The waiters, the names of each ID's other files by suffix, and the files of recent use."""
+    waiters = list(filter(None, map(_read_waiter_name, all_names)))
+    # A long queue's records and doorbells are most of the folder, and need no further look.
+    others = set(all_names).difference(name for _, own in waiters for name in own)
+    files: dict[str, dict[str, list[str]]] = {}
+    for match in filter(None, map(_OTHER_NAME.fullmatch, others)):
+        files.setdefault(match[1], {}).setdefault(match[2], []).append(match[0])
+    return [key for key, _ in waiters], files, list(filter(recent_use.NAME.fullmatch, others))
+
+
+@functools.lru_cache(maxsize=8192)
+def _read_waiter_name(name: str) -> tuple[tuple[int, str], tuple[str, str]] | None:
+    """The ticket and the ID, and the names of the waiter's record and doorbell."""
+    match = _WAITER_NAME.fullmatch(name)
+    return ((int(match[1]), match[2]), (name, match[2] + names.DOORBELL)) if match else None
 
 
 def read_claim(folder: Folder, claim_id: str, suffix: str) -> tuple[ClaimRecord | None, bool]:

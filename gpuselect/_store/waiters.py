@@ -110,8 +110,9 @@ class QueueReader:
     def waiters(self, contents: Contents) -> list[Waiter]:
         """The live ones, in the order of arrival."""
         live = [waiter for key in contents.queue if (waiter := self._known.get(key))]
-        since = contents.held_back_since
-        return [w._replace(held_back_since=since[w.id]) if w.id in since else w for w in live]
+        if since := contents.held_back_since:
+            return [w._replace(held_back_since=since[w.id]) if w.id in since else w for w in live]
+        return live
 
     def remove_dead(self, folder: Folder) -> None:
         """Call it with the folder's lock. Without that, a file being written also seems dead."""
