@@ -204,6 +204,8 @@ class ClaimRecord(NamedTuple):
     sweep: Sweep | None = None
     # Whether it went ahead of an earlier waiter because its process already held GPUs.
     skipped_queue: bool = False
+    # For each GPU, the other UUID by which release 0.1 knows it. Mostly there are none.
+    aliases: tuple[str, ...] = ()
 
     @property
     def process(self) -> Process | None:

@@ -4,6 +4,7 @@ import errno
 import math
 import time
 from collections.abc import Callable
+from typing import Literal
 
 from gpuselect._claims import wording
 from gpuselect._claims.claimant import Claimant, Grant
@@ -12,7 +13,8 @@ from gpuselect._claims.decision import Decision, decide, join
 from gpuselect._claims.matching import Match, match_request, refuse_if_hopeless
 from gpuselect._claims.notice import Notice
 from gpuselect._claims.place import Place, WithdrawnError
-from gpuselect._claims.planning import completed, uuids_of
+from gpuselect._claims.planning import completed, read_contents
+from gpuselect._claims.readings import Readings
 from gpuselect._config import refreshed
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Machine, short_name
@@ -73,8 +75,9 @@ class _Acquisition:
         # For each GPU that `verify` has tried, why it failed, or "" if it works.
         self._probes: dict[str, str] = {}
         self._vanished_folders = 0
-        # Far back in the queue, a routine look reuses the last reading and leaves the driver alone.
-        self._old_reading: Machine | None = None
+        self._readings = Readings(self._backend)
+        # After a sleep, the waiter as it stood and how much to read. Otherwise, all is read.
+        self._slept: tuple[Waiter, Literal["candidates", "none"]] | None = None
         # Whether something has happened that the waiters at the front may not know of.
         self._has_news = True
 
@@ -92,30 +95,33 @@ class _Acquisition:
         if self._place.is_withdrawn():
             raise WithdrawnError(f"request {self._id} was withdrawn; make it again if it is needed")
         self._settings = refreshed(self._settings)
-        with interruptible():
-            machine = self._old_reading or self._backend.read(self._deadline - time.monotonic())
-        if not machine.gpus:
-            self._match(machine, None, Contents())
+        if self._slept is None and not self._readings.read_all(self._time_left()).gpus:
+            self._match(self._readings.machine, None, Contents())
         path = folder_path(self._settings, self._backend.subfolder)
         with explain_failures(path), Folder(path, create=True) as folder:
             if self._backend.is_real:
                 warn_once_if_private(folder)
             try:
-                self._commit_or_wait(machine, folder)
+                self._commit_or_wait(folder)
             except FolderLockedError:
                 self._wait_for_lock(folder)
             except OSError as error:
                 self._survive(error, folder)
 
-    def _commit_or_wait(self, machine: Machine, folder: Folder) -> None:
+    def _commit_or_wait(self, folder: Folder) -> None:
         # Deciding before taking the lock keeps slow readings, and all who must wait, out of it.
+        slept, self._slept = self._slept, None
+        machine = self._readings.machine
         contents = self._scan(machine, folder)
+        if slept and slept[1] == "candidates":
+            machine = self._readings.read_candidates(slept[0], contents.claims, self._time_left())
+        elif slept:
+            self._readings.read_none()
         match, plan, decision = self._decide(machine, folder, contents)
         if decision is None:
             self._wait(folder, contents, match, plan)
             return
-        if self._old_reading:
-            self._old_reading = None
+        if self._has_old_reading(decision):
             return
         # Ranks take their seats as soon as their gang exists, so its GPUs are probed beforehand.
         if decision.new_gang and not self._all_work(match, decision.new_gang.gpus):
@@ -125,7 +131,9 @@ class _Acquisition:
             if (latest.claims, latest.queue) != (contents.claims, contents.queue):
                 match, plan, decision = self._decide(machine, folder, latest)
             clear_leftovers(folder, latest, self._place.queue)
-            if decision is None or (decision.new_gang and self._unprobed(decision.new_gang.gpus)):
+            if decision is None or self._has_old_reading(decision):
+                return
+            if decision.new_gang and self._unprobed(decision.new_gang.gpus):
                 return
             self.grant = commit(folder, decision, match, self._claimant)
         if not decision.gang and not self._all_work(match, decision.claim.gpus):
@@ -141,7 +149,7 @@ class _Acquisition:
             say(notice)
 
     def _scan(self, machine: Machine, folder: Folder) -> Contents:
-        contents, replaced = scan(folder, uuids_of(machine)), self._claimant.replaces
+        contents, replaced = read_contents(folder, machine), self._claimant.replaces
         others = tuple(each for each in contents.claims if not replaced or each.id != replaced.id)
         return contents._replace(claims=others)
 
@@ -176,8 +184,7 @@ class _Acquisition:
         assert plan is not None
         place, waiter = self._place, match.waiter
         watch = what_to_watch(plan, waiter)
-        if self._old_reading and (watch.is_front or plan.starting()):
-            self._old_reading = None
+        if not self._has_news and self._readings.reused and (watch.is_front or plan.starting()):
             return
         remarks = wording.remarks(plan, waiter, match.hidden_by_mask(), match.mask_name())
         self._give_up_if_late(lambda: [wording.why_waiting(plan, waiter), *remarks])
@@ -196,7 +203,16 @@ class _Acquisition:
             self._notice.show(message, remarks)
         was_woken = place.sleep(folder, watch, match.machine, self._deadline)
         self._has_news = was_woken or watch.is_front
-        self._old_reading = None if self._has_news or self._is_late() else match.machine
+        if self._is_late() or (watch.is_front and not was_woken):
+            return
+        # A routine look from far back in the queue leaves the driver alone.
+        self._slept = (waiter, "candidates" if was_woken else "none")
+
+    def _has_old_reading(self, decision: Decision) -> bool:
+        return not self._readings.reused.isdisjoint((decision.new_gang or decision.claim).gpus)
+
+    def _time_left(self) -> float:
+        return self._deadline - time.monotonic()
 
     def _enqueue(self, folder: Folder, contents: Contents, waiter: Waiter) -> bool:
         """Returns whether the queue is otherwise still as it was planned."""
@@ -208,7 +224,7 @@ class _Acquisition:
         return latest.queue == contents.queue
 
     def _is_late(self) -> bool:
-        return time.monotonic() >= self._deadline
+        return self._time_left() <= 0
 
     def _give_up_if_late(self, why: Callable[[], list[str]]) -> None:
         if self._is_late():
@@ -216,7 +232,7 @@ class _Acquisition:
 
     def _wait_for_lock(self, folder: Folder) -> None:
         who, remedy, is_stopped = wording.lock_holder(folder)
-        late_by = time.monotonic() - self._deadline
+        late_by = -self._time_left()
         if late_by > 0 and (is_stopped or late_by > _LOCK_GRACE):
             raise GpuBusyError(f"{who} holds the lock on {folder.path}; {remedy}")
         if is_stopped or time.time() - self._requested > _LOCK_GRACE:
@@ -235,7 +251,7 @@ class _Acquisition:
             why = f"the disk of {folder.path} is full, so no claim can be recorded"
             self._give_up_if_late(lambda: [why])
             self._notice.show(f"still waiting, because {why}; free some space on it")
-            self._place.wait_for_space(min(_FULL_DISK_PAUSE, self._deadline - time.monotonic()))
+            self._place.wait_for_space(min(_FULL_DISK_PAUSE, self._time_left()))
             return
         raise error
 

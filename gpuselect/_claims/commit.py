@@ -9,6 +9,7 @@ from gpuselect._claims.decision import Decision
 from gpuselect._claims.matching import Match
 from gpuselect._claims.place import WithdrawnError
 from gpuselect._claims.wording import lost_record_warning
+from gpuselect._devices.gpu import Machine
 from gpuselect._messages import say_once
 from gpuselect._records import ClaimRecord, Member, PauseNote, Unknown
 from gpuselect._scheduling.preemption import holder_obstacle
@@ -25,10 +26,11 @@ _LOCK_PATIENCE = 10.0
 def commit(folder: Folder, decision: Decision, match: Match, claimant: Claimant) -> Grant:
     """Call it with the folder's lock."""
     claim, gang, new_gang = decision.claim, decision.gang, decision.new_gang
+    claim = _with_aliases(claim, match.machine)
     lease = Lease(folder, claim)
     try:
         if new_gang:
-            gang_lease = Lease(folder, new_gang)
+            gang_lease = Lease(folder, _with_aliases(new_gang, match.machine))
             gang_lease.publish(folder)
             gang_lease.close()
         if claimant.resumes:
@@ -54,6 +56,11 @@ def _note_if_never_paused(folder: Folder, claim: ClaimRecord) -> None:
         return
     if claim.preemptible and (obstacle := holder_obstacle(claim)):
         write_pause_note(folder, claim, PauseNote(refusal=obstacle))
+
+
+def _with_aliases(claim: ClaimRecord, machine: Machine) -> ClaimRecord:
+    aliases = {gpu.uuid: gpu._alias for gpu in machine.gpus if gpu._alias}
+    return claim._replace(aliases=tuple(aliases.get(u, u) for u in claim.gpus if aliases))
 
 
 def _take_back(folder: Folder, claim: ClaimRecord) -> None:

@@ -35,7 +35,17 @@ def visit(
             folder = stack.enter_context(Folder(path))
         except FileNotFoundError:
             folder = None
-        yield folder, scan(folder, uuids_of(machine) if machine else ()) if folder else Contents()
+        yield folder, read_contents(folder, machine) if folder else Contents()
+
+
+def read_contents(folder: Folder, machine: Machine | None) -> Contents:
+    """Scan the folder. GPUs that release 0.1 claimed under an alias get their own UUIDs."""
+    contents = scan(folder, uuids_of(machine) if machine else ())
+    uuids = {gpu._alias: gpu.uuid for gpu in machine.gpus if gpu._alias} if machine else {}
+    if not uuids:
+        return contents
+    claims = (c._replace(gpus=tuple(uuids.get(u, u) for u in c.gpus)) for c in contents.claims)
+    return contents._replace(claims=tuple(claims))
 
 
 def uuids_of(machine: Machine) -> list[str]:

@@ -5,7 +5,7 @@ To add one, write a folder with a subclass of `Backend`, and add its row to `_BA
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -68,6 +68,10 @@ class Backend(ABC):
         Raises DriverError if the driver does not answer within `timeout` seconds. None stands for
         a limit that suits a person at a terminal, and math.inf waits for as long as it takes.
         """
+
+    def read_some(self, earlier: Machine, uuids: Collection[str], timeout: float) -> Machine:
+        """Like `read`, but the GPUs that are not named may keep their earlier readings."""
+        return self.read(timeout)
 
     @abstractmethod
     def read_again(self, gpu: Gpu) -> Gpu:

@@ -63,8 +63,10 @@ def encode_claim(claim: ClaimRecord) -> bytes:
     limit = claim.time_limit
     return _line(
         kind=kind_name(claim),
-        gpus=claim.gpus,
-        budgets=claim.budgets,
+        # Release 0.1 takes the aliases for further GPUs, and so keeps off them.
+        gpus=claim.gpus + claim.aliases,
+        budgets=claim.budgets and claim.budgets * (2 if claim.aliases else 1),
+        has_aliases=bool(claim.aliases),
         fraction=claim.fraction if claim.fraction < 1 else None,
         process=_as_object(holder.get("process") or holder.get("launcher")),
         thread=holder.get("thread"),
@@ -158,7 +160,12 @@ def decode_claim(content: bytes, claim_id: str, uid: int) -> ClaimRecord | None:
         )
     except DAMAGE:
         return None
-    return claim if claim.budgets is None or len(claim.budgets) == len(claim.gpus) else None
+    if claim.budgets is not None and len(claim.budgets) != len(claim.gpus):
+        return None
+    half = len(claim.gpus) // 2
+    if fields.get("has_aliases"):
+        return claim.with_gpus(claim.gpus[:half])._replace(aliases=claim.gpus[half:])
+    return claim
 
 
 def _rank(fields: dict[str, Any]) -> RankId | None:

@@ -71,3 +71,30 @@ def test_no_overlap_and_no_starvation_under_random_kills(old):
     options = ["--claims=60", "--kills=8", "--at-once=8", "--first-release=0.15"]
     tally = json.loads(output(run(sys.executable, "-m", "tests.stress", *options, cwd=ROOT)))
     assert tally["served"] >= 60
+
+
+def test_an_amd_card_under_opencl_is_one_gpu_to_both(old):
+    """That release made up a UUID for such a card. The listing stands in for an AMD driver."""
+    code = """
+        import gpuselect
+        device = {"opencl_id": "0:0", "uuid": None, "pci_bus_id": "00000000:43:00.0", "name": "MI",
+                  "vendor_id": 0x1002, "properties": {"global_memory": 2**36}}
+        listed = [{"name": "ROCm", "devices": [device]}]
+        try:
+            from gpuselect._devices.opencl import devices
+            card = gpuselect.Gpu(index=0, uuid="GPU-a", name="MI", gfx_target="gfx90a",
+                                 pci_bus_id=device["pci_bus_id"])
+            devices.read = lambda _: tuple(devices.identify(listed, [card]))
+        except ImportError:
+            from gpuselect._devices import opencl
+            opencl.read = lambda: tuple(opencl.identify(listed, []))
+        try:
+            with gpuselect.claim_best_gpu(backend="opencl", timeout=0) as gpu:
+                input(gpu.uuid[:3] + "\\n")
+        except gpuselect.GpuBusyError:
+            print("busy")
+    """
+    for first, second, prefix in (({}, old, "GPU"), (old, {}, "OCL")):
+        job = python_job(code, **first)
+        assert (job.line(), python_job(code, **second).line()) == (prefix, "busy")
+        job.kill()

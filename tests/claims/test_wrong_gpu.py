@@ -135,3 +135,14 @@ def test_a_relative_site_file_survives_a_change_of_folder(one_gpu, tmp_path):
 def test_a_driver_that_lacks_a_recent_call_still_serves(driver):
     driver([Card(unsupported={"mps_list"})])
     assert mask_for() == "0"
+
+
+def test_a_waiter_does_not_take_a_card_that_failed_under_the_job_before(driver):
+    standin = driver([Card(), Card()])
+    first, second, patient = holder(), holder(), waiter()
+    standin.cards[0].recovery_action = 1
+    standin.save()
+    first.finish()
+    patient.says("): GPU 1: held by")
+    second.finish()
+    assert patient.line() == "1"

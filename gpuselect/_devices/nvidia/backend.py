@@ -1,7 +1,7 @@
 """The back end for NVIDIA's GPUs. Slow imports wait until a method needs them."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from gpuselect._devices import sysfs
@@ -56,6 +56,12 @@ class NvidiaBackend(Backend):
             topology.TOPOLOGY,
             self,
         )
+
+    def read_some(self, earlier: Machine, uuids: Collection[str], timeout: float) -> Machine:
+        from gpuselect._devices.nvidia import cards, nvml
+
+        gpus = nvml.WATCHDOG.call(lambda: cards.read_some(earlier.gpus, uuids), timeout)
+        return self.read(timeout) if gpus is None else earlier._replace(gpus=gpus)
 
     def read_again(self, gpu: Gpu) -> Gpu:
         from gpuselect._devices.nvidia import cards, nvml

@@ -5,6 +5,7 @@ import dataclasses
 import re
 import threading
 import time
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from gpuselect._devices import sysfs
@@ -40,8 +41,19 @@ def read_gpus(kernel_list: str) -> tuple[Gpu, ...]:
         count = pynvml.nvmlDeviceGetCount() if nvml.start() else 0
     except pynvml.NVMLError as error:
         raise DriverError(f"NVML lists no GPUs ({error}); check that nvidia-smi works") from None
-    gpus = [gpu for card in _read_cards(count) for gpu in card]
+    gpus = [gpu for card in _read_cards(range(count)) for gpu in card]
     return tuple(gpus if all(gpu.uuid for gpu in gpus) else name_unnamed(gpus, kernel_list))
+
+
+def read_some(earlier: Sequence[Gpu], uuids: Collection[str]) -> tuple[Gpu, ...] | None:
+    """Read only the cards of these GPUs again. None if they are no longer the same cards."""
+    indices = sorted({gpu.index for gpu in earlier if gpu.uuid in uuids})
+    if not nvml.start():
+        return None
+    fresh = {gpu.uuid: gpu for card in _read_cards(indices) for gpu in card}
+    if fresh.keys() != {gpu.uuid for gpu in earlier if gpu.index in indices}:
+        return None
+    return tuple(fresh.get(gpu.uuid, gpu) for gpu in earlier)
 
 
 def read_again(gpu: Gpu) -> Gpu:
@@ -68,7 +80,7 @@ def name_unnamed(gpus: list[Gpu], kernel_list: str) -> list[Gpu]:
     return [dataclasses.replace(gpu, uuid=gpu.uuid or uuids[gpu.index]) for gpu in gpus]
 
 
-def _read_cards(count: int) -> list[list[Gpu]]:
+def _read_cards(indices: Sequence[int]) -> list[list[Gpu]]:
     """In a new session each card takes about 12 ms to answer, so slow cards are read at once."""
     cards: dict[int, list[Gpu]] = {}
 
@@ -76,18 +88,18 @@ def _read_cards(count: int) -> list[list[Gpu]]:
         cards[index] = _read_card(index)
 
     started = time.monotonic()
-    if count:
-        read(0)
+    if indices:
+        read(indices[0])
     threads = []
     # A card whose thread cannot be started is read below, with those that needed none.
     with contextlib.suppress(RuntimeError):
-        for index in range(1, count) if time.monotonic() - started > _SLOW_CARD else ():
+        for index in indices[1:] if time.monotonic() - started > _SLOW_CARD else ():
             thread = threading.Thread(target=read, args=(index,), daemon=True)
             thread.start()
             threads.append(thread)
     for thread in threads:
         thread.join()
-    return [cards.get(index) or _read_card(index) for index in range(count)]
+    return [cards.get(index) or _read_card(index) for index in indices]
 
 
 def _read_card(index: int) -> list[Gpu]:

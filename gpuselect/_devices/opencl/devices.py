@@ -57,13 +57,14 @@ def identify(listed: Platforms, cards: Sequence[Gpu]) -> list[Gpu]:
         twins: Counter[str] = Counter()
         for device in platform["devices"]:
             matches = _matching_cards(device, cards)
-            if len(matches) == 1:
-                gpus.append(dataclasses.replace(matches[0], opencl_id=device["opencl_id"]))
-                continue
             # The name must not depend on the order of platforms, which varies between processes.
             key = device["pci_bus_id"] or device["uuid"] or f"{platform['name']}/{device['name']}"
             twins[key] += 1
             name = f"OCL-{uuid.uuid5(uuid.NAMESPACE_OID, f'{key}/{twins[key]}')}"
+            if len(matches) == 1:
+                card = dataclasses.replace(matches[0], opencl_id=device["opencl_id"])
+                gpus.append(dataclasses.replace(card, _alias=name) if card.gfx_target else card)
+                continue
             gpus.append(
                 Gpu(
                     index=indices.setdefault(name, first_index + len(indices)),
