@@ -23,6 +23,9 @@ class LivingPids:
         process = request.process
         if process is None or request.uid is None:
             return None
+        if not process.space.startswith(_processes.boot_id()):
+            # The record is from another boot, whose processes cannot be looked up.
+            return process.pid
         if process.space == _processes.own_space():
             if _processes.is_running(process) is not False:
                 return process.pid

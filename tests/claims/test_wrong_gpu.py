@@ -145,4 +145,4 @@ def test_a_waiter_does_not_take_a_card_that_failed_under_the_job_before(driver):
     first.finish()
     patient.says("): GPU 1: held by")
     second.finish()
-    assert patient.line() == "1"
+    assert patient.line() == standin.cards[1].uuid
