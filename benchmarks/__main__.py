@@ -7,7 +7,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import choice, handover, history, simulator, startup, submit, sweep, wrapper
+from benchmarks import (
+    choice,
+    handover,
+    history,
+    holders,
+    simulator,
+    startup,
+    submit,
+    sweep,
+    wrapper,
+)
 from tests import standin
 
 BENCHMARKS = {
@@ -20,6 +30,7 @@ BENCHMARKS = {
     "lab": simulator.lab_queue,
     "choice": choice.set_choice,
     "history": history.long_history,
+    "holders": holders.idle_holders,
     "submit": submit.long_lists,
     "sweep": sweep.pytorch_sweep,
     "auto": sweep.measured_budgets,

@@ -1,7 +1,6 @@
 """The processor time that idle claims spend on watching their GPUs' memory.
 
-Run it as `python -m benchmarks.holders`. It uses the tests' stand-in driver, so that every holder
-can have a process on one GPU.
+It always uses the stand-in driver, on which every holder can have a process on one GPU.
 """
 
 import os
@@ -11,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.timing import Rows
 from tests import standin
 
 _HOLDER = """
@@ -26,7 +26,7 @@ with claim_best_gpu(memory="600M"):
 _SECONDS = 5
 
 
-def share_of_a_core(count: int, folder: Path) -> float:
+def _share_of_a_core(count: int, folder: Path) -> float:
     card = standin.Card()
     driver = standin.Driver(standin.build(folder), folder / "state", [card])
     environment = os.environ | driver.environment | {"GPUSELECT_DIR": str(folder / "claims")}
@@ -53,7 +53,8 @@ def share_of_a_core(count: int, folder: Path) -> float:
     return share
 
 
-if __name__ == "__main__":
-    for count in map(int, sys.argv[1:] or (25, 50, 100)):
+def idle_holders() -> Rows:
+    for count in (25, 100):
         with tempfile.TemporaryDirectory() as folder:
-            print(f"{count} idle holders: {share_of_a_core(count, Path(folder)):.1%} of a core")
+            share = _share_of_a_core(count, Path(folder))
+        yield f"{count} idle holders", "gpuselect", f"{share:.0%} of a core"

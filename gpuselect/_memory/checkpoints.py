@@ -16,7 +16,7 @@ VARIABLE = "GPUSELECT_CHECKPOINTS"
 
 Destination = logging.Logger | logging.LoggerAdapter | TextIO | None  # type: ignore[type-arg]
 
-# None leaves it to the variable.
+# None means that the environment variable decides.
 _enabled: bool | None = None
 _destination: Destination = None
 _last_used: dict[str, int | None] = {}
@@ -44,7 +44,7 @@ def memory_checkpoint(
     except NoSuchGpuError:
         return None
     except DriverError as error:
-        # A log line is not worth a job.
+        # A failed log line must not end the job.
         say_once(f"memory checkpoints are skipped: {error}")
         return None
     with _lock:
@@ -79,7 +79,7 @@ def _write(line: str, to: Destination) -> None:
     if to is None:
         say(line)
     elif isinstance(to, logging.Logger | logging.LoggerAdapter):
-        # The record's own file and line are then the checkpoint's too.
+        # stacklevel makes the log record name the file and line of the checkpoint.
         to.info("%s", line, stacklevel=3)
     else:
         to.write(line + "\n")

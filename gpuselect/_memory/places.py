@@ -16,7 +16,7 @@ def default_gpu() -> Gpu:
     backend = find_backend(None, described_machine())
     machine = backend.read()
     gpus = backend.visible_gpus(machine, os.environ)
-    # Once CUDA has started, it has the last word: the mask may have changed since.
+    # Once CUDA has started, ask it: the mask may have changed since it was read.
     if seen := backend.runtime_gpus(machine):
         gpus = seen[backend.current_ordinal() or 0 :]
     if not gpus:

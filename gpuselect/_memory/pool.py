@@ -63,7 +63,7 @@ def _close_pool_of(gpu: ClaimedGpu) -> None:
 
 
 def _own_ledger(gpu: ClaimedGpu, limit: int | None) -> MemoryLedger:
-    """Its `fits` and `report` know the pool's limit, unless the environment sets a tighter one."""
+    """A ledger with the pool's limit, or with the environment's if that is tighter."""
     ledger = MemoryLedger()
     if limit:
         ledger.set_limit(gpu, min(limit, ledger.limit(gpu) or limit))
@@ -88,7 +88,7 @@ class MemoryPool:
         self.ledger = ledger or _own_ledger(gpu, self.limit)
         self.used = 0
         self.closed = False
-        # By serial number, since the driver uses addresses again.
+        # Keyed by serial number and not by address, because the driver reuses addresses.
         self._allocations: dict[int, _Allocation] = {}
         self._serials = itertools.count()
 
@@ -165,7 +165,8 @@ class MemoryPool:
         properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = int(cuda.call("cuCtxGetDevice"))
-        # Counting bytes misses the gaps between buffers. From CUDA 12.2 the driver bounds those.
+        # Our count of bytes misses the gaps between buffers. From CUDA 12.2 the driver can limit
+        # the pool's real size.
         if self.limit and cuda.call("cuDriverGetVersion") >= 12020:
             # One step to spare, so that padding does not put the limit out of reach.
             properties.maxSize = (self.limit // _GROWTH_STEP + 1) * _GROWTH_STEP

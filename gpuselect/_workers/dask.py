@@ -28,7 +28,7 @@ _TASK_EXECUTORS = ("default", "gpu", "actor")
 class GpuWorkerPlugin(WorkerPlugin):
     """Gives each Dask worker a claimed GPU. A worker that got none fails its tasks, saying why."""
 
-    # Under one name, a second plugin replaces the first.
+    # Dask keeps one plugin of each name, so registering a second replaces the first.
     name = "gpuselect"
     # The claim of this process's one worker.
     _claims: ClassVar[dict[str, Claim[Any]]] = {}
@@ -36,7 +36,7 @@ class GpuWorkerPlugin(WorkerPlugin):
     def __init__(self, *, optional: bool = False, **request: Unpack[RequestOptions]) -> None:
         timeout = parse_request(1, request, load_settings()).timeout
         if timeout is not None and math.isinf(timeout):
-            raise UsageError("timeout: a Dask worker answers nobody while it waits; give a limit")
+            raise UsageError("timeout: a Dask worker is unresponsive while it waits; give a limit")
         self._optional = optional
         self._request = request
         self._request["timeout"] = _DEFAULT_TIMEOUT if timeout is None else timeout
@@ -77,7 +77,10 @@ def _task_executors(worker: Worker) -> list[Any]:
 
 
 def _before_each_task(worker: Worker, step: Callable[[], None]) -> None:
-    """Dask has no hook in a task's thread, and treats an executor by its type, so that stays."""
+    """Dask has no hook that runs in a task's thread, so wrap its executors' `submit`.
+
+    The executors themselves cannot be replaced, because Dask acts on their types.
+    """
     for executor in _task_executors(worker):
         submit = type(executor).submit
         executor.submit = functools.partial(submit, executor, _run_after, step)

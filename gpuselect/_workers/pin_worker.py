@@ -44,9 +44,10 @@ def pin_worker(
 
 
 def _release_when_dropped(pinned: _Pinned, release: Callable[[], None]) -> None:
-    """A thread's locals are dropped as it ends, and before a `join` of it returns.
+    """Release the claim when the calling thread ends, before a `join` of it returns.
 
-    By then `threading` has forgotten it, and would make it a dummy, so another thread releases.
+    A thread's locals are dropped at that moment. By then `threading` no longer knows the thread,
+    and its functions must not be used in it, so a second thread stands by to do the release.
     """
     dropped, released, pid = threading.Event(), threading.Event(), pinned.pid
 

@@ -24,7 +24,8 @@ from gpuselect._workers.pool_claim import Assignment
 _T = TypeVar("_T")
 _NAME = "gpuselect-worker"
 _STOP = b""
-# A child that a worker has forked keeps the pipe open, and so hides the worker's death.
+# A child that a worker has forked keeps the pipe open, so the pipe may not show the worker's
+# death. The process itself is therefore checked this often.
 _PULSE = 0.5
 
 # In a spawned worker: its claim, and whether it is still importing the user's script.
@@ -99,7 +100,7 @@ class WorkerProcess:
             raise
 
     def _send(self, message: bytes) -> None:
-        # A death shows when the answer is awaited.
+        # If the worker has died, `_receive` will report that.
         with contextlib.suppress(OSError):
             self._pipe.send_bytes(message)
 
@@ -128,7 +129,7 @@ class _EarlySeating(str):
     """A process name that takes the worker's seat as it is unpickled.
 
     A spawned process imports the user's script before it runs its target, and the script may
-    start CUDA. The name is the one thing of ours that it reads sooner.
+    start CUDA. Its name is the only object of ours that it unpickles before that.
     """
 
     _arguments: tuple[Assignment, dict[str, str]]
@@ -146,7 +147,7 @@ def _seat_early(assignment: Assignment, environment: dict[str, str]) -> str:
     global _early, _importing_script
     if not _importing_script:
         _importing_script = True
-        # It is tried again when there is a pipe to report on.
+        # On failure `_serve` tries again, since it has a pipe through which to report the error.
         with contextlib.suppress(GpuSelectError):
             _early = _seat(assignment, environment)
     return _NAME
@@ -204,7 +205,8 @@ def _outcome(task: Callable[[], object]) -> bytes:
 
 
 def _pack(value: object) -> bytes:
-    # Copied, because collecting a view in a traceback's cycle makes Python 3.12 complain.
+    # `dumps` gives a memoryview, and Python 3.12 prints an error if one of those is garbage-
+    # collected as part of a traceback. So make a copy.
     return bytes(ForkingPickler.dumps(value))
 
 

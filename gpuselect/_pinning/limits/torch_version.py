@@ -35,7 +35,7 @@ def library_folders(command: Sequence[str], environment: Mapping[str, str]) -> t
     prefixes = [os.path.join(environment.get("HOME", "/"), ".local"), f"{base}/local", base]
     if settings := _head(f"{venv}/pyvenv.cfg"):
         prefixes = [venv, *prefixes] if "site-packages = true" in settings else [venv]
-    # The interpreter's real name is python3.X, unless it is a copy.
+    # Following the links usually leads to a file named python3.X, which gives the version.
     versioned = re.match(r"python3\.\d+", os.path.basename(real_python))
     for prefix in prefixes:
         for entry in _entries(f"{prefix}/lib"):
