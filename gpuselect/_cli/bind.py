@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_layout_flags(parser)
     # Between `gpuselect mpirun` and its ranks; not for users.
     parser.add_argument("--report-to", help=argparse.SUPPRESS)
+    parser.add_argument("--report-numa", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--inherit", action="append", help=argparse.SUPPRESS)
     flags.add_command(parser)
 
@@ -69,7 +70,8 @@ def _bind(
 
 
 def _bind_for_wrapper(options: argparse.Namespace) -> int:
-    reporter = Reporter(options.report_to, detect_rank(_without_local_rank()))
+    wants_numa = options.report_numa or options.bind_cpu or options.bind_memory or options.bind_nic
+    reporter = Reporter(options.report_to, detect_rank(_without_local_rank()), wants_numa)
     if reporter.is_beside_wrapper:
         # mpirun may have been told to pass no variables on.
         for name, _, value in (each.partition("=") for each in options.inherit or ()):

@@ -10,7 +10,9 @@ examples:
 """
 
 import argparse
+import gc
 import os
+import re
 import signal
 import sys
 
@@ -26,6 +28,10 @@ from gpuselect._ranks.outputs import Outputs
 from gpuselect._ranks.warn_at import parse_warn_at
 from gpuselect._scheduling.request import parse_count
 from gpuselect._settings import Settings
+
+# These decide where a rank claims and among which GPUs, and mpirun may not pass them on. Asking
+# the back ends for their masks' names would load them all, and delay every launch.
+_INHERITED = r"GPUSELECT_\w+|\w+_VISIBLE_DEVICES|\w+_DEVICE_(ORDER|ORDINAL)|PYOPENCL_CTX"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,21 +88,21 @@ def main(options: argparse.Namespace) -> int:
     status = MpiJob(monitor).run(command_for)
     monitor.finish(failed=status != 0)
     is_written = files.finish(monitor.rows(), monitor.timeline)
+    # This spares Python a last search for garbage, which would hold up the exit.
+    gc.freeze()
     return status or (0 if is_written else UsageError._exit_status)
 
 
 def _bind_command(options: argparse.Namespace, settings: Settings) -> list[str]:
     """What each rank runs before its program."""
-    backend = find_backend(options.backend, settings.machine)
     command = [sys.executable, "-P", "-m", "gpuselect", "bind", *flags.as_flags(options)]
-    if backend.description:
-        command.append(f"--machine={backend.read().description}")
-    # These decide where a rank claims and among which GPUs, and mpirun may not pass them on.
-    return command + [
-        f"--inherit={name}={value}"
-        for name, value in os.environ.items()
-        if name.startswith("GPUSELECT_") or name in backend.mask_names
-    ]
+    if settings.machine:
+        machine = find_backend(options.backend, settings.machine).read()
+        command.append(f"--machine={machine.description}")
+    if options.report:
+        command.append("--report-numa")
+    inherited = filter(re.compile(_INHERITED).fullmatch, os.environ)
+    return command + [f"--inherit={name}={os.environ[name]}" for name in inherited]
 
 
 def _make_paths_absolute(settings: Settings) -> None:

@@ -30,7 +30,9 @@ class Reporter:
     mpirun carries home and the wrapper takes out, so hosts need share no files and open no ports.
     """
 
-    def __init__(self, address: str, rank: Rank | None) -> None:
+    def __init__(self, address: str, rank: Rank | None, wants_numa: bool) -> None:
+        # Finding the NUMA nodes takes milliseconds, so it is done only if they will be shown.
+        self._wants_numa = wants_numa
         self._marker = os.path.basename(os.path.dirname(address))
         self._rank, self._local_rank = (rank.rank, rank.local_rank) if rank else (0, 0)
         self._world_size = rank.world_size if rank else 1
@@ -56,12 +58,13 @@ class Reporter:
 
     def send_start(self, grant: Grant, placement: Placement) -> None:
         budgets = grant.record.budgets
+        nodes = numa_nodes_of(grant.gpus, grant.machine) if self._wants_numa else ()
         self.send(
             **rank_row(self._rank, self._local_rank, grant.gpus),
             memory_budget=min(budgets) if budgets else None,
             # As ranges, since only a short line is sure not to mix with other ranks' lines.
             cpus=format_ranges(os.sched_getaffinity(0)),
-            numa_nodes=numa_nodes_of(grant.gpus, grant.machine) or None,
+            numa_nodes=nodes or None,
             nic=card_names(placement.nics) or None,
             world_size=self._world_size,
             notices=self._notices,

@@ -59,6 +59,7 @@ def test_ranks_are_pinned_and_tabled_and_reported(mpi, four_gpus, tmp_path, scra
     now, ranks = status(), json.loads((tmp_path / "ranks.json").read_text())["ranks"]
     for n, (rank, gpu) in enumerate(zip(ranks, now["gpus"][1:], strict=True)):
         assert rank == rank | {"rank": n, "local_rank": n, "host": HOST, "gpus": [gpu["uuid"]]}
+        assert (rank["numa_nodes"], rank["nic"]) == (gpu["numa_nodes"], None)
         assert rank == rank | {key: gpu[key] for key in ("memory_free", "memory_total")}
     assert (len(now["claims"]), list(scratch.glob("gpuselect*"))) == (1, [])
 

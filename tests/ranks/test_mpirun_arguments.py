@@ -1,5 +1,9 @@
+import re
+
 import pytest
 
+from gpuselect._cli import mpirun
+from gpuselect._devices.backend import all_backends
 from gpuselect._errors import UsageError
 from gpuselect._ranks.mpirun_arguments import wrap_programs
 
@@ -45,3 +49,8 @@ def test_two_dashes_settle_an_unknown_option():
 def test_lines_that_are_refused(line, words):
     with pytest.raises(UsageError, match=words):
         wrap_programs(line.split(), ["BIND"], {"--memory"})
+
+
+def test_every_back_ends_mask_reaches_the_ranks():
+    names = [name for backend in all_backends() for name in backend.mask_names]
+    assert [name for name in names if not re.fullmatch(mpirun._INHERITED, name)] == []
