@@ -200,3 +200,9 @@ def test_ranks_and_separate_jobs_take_turns_among_equally_near_cards(tmp_path):
 )
 def test_each_mpi_gets_the_variables_that_it_reads(nic, launcher, variables):
     assert nic_variables([nic], {launcher: "0"}) == variables
+
+
+def test_a_submitted_job_is_placed(two_cards):
+    flags = ["--wait", "--only=1", "--bind-memory", "--bind-nic"]
+    job_id = output(cli("submit", *flags, "--", "sh", "-c", SHOW))
+    assert output(cli("logs", job_id)).splitlines()[-1] == "prefer:0 mlx5_1:1"
