@@ -9,6 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
+from benchmarks.first_release import beside
 from benchmarks.timing import Command, Rows, milliseconds
 from gpuselect import claim_best_gpu
 from tests.other_user import become_user, load_everything
@@ -22,7 +23,7 @@ JOB = ["bash", "-c", "echo $EPOCHREALTIME; read; echo $EPOCHREALTIME"]
 def launchers() -> dict[str, Command]:
     return {
         "flock(1)": ["flock", os.environ["GPUSELECT_DIR"] + ".lock"],
-        "gpuselect": ["gpuselect", "run", "--only", "0", "--"],
+        **beside("run", "--only", "0", "--"),
         "gpu-gate": ["gpu-gate", "run", "--only", "0", "--quiet", "--"],
         "gpurun": ["gpurun", "--gpus", "0"],
     }

@@ -4,11 +4,12 @@ import statistics
 import sys
 import time
 
+from benchmarks.first_release import beside
 from benchmarks.timing import Rows, median_times, milliseconds
 from gpuselect import claim_best_gpu
 
 FLOOR = """
-import filelock, pynvml
+import pynvml
 pynvml.nvmlInit()
 for index in range(pynvml.nvmlDeviceGetCount()):
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -19,7 +20,7 @@ for index in range(pynvml.nvmlDeviceGetCount()):
 def command_start() -> Rows:
     commands = {
         "floor": [sys.executable, "-c", FLOOR],
-        "gpuselect": ["gpuselect", "run", "--", "true"],
+        **beside("run", "--", "true"),
         "nvisel": ["nvisel", "-n", "1"],
         "gpu-gate": ["gpu-gate", "run", "--", "true"],
         "gpurun": ["gpurun", "--gpus", "0", "true"],

@@ -1,0 +1,100 @@
+"""What the watcher does once it has been forked. The job's own start never imports this."""
+
+import array
+import contextlib
+import json
+import os
+import signal
+import threading
+import time
+from _socket import CMSG_LEN, socket
+from typing import TYPE_CHECKING
+
+from gpuselect._claims.job_processes import WATCHER_NAME
+from gpuselect._claims.peak import PeakMeter
+from gpuselect._detaching import detach
+from gpuselect._devices.backend import find_backend
+from gpuselect._devices.gpu import Gpu
+from gpuselect._jobs.enforcer import Enforcer
+from gpuselect._jobs.watch import KeptFiles, watch_claim
+from gpuselect._messages import printable
+from gpuselect._records import Command
+from gpuselect._settings import Settings
+from gpuselect._store.folder import Folder
+from gpuselect._store.format import decode_claim
+
+if TYPE_CHECKING:
+    from gpuselect._ranks.reporter import Reporter
+
+_LARGEST_BRIEF = 2**17
+_WRITE_PATIENCE = 0.5
+
+
+def run_watcher(connection: socket, settings: Settings, reporter: "Reporter | None") -> None:
+    stderr = _JobStderr()
+    keep = [connection.fileno(), stderr.descriptor, reporter and reporter.descriptor]
+    detach([each for each in keep if isinstance(each, int)], WATCHER_NAME)
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+    _serve(connection, settings, stderr, reporter)
+
+
+class _JobStderr:
+    """The watcher's copy of the job's stderr. Whoever reads that waits until this is closed."""
+
+    def __init__(self) -> None:
+        self.descriptor: int | None = None
+        with contextlib.suppress(OSError):
+            self.descriptor = os.dup(2)
+
+    def tell(self, message: str) -> None:
+        line = f"gpuselect: {printable(message)}\n".encode()
+
+        def write() -> None:
+            with contextlib.suppress(OSError):
+                if self.descriptor is not None:
+                    os.write(self.descriptor, line)
+
+        # A pipe that nobody reads must not keep the job from being ended.
+        with contextlib.suppress(RuntimeError):
+            writer = threading.Thread(target=write, daemon=True)
+            writer.start()
+            writer.join(_WRITE_PATIENCE)
+
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _serve(
+    connection: socket, settings: Settings, stderr: _JobStderr, reporter: "Reporter | None"
+) -> None:
+    message, attachments, _, _ = connection.recvmsg(_LARGEST_BRIEF, CMSG_LEN(64))
+    if not message:
+        return
+    # Leave the processor to the job while it starts.
+    time.sleep(0.002)
+    brief = json.loads(message)
+    claim = decode_claim(brief["record"].encode(), brief["id"], os.geteuid())
+    if claim is None or claim.process is None:
+        return
+    descriptors = array.array("i", attachments[0][2])
+    kept = KeptFiles(descriptors[: brief["marks"]], *descriptors[brief["marks"] :])
+    folder = Folder(f"/proc/self/fd/{kept.marked[0]}/.")
+    gpus = [Gpu(uuid=uuid, index=at, mig_index=mig, name="") for uuid, at, mig in brief["gpus"]]
+    meter = PeakMeter(claim, gpus, find_backend(*brief["backend"]))
+    meter.start(on_sample=reporter.on_growth(meter) if reporter else None, folder=folder)
+
+    enforcer = Enforcer(claim, folder, meter, settings, stderr.tell)
+    has_limits = isinstance(claim.holder, Command) and bool(claim.time_limit or claim.budgets)
+    if not has_limits:
+        stderr.close()
+
+    def on_exit() -> None:
+        # A launcher waits for these to close, and must not have to wait for the job's children.
+        stderr.close()
+        if reporter:
+            reporter.close()
+
+    watch_claim(claim, folder, kept, meter, [enforcer.check] if has_limits else [], on_exit)
+    enforcer.finish()
