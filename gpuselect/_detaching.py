@@ -13,7 +13,12 @@ def detach(keep: list[int], name: str) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
-            if descriptor not in (*keep, null):
+            if descriptor not in (*keep, null) and not _is_drivers(descriptor):
                 os.dup2(null, descriptor) if descriptor <= 2 else os.close(descriptor)
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as comm:
         comm.write(name)
+
+
+def _is_drivers(descriptor: int) -> bool:
+    """NVML closes what it has inherited when it is started again, whatever has that number then."""
+    return os.readlink(f"/proc/self/fd/{descriptor}").startswith("/dev/nvidia")

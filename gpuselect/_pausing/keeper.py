@@ -52,6 +52,9 @@ class Keeper:
             except (GpuSelectError, OSError) as error:
                 self._tell(str(error))
                 nap = _NAP
+            except Exception as error:
+                self._tell(f"its keeper has failed ({error!r}); run `gpuselect doctor`")
+                raise
             self._sleep(nap)
         if self._doorbell:
             self._doorbell.remove(job.folder)

@@ -4,10 +4,12 @@ import json
 import os
 import signal
 
+from tests.accounts import as_user, needs_root
 from tests.pausing.helpers import claim_of, is_stopped, start, steps, until, works
 from tests.standin import Card
 from tests.support import (
     GIB,
+    HOLD,
     Job,
     cli,
     holder,
@@ -151,3 +153,18 @@ def test_python_code_can_be_preemptible_for_the_length_of_a_block(gpu):
     assert [job.line(), job.line()] == ["CUDA_SUCCESS", "released"]
     assert mask_for() == "0"
     assert steps(gpu) == ["Checkpoint", "Restore"]
+
+
+@needs_root
+def test_each_job_is_paused_by_its_own_user_for_anyone(public, machine):
+    description = public / "one-gpu.json"
+    description.write_text('{"gpus": [{"uuid": "GPU-1", "memory_total": "24G"}]}')
+    machine(description)
+    job = Job(*as_user(61001, "run", "--preemptible", "--", *HOLD))
+    job.line()
+    visitor = Job(*as_user(61002, "run", "--", *HOLD))
+    assert visitor.line() == "0"
+    assert is_stopped(job.pid)
+    visitor.finish()
+    job.says("has resumed")
+    output(job.finish())
