@@ -5,6 +5,7 @@ the driver, because in a paused process that would block.
 """
 
 import ast
+import asyncio
 import atexit
 import contextlib
 import gc
@@ -15,6 +16,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from gpuselect._claims.peak import PeakMeter
@@ -46,6 +48,7 @@ class IdleWatch:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._timer: threading.Timer | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
         # From the moment that the keeper is allowed to pause, until the GPU is known to be back.
         self._may_be_paused = False
         self._collected_garbage = gc.isenabled()
@@ -72,6 +75,8 @@ class IdleWatch:
     # Becoming idle
 
     def _after_cell(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._loop = asyncio.get_running_loop()
         with self._lock:
             self._start_timer(self._idle_time)
 
@@ -108,9 +113,7 @@ class IdleWatch:
                 self._start_timer(_SHORTEST_RECHECK)
 
     def _runs_users_code(self) -> bool:
-        stacks = map(traceback.walk_stack, sys._current_frames().values())
-        users = self._shell.user_global_ns
-        return any(frame.f_globals is users for stack in stacks for frame, _ in stack)
+        return any(frame.f_globals is self._shell.user_global_ns for frame in _frames(self._loop))
 
     # Waking up
 
@@ -187,6 +190,17 @@ class IdleWatch:
         # Libraries call CUDA as they shut down. The signal ends the process if that blocks.
         if self._may_be_paused and os.getpid() == self._pid:
             signal.alarm(_EXIT_PATIENCE)
+
+
+def _frames(loop: asyncio.AbstractEventLoop | None) -> Iterator[FrameType]:
+    """The unfinished calls of every thread, and of every task of this loop."""
+    for innermost in sys._current_frames().values():
+        yield from (frame for frame, _ in traceback.walk_stack(innermost))
+    for task in asyncio.all_tasks(loop) if loop else ():
+        awaited: Any = task.get_coro()
+        while frame := getattr(awaited, "cr_frame", None):
+            yield frame
+            awaited = awaited.cr_await
 
 
 @contextlib.contextmanager

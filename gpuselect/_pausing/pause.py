@@ -3,7 +3,7 @@
 import math
 import time
 
-from gpuselect._errors import CudaError, GpuSelectError
+from gpuselect._errors import CudaError
 from gpuselect._interrupts import uninterrupted
 from gpuselect._pausing import stopping
 from gpuselect._pausing.errors import CannotPauseError
@@ -32,7 +32,7 @@ def pause(job: Job, resumed_by: ResumedBy) -> None:
         try:
             _move_out(job, use)
             job.set_aside()
-        except (GpuSelectError, OSError):
+        except BaseException:
             bring_back(job)
             raise
         job.write(step="paused")

@@ -1,7 +1,7 @@
 """Which preemptible claims are paused to make room for an ordinary request."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from gpuselect._records import ClaimRecord, Command, Gang, Member, PythonCode, Waiter
 from gpuselect._scheduling.availability import Availability
@@ -26,42 +26,59 @@ def claims_to_pause(
     waiter: Waiter, uuids: Sequence[str], availability: Availability
 ) -> list[ClaimRecord]:
     """The fewest claims, and of those the cheapest, that make room on enough of these GPUs."""
-    pausable = [
-        claim
-        for claim in availability.rivals
-        if claim.pause and claim.pause.preemptible and not set(claim.gpus).isdisjoint(uuids)
-    ]
-    if waiter.terms.preemptible or not pausable:
+    if waiter.terms.preemptible:
         return []
-
-    def makes_room(paused: Iterable[ClaimRecord]) -> bool:
-        staying = {each.id for each in availability.rivals} - {each.id for each in paused}
-        fitting = sum(availability.fits_beside(waiter, uuid, staying) for uuid in uuids)
-        return fitting >= waiter.requires.gpu_count
-
-    # The waiter may only need to wait for memory that is being freed.
-    if makes_room([]) or not makes_room(pausable):
+    pausable = {each.id: each for each in availability.rivals if _may_pause(each, waiter)}
+    if not pausable:
         return []
-    costs = {claim.id: _cost(claim, availability) for claim in pausable}
-    pausable.sort(key=lambda claim: costs[claim.id])
-    tried = 0
-    for size in range(1, len(pausable)):
-        combinations = list(itertools.islice(itertools.combinations(pausable, size), _MOST_TRIED))
-        tried += len(combinations)
-        if tried >= _MOST_TRIED:
-            break
-        combinations.sort(key=lambda claims: sum(costs[claim.id] for claim in claims))
-        if best := next(filter(makes_room, combinations), None):
-            return list(best)
-    for claim in pausable[::-1]:
-        if makes_room(others := [each for each in pausable if each is not claim]):
-            pausable = others
-    return pausable
+    everyone = {rival.id for rival in availability.rivals}
+    costs = {claim.id: _cost(claim, availability) for claim in pausable.values()}
+
+    def cost_of(claim_ids: Collection[str]) -> tuple[int, int, int]:
+        paused_anew = [costs[each] for each in claim_ids if costs[each] is not None]
+        return len(paused_anew), sum(filter(None, paused_anew)), len(claim_ids)
+
+    def best_on(uuid: str) -> frozenset[str] | None:
+        def has_room(paused: Collection[str]) -> bool:
+            return availability.fits_beside(waiter, uuid, everyone.difference(paused))
+
+        here = [claim for claim in pausable.values() if uuid in claim.gpus]
+        here.sort(key=lambda claim: claim.budget(uuid) or 0, reverse=True)
+        return _cheapest_subset([claim.id for claim in here], has_room, cost_of)
+
+    # What each GPU needs is found by itself. One claim may clear several, so they are then joined.
+    needs = sorted((each for each in map(best_on, uuids) if each is not None), key=cost_of)
+    choices = itertools.combinations(needs, waiter.requires.gpu_count)
+    joined = (frozenset().union(*each) for each in itertools.islice(choices, _MOST_TRIED))
+    best = min(joined, key=cost_of, default=frozenset())
+    return [claim for claim in pausable.values() if claim.id in best]
 
 
-def _cost(claim: ClaimRecord, availability: Availability) -> int:
-    """Pausing takes time in proportion to the memory moved. One that has begun costs no more."""
+def _may_pause(claim: ClaimRecord, waiter: Waiter) -> bool:
+    # A request from inside the job would be stopped together with it.
+    is_waiters_own = claim.process == waiter.process or claim.id in waiter.ancestor_claims
+    return claim.pause is not None and claim.pause.preemptible and not is_waiters_own
+
+
+def _cheapest_subset(
+    largest_first: Sequence[str],
+    is_enough: Callable[[Collection[str]], bool],
+    cost_of: Callable[[Collection[str]], tuple[int, int, int]],
+) -> frozenset[str] | None:
+    """None if all of them together are not enough."""
+    if not is_enough(largest_first):
+        return None
+    # The largest budgets show how many claims it takes, and only sets of that size are tried.
+    size = next(n for n in itertools.count() if is_enough(largest_first[:n]))
+    subsets = itertools.islice(itertools.combinations(largest_first, size), _MOST_TRIED)
+    under_way = [each for each in largest_first if cost_of([each])[0] == 0]
+    cheapest_first = sorted(map(frozenset, [*subsets, under_way]), key=cost_of)
+    return next(each for each in cheapest_first if is_enough(each))
+
+
+def _cost(claim: ClaimRecord, availability: Availability) -> int | None:
+    """The memory to move, which decides how long a pause takes. None if it has begun already."""
     if claim.pause and claim.pause.step:
-        return -1
+        return None
     gpus = (availability.gpus[uuid] for uuid in claim.gpus if uuid in availability.gpus)
     return sum(memory_used_by(claim.id, gpu, availability.snapshot.owners) or 0 for gpu in gpus)

@@ -5,7 +5,7 @@ import pytest
 from gpuselect import UsageError, claim_best_gpu
 from tests.pausing.helpers import steps, until
 from tests.pausing.kernel import Kernel
-from tests.support import holder, mask_for, status, waiter
+from tests.support import holder, mask_for, status
 
 WORK = "print(driver.cuCtxSynchronize()[0].name, kept)"
 
@@ -49,17 +49,24 @@ def test_an_idle_notebook_gives_way_and_its_next_cell_waits(gpu, kernel):
     assert mask_for("--memory=256M") == "0"
 
 
-def test_a_notebook_is_not_idle_while_one_of_its_threads_runs(gpu, kernel):
-    kernel.run("""
-        import threading
+def test_a_notebook_is_not_idle_while_its_code_runs_in_the_background(gpu, kernel):
+    thread = """
+        import asyncio, threading
         done = threading.Event()
         threading.Thread(target=lambda: done.wait()).start()
-    """)
-    visitor = waiter()
-    assert "held by" in visitor.notice
-    assert steps(gpu) == []
-    kernel.run("done.set()")
-    assert visitor.line() == "0"
+    """
+    task = """
+        done.set()
+        async def work():
+            await asyncio.sleep(600)
+        task = asyncio.create_task(work())
+    """
+    for cell in (thread, task):
+        assert kernel.run(cell) == ""
+        assert not status()["claims"][0]["preemptible"]
+    kernel.run("task.cancel()")
+    assert holder().mask == "0"
+    assert steps(gpu) == ["Checkpoint"]
 
 
 def test_pause_idle_needs_ipython(one_gpu):
