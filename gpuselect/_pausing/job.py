@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpuselect import _processes
-from gpuselect._claims.job_processes import JobIdentity, find_processes
+from gpuselect._claims.job_processes import find_processes, identify_job
 from gpuselect._claims.planning import read_plan, uuids_of
 from gpuselect._config import refreshed
 from gpuselect._devices.backend import Backend
@@ -45,6 +45,7 @@ class Job:
         self.is_set_aside = False
         # The claims that its own processes made inside it. They are paused together with it.
         self.inner: list[ClaimRecord] = []
+        # All other claims on the machine.
         self.others: list[ClaimRecord] = []
         self.refresh()
 
@@ -102,6 +103,7 @@ class Job:
     def control(self, while_busy: Callable[[], object] = lambda: None) -> Iterator[None]:
         """Be the one process that pauses or resumes this job. `while_busy` is called until then."""
         if not pausing.has_record(self.folder, self.claim):
+            # This raises if the claim has ended, so that no lock file is left behind for it.
             self.refresh()
         with contextlib.closing(pausing.ControlLock(self.folder, self.claim)) as lock:
             while not lock.try_to_take():
@@ -139,6 +141,7 @@ class Job:
                     stack.enter_context(self.folder.lock(_LOCK_PATIENCE))
                     break
                 except FolderLockedError:
+                    # If the job was stopped with that lock, nobody could claim until it resumed.
                     if self.folder.lock_holder() in self.stoppable_processes():
                         raise CannotPauseError(self.claim, "it was making a claim") from None
             yield
@@ -160,9 +163,7 @@ class Job:
     # Its processes
 
     def processes(self) -> list[Process]:
-        claims = [self.claim, *self.inner]
-        holders = frozenset(filter(None, (each.process for each in claims)))
-        return find_processes(JobIdentity(os.geteuid(), frozenset(c.id for c in claims), holders))
+        return find_processes(identify_job(self.claim, self.inner))
 
     def stoppable_processes(self) -> list[Process]:
         return [each for each in self.processes() if not self._keeps_running(each)]

@@ -66,8 +66,12 @@ def judge_gpu_use(
         elif gpu.uuid in claimed and not _shows_memory(gpu, own, owners, in_container):
             obstacles.append(f"the driver does not show how much memory it holds on {name}")
     if len(processes) > 1:
-        obstacles.insert(0, f"{len(processes)} of its processes use CUDA, and {_SHARING}")
+        obstacles.insert(0, several_processes(len(processes)))
     return GpuUse(frozenset(processes), memory, next(iter(obstacles), None))
+
+
+def several_processes(count: int) -> str:
+    return f"{count} of its processes use CUDA, and {_SHARING}"
 
 
 def _shows_memory(

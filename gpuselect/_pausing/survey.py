@@ -13,7 +13,7 @@ from gpuselect._pausing.errors import CannotPauseError
 from gpuselect._pausing.host_memory import host_room
 from gpuselect._pausing.job import Job
 from gpuselect._pausing.safety import GpuUse
-from gpuselect._records import ClaimRecord, Process
+from gpuselect._records import ClaimRecord, Process, Reservation, Shell
 from gpuselect._scheduling.preemption import holder_obstacle
 
 _NO_USE = GpuUse(frozenset(), {}, None)
@@ -43,7 +43,7 @@ def survey(job: Job) -> GpuUse:
     elif use.processes.intersection(job.note.seen_together):
         # What it imported from a process that has since ended could not be restored either.
         raise CannotPauseError(job.claim, safety.ONCE_SEVERAL_PROCESSES)
-    if obstacle := use.obstacle or _host_obstacle(job, use):
+    if obstacle := use.obstacle or _outer_obstacle(job, use, gpus) or _host_obstacle(job, use):
         raise CannotPauseError(job.claim, obstacle)
     return use
 
@@ -61,6 +61,16 @@ def gpu_use(job: Job, gpus: Sequence[Gpu], processes: Sequence[Process]) -> GpuU
     in_container = not _processes.in_host_namespace()
     use = safety.judge_gpu_use(processes, job.claim.gpus, gpus, owners, in_container)
     return use if use.processes or any(map(_may_use_cuda, processes)) else _NO_USE
+
+
+def _outer_obstacle(job: Job, use: GpuUse, gpus: Sequence[Gpu]) -> str | None:
+    """A worker with a claim of its own may share memory with the rest of the job that it is in."""
+    for outer in job.others if use.processes else ():
+        if outer.id in job.claim.outer and not isinstance(outer.holder, Shell | Reservation):
+            owners = find_owners(gpus, [outer], described=False).values()
+            if count := len({each.process for each in owners if each.claims} - use.processes):
+                return safety.several_processes(count + 1)
+    return None
 
 
 def _may_use_cuda(process: Process) -> bool:

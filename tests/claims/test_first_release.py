@@ -98,3 +98,15 @@ def test_an_amd_card_under_opencl_is_one_gpu_to_both(old):
         job = python_job(code, **first)
         assert (job.line(), python_job(code, **second).line()) == (prefix, "busy")
         job.kill()
+
+
+def test_an_old_request_gets_the_gpu_of_a_paused_job_until_that_has_resumed(one_gpu, old):
+    job = holder()
+    (claim,) = status()["claims"]
+    output(cli("pause", claim["id"]))
+    visitor = holder(**old)
+    assert cli("resume", claim["id"], "--timeout=0").returncode == 75
+    visitor.finish()
+    output(cli("resume", claim["id"]))
+    assert mask_for(**old) == 75
+    output(job.finish())

@@ -4,6 +4,9 @@ import sys
 import time
 from pathlib import Path
 
+from gpuselect._claims.planning import visit
+from gpuselect._config import load_settings
+from gpuselect._devices.backend import find_backend
 from tests.support import PATIENCE, Job, status
 
 PROGRAM = [sys.executable, Path(__file__).with_name("program.py")]
@@ -19,6 +22,13 @@ def start(*request, program=(1.25,)):
 def claim_of(job):
     (claim,) = (each for each in status()["claims"] if each["pid"] == job.pid)
     return claim
+
+
+def id_of(job):
+    """The ID of its claim, read without the cost of a command."""
+    with visit(find_backend("cuda", load_settings().machine), load_settings()) as (_, contents):
+        claims = (*contents.claims, *contents.paused)
+    return next(claim.id for claim in claims if claim.process.pid == job.pid)
 
 
 def works(job):

@@ -39,8 +39,6 @@ def main(gibibytes, *traits):
     if "polling" in traits:
         threading.Thread(target=poll_free_memory, args=[context], daemon=True).start()
     print(os.getpid(), flush=True)
-    if "endless" in traits:
-        threading.Event().wait()
     for _ in sys.stdin:
         failures.extend(filter(None, driver.cuCtxSynchronize()))
         print(len(failures), flush=True)

@@ -1,18 +1,22 @@
 """`gpuselect pause` and `gpuselect resume`."""
 
+import json
 import shlex
 import signal
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from tests.accounts import as_user, needs_root
-from tests.pausing.helpers import PROGRAM, claim_of, is_stopped, start, steps, until, works
-from tests.support import GIB, Job, cli, holder, mask_for, output, run, status, waiter
+from tests.pausing.helpers import PROGRAM, claim_of, id_of, is_stopped, start, steps, until, works
+from tests.samples import samples
+from tests.support import GIB, Job, cli, holder, mask_for, output, python_job, run, status, waiter
 
 
 def test_a_paused_job_holds_nothing_and_resumes_through_the_queue(gpu):
     job = start(program=(1.25, "polling"))
-    claim_id = claim_of(job)["id"]
+    claim_id = id_of(job)
     assert "GiB in host memory" in cli("pause", claim_id[:4]).stderr
     assert is_stopped(job.pid)
     assert claim_of(job)["state"] == "paused"
@@ -31,7 +35,7 @@ def test_a_paused_job_holds_nothing_and_resumes_through_the_queue(gpu):
 
 def test_a_job_is_not_restored_until_the_driver_shows_room_with_a_margin(gpu):
     job = start()
-    claim_id = claim_of(job)["id"]
+    claim_id = id_of(job)
     output(cli("pause", claim_id))
     gpu.cards[0].used = GIB // 2
     gpu.save()
@@ -46,7 +50,7 @@ def test_a_job_is_not_restored_until_the_driver_shows_room_with_a_margin(gpu):
 
 def test_the_owner_is_told_when_another_program_takes_the_room_during_a_restore(gpu):
     job = start()
-    claim_id = claim_of(job)["id"]
+    claim_id = id_of(job)
     output(cli("pause", claim_id))
     gpu.stalled = "cuCheckpointProcessRestore"
     gpu.save()
@@ -55,7 +59,7 @@ def test_the_owner_is_told_when_another_program_takes_the_room_during_a_restore(
     gpu.stalled, gpu.cards[0].used = None, GIB
     gpu.save()
     assert "can never go on" in resume.finish().stderr
-    assert "its restore failed" in cli("doctor", "--json").stdout
+    assert "its restore failed" in " ".join(cli("status").stdout.split())
     assert mask_for() == "0"
     output(cli("cancel", claim_id))
     assert job.finish().returncode < 0
@@ -63,11 +67,13 @@ def test_the_owner_is_told_when_another_program_takes_the_room_during_a_restore(
 
 def test_a_job_without_gpu_memory_is_stopped_with_its_children(gpu):
     job = Job("gpuselect", "run", "--", "sh", "-c", "setsid sh -c 'echo $$; read _' <&0; exit 0")
-    child, claim_id = int(job.line()), claim_of(job)["id"]
-    output(cli("pause", claim_id))
+    child, claim_id = int(job.line()), id_of(job)
+    (sample,) = samples(needing="a running job")
+    pause, resume = sample.values[1].replace("3fa91c07", claim_id).splitlines()
+    output(run("sh", "-c", pause))
     assert is_stopped(job.pid)
     assert is_stopped(child)
-    output(cli("resume", claim_id))
+    output(run("sh", "-c", resume))
     assert steps(gpu) == []
     output(job.finish())
 
@@ -98,7 +104,7 @@ def test_a_job_that_might_not_come_back_runs_on(gpu, trap):
         job = start(program=(2**20 if trap == "too large" else 1, trap))
     if trap == "stopped":
         job.stop()
-    refusal = cli("pause", claim_of(job)["id"])
+    refusal = cli("pause", id_of(job))
     reasons = {
         "two processes": "2 of its processes use CUDA",
         "old driver": "version 565.57.01",
@@ -123,6 +129,35 @@ def test_only_a_claim_can_be_paused(one_gpu):
 def test_only_its_owner_can_pause_a_job(public, machine):
     machine("workstation")
     job = holder()
-    refusal = run(*as_user(61001, "pause", claim_of(job)["id"]))
+    refusal = run(*as_user(61001, "pause", id_of(job)))
     assert "only they can pause it" in refusal.stderr
     assert not is_stopped(job.pid)
+
+
+def test_paused_time_counts_towards_neither_the_limit_nor_usage(one_gpu):
+    job = holder("--time=1h")
+    claim = claim_of(job)
+    output(cli("pause", claim["id"]))
+    began = time.time()
+    assert claim_of(job)["state"] == "paused"
+    paused = time.time() - began
+    output(cli("resume", claim["id"]))
+    assert claim_of(job)["ends_by"] > claim["ends_by"] + paused
+    job.finish()
+    lasted = time.time() - claim["started"]
+    (user,) = json.loads(output(cli("history", "--json")))["users"]
+    assert user["gpu_seconds"] < lasted - paused
+
+
+def test_a_worker_is_not_paused_apart_from_a_parent_that_uses_cuda(gpu):
+    inner = ["gpuselect", "run", "--memory=1G", "--", *map(str, PROGRAM), "0.5", "importer"]
+    parent = python_job(f"""
+        import gpuselect, subprocess
+        from tests.pausing.program import take
+        with gpuselect.claim_best_gpu():
+            take(0.5)
+            subprocess.run({inner})
+    """)
+    worker = SimpleNamespace(pid=int(parent.line()))
+    assert "2 of its processes use CUDA" in cli("pause", id_of(worker)).stderr
+    assert works(parent)

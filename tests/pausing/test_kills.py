@@ -10,14 +10,14 @@ import pytest
 from gpuselect._pausing.trouble import pause_trouble
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import scan
-from tests.pausing.helpers import PROGRAM, claim_of, is_stopped, start, steps, until, works
+from tests.pausing.helpers import PROGRAM, id_of, is_stopped, start, steps, until, works
 from tests.support import Job, cli, mask_for, output
 
 
 @pytest.mark.parametrize("victim", ["pause", "resume"])
 def test_resume_finishes_whatever_a_kill_leaves(gpu, claims_dir, victim):
     job = Job("gpuselect", "run", "--", "sh", "-c", f"{shlex.join(map(str, PROGRAM))} 1; exit")
-    worker, claim_id = int(job.line()), claim_of(job)["id"]
+    worker, claim_id = int(job.line()), id_of(job)
     saboteur = Job(sys.executable, Path(__file__).with_name("saboteur.py"))
 
     def command(name, killed_at=0):
@@ -44,7 +44,7 @@ def test_resume_finishes_whatever_a_kill_leaves(gpu, claims_dir, victim):
 
 def test_a_kill_in_the_middle_of_a_checkpoint_is_named_and_mended(gpu):
     job = start()
-    claim_id = claim_of(job)["id"]
+    claim_id = id_of(job)
     gpu.stalled = "cuCheckpointProcessCheckpoint"
     gpu.save()
     pause = Job("gpuselect", "pause", claim_id)

@@ -5,6 +5,7 @@ import pytest
 from gpuselect import UsageError, claim_best_gpu
 from tests.pausing.helpers import steps, until
 from tests.pausing.kernel import Kernel
+from tests.samples import samples
 from tests.support import holder, mask_for, status
 
 WORK = "print(driver.cuCtxSynchronize()[0].name, kept)"
@@ -47,6 +48,9 @@ def test_an_idle_notebook_gives_way_and_its_next_cell_waits(gpu, kernel):
     assert kernel.result() == "CUDA_SUCCESS 42"
     assert kernel.run("claim.release()") == ""
     assert mask_for("--memory=256M") == "0"
+    (sample,) = samples(needing="IPython")
+    assert kernel.run(sample.values[1]) == ""
+    assert mask_for("--memory=256M") == 75
 
 
 def test_a_notebook_is_not_idle_while_its_code_runs_in_the_background(gpu, kernel):

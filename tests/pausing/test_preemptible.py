@@ -5,7 +5,7 @@ import os
 import signal
 
 from tests.accounts import as_user, needs_root
-from tests.pausing.helpers import claim_of, is_stopped, start, steps, until, works
+from tests.pausing.helpers import claim_of, id_of, is_stopped, start, steps, until, works
 from tests.standin import Card
 from tests.support import (
     GIB,
@@ -24,7 +24,7 @@ from tests.support import (
 
 
 def keeper_of(job, claims_dir):
-    note = json.loads((claims_dir / f"{claim_of(job)['id']}.pause").read_text())
+    note = json.loads((claims_dir / f"{id_of(job)}.pause").read_text())
     return note["keeper"][0]
 
 
@@ -112,7 +112,7 @@ def test_a_paused_job_stays_stopped_but_can_be_killed(one_gpu):
 def test_a_job_that_is_paused_by_hand_no_longer_resumes_by_itself(one_gpu):
     job = holder("--preemptible")
     ordinary = holder()
-    claim_id = claim_of(job)["id"]
+    claim_id = id_of(job)
     output(cli("pause", claim_id))
     ordinary.finish()
     assert mask_for("--preemptible") == "0"
@@ -128,7 +128,7 @@ def test_resume_replaces_a_keeper_that_was_killed(gpu, claims_dir):
     os.kill(keeper, signal.SIGKILL)
     wait_for_exit(keeper)
     ordinary.finish()
-    claim_id = claim_of(job)["id"]
+    claim_id = id_of(job)
     assert f"gpuselect resume {claim_id}" in output(cli("status"))
     output(cli("resume", claim_id))
     assert works(job)
