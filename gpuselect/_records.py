@@ -276,6 +276,13 @@ class Terms(NamedTuple):
     preemptible: bool = False
     # Whether it is a paused claim that wants its GPUs back.
     resumes: bool = False
+    # Whether it asks to be preemptible, but is of a kind that is never paused, such as a shell.
+    is_never_paused: bool = False
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether the site's limits apply. Only work that makes way for others is free of them."""
+        return self.is_never_paused or not self.preemptible
 
 
 class Waiter(NamedTuple):

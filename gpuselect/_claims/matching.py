@@ -11,7 +11,7 @@ from gpuselect._claims.wording import summarize
 from gpuselect._devices.gpu import Gpu, Machine
 from gpuselect._errors import NoSuchGpuError
 from gpuselect._messages import say_once
-from gpuselect._records import ClaimRecord, Command, Pool, Preferences, Terms, Waiter
+from gpuselect._records import ClaimRecord, Command, Pool, Preferences, PythonCode, Terms, Waiter
 from gpuselect._scheduling import requirements
 from gpuselect._scheduling.gang import LocalRanks, digest
 from gpuselect._scheduling.request import Request
@@ -80,8 +80,17 @@ def match_request(
     requires, unfit = requirements.find_eligible(
         request, machine.gpus, ruled_out, outer, ranks, settings, claimant.duration is not None
     )
-    time_limit = None if claimant.duration or paused else requirements.time_limit(request, settings)
-    is_enforced = claimant.holder_type is Command
+    can_pause = claimant.holder_type in (Command, PythonCode) and not (ranks and ranks.key)
+    terms = Terms(
+        request.priority,
+        reserves=claimant.duration,
+        preemptible=paused.preemptible if paused else request.preemptible,
+        resumes=paused is not None,
+        is_never_paused=request.preemptible and not can_pause,
+    )
+    time_limit = None
+    if not (claimant.duration or paused):
+        time_limit = requirements.time_limit(request, settings, terms.is_limited)
     waiter = Waiter(
         claimant.id or "",
         os.geteuid(),
@@ -89,13 +98,7 @@ def match_request(
         claimant.process,
         requires,
         Preferences(request.policy, tuple(g.uuid for g in selected(request.prefer, machine.gpus))),
-        Terms(
-            request.priority,
-            time_limit if is_enforced else None,
-            claimant.duration,
-            paused.preemptible if paused else request.preemptible,
-            resumes=paused is not None,
-        ),
+        terms._replace(enforced_time=time_limit) if claimant.holder_type is Command else terms,
         outer=(outer.id, *outer.outer) if outer else (),
         label=paused.label if paused else request.label,
         gang=_gang_key(ranks, fence, outer) if ranks and ranks.key else None,
@@ -114,7 +117,7 @@ def refuse_if_hopeless(match: Match, settings: Settings) -> None:
     if have >= count:
         if waiter.terms.reserves is not None:
             requirements.refuse_long_reservation(waiter.terms.reserves, settings)
-        if not (match.outer or waiter.terms.preemptible or waiter.terms.resumes):
+        if waiter.terms.is_limited and not (match.outer or waiter.terms.resumes):
             requirements.refuse_too_many(waiter.requires, machine.gpus, settings)
         return
     if not machine.gpus:

@@ -11,7 +11,7 @@ from gpuselect._devices.gpu import Machine
 from gpuselect._errors import GpuSelectError
 from gpuselect._interrupts import interruptible, uninterrupted
 from gpuselect._records import ClaimRecord, Waiter
-from gpuselect._scheduling.plan import Plan, Start, make_plan
+from gpuselect._scheduling.plan import Plan, Start, Wait, make_plan
 from gpuselect._scheduling.watching import Watch
 from gpuselect._settings import Settings
 from gpuselect._store.folder import Folder
@@ -51,6 +51,8 @@ class Place:
         self._settled_at: dict[str, float] = {}
         self._could_start_since: dict[str, float] = {}
         self._front_seen: Sequence[Waiter] = ()
+        # For each waiter that was at the front, its ID and then the GPUs that it had to watch.
+        self._watched_seen: set[tuple[str, ...]] = set()
         self._steps_aside = False
 
     def withdraw(self) -> None:
@@ -165,11 +167,16 @@ class Place:
     def wake_others(self, folder: Folder, plan: Plan, waiter: Waiter, is_news: bool) -> None:
         """Ring for those who have something to do. After a routine look, only if they can start."""
         starting = {each.id for each in plan.starting()}
-        new_at_front = {each.id for each in plan.front} - {each.id for each in self._front_seen}
-        rung = starting | (new_at_front if is_news else set())
+        # A waiter that was at the front already may have more GPUs to watch now.
+        watched = {
+            (each.id, *verdict.watched)
+            for each in plan.front
+            if isinstance(verdict := plan.verdicts[each.id], Wait)
+        }
+        rung = starting | {each[0] for each in watched - self._watched_seen if is_news}
         if isinstance(plan.verdicts[waiter.id], Start) and waiter.gang:
             rung |= {each.id for each in plan.snapshot.waiters if each.gang == waiter.gang}
-        self._front_seen = plan.front
+        self._front_seen, self._watched_seen = plan.front, watched
         for request_id in (rung | plan.pauses.keys()) - {waiter.id}:
             ring_doorbell(folder, request_id)
 

@@ -108,7 +108,7 @@ def clock_time(moment: float) -> str:
 
 def remarks(plan: Plan, waiter: Waiter, hidden_by_mask: Sequence[Gpu], mask: str) -> list[str]:
     """What the user can do something about, beside the plain reason for the wait."""
-    from gpuselect._scheduling.forecast import circle_of_waits
+    from gpuselect._scheduling.circles import circle_of_waits
 
     found = []
     claimed = {uuid for claim in plan.snapshot.claims for uuid in claim.gpus}

@@ -36,7 +36,7 @@ class Availability:
         self._loads: dict[tuple[str, Requester], Load] = {}
         self._usable: dict[tuple[Requirements, Requester], list[str]] = {}
         self._reserved_for: dict[tuple[Requirements, Requester], float] = {}
-        self._free_within: dict[tuple[str, Requirements, Requester], float] = {}
+        self._free_within: dict[tuple[str, Requirements, Requester, bool], float] = {}
 
     def add(self, claim: ClaimRecord) -> None:
         """Count a claim that the plan has just granted."""
@@ -112,11 +112,15 @@ class Availability:
             self._usable[key] = uuids if len(uuids) >= waiter.requires.gpu_count else []
         return self._usable[key]
 
-    def free_within(self, waiter: Waiter, uuid: str) -> float:
+    def free_within(self, waiter: Waiter, uuid: str, by_pausing: bool = False) -> float:
         """The seconds after which the GPU is sure to have room. Infinite if that is not known."""
-        key = (uuid, waiter.requires, self.requester(waiter))
+        key = (uuid, waiter.requires, self.requester(waiter), by_pausing)
         if key not in self._free_within:
-            ends = {each.id: self.ends_within(each) for each in self.rivals if uuid in each.gpus}
+            ends = {
+                each.id: self.ends_within(each)
+                for each in self.rivals
+                if uuid in each.gpus and not (by_pausing and each.pause and each.pause.preemptible)
+            }
             self._free_within[key] = self._seconds_until_room(waiter, uuid, ends)
         return self._free_within[key]
 
@@ -138,10 +142,12 @@ class Availability:
         if claim.ends_by is None:
             return math.inf
         left = self.snapshot.now.seconds_until(claim.ends_by)
-        if claim.time_limit:
-            return max(0.0, left + KILL_DELAY) if claim.time_limit.is_enforced else math.inf
-        # Jobs that claimed inside a reservation keep their GPUs when it ends.
         inner = claims_inside(claim, self.snapshot.claims)
+        if claim.time_limit:
+            left = left + KILL_DELAY if claim.time_limit.is_enforced else math.inf
+            # The job's processes end with it, but a reservation that it has made does not.
+            inner = [each for each in inner if isinstance(each.holder, Reservation)]
+        # Inner claims keep their GPUs when the outer one ends.
         return max([0.0, left, *map(self.ends_within, inner)])
 
     def _measure(self, gpu: Gpu, requester: Requester) -> Load:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuselect._records import ClaimRecord, Command, Reservation, TimeLimit, Unknown, Waiter
-from gpuselect._scheduling import queue
+from gpuselect._scheduling import limits, queue
 from gpuselect._scheduling.availability import Availability, Obstacle, budget_for, fraction_of
 from gpuselect._scheduling.choice import choose_for
 from gpuselect._scheduling.gang import has_seat_for
@@ -154,7 +154,7 @@ class _QueuePlanner:
     def _is_over_limit(self, waiter: Waiter) -> bool:
         if waiter.uid in self._users_over_limit and not waiter.terms.preemptible:
             return True
-        return queue.is_over_limit(waiter, self._availability)
+        return limits.is_over_limit(waiter, self._availability)
 
     def _examine(self, waiter: Waiter) -> tuple[list[Candidate], dict[str, Obstacle], list[str]]:
         """The GPUs that it could take, why not the others, and which of those are not held back."""
@@ -176,7 +176,8 @@ class _QueuePlanner:
 
     def _hold_on(self, uuid: str, waiter: Waiter) -> Hold | None:
         """The hold that keeps this waiter off this GPU."""
-        if (hold := self._holds.get(uuid)) and not queue.may_backfill(waiter, hold):
+        hold = self._holds.get(uuid)
+        if hold and not queue.may_backfill(waiter, hold, self._availability):
             return hold
         if (hold := self._distant_holds.get(uuid)) and queue.would_postpone(waiter, hold):
             return hold
@@ -239,10 +240,13 @@ class _QueuePlanner:
 
     def _needed_in(self, waiter: Waiter, usable: Sequence[str]) -> float:
         """For how long other jobs can use the GPUs that are held back, without delaying it."""
+        availability = self._availability
+        # A preemptible claim does not delay it, because that is paused once the rest is free.
+        may_pause = not waiter.terms.preemptible
         times = sorted(
-            max(self._availability.free_within(waiter, uuid), hold.needed_in if hold else 0.0)
+            max(availability.free_within(waiter, uuid, may_pause), hold.needed_in if hold else 0.0)
             for uuid in usable
             for hold in [self._holds.get(uuid)]
         )
         seconds = times[waiter.requires.gpu_count - 1]
-        return self._availability.reserved_for(waiter) if math.isinf(seconds) else seconds
+        return availability.reserved_for(waiter) if math.isinf(seconds) else seconds

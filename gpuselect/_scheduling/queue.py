@@ -8,7 +8,8 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpuselect._records import KILL_DELAY, ClaimRecord, RecentUse, Waiter
-from gpuselect._scheduling.availability import Availability, fraction_of
+from gpuselect._scheduling.availability import Availability
+from gpuselect._scheduling.limits import fit_together, gpus_held, gpus_wanted, is_over_limit
 
 # GPUs are not held back for a waiter that reservations keep from starting for longer than this.
 LONGEST_HOLD = 6 * 3600.0
@@ -62,7 +63,8 @@ def _by_turns(waiters: Iterable[Waiter], availability: Availability) -> Iterator
     turns: list[tuple[float, float, float, int, int, int]] = []
     for uid, own in by_user.items():
         # Users who are owed a turn come first. The rest go by what they hold, and then have used.
-        owed_since = _passed_since(uid, own, starts) if held[uid] else math.inf
+        since, times_passed = _times_passed(own, starts)
+        owed_since = since if held[uid] and times_passed >= MOST_TIMES_PASSED else math.inf
         first = next((each for each in own if can_be_served(each, availability)), own[0])
         if first.held_back_since and now - first.held_back_since >= TURN_KEPT_AFTER:
             owed_since = min(owed_since, first.held_back_since)
@@ -104,12 +106,38 @@ def _recent_use(availability: Availability) -> tuple[dict[int, float], list[tupl
     return used, [(started, uid) for uid, use in by_user.items() for _, started in use.starts]
 
 
-def _passed_since(uid: int, own: Sequence[Waiter], starts: Sequence[tuple[float, int]]) -> float:
-    """Since when a user has been passed over too often. Infinite if they have not been."""
+def _times_passed(own: Sequence[Waiter], starts: Sequence[tuple[float, int]]) -> tuple[float, int]:
+    """Since when a waiting user has started nothing, and how many claims others have since."""
     first_request = min(waiter.requested or math.inf for waiter in own)
-    since = max([first_request, *(started for started, user in starts if user == uid)])
-    times_passed = sum(started > since for started, _ in starts)
-    return since if times_passed >= MOST_TIMES_PASSED else math.inf
+    since = max([first_request, *(started for started, user in starts if user == own[0].uid)])
+    return since, sum(started > since for started, _ in starts)
+
+
+def settled_head(waiting: Sequence[Waiter], availability: Availability) -> Iterator[Waiter]:
+    """The waiters at the head of the queue that keep their order, whichever jobs end first."""
+    waiting = [each for each in waiting if not (each.terms.preemptible or each.is_stopped)]
+    if availability.snapshot.settings.queue == "fifo":
+        yield from waiting
+        return
+    held, (used, starts) = gpus_held(availability), _recent_use(availability)
+    for place, waiter in enumerate(waiting):
+        behind = _by_user(waiting[place:])
+        own = behind.pop(waiter.uid)
+        if not behind:
+            yield from waiting[place:]
+            return
+        # Other users may soon hold nothing. So its own user must hold nothing until it starts.
+        if held[waiter.uid] or any(each.requires != waiter.requires for each in own):
+            return
+        held[waiter.uid] = 1
+        starts_first = place + sum(each.requires != waiter.requires for each in waiting[place:])
+        for uid, theirs in behind.items():
+            times_passed = _times_passed(theirs, starts)[1] + starts_first
+            may_be_owed = held[uid] and times_passed >= MOST_TIMES_PASSED
+            has_turn = any(each.held_back_since for each in theirs)
+            if used[uid] < used[waiter.uid] or may_be_owed or has_turn:
+                return
+        yield waiter
 
 
 def let_holders_ahead(order: list[Waiter], availability: Availability) -> set[str]:
@@ -121,18 +149,22 @@ def let_holders_ahead(order: list[Waiter], availability: Availability) -> set[st
     moved = set()
     holders = {claim.process for claim in availability.rivals}
     for waiter in [each for each in order if each.process in holders or each.ancestor_claims]:
-        held = {each.id for each in claims_held_by(waiter, availability) if not each.skipped_queue}
+        held = [each for each in claims_held_by(waiter, availability) if not each.skipped_queue]
         place = order.index(waiter)
         for earlier_place, earlier in enumerate(order[:place] if held else ()):
-            if (
-                earlier.process != waiter.process
-                and availability.usable(earlier)
-                and not availability.can_start_beside(earlier, held)
-            ):
+            if earlier.process != waiter.process and _waits_for(earlier, held, availability):
                 order.insert(earlier_place, order.pop(place))
                 moved.add(waiter.id)
                 break
     return moved
+
+
+def _waits_for(waiter: Waiter, claims: Sequence[ClaimRecord], availability: Availability) -> bool:
+    """Whether it cannot start while these claims last, for want of GPUs or by its user's limit."""
+    if is_over_limit(waiter, availability, beside=claims):
+        return True
+    has_room = availability.can_start_beside(waiter, {claim.id for claim in claims})
+    return not has_room and bool(availability.usable(waiter))
 
 
 def claims_held_by(waiter: Waiter, availability: Availability) -> list[ClaimRecord]:
@@ -168,10 +200,13 @@ def can_be_served(waiter: Waiter, availability: Availability) -> bool:
     )
 
 
-def may_backfill(waiter: Waiter, hold: Hold) -> bool:
+def may_backfill(waiter: Waiter, hold: Hold, availability: Availability) -> bool:
     """Whether a later waiter is sure to have left a held-back GPU before it is needed."""
     time = waiter.terms.enforced_time
-    return time is not None and not waiter.terms.preemptible and time + KILL_DELAY <= hold.needed_in
+    if time is None or waiter.terms.preemptible or time + KILL_DELAY > hold.needed_in:
+        return False
+    # A waiter that its own user's short job put over the limit would lose what is held back for it.
+    return fit_together(hold.waiter, waiter, availability)
 
 
 def would_postpone(waiter: Waiter, hold: Hold) -> bool:
@@ -180,38 +215,3 @@ def would_postpone(waiter: Waiter, hold: Hold) -> bool:
     If that were allowed, one reservation after another could keep it waiting for ever.
     """
     return waiter.terms.reserves is not None and waiter.terms.reserves > hold.needed_in
-
-
-# The site's limit on GPUs for each user
-
-
-def is_over_limit(waiter: Waiter, availability: Availability) -> bool:
-    limit = availability.snapshot.settings.limits.gpus_per_user
-    if limit is None or availability.outer or waiter.terms.preemptible:
-        return False
-    held = gpus_held(availability)[waiter.uid]
-    # A request that is over the limit by itself was refused, unless its release knows no limits.
-    return held > 0 and round(held + gpus_wanted(waiter, availability), 6) > limit
-
-
-def gpus_held(availability: Availability) -> dict[int, float]:
-    """By user ID. A share counts as its fraction of a GPU, and a preemptible claim not at all."""
-    held: dict[int, float] = defaultdict(float)
-    for claim in availability.rivals:
-        if claim.uid is not None and not (claim.preemptible and not _cannot_be_paused(claim)):
-            gpus = (availability.gpus.get(uuid) for uuid in claim.gpus)
-            fractions = (fraction_of(gpu, claim.budget(gpu.uuid)) if gpu else 1 for gpu in gpus)
-            held[claim.uid] += sum(fractions)
-    return held
-
-
-def gpus_wanted(waiter: Waiter, availability: Availability) -> float:
-    requires, gpus = waiter.requires, availability.gpus
-    if requires.memory is None:
-        return requires.gpu_count
-    fractions = (fraction_of(gpus[uuid], requires.memory) for uuid in requires.gpus if uuid in gpus)
-    return requires.gpu_count * max(fractions, default=1.0)
-
-
-def _cannot_be_paused(claim: ClaimRecord) -> bool:
-    return claim.pause is not None and not claim.pause.preemptible

@@ -79,9 +79,9 @@ def find_eligible(
     return Eligibility(requires, unfit)
 
 
-def time_limit(request: Request, settings: Settings) -> float | None:
+def time_limit(request: Request, settings: Settings, is_limited: bool) -> float | None:
     """The request's own `time`, or else the site's. Raises if it is more than the site allows."""
-    longest = None if request.preemptible else settings.limits.time
+    longest = settings.limits.time if is_limited else None
     if request.time is not None and longest is not None and request.time > longest:
         raise NoSuchGpuError(
             f"a time of {format_duration(request.time)} is more than the limit time = "

@@ -275,7 +275,8 @@ def _terms(fields: _Fields) -> Terms:
     if type(priority := fields["priority"]) is not int:
         raise TypeError(priority)
     times = (optional(fields["enforced_time"], float), optional(fields["reserves"], float))
-    return Terms(priority, *times, bool(fields["preemptible"]), bool(fields["resumes"]))
+    flags = (fields["preemptible"], fields["resumes"], fields.get("is_never_paused"))
+    return Terms(priority, *times, *map(bool, flags))
 
 
 def typed(value: Any, kind: type[_T]) -> _T:

@@ -127,6 +127,10 @@ def test_limits_name_themselves_and_their_file(machine):
             True,
             True,
         )
+    # A shell is never paused, so being preemptible does not free it of the limits.
+    assert [cli("env", "--preemptible", each).returncode for each in ("-g3", "--time=3h")] == [
+        69
+    ] * 2
     first, third = holder("-g2"), waiter()
     assert f"gpus_per_user = 2 in {file}" in third.notice
     assert status()["claims"][0]["ends_by"] == pytest.approx(time.time() + 7200, abs=90)

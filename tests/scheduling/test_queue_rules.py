@@ -3,7 +3,8 @@
 import pytest
 
 from gpuselect._records import KILL_DELAY, PauseNote, Pool, PythonCode, RecentUse, TimeLimit
-from gpuselect._scheduling.forecast import circle_of_waits, start_times
+from gpuselect._scheduling.circles import circle_of_waits
+from gpuselect._scheduling.forecast import start_times
 from gpuselect._scheduling.plan import Start, make_plan
 from gpuselect._settings import Limits
 from tests.scheduling.snapshots import (
@@ -137,6 +138,34 @@ def test_no_estimate_is_a_guess():
     # Once her job has ended, Alice holds nothing and has used less, so she goes first.
     state = snapshot("AB", [claim(ALICE, "AB", time=HOUR)], [*waiting, waiter("a", ALICE, "AB")])
     assert estimates(state._replace(recent_use={BOB: RecentUse(1e9, NOW.wall)})) == {}
+
+
+def test_a_user_who_holds_nothing_gets_an_estimate_beside_a_sweep():
+    waiters = [waiter("sweep", ALICE, "A"), waiter("b", BOB, "A", enforced_time=60)]
+    assert estimates(snapshot("A", [claim(ALICE, "A", time=HOUR)], waiters)) == {
+        "b": HOUR + KILL_DELAY,
+        "sweep": HOUR + 60 + 2 * KILL_DELAY,
+    }
+
+
+def test_backfill_does_not_count_on_the_time_of_a_claim_that_would_be_paused():
+    spare = claim(ALICE, "B", time=9 * HOUR, preemptible=True, pause=PauseNote(True))
+    waiters = [waiter("all", BOB, "ABC", 3)]
+    waiters += [waiter(str(hours), BOB, "ABC", enforced_time=hours * HOUR) for hours in (5, 1)]
+    assert starts(snapshot("ABC", [claim(ALICE, "A", time=HOUR), spare], waiters)) == {"1": "C"}
+
+
+def test_backfill_does_not_put_the_held_back_request_over_its_users_limit():
+    waiters = [waiter("both", BOB, "AB", 2), waiter("short", BOB, "AB", enforced_time=60)]
+    claims = [claim(ALICE, "A", time=HOUR)]
+    assert starts(snapshot("AB", claims, waiters, limits=Limits(2))) == {}
+    assert starts(snapshot("AB", claims, waiters, limits=Limits(3))) == {"short": "B"}
+
+
+def test_a_holder_is_not_held_back_for_its_users_request_that_the_limit_keeps_waiting():
+    pool = claim(ALICE, "A", holder=Pool(process()))
+    waiters = [waiter("two", ALICE, "ABCD", 2), waiter("more", ALICE, "ABCD", of=pool)]
+    assert starts(snapshot("ABCD", [pool], waiters, limits=Limits(2))) == {"more": "B"}
 
 
 def test_a_users_limit_holds_back_only_that_user():

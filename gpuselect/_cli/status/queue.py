@@ -11,7 +11,7 @@ from gpuselect._cli import cells
 from gpuselect._cli.status.layout import Section, remark, title
 from gpuselect._messages import plural
 from gpuselect._records import Requirements
-from gpuselect._scheduling.forecast import circle_of_waits
+from gpuselect._scheduling.circles import circle_of_waits
 from gpuselect._tables import Cell, Column
 from gpuselect._units import format_ranges, format_size
 
