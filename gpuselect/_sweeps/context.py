@@ -53,7 +53,8 @@ def context_name(environment: Mapping[str, str], inheritance: Mapping[str, Any])
     started by a dispatcher from another.
     """
     facts: list[object] = [sys.executable, __version__, os.getegid(), sorted(os.getgroups())]
-    facts += [inheritance["nice"], [hard for _, hard in inheritance["limits"].values()]]
+    facts += [sys.getfilesystemencoding(), inheritance["nice"]]
+    facts += [[hard for _, hard in inheritance["limits"].values()]]
     facts += sorted(
         (name, value)
         for name, value in environment.items()

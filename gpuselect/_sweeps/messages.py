@@ -28,12 +28,12 @@ def route_messages() -> None:
 
 
 @contextlib.contextmanager
-def messages_to(log: str) -> Iterator[None]:
-    _of_thread.log = log
+def messages_to(log: str | None) -> Iterator[None]:
+    before, _of_thread.log = getattr(_of_thread, "log", None), log
     try:
         yield
     finally:
-        _of_thread.log = None
+        _of_thread.log = before
 
 
 def report_bug(error: BaseException) -> None:

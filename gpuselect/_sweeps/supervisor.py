@@ -159,9 +159,11 @@ class _Supervisor:
             claim = next((record for record, _ in records if record), None)
             if claim is None or claim.process != self.attempt.process:
                 return
-            self._settings = load_settings()
-            backend = find_backend(self.submission.order.request["backend"], self._settings.machine)
-            gpus = [gpu for gpu in backend.read().gpus if gpu.uuid in claim.gpus]
+            # Notices about the site and the machine are not part of this job's output.
+            with messages_to(None):
+                settings = self._settings = load_settings()
+                backend = find_backend(self.submission.order.request["backend"], settings.machine)
+                gpus = [gpu for gpu in backend.read().gpus if gpu.uuid in claim.gpus]
             self._watch(claim, folder, KeptFiles(), gpus, backend)
 
     def _watch(

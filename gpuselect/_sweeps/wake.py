@@ -23,6 +23,8 @@ from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_path
 # A dispatcher answers within a second, unless the machine or the driver is in trouble.
 _PATIENCE = 5.0
 _BACKLOG = 1024
+_PYTHON_VARIABLES = ("PYTHONHOME", "PYTHONUTF8")
+# The descriptor on which a dispatcher gets its listening socket.
 LISTENER = 0
 
 
@@ -128,7 +130,8 @@ def _become_dispatcher(
         for name, value in submitted.items()
         if name and name != CLAIM_VARIABLE and not name.startswith("PYTHON")
     }
-    environment |= {name: os.environ[name] for name in os.environ.keys() & {"PYTHONHOME"}}
+    # It runs on this process's Python, which need not be the one that submitted the jobs.
+    environment |= {name: os.environ[name] for name in os.environ.keys() & _PYTHON_VARIABLES}
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     environment[JOBS_VARIABLE] = os.path.dirname(folder.path)
     os.chdir("/")

@@ -59,6 +59,7 @@ def test_a_running_job_goes_on_and_keeps_its_gpu(one_gpu, victims, end):
     until(lambda: states()[0] != "running")
     assert [(job.state, job.exit_status) for job in stored().values()] == [end, ("done", 0)]
     assert lines_of("runs") == ["a", "b"]
+    assert [Path(job["log"]).read_text() for job in jobs()] == ["", ""]
 
 
 def test_an_exit_status_is_kept_while_no_dispatcher_runs(one_gpu):
