@@ -41,6 +41,8 @@ class Place:
     def __init__(self, on_wait: Callable[[str], None] | None = None) -> None:
         self.on_wait = on_wait
         self.ticket: int | None = None
+        # By time.monotonic(). Reopening the driver takes 10 ms, which a sweep of short jobs saves.
+        self.keep_driver_until = 0.0
         self.queue = QueueReader()
         self._files: WaiterFiles | None = None
         self._files_lock = threading.Lock()
@@ -201,7 +203,8 @@ class Place:
 
         if self.is_withdrawn():
             return True
-        backend.close()
+        if time.monotonic() >= self.keep_driver_until:
+            backend.close()
         was_woken = self._wakeup.sleep(
             folder,
             watch.claims,

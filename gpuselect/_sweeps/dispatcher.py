@@ -96,7 +96,8 @@ class _Dispatcher:
     def _start_threads(self) -> None:
         starters = list(self._starters.values())
         for starter in starters:
-            self._supervisors.look_after(starter.submission)
+            if starter.submission.running:
+                self._supervisors.look_after(starter.submission)
         chosen = choose_starters(starters)
         for starter in chosen:
             starter.go()

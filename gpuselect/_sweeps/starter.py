@@ -10,8 +10,8 @@ from gpuselect import _processes
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.place import Place, WithdrawnError
-from gpuselect._claims.planning import preview
 from gpuselect._config import load_settings
+from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError
 from gpuselect._messages import say
 from gpuselect._records import Command, Sweep
@@ -25,8 +25,8 @@ from gpuselect._sweeps.supervisor import Supervisors
 
 # Every waiter costs all the others time. So only the first few submissions stand in the queue,
 # and beyond those the first of each different request, which may fit where the others do not.
-_FIRST_IN_QUEUE = 32
-_MOST_REQUESTS = 96
+_FIRST_IN_QUEUE = 16
+_MOST_REQUESTS = 64
 # Submissions enter the queue in order: the next waits until this one stands in it, or has started
 # this many jobs without having to, or has taken this many seconds.
 _STARTS_BEFORE_NEXT = 16
@@ -163,10 +163,11 @@ class Starter:
             starts_process=True,
         )
         try:
-            request, settings = self._read_request(job, wanted, claimant)
+            request, settings = self._read_request(job, wanted)
             with messages_to(submission.log(job)):
                 grant = self._acquire(request, claimant, settings)
                 if grant:
+                    self._place.keep_driver_until = time.monotonic() + 1
                     with self._supervisors.starting(job):
                         if started := start_job(submission, job, grant, request, claimant):
                             self._supervisors.add(submission, job, settings, started)
@@ -189,9 +190,7 @@ class Starter:
             with self._lock:
                 self._asked_for = None
 
-    def _read_request(
-        self, job: Job, wanted: NextJob, claimant: Claimant
-    ) -> tuple[Request, Settings]:
+    def _read_request(self, job: Job, wanted: NextJob) -> tuple[Request, Settings]:
         order = self.submission.order
         # `acquire` itself follows later changes to the site file.
         settings = self._settings or load_settings()
@@ -199,7 +198,7 @@ class Starter:
         if self._settings is None:
             # Notices that are said only once are said here, so that they reach no job's log.
             # `submit` has shown them to the user already.
-            preview(request, claimant, settings)
+            find_backend(request.backend, settings.machine).read()
             self._settings = settings
         if order.auto_memory:
             request = request._replace(memory=wanted.budget)

@@ -153,15 +153,15 @@ def test_many_separate_submissions_keep_their_order_with_few_waiters(one_gpu):
     blocker = holder()
     program = """
         from gpuselect._cli.main import main
-        for number in range(45):
+        for number in range(25):
             main(["submit", "--", "sh", "-c", f"echo {number} >>order"])
     """
     output(python(program))
-    assert len(status()["waiting"]) < 36
+    assert len(status()["waiting"]) < 20
     later = waiter()
     blocker.finish()
     later.line()
-    assert lines_of("order") == [str(number) for number in range(45)]
+    assert lines_of("order") == [str(number) for number in range(25)]
 
 
 def test_many_jobs_at_once(one_gpu):
