@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from gpuselect._claims.planning import take_snapshot, uuids_of
 from gpuselect._devices.gpu import Machine
-from gpuselect._errors import GpuSelectError
+from gpuselect._errors import DriverError, GpuSelectError
 from gpuselect._interrupts import interruptible, uninterrupted
 from gpuselect._records import ClaimRecord, Waiter
 from gpuselect._scheduling.plan import Plan, Start, Wait, make_plan
@@ -197,7 +197,11 @@ class Place:
 
         def memory_was_freed() -> bool:
             short = watch.short_of_memory
-            gains = [(backend.free_memory(gpu) or 0) - (gpu.memory_free or 0) for gpu in short]
+            try:
+                gains = [(backend.free_memory(gpu) or 0) - (gpu.memory_free or 0) for gpu in short]
+            except DriverError:
+                # The driver is slow or hung. The next look waits for it as long as the request may.
+                return False
             backend.close()
             return max(gains) > _NOTABLE_MEMORY
 

@@ -10,6 +10,7 @@ from gpuselect._claims.outer import claims_of_ancestors
 from gpuselect._claims.owners import find_owners
 from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._devices.gpu import Machine
+from gpuselect._devices.watchdog import timeout_for_a_look
 from gpuselect._records import RecentUse, Waiter
 from gpuselect._scheduling.plan import Follow, Plan, Start, Wait, make_plan
 from gpuselect._scheduling.request import Request
@@ -114,7 +115,7 @@ class Preview(NamedTuple):
 def preview(request: Request, claimant: Claimant, settings: Settings) -> Preview:
     """Plan a request without claiming or creating anything."""
     backend = find_backend(request.backend, settings.machine)
-    machine = backend.read()
+    machine = backend.read(timeout_for_a_look(request.timeout))
     with visit(backend, settings, machine) as (folder, contents):
         match = match_request(request, claimant, settings, machine, folder, contents)
         # Without its gang key, a rank is planned as if it were the first of its launch.

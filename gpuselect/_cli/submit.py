@@ -25,6 +25,7 @@ from gpuselect._cli.wait_display import wait_for
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Machine
+from gpuselect._devices.watchdog import timeout_for_a_look
 from gpuselect._errors import GpuSelectError, UsageError
 from gpuselect._interrupts import uninterrupted
 from gpuselect._jobs.become import find_command, users_environment
@@ -125,7 +126,7 @@ def _read_number(text: str | None, flag: str, least: int, most: int) -> int | No
 
 def _refuse_if_hopeless(request: Request, settings: Settings) -> Machine:
     backend = find_backend(request.backend, settings.machine)
-    machine = backend.read()
+    machine = backend.read(timeout_for_a_look(request.timeout))
     backend.close()
     claimant = Claimant(Command, _processes.this_process(), os.environ)
     with visit(backend, settings, machine) as (folder, contents):

@@ -92,6 +92,10 @@ class Backend(ABC):
     def close(self) -> None:  # noqa: B027
         """Let go of the driver until the next reading, so that a GPU can be reset meanwhile."""
 
+    def needs_reset(self) -> bool:
+        """Whether any GPU awaits a reset, which an open driver would block."""
+        return False
+
     # Masks
 
     @abstractmethod

@@ -1,21 +1,25 @@
-"""Keeping the driver closed between looks at empty GPUs.
+"""Keeping the driver closed between looks at GPUs.
 
-An administrator cannot reset a GPU while any process has it open, even one that only watches.
+An administrator cannot reset a GPU while any process has the driver open, even one that only
+watches another GPU.
 """
 
+import contextlib
 import time
 import weakref
 from collections.abc import Sequence
 
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu
+from gpuselect._errors import DriverError
 
 # A rest lasts this many times as long as a look. The factor grows by one every second, since a
 # job that has left its GPU empty for long is less and less likely to be about to use it.
 _FIRST_FACTOR, _LAST_FACTOR = 10, 200
 _LONGEST_REST = 60.0
+_HEALTH_PERIOD = 10.0
 
-# Those of this process whose GPUs have processes. They all share one session with the driver.
+# The watchers in this process that keep the driver open. They all share one session with it.
 _needing_driver: "weakref.WeakSet[DriverRest]" = weakref.WeakSet()
 
 
@@ -26,15 +30,18 @@ class DriverRest:
         self._backend = backend
         self._empty_since = self._look_began = self._rest_ends = time.monotonic()
         self._last_cost = 0.0
+        self._health_read = self._look_began
+        self._awaits_reset = False
 
     def is_over(self) -> bool:
         self._look_began = time.monotonic()
         return self._look_began >= self._rest_ends
 
     def after_look(self, gpus: Sequence[Gpu]) -> None:
-        """Close the driver and begin a rest, unless one of these GPUs has a process."""
-        # A job at work is watched closely, and its GPU could not be reset anyway.
-        if any(gpu.processes for gpu in gpus):
+        """Close the driver and begin a rest, unless a job is at work on one of these GPUs."""
+        # Opening the driver for each look is too slow to catch a working job's short peaks. Those
+        # are given up only while a reset is needed.
+        if any(gpu.processes for gpu in gpus) and not self._is_reset_needed():
             _needing_driver.add(self)
             self._empty_since = self._look_began
             return
@@ -48,3 +55,10 @@ class DriverRest:
         self._last_cost = now - self._look_began
         factor = min(_FIRST_FACTOR + now - self._empty_since, _LAST_FACTOR)
         self._rest_ends = now + min(factor * cost, _LONGEST_REST)
+
+    def _is_reset_needed(self) -> bool:
+        if self._look_began - self._health_read >= _HEALTH_PERIOD:
+            self._health_read = self._look_began
+            with contextlib.suppress(DriverError):
+                self._awaits_reset = self._backend.needs_reset()
+        return self._awaits_reset

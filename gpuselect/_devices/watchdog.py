@@ -22,8 +22,15 @@ T = TypeVar("T")
 DEFAULT_TIMEOUT = 15.0
 # For the readings of one GPU, which a caller can do without.
 SHORT_TIMEOUT = 1.0
-# For reading all GPUs, the driver gets this long even if the caller's own timeout is shorter.
-_GRACE = 3.0
+# Even after the caller's timeout, the driver counts as hung only once it has been silent this long.
+_GRACE = 2.0
+_NOTICE_AFTER = 3.0
+_CHECK_PERIOD = 0.25
+
+
+def timeout_for_a_look(timeout: float | None) -> float | None:
+    """For a command that takes a request but does not wait for GPUs, such as `pick`."""
+    return timeout and min(timeout, DEFAULT_TIMEOUT)
 
 
 class Watchdog:
@@ -32,13 +39,16 @@ class Watchdog:
     # The thread that is inside the driver, and since when.
     _inside: int | None
     _entered: float | None
+    # When the driver last answered, or was asked after a time in which nobody had asked it.
+    _silent_since: float
     # The thread that holds the lock while it forks.
     _forking: int | None
 
     def __init__(self, driver: str, tool: str) -> None:
         self._driver = driver
         self._remedy = f"see whether `{tool}` hangs too, and look in `dmesg` for the cause"
-        self._has_answered = False
+        # How long the slowest call has taken, or None if none has returned yet.
+        self._slowest: float | None = None
         self._reset()
         # A child must not be forked while a thread is inside the driver and holds its locks.
         os.register_at_fork(
@@ -47,7 +57,16 @@ class Watchdog:
 
     def call(self, function: Callable[[], T], timeout: float | None = None) -> T:
         """Return function(), or raise DriverError. `timeout` is as `Backend.read` takes it."""
-        return self._call_in_thread(function, self._limit(timeout))
+        # A timeout of 0 means "do not wait for other people", so a slow start is still allowed.
+        if timeout is None or (timeout <= 0 and self._slowest is None):
+            timeout = DEFAULT_TIMEOUT
+        # A driver that was slow to open once will be as slow each time that it is opened again.
+        grace = min(max(_GRACE, 2 * (self._slowest or 0)), DEFAULT_TIMEOUT)
+        return self._call_in_thread(function, timeout, grace)
+
+    def note_answer(self) -> None:
+        """Call this between the steps of a long reading, so that a slow driver is not cut off."""
+        self._silent_since = time.monotonic()
 
     def poll(self, function: Callable[[], T]) -> T:
         """For calls that are made many times a second.
@@ -56,14 +75,19 @@ class Watchdog:
         """
         if threading.current_thread().daemon and self._inside != _thread.get_ident():
             return self._call_here(function)
-        return self._call_in_thread(function, SHORT_TIMEOUT)
+        return self._call_in_thread(function, SHORT_TIMEOUT, grace=0)
 
-    def _call_in_thread(self, function: Callable[[], T], limit: float) -> T:
+    def _call_in_thread(self, function: Callable[[], T], limit: float, grace: float) -> T:
         if self._inside == _thread.get_ident():
             return function()
         # Time that the driver has already spent on an earlier call counts towards the limit.
         started = self._entered or time.monotonic()
-        if time.monotonic() >= started + limit:
+
+        def time_left() -> float:
+            extended = max(started, self._silent_since) + grace if grace else 0
+            return max(started + limit, extended) - time.monotonic()
+
+        if time_left() <= 0:
             raise self._no_answer()
         outcome: list[tuple[T] | BaseException] = []
         finished = _thread.allocate_lock()
@@ -81,7 +105,7 @@ class Watchdog:
         except RuntimeError:
             # There is no new thread at the limit of processes, or while Python exits.
             work()
-        if not self._wait(finished, started, limit):
+        if not self._wait(finished, time_left):
             raise self._no_answer()
         if isinstance(outcome[0], BaseException):
             raise outcome[0]
@@ -89,33 +113,27 @@ class Watchdog:
 
     def _call_here(self, function: Callable[[], T]) -> T:
         with self._lock:
-            self._inside, self._entered = _thread.get_ident(), time.monotonic()
+            self._inside = _thread.get_ident()
+            entered = self._entered = self._silent_since = time.monotonic()
             try:
                 return function()
             finally:
-                self._inside, self._entered, self._has_answered = None, None, True
+                self._inside = self._entered = None
+                self._slowest = max(self._slowest or 0, time.monotonic() - entered)
 
-    def _limit(self, timeout: float | None) -> float:
-        # A timeout of 0 means "do not wait for other people", so a slow start is still allowed.
-        if timeout is None or (timeout <= 0 and not self._has_answered):
-            return DEFAULT_TIMEOUT
-        return max(timeout, _GRACE)
-
-    def _wait(self, finished: _thread.LockType, started: float, limit: float) -> bool:
-        def wait_until(seconds: float) -> bool:
-            left = started + min(seconds, limit) - time.monotonic()
-            return finished.acquire(timeout=max(0, min(left, _thread.TIMEOUT_MAX)))
-
+    def _wait(self, finished: _thread.LockType, time_left: Callable[[], float]) -> bool:
         # Short calls are made during clean-up too, which Ctrl-C must not cut short.
-        if (done := wait_until(SHORT_TIMEOUT)) or limit <= SHORT_TIMEOUT:
-            return done
-        with interruptible():
-            if (done := wait_until(_GRACE)) or limit <= _GRACE:
-                return done
-            say_once(
-                f"waiting for the {self._driver} driver, which is not answering; {self._remedy}"
-            )
-            return wait_until(limit)
+        if finished.acquire(timeout=max(0, min(time_left(), SHORT_TIMEOUT))):
+            return True
+        while (left := time_left()) > 0:
+            if time.monotonic() - self._silent_since > _NOTICE_AFTER:
+                say_once(
+                    f"waiting for the {self._driver} driver, which is not answering; {self._remedy}"
+                )
+            with interruptible():
+                if finished.acquire(timeout=min(left, _CHECK_PERIOD)):
+                    return True
+        return False
 
     def _no_answer(self) -> DriverError:
         return DriverError(f"the {self._driver} driver did not answer in time; {self._remedy}")
@@ -133,3 +151,4 @@ class Watchdog:
     def _reset(self) -> None:
         self._lock = _thread.allocate_lock()
         self._inside = self._entered = self._forking = None
+        self._silent_since = time.monotonic()

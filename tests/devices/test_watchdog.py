@@ -11,7 +11,7 @@ import pytest
 from gpuselect._devices import watchdog
 from gpuselect._errors import DriverError
 from tests.standin import Card
-from tests.support import GIB, PATIENCE, cli, holder, python_job, waiter, watchers
+from tests.support import GIB, PATIENCE, holder, python_job, waiter, watchers
 
 
 def until(condition):
@@ -44,7 +44,7 @@ READ = """
     from gpuselect._devices import watchdog
     from gpuselect._devices.backend import find_backend
     from gpuselect._interrupts import uninterrupted
-    watchdog.SHORT_TIMEOUT = watchdog._GRACE = 0.3
+    watchdog.SHORT_TIMEOUT = watchdog._GRACE = watchdog._NOTICE_AFTER = 0.3
     backend = find_backend("cuda", None)
 """
 
@@ -100,10 +100,58 @@ def test_a_watcher_keeps_the_driver_open_only_while_its_gpu_has_a_process(driver
     until(lambda: not machine.is_open_in(watcher.name))
 
 
-def test_a_request_gives_up_on_a_hung_driver_at_its_timeout(driver):
-    driver([Card()], hung=True)
-    result = cli("run", "--timeout=1s", "--", "true")
+def test_a_working_jobs_watcher_rests_while_another_gpu_needs_a_reset(driver):
+    machine = driver([Card(processes=[(os.getpid(), GIB)]), Card()])
+    job = python_job("""
+        from gpuselect import claim_best_gpu
+        from gpuselect._devices import rest
+        rest._HEALTH_PERIOD = 0
+        with claim_best_gpu(only=0):
+            input("claimed\\n")
+    """)
+    assert (job.line(), machine.is_open_in(job.pid)) == ("claimed", True)
+    machine.cards[1].recovery_action = 1
+    machine.save()
+    until(lambda: not machine.is_open_in(job.pid))
+
+
+# The command line with every limit shortened but the default, which no test would outlast.
+COMMAND = """
+    import sys
+    from gpuselect._cli.main import main
+    from gpuselect._devices import watchdog
+    watchdog.SHORT_TIMEOUT, watchdog._GRACE, watchdog.DEFAULT_TIMEOUT = 0.05, 0.8, 3600
+    watchdog._NOTICE_AFTER = 0.3
+    sys.exit(main({!r}.split()))
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "command"),
+    [("init", "pick"), ("ecc", "run true"), ("nvlink", "run -g2 true")],
+)
+def test_the_timeout_holds_whichever_call_hangs(driver, call, command):
+    driver([Card(), Card(), Card()], hung_in=[call])
+    name, _, rest = command.partition(" ")
+    result = python_job(COMMAND.format(f"{name} --timeout=0.1s {rest}")).finish()
     assert (result.returncode, "NVIDIA driver did not answer" in result.stderr) == (69, True)
+
+
+def test_a_slow_driver_that_keeps_answering_outlasts_the_timeout(driver):
+    driver([Card(attach_microseconds=300_000) for _ in range(2)], init_microseconds=300_000)
+    assert python_job(COMMAND.format("run --timeout=0.1s true")).finish().returncode == 0
+
+
+def test_a_waiter_for_memory_outlasts_a_hang(driver):
+    machine = driver([Card(used=70 * GIB)])
+    job = python_job(COMMAND.format("run --memory=30G true"))
+    job.says("waiting for 1 GPU")
+    machine.hung = True
+    machine.save()
+    job.says("waiting for the NVIDIA driver")
+    machine.hung, machine.cards[0].used = False, 0
+    machine.save()
+    assert job.finish().returncode == 0
 
 
 def test_a_waiter_sleeps_with_the_driver_closed(driver):

@@ -99,6 +99,7 @@ class Driver:
 
     With `live`, NVML also lists the processes that use the stand-in CUDA, with their memory, and
     they can be checkpointed. While `hung` is saved as true, NVML's calls do not return.
+    `hung_in` names single calls that hang: init, shutdown, or a topic of `Card.unsupported`.
     """
 
     def __init__(
@@ -110,9 +111,13 @@ class Driver:
         live: bool = False,
         version: str = "580.65.06",
         hung: bool = False,
+        hung_in: Iterable[str] = (),
+        init_microseconds: int = 0,
     ):
         self.version = version
         self.hung = hung
+        self.hung_in = hung_in
+        self.init_microseconds = init_microseconds
         self._control_file = Path(f"{state_file}.nvidiactl")
         self._control_file.touch()
         # cuCheckpointProcessCheckpoint or cuCheckpointProcessRestore, which then does not finish.
@@ -142,6 +147,8 @@ class Driver:
                 "cards": len(self.cards),
                 "version": self.version,
                 "hung": self.hung,
+                "hung_in": self.hung_in,
+                "init_microseconds": self.init_microseconds,
                 "stalled": self.stalled,
             }
         ]

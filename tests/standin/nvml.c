@@ -23,15 +23,16 @@ static _Atomic int users;
 static int control_file;
 
 /* A hung driver answers again once the state says so. */
-static void wait_while_hung(void) {
-    while (number(*read_state(), "hung")) usleep(10000);
+static void wait_while_hung(const char *topic) {
+    while (number(*read_state(), "hung") || has_word(*read_state(), "hung_in", topic))
+        usleep(10000);
 }
 
 static int ready(void) { return initialized_in == getpid() && users ? OK : UNINITIALIZED; }
 
 static int open_card(Handle handle, const char *topic, Line *card) {
     TRY(ready());
-    wait_while_hung();
+    wait_while_hung(topic);
     *card = find_card((int)(handle >> 16) - 1, (int)(handle & 0xffff) - 1);
     if (!*card) return INVALID_ARGUMENT;
     if (has_word(*card, "fault", "lost")) return GPU_IS_LOST;
@@ -46,7 +47,8 @@ static int open_card(Handle handle, const char *topic, Line *card) {
 /* The driver */
 
 int nvmlInitWithFlags(unsigned flags) {
-    wait_while_hung();
+    wait_while_hung("init");
+    usleep(number(*read_state(), "init_microseconds"));
     TRY(number(*read_state(), "init_error"));
     if (initialized_in != getpid()) users = 0;
     initialized_in = getpid();
@@ -60,6 +62,7 @@ int nvmlInitWithFlags(unsigned flags) {
 
 int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) {
+    wait_while_hung("shutdown");
     TRY(ready());
     if (!--users) close(control_file);
     return OK;

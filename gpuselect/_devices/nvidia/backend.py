@@ -51,11 +51,9 @@ class NvidiaBackend(Backend):
     def read(self, timeout: float | None = None) -> Machine:
         from gpuselect._devices.nvidia import cards, nvml, topology
 
-        return Machine(
-            nvml.WATCHDOG.call(lambda: cards.read_gpus(KERNEL_LIST), timeout),
-            topology.TOPOLOGY,
-            self,
-        )
+        wiring = topology.NvmlTopology(timeout)
+        gpus = nvml.WATCHDOG.call(lambda: cards.read_gpus(KERNEL_LIST), timeout)
+        return Machine(gpus, wiring, self)
 
     def read_some(self, earlier: Machine, uuids: Collection[str], timeout: float) -> Machine:
         from gpuselect._devices.nvidia import cards, nvml
@@ -88,6 +86,11 @@ class NvidiaBackend(Backend):
         from gpuselect._devices.nvidia import nvml
 
         nvml.close()
+
+    def needs_reset(self) -> bool:
+        from gpuselect._devices.nvidia import cards, nvml
+
+        return nvml.WATCHDOG.poll(cards.any_needs_reset)
 
     def visible_gpus(self, machine: Machine, environment: Mapping[str, str]) -> list[Gpu]:
         return mask.visible_gpus(machine, environment)

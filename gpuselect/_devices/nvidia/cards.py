@@ -65,6 +65,17 @@ def read_again(gpu: Gpu) -> Gpu:
         return gpu
 
 
+def any_needs_reset() -> bool:
+    """Whether a card is lost or sick. This reads nothing but the cards' health."""
+    try:
+        count = pynvml.nvmlDeviceGetCount() if nvml.start() else 0
+        # A card that this process may not open gives no handle, and is not in anyone's way.
+        devices = (optional("nvmlDeviceGetHandleByIndex", index) for index in range(count))
+        return any(device is not None and health.fault_of(device) for device in devices)
+    except pynvml.NVMLError:
+        return True
+
+
 def name_unnamed(gpus: list[Gpu], kernel_list: str) -> list[Gpu]:
     """Give lost cards their UUIDs from the kernel's list, which is in NVML's order too."""
     files = [
@@ -86,6 +97,7 @@ def _read_cards(indices: Sequence[int]) -> list[list[Gpu]]:
 
     def read(index: int) -> None:
         cards[index] = _read_card(index)
+        nvml.WATCHDOG.note_answer()
 
     started = time.monotonic()
     if indices:

@@ -42,6 +42,7 @@ def start() -> bool:
             ) from None
         raise DriverError(f"NVML does not start ({error}); check that nvidia-smi works") from None
     _is_open = True
+    WATCHDOG.note_answer()
     return True
 
 

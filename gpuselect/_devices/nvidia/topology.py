@@ -2,10 +2,15 @@
 
 import functools
 import os
+import time
 from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
 
 from gpuselect._devices.gpu import FARTHEST, Gpu, Topology
 from gpuselect._devices.nvidia import nvml
+
+T = TypeVar("T")
 
 _SWITCH = "NVSwitch"
 _REMOTE_IS_SWITCH = 2
@@ -13,31 +18,34 @@ _SWITCH_LINKS_FIELD = 147
 _MOST_LINKS = 36
 
 
+# By UUID, what the driver has answered so far. Wiring does not change while a process runs.
+_peers: dict[str, Counter[str]] = {}
+_distances: dict[frozenset[str], int] = {}
+_cpus: dict[str, frozenset[int] | None] = {}
+
+
 class NvmlTopology:
-    def __init__(self) -> None:
-        self._peers: dict[str, Counter[str]] = {}
-        self._distances: dict[frozenset[str], int] = {}
-        self._cpus: dict[str, frozenset[int] | None] = {}
+    def __init__(self, timeout: float | None) -> None:
+        """`timeout` is that of the reading which this belongs to, and covers its questions too."""
+        self._deadline = None if timeout is None else time.monotonic() + timeout
 
     def nvlinks(self, a: Gpu, b: Gpu) -> int:
         for gpu in (a, b):
-            if gpu.uuid not in self._peers:
-                self._peers[gpu.uuid] = nvml.WATCHDOG.call(functools.partial(_read_peers, gpu))
-        from_a, from_b = self._peers[a.uuid], self._peers[b.uuid]
+            if gpu.uuid not in _peers:
+                _peers[gpu.uuid] = self._ask(functools.partial(_read_peers, gpu))
+        from_a, from_b = _peers[a.uuid], _peers[b.uuid]
         return from_a[(b.pci_bus_id or "").lower()] + min(from_a[_SWITCH], from_b[_SWITCH])
 
     def pcie_distance(self, a: Gpu, b: Gpu) -> int:
         pair = frozenset((a.uuid, b.uuid))
-        if pair not in self._distances:
-            self._distances[pair] = nvml.WATCHDOG.call(lambda: _read_distance(a, b))
-        return self._distances[pair]
+        if pair not in _distances:
+            _distances[pair] = self._ask(lambda: _read_distance(a, b))
+        return _distances[pair]
 
     def cpus(self, gpu: Gpu) -> frozenset[int] | None:
-        if gpu.uuid not in self._cpus:
-            self._cpus[gpu.uuid] = nvml.WATCHDOG.call(lambda: _read_cpus(gpu)) or self._sysfs.cpus(
-                gpu
-            )
-        return self._cpus[gpu.uuid]
+        if gpu.uuid not in _cpus:
+            _cpus[gpu.uuid] = self._ask(lambda: _read_cpus(gpu)) or self._sysfs.cpus(gpu)
+        return _cpus[gpu.uuid]
 
     def numa_nodes(self, gpu: Gpu) -> tuple[int, ...]:
         return self._sysfs.numa_nodes(gpu)
@@ -45,15 +53,16 @@ class NvmlTopology:
     def nics(self, gpu: Gpu) -> tuple[str, ...]:
         return self._sysfs.nics(gpu)
 
+    def _ask(self, question: Callable[[], T]) -> T:
+        left = None if self._deadline is None else self._deadline - time.monotonic()
+        return nvml.WATCHDOG.call(question, left)
+
     @functools.cached_property
     def _sysfs(self) -> Topology:
         # Most claims never ask, and need not pay for the import.
         from gpuselect._devices.locality import SysfsTopology
 
         return SysfsTopology()
-
-
-TOPOLOGY = NvmlTopology()
 
 
 def _read_peers(gpu: Gpu) -> Counter[str]:

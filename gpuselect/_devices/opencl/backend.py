@@ -42,6 +42,9 @@ class OpenClBackend(Backend):
     def free_memory(self, gpu: Gpu) -> int | None:
         return _vendor_backend().free_memory(gpu)
 
+    def utilization(self, gpu: Gpu) -> int | None:
+        return _vendor_backend().utilization(gpu)
+
     def probe(self, gpu: Gpu) -> str | None:
         from gpuselect._devices import child
         from gpuselect._devices.opencl import driver
@@ -56,6 +59,9 @@ class OpenClBackend(Backend):
 
     def close(self) -> None:
         _vendor_backend().close()
+
+    def needs_reset(self) -> bool:
+        return _vendor_backend().needs_reset()
 
     def visible_gpus(self, machine: Machine, environment: Mapping[str, str]) -> list[Gpu]:
         # A vendor's platform applies that vendor's mask itself, before it lists its devices.
