@@ -2,15 +2,17 @@
 
 A tmux server keeps the environment that it was started with, and passes it on long after the
 claim has ended. So beside each mask that it writes, gpuselect notes the mask that it replaced.
+The variables that hold a budget's limits are noted and undone together with the mask.
 """
 
 import contextlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuselect import _processes
 from gpuselect._store.folder import Folder
+from gpuselect._store.scan import Contents
 
 VARIABLE = "GPUSELECT_EARLIER_MASKS"
 # A scheduler sets its own mask, which may by chance equal ours. Its job ID shows that it did.
@@ -30,30 +32,47 @@ class _Change(NamedTuple):
     context: str
     written: dict[str, str]
     before: dict[str, str | None]
+    # Unlike the masks, these can be changed without making the whole change the user's own.
+    limits: dict[str, str]
 
 
 def note_masks(
-    masks: Mapping[str, str], claim_id: str, folder: Folder, environment: Mapping[str, str]
+    masks: Mapping[str, str],
+    limits: Mapping[str, str],
+    claim_id: str,
+    folder: Folder,
+    environment: Mapping[str, str],
 ) -> dict[str, str]:
-    """The variable to set together with these masks."""
-    before = {name: environment.get(name) for name in masks}
-    change = _Change(claim_id, _context(folder, environment), dict(masks), before)
+    """The variable to set together with these masks and limits."""
+    before = {name: environment.get(name) for name in (*masks, *limits)}
+    change = _Change(claim_id, _context(folder, environment), dict(masks), before, dict(limits))
     return {VARIABLE: json.dumps([*_changes(environment), change], separators=(",", ":"))}
 
 
 def without_stale_masks(
-    environment: Mapping[str, str], folder: Folder, live_ids: Collection[str]
+    environment: Mapping[str, str], folder: Folder, contents: Contents
 ) -> Mapping[str, str]:
     """The environment with each ended claim's mask replaced by the one from before that claim."""
     changes = _changes(environment)
+    live_ids = {claim.id for claim in (*contents.claims, *contents.paused)} | contents.unrecorded
     while changes and changes[-1].claim_id not in live_ids:
         change = changes.pop()
         is_untouched = all(environment.get(name) == each for name, each in change.written.items())
         if not is_untouched or change.context != _context(folder, environment):
             break
-        restored = {**environment, **change.before, VARIABLE: json.dumps(changes)}
+        limits = (name for name, each in change.limits.items() if environment.get(name) == each)
+        undone = {name: change.before.get(name) for name in (*change.written, *limits)}
+        restored = {**environment, **undone, VARIABLE: json.dumps(changes)}
         environment = {name: value for name, value in restored.items() if value is not None}
     return environment
+
+
+def differences(earlier: Mapping[str, str], later: Mapping[str, str]) -> dict[str, str | None]:
+    """What to set, or with None to unset, to turn one environment into the other."""
+    if earlier is later:
+        return {}
+    names = (name for name in (*earlier, *later) if earlier.get(name) != later.get(name))
+    return {name: later.get(name) for name in names}
 
 
 def _context(folder: Folder, environment: Mapping[str, str]) -> str:
@@ -64,11 +83,8 @@ def _context(folder: Folder, environment: Mapping[str, str]) -> str:
 def _changes(environment: Mapping[str, str]) -> list[_Change]:
     with contextlib.suppress(ValueError, TypeError, AttributeError, RecursionError):
         changes = [_Change(*each) for each in json.loads(environment.get(VARIABLE, "[]"))]
-        texts = (
-            text
-            for each in changes
-            for text in (each.claim_id, *each.written.values(), *each.before.values())
-        )
+        parts = (part for each in changes for part in (each.written, each.before, each.limits))
+        texts = [*(each.claim_id for each in changes), *(x for p in parts for x in p.values())]
         if all(isinstance(text, str | None) for text in texts):
             return changes
     return []

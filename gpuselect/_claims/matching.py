@@ -63,8 +63,7 @@ def match_request(
     """The waiter comes last in the queue, and has the claimant's ID or else none yet."""
     environment = claimant.environment
     if folder:
-        live_ids = {claim.id for claim in (*contents.claims, *contents.paused)}
-        environment = without_stale_masks(environment, folder, live_ids | contents.unrecorded)
+        environment = without_stale_masks(environment, folder, contents)
     if paused := claimant.resumes:
         outer, fence, hidden = outer_claim(paused, contents.claims), list(machine.gpus), {}
         request = request._replace(gpu_count=len(paused.gpus), memory=paused.largest_budget())

@@ -19,7 +19,7 @@ from gpuselect._devices.backend import find_backend
 from gpuselect._jobs import hook
 from gpuselect._jobs.job import context_variables, start_watcher
 from gpuselect._jobs.shell import assignments
-from gpuselect._pinning.pin import pin_variables
+from gpuselect._pinning.pin import pin_variables, stale_variables
 from gpuselect._pinning.placement import bind_shell, placement_of
 from gpuselect._processes import Process
 from gpuselect._ranks.identity import identify
@@ -57,7 +57,7 @@ def main(options: argparse.Namespace) -> int:
         hook.restore_cpus(undo, shell)
         placement = placement_of(grant, request, pid=shell.pid)
         cpus = bind_shell(placement, shell.pid)
-        variables = context_variables(grant.machine, settings)
+        variables = stale_variables(grant, claimant) | context_variables(grant.machine, settings)
         variables |= pin_variables(grant, request, claimant, ())
         variables |= placement.variables
         watcher.watch(grant)

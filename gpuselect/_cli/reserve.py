@@ -28,7 +28,7 @@ from gpuselect._jobs import hook
 from gpuselect._jobs.job import context_variables
 from gpuselect._jobs.shell import assignments
 from gpuselect._messages import plural, say
-from gpuselect._pinning.pin import pin_variables
+from gpuselect._pinning.pin import pin_variables, stale_variables
 from gpuselect._records import ClaimRecord, Reservation
 from gpuselect._scheduling.request import Request
 from gpuselect._scheduling.requirements import refuse_long_reservation
@@ -73,14 +73,10 @@ def main(options: argparse.Namespace) -> int:
     claimant = Claimant(Reservation, _processes.this_process(), environment, duration=duration)
     grant = acquire(request, claimant, settings)
     try:
-        variables = context_variables(grant.machine, settings) | pin_variables(
-            grant, request, claimant, ()
-        )
-        print(
-            assignments(hook.entering(variables, grant.record, shell, undo), syntax),
-            end="",
-            flush=True,
-        )
+        variables = stale_variables(grant, claimant) | context_variables(grant.machine, settings)
+        variables |= pin_variables(grant, request, claimant, ())
+        exports = hook.entering(variables, grant.record, shell, undo)
+        print(assignments(exports, syntax), end="", flush=True)
     except BaseException:
         grant.lease.release()
         raise

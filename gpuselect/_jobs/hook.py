@@ -41,7 +41,7 @@ def environment_without(undo: Undo | None) -> dict[str, str]:
 
 
 def entering(
-    variables: Mapping[str, str],
+    variables: Mapping[str, str | None],
     claim: ClaimRecord,
     shell: Process,
     earlier: Undo | None,

@@ -13,7 +13,7 @@ from gpuselect._devices.gpu import Machine
 from gpuselect._jobs.become import become, find_command, users_environment
 from gpuselect._jobs.watcher import Watcher
 from gpuselect._messages import say
-from gpuselect._pinning.pin import pin_variables
+from gpuselect._pinning.pin import pin_variables, stale_variables
 from gpuselect._pinning.placement import bind_caller, placement_of
 from gpuselect._scheduling.request import Request
 from gpuselect._settings import Settings
@@ -51,6 +51,8 @@ def run_job(
         keeper = ForkedKeeper(find_backend(request.backend, settings.machine), settings)
     grant = acquire(request, claimant, settings)
     try:
+        undone = environment | stale_variables(grant, claimant)
+        environment = {name: value for name, value in undone.items() if value is not None}
         environment |= context_variables(grant.machine, settings)
         environment |= pin_variables(grant, request, claimant, command)
         tell = reporter.tell if reporter else say

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from gpuselect._claims.claimant import Claimant, Grant
-from gpuselect._claims.fence import note_masks
+from gpuselect._claims.fence import differences, note_masks
 from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._devices.gpu import ClaimedGpu, Gpu
 from gpuselect._scheduling.rank_map import rank_mask
@@ -47,20 +47,25 @@ def pin_variables(
     grant: Grant, request: Request, claimant: Claimant, command: Sequence[str] | None = None
 ) -> dict[str, str]:
     """The variables that put a job inside the claim. `command` is as `limit_variables` takes it."""
-    variables = {CLAIM_VARIABLE: grant.record.id}
     environment = grant.environment
     backend = grant.machine.backend
     shown = gpus_to_show(grant, claimant) if backend.has_ordinals else grant.gpus
     masks = backend.mask_variables(shown, grant.machine, request.ids, environment)
-    variables |= masks | note_masks(masks, grant.record.id, grant.lease.folder, environment)
+    limits: dict[str, str] = {}
     if grant.record.budgets:
         from gpuselect._pinning.limits.variables import fraction_variable, limit_variables
 
         gpus = claimed_gpus(grant, ordinals_in(shown))
-        variables |= fraction_variable(gpus)
+        limits |= fraction_variable(gpus)
         if backend.has_ordinals and is_enforced(grant, request):
-            variables |= limit_variables(gpus, environment, command)
-    return variables
+            limits |= limit_variables(gpus, environment, command)
+    note = note_masks(masks, limits, grant.record.id, grant.lease.folder, environment)
+    return {CLAIM_VARIABLE: grant.record.id} | masks | note | limits
+
+
+def stale_variables(grant: Grant, claimant: Claimant) -> dict[str, str | None]:
+    """What undoes the variables of ended claims. None means unset. Apply it before the others."""
+    return differences(claimant.environment, grant.environment)
 
 
 def is_enforced(grant: Grant, request: Request) -> bool:

@@ -141,7 +141,8 @@ def _pin(held: Held, request: Request, claimant: Claimant, others_wait: bool) ->
             )
     elif held.caller.is_on_main_thread:
         shown = own_mask
-        variables = pin.pin_variables(grant, request, claimant)
+        variables = pin.stale_variables(grant, claimant)
+        variables |= pin.pin_variables(grant, request, claimant)
         too_late = () if seen is None else (*backend.mask_names, fence.VARIABLE)
         _set_variables(held, {name: variables[name] for name in variables if name not in too_late})
         if seen is not None and len(seen) > len(own_mask):
@@ -187,6 +188,10 @@ def _warn_too_late(grant: Grant, ordinals: Mapping[str, int]) -> None:
     )
 
 
-def _set_variables(held: Held, variables: Mapping[str, str]) -> None:
+def _set_variables(held: Held, variables: Mapping[str, str | None]) -> None:
     held.previous_variables = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

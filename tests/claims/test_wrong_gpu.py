@@ -1,6 +1,7 @@
 """Ways in which a job once landed on a GPU that it should not have had, or missed one it could."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -14,7 +15,9 @@ def environment_inside(*request, **environment):
     """What a tmux server keeps if it is started inside a claim. That claim has ended since."""
     lines = output(cli("run", *request, "env", **environment)).splitlines()
     pairs = (line.partition("=") for line in lines)
-    return {name: value for name, _, value in pairs if name.startswith(("CUDA_", "GPUSELECT_"))}
+    return {
+        name: value for name, _, value in pairs if name.startswith(("CUDA_", "GPUSELECT_", "XLA_"))
+    }
 
 
 def test_an_ended_claims_mask_gives_way_to_the_one_before_and_no_further(machine):
@@ -23,6 +26,21 @@ def test_an_ended_claims_mask_gives_way_to_the_one_before_and_no_further(machine
     left_over = environment_inside(*nested, CUDA_VISIBLE_DEVICES="4,5,6")
     assert left_over["CUDA_VISIBLE_DEVICES"] == "4"
     assert [mask_for(f"-g{count}", **left_over) for count in (3, 4)] == ["4,5,6", 69]
+
+
+def test_an_ended_claims_budget_does_not_limit_later_jobs(machine):
+    machine("polaris")
+    left_over = environment_inside("--memory=10G", "--") | {"CUPY_GPU_MEMORY_LIMIT": "7"}
+    show = "echo ${XLA_PYTHON_CLIENT_MEM_FRACTION-no} ${GPUSELECT_MEMORY_FRACTION-no}"
+    show += " $CUPY_GPU_MEMORY_LIMIT"
+    code = f"import gpuselect, os\nwith gpuselect.claim_best_gpu(): os.system({show!r})"
+    results = (
+        cli("run", "--", "sh", "-c", show, **left_over),
+        run("sh", "-c", f'eval "$(gpuselect env)"; {show}', **left_over),
+        run(sys.executable, "-c", code, **left_over),
+    )
+    assert list(map(output, results)) == ["no no 7"] * 3
+    assert "a claim that has ended" in cli("doctor", "--json", **left_over).stdout
 
 
 @pytest.mark.parametrize(

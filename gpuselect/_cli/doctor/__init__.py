@@ -53,6 +53,7 @@ def _findings(backend: Backend) -> Iterator[tuple[str, Finding]]:
     from gpuselect._cli.doctor import launch, pausing, site, sweeps
 
     checks = backend.checks(backend) | {
+        "claim": lambda: site.check_stale_mask(backend),
         "launcher": launch.check_launcher,
         "mpi": launch.check_mpi,
         "config": site.check_configuration,

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpuselect import _processes
+from gpuselect._claims import fence
+from gpuselect._claims.planning import visit
 from gpuselect._claims.wording import lost_record_warning
 from gpuselect._config import config_file, load_settings, unknown_key_warnings
 from gpuselect._devices.backend import Backend
@@ -48,6 +50,20 @@ def _describe_limits(limits: Limits) -> Iterator[str]:
             yield f"{key} {format_duration(seconds)}"
     if limits.over_budget == "end":
         yield "a command that stays over its budget is ended"
+
+
+def check_stale_mask(backend: Backend) -> Iterator[Finding]:
+    if fence.VARIABLE not in os.environ:
+        return
+    with visit(backend, load_settings()) as (folder, contents):
+        meant = fence.without_stale_masks(os.environ, folder, contents) if folder else os.environ
+    stale = sorted(fence.differences(os.environ, meant).keys() - {fence.VARIABLE})
+    if stale:
+        yield warning(
+            f"this shell still has {', '.join(stale)} from a claim that has ended. New claims "
+            "ignore that, but a program started without a claim may land on someone else's GPU",
+            "start jobs with `gpuselect run`, or open a shell that did not inherit the claim",
+        )
 
 
 def check_exclusions(backend: Backend) -> Iterator[Finding]:
