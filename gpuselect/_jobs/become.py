@@ -10,7 +10,7 @@ from typing import NoReturn
 from gpuselect import _processes
 from gpuselect._errors import GpuSelectError
 
-# Above the numbers that scripts redirect by hand.
+# A job inherits the claim's files from this number on, above those that scripts redirect by hand.
 FIRST_INHERITED_DESCRIPTOR = 50
 
 
@@ -27,7 +27,7 @@ class CommandError(GpuSelectError):
 
 
 def find_command(name: str) -> str:
-    """Its path. Look before claiming, so that a typo does not cost a wait."""
+    """The path of a command. Call it before claiming, so that a typo does not cost a wait."""
     paths = [name] if "/" in name else [os.path.join(each, name) for each in os.get_exec_path()]
     for path in paths:
         if os.path.isfile(path) and os.access(path, os.X_OK):
@@ -37,7 +37,7 @@ def find_command(name: str) -> str:
 
 
 def users_environment() -> dict[str, str]:
-    """The environment without the locale that Python forces on itself where there is none."""
+    """The environment as the user gave it. Python adds LC_CTYPE to it if no locale is set."""
     environment = dict(os.environ)
     if environment.get("LC_CTYPE") == "C.UTF-8" and (
         original := _processes.environment(os.getpid())
@@ -55,7 +55,7 @@ def become(
             fcntl.fcntl(descriptor, fcntl.F_DUPFD, FIRST_INHERITED_DESCRIPTOR)
         except OSError:
             os.set_inheritable(descriptor, True)
-    # Python ignores these, and exec would pass that on.
+    # Python ignores these signals, and the job would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:

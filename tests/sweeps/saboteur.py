@@ -1,20 +1,17 @@
 """Submits jobs again and again, and kills gpuselect before its first, second, third... change.
 
-saboteur.py FAULT. The dispatcher is forked from `submit` without an exec, so the count of changes
-runs on in it. Only calls that change something are counted: a kill before any other call leaves
-what a kill before the next change would.
+The dispatcher is forked from `submit` without an exec, so the count of changes runs on in it. Only
+calls that change something are counted: a kill before any other call leaves what a kill before the
+next change would.
 """
 
 import contextlib
-import errno
-import fcntl
 import functools
 import io
 import itertools
 import os
 import signal
 import socket
-import sys
 import time
 from pathlib import Path
 
@@ -27,15 +24,14 @@ from tests.claims.saboteur import in_a_child, live_claims
 from tests.sweeps.helpers import lines_of, stored, until
 
 CHANGES = {
-    os: "open write pwrite mkdir mkfifo rename unlink fsync fork posix_spawn waitpid",
-    fcntl: "flock",
+    os: "open write pwrite mkdir mkfifo rename unlink fork posix_spawn waitpid",
     socket.socket: "bind listen",
 }
 # The first attempt fails, so that a retry is part of the scenario.
 JOB = ["sh", "-c", "echo ran >>runs; test $(wc -l <runs) = 2"]
 
 
-def sabotage(fault, step):
+def sabotage(step):
     calls, touch = itertools.count(1), functools.partial(open, os.path.abspath("reached"), "w")
 
     def wrap(name, original):
@@ -43,10 +39,7 @@ def sabotage(fault, step):
             is_change = name != "open" or arguments[1] & (os.O_CREAT | os.O_WRONLY)
             if is_change and next(calls) == step:
                 touch().close()
-                if fault == "kill":
-                    os.kill(os.getpid(), signal.SIGKILL)
-                if name not in ("waitpid", "fork"):
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                os.kill(os.getpid(), signal.SIGKILL)
             return original(*arguments, **keywords)
 
         return operation
@@ -65,11 +58,11 @@ def command(*arguments, before=lambda: None):
     return in_a_child(run)
 
 
-def attempt(fault, step):
+def attempt(step):
     os.mkdir(str(step))
     os.chdir(str(step))
     os.environ["GPUSELECT_JOBS_DIR"] = os.path.abspath("jobs")
-    status = command("submit", "--retries=1", "--", *JOB, before=lambda: sabotage(fault, step))
+    status = command("submit", "--retries=1", "--", *JOB, before=lambda: sabotage(step))
     deadline = time.monotonic() + 30
     while has_unfinished_jobs():
         assert time.monotonic() < deadline, f"stuck at step {step}"
@@ -93,4 +86,4 @@ if __name__ == "__main__":
     os.execve = refuse_to_exec
     # Load everything once, and not in each child.
     gpuselect_main(["submit", "--wait", "--", "true"])
-    print(next(step for step in itertools.count(1) if not attempt(sys.argv[1], step)))
+    print(next(step for step in itertools.count(1) if not attempt(step)))

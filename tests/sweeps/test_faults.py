@@ -38,7 +38,7 @@ def start_two():
 
 
 def test_a_kill_before_each_change_in_turn(one_gpu):
-    steps = run(sys.executable, "-m", "tests.sweeps.saboteur", "kill", PYTHONPATH=ROOT)
+    steps = run(sys.executable, "-m", "tests.sweeps.saboteur", PYTHONPATH=ROOT)
     assert int(output(steps).split()[-1]) > 50
 
 

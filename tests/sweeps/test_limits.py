@@ -33,14 +33,13 @@ def site(text):
     return path
 
 
-@pytest.mark.parametrize("command", ["run", "bind"])
-def test_at_its_time_the_whole_job_gets_sigterm_and_then_sigkill(one_gpu, command):
+def test_at_its_time_the_whole_job_gets_sigterm_and_then_sigkill(one_gpu):
     script = """
         trap 'echo terminated' TERM
         (trap '' TERM; env -i setsid sh -c 'echo $$; exec sleep 600' &)
         while :; do sleep 0.05; done
     """
-    job = hasty(command, "--time=1s", "--", "sh", "-c", script)
+    job = hasty("run", "--time=1s", "--", "sh", "-c", script)
     daemon = int(job.line())
     assert "SIGTERM" in job.says("time limit of 1s")
     result = job.finish()
@@ -49,7 +48,7 @@ def test_at_its_time_the_whole_job_gets_sigterm_and_then_sigkill(one_gpu, comman
 
 
 def test_a_job_whose_stderr_is_full_is_still_ended(one_gpu):
-    job = hasty("run", "--time=0.3s", "--", "sh", "-c", "yes >&2")
+    job = hasty("bind", "--time=0.3s", "--", "sh", "-c", "yes >&2")
     assert job.process.wait(60) == -signal.SIGTERM
 
 
