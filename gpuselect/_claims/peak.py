@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -22,8 +23,9 @@ from gpuselect._units import MIB, format_size
 
 # Short enough to catch a peak of 100 ms, even when the thread wakes a little late.
 _PERIOD = 0.075
-# The list of processes is read at least this often, even while a GPU's free memory stands still.
-_FULL_SAMPLE_PERIOD = 5.0
+# A full sample costs about 0.1 ms for each process on the GPU, and every holder takes its own. So
+# the pause between two grows with the processes: these are the seconds for each of them.
+_SHORTEST_PAUSE_EACH, _LONGEST_PAUSE_EACH = 0.002, 1.0
 # The driver averages a GPU's utilization over as much as a second.
 _IDLE_CHECK_PERIOD = 1.0
 _DRIVER_PATIENCE = 1.0
@@ -69,7 +71,7 @@ class PeakMeter:
         self._backend = backend
         # By PID, whose each listed process is. None for one that is not running here.
         self._owners: dict[int, Owner | None] = {}
-        self._next_full_sample = self._next_idle_check = 0.0
+        self._sampled_at = self._next_idle_check = -math.inf
         # Whether each GPU holds nothing of the claim's, or runs nothing at all.
         self._is_idle = False
         self._activity: ActivityWriter | None = None
@@ -159,8 +161,12 @@ class PeakMeter:
         """Free memory is one cheap call, while a full sample grows with the GPU's processes."""
         with contextlib.suppress(GpuSelectError, OSError):
             now = time.monotonic()
-            if now >= self._next_full_sample or any(map(self._may_have_changed, self._gpus)):
-                self._next_full_sample = now + _FULL_SAMPLE_PERIOD
+            processes = 1 + max(len(gpu.processes or ()) for gpu in self._gpus)
+            pause_each = (now - self._sampled_at) / processes
+            if pause_each >= _LONGEST_PAUSE_EACH or (
+                pause_each >= _SHORTEST_PAUSE_EACH and any(map(self._may_have_changed, self._gpus))
+            ):
+                self._sampled_at = now
                 self.sample()
             if now >= self._next_idle_check:
                 self._next_idle_check = now + _IDLE_CHECK_PERIOD

@@ -22,7 +22,7 @@ class Readings:
 
     def __init__(self):
         self.own = 0
-        self.busy = 0
+        self.others = 1
         self.full_readings = 0
 
     def free_memory(self, gpu):
@@ -32,11 +32,14 @@ class Readings:
         pass
 
     def utilization(self, gpu):
-        return self.busy
+        return 0
 
     def read_again(self, gpu):
         self.full_readings += 1
-        processes = (GpuProcess(os.getpid(), self.own), GpuProcess(os.getppid(), GIB))
+        processes = (
+            GpuProcess(os.getpid(), self.own),
+            *[GpuProcess(os.getppid(), GIB)] * self.others,
+        )
         return dataclasses.replace(gpu, processes=processes, memory_free=self.free_memory(gpu))
 
 
@@ -85,6 +88,15 @@ def test_an_idle_claim_looks_each_process_up_once(meter, readings, monkeypatch):
     run_on_a_fake_clock(meter, monkeypatch, 60, lambda now: None)
     assert sorted(looked_up) == sorted([os.getpid(), os.getppid()])
     assert readings.full_readings <= 31
+
+
+def test_samples_grow_rarer_as_a_gpu_gets_crowded(meter, readings, monkeypatch):
+    def at(now):
+        readings.own += MIB
+
+    readings.others = 199
+    run_on_a_fake_clock(meter, monkeypatch, 10, at)
+    assert 20 <= readings.full_readings <= 26
 
 
 def test_an_excess_lasts_from_when_the_budget_was_passed_until_it_is_kept(meter, readings):
