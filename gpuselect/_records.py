@@ -330,7 +330,8 @@ class RecentUse(NamedTuple):
         is_inner = len(claim.outer) > (claim.seat is not None)
         if is_inner or isinstance(claim.holder, Gang) or claim.preemptible or not claim.started:
             return self
-        if any(claim.id == claim_id for claim_id, _ in self.starts):
+        # A job that is tried again keeps its ID, so the start time tells the attempts apart.
+        if (claim.id, claim.started) in self.starts:
             return self
         paused_seconds = claim.pause.paused_seconds if claim.pause else 0
         used = max(0.0, ended - claim.started - paused_seconds) * claim.fraction * len(claim.gpus)

@@ -10,12 +10,15 @@ from gpuselect._messages import plural
 from gpuselect._records import ClaimRecord, Reservation, Waiter
 from gpuselect._scheduling.availability import Availability, Obstacle
 from gpuselect._scheduling.plan import Follow, Plan, Wait
+from gpuselect._scheduling.queue import claims_held_by
 from gpuselect._store.folder import Folder
 from gpuselect._units import format_duration, format_size
 
 _MOST_HOLDERS = 2
 _MOST_REASONS = 4
 _LONGEST_LABEL = 40
+# Every waiter works out its own estimate at each look, which in a long queue would fill a core.
+_LAST_PLACE_ESTIMATED = 100
 
 
 def name_holder(request: ClaimRecord | Waiter) -> str:
@@ -87,13 +90,13 @@ def _limit(plan: Plan) -> str:
 
 def waiting_message(plan: Plan, waiter: Waiter, place: int) -> str | None:
     """None for a rank whose launch has another rank that says it."""
-    from gpuselect._scheduling.forecast import start_times
+    from gpuselect._scheduling.forecast import start_time
 
     verdict = plan.verdicts[waiter.id]
     if isinstance(verdict, Follow) and verdict.leader:
         return None
     details = f"ID {waiter.id}"
-    if starts_by := start_times(plan).get(waiter.id):
+    if place <= _LAST_PLACE_ESTIMATED and (starts_by := start_time(plan, waiter)):
         details += f", starts by {clock_time(starts_by)}"
     count = plural(waiter.requires.gpu_count, "GPU")
     why = why_waiting(plan, waiter)
@@ -117,7 +120,8 @@ def remarks(plan: Plan, waiter: Waiter, hidden_by_mask: Sequence[Gpu], mask: str
             f"nobody has claimed GPU {name_gpus(unclaimed)}, but {mask} hides that from this "
             "request; unset it if it is not meant to"
         )
-    circle = circle_of_waits(plan)
+    holds_gpus = claims_held_by(waiter, plan.queue_of(waiter)[0])
+    circle = circle_of_waits(plan) if holds_gpus else []
     if any(each.id == waiter.id for each in circle):
         others = name_holders([each for each in circle if each.id != waiter.id])
         found.append(

@@ -54,7 +54,9 @@ class Availability:
     def kind_of(self, waiter: Waiter) -> Hashable:
         """Equal for waiters that the plan cannot tell apart, except by their place."""
         process = waiter.process if waiter.process in self._known_processes else None
-        return waiter.uid, waiter.requires, waiter.terms, waiter.is_stopped, process
+        terms = waiter.terms
+        rules = (terms.enforced_time, terms.reserves, terms.preemptible, terms.is_never_paused)
+        return waiter.uid, waiter.requires, rules, waiter.is_stopped, process
 
     def load(self, waiter: Waiter, uuid: str) -> Load:
         key = (uuid, self.requester(waiter))

@@ -18,9 +18,17 @@ def start_times(plan: Plan) -> dict[str, float]:
     return {
         waiter.id: plan.snapshot.now.wall + seconds
         for availability, order in plan.queues
-        for waiter, seconds in _latest_starts(plan, availability, plan.requests(order))
+        for waiter, seconds in _latest_starts(plan, availability, order)
         if seconds < math.inf
     }
+
+
+def start_time(plan: Plan, waiter: Waiter) -> float | None:
+    """The same for one waiter, without working through those behind it."""
+    availability, order = plan.queue_of(waiter)
+    starts = _latest_starts(plan, availability, order)
+    seconds = next((seconds for each, seconds in starts if each.id == waiter.id), math.inf)
+    return plan.snapshot.now.wall + seconds if seconds < math.inf else None
 
 
 def _latest_starts(
