@@ -114,6 +114,9 @@ class Backend(ABC):
 
     # The runtime (such as CUDA) in this process, which reads the mask only once, as it starts
 
+    def runtime_has_started(self) -> bool:
+        return False
+
     def runtime_gpus(self, machine: Machine, start: bool = False) -> list[Gpu] | None:
         """The GPUs that the runtime shows this process, by ordinal. None if it has not started.
 
@@ -128,9 +131,22 @@ class Backend(ABC):
         """The calling thread's current device, if it has one."""
         return None
 
-    def make_current(self, ordinal: int) -> Callable[[], None]:
-        """Make a device current in this thread. Returns the function that undoes it."""
+    def ordinal_in_use(self, gpu: Gpu) -> int | None:
+        """The GPU's ordinal, if this process may hold memory on it. Never starts the runtime."""
+        return None
+
+    def remember_current(self) -> Callable[[], None]:
+        """Returns a function that makes this thread's present device current again."""
         return lambda: None
+
+    def set_current(self, ordinal: int) -> None:  # noqa: B027
+        """Make a device current in this thread, also for the frameworks that are imported."""
+
+    def make_current(self, ordinal: int) -> Callable[[], None]:
+        """Like `set_current`, but returns the function that undoes it."""
+        undo = self.remember_current()
+        self.set_current(ordinal)
+        return undo
 
     # Pausing
 
@@ -162,6 +178,11 @@ def find_backend(name: str | None, machine: str | None) -> Backend:
     if machine is not None:
         return _described(machine, named)
     return named or _choose()
+
+
+def backend_of(gpu: Gpu) -> Backend:
+    """The back end that reads such a GPU. OpenCL, which shows others' cards too, is asked first."""
+    return next(backend for backend in reversed(all_backends()) if backend.can_use(gpu))
 
 
 def parse_backend(name: object) -> str:

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from gpuselect._messages import say
 
 _MASK = "CUDA_VISIBLE_DEVICES"
+# AMD's GPUs obey two more variables.
+_ANY_MASK = r"(?:CUDA|HIP|ROCR)_VISIBLE_DEVICES"
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "fish")
 
 # Programs that have a server start the work, and the way to claim from inside that work.
@@ -135,7 +137,7 @@ def _shell_commands(arguments: list[str]) -> Iterator[list[str]]:
 
 
 def _lost_mask(name: str, own: list[str]) -> Iterator[str]:
-    assigned = [word for word in own if word.startswith(f"{_MASK}=")]
+    assigned = [word for word in own if re.match(f"{_ANY_MASK}=", word)]
     if any("$" in word for word in assigned):
         return
     if assigned:
@@ -153,7 +155,7 @@ def _container(name: str, arguments: list[str]) -> Iterator[str]:
     if not {"run", "exec", "start", "restart", "up"}.intersection(arguments):
         return
     # The mask goes in as `-e NAME`, or as $NAME in a shell's script.
-    passes_mask = any(re.search(rf"{_MASK}(?!=)", word) for word in arguments)
+    passes_mask = any(re.search(rf"{_ANY_MASK}(?!=)", word) for word in arguments)
     options = arguments[: _end_of_options(arguments)]
     detaches = any(re.fullmatch(r"-[it]*d[it]*|--detach(=true)?", word) for word in options)
     if detaches or not passes_mask:

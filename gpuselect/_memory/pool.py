@@ -151,6 +151,8 @@ class MemoryPool:
         self.close()
 
     def _start_cuda(self) -> int:
+        if self.gpu.gfx_target:
+            raise UsageError("memory_pool needs an NVIDIA GPU; use your framework's allocator")
         ordinal = cuda.ordinal_of(self.gpu.uuid)
         if ordinal is None:
             raise UsageError(

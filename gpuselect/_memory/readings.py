@@ -1,11 +1,11 @@
-"""How much memory a GPU has now. Readings come from NVML, so they make no CUDA context."""
+"""How much memory a GPU has now. Readings come from the driver, and make no CUDA context."""
 
 import os
 from dataclasses import dataclass
 from typing import Literal
 
 from gpuselect._config import described_machine
-from gpuselect._devices.backend import find_backend
+from gpuselect._devices.backend import backend_of, find_backend
 from gpuselect._devices.gpu import ClaimedGpu, Gpu, Machine, cuda_total, short_name
 from gpuselect._errors import NoSuchGpuError, UsageError
 from gpuselect._memory.places import default_gpu
@@ -76,7 +76,7 @@ def read_memory(
         gpu = _gpu_at(gpu)
     elif gpu is None:
         gpu = default_gpu()
-    machine = _read_machine("opencl" if gpu.opencl_id else None)
+    machine = _read_machine(backend_of(gpu).name)
     fresh = next((each for each in machine.gpus if each.uuid == gpu.uuid), None)
     if fresh is None:
         raise NoSuchGpuError(f"{gpu.name} is not among this machine's GPUs; see `gpuselect status`")
@@ -84,7 +84,7 @@ def read_memory(
 
 
 def read_all_memory(*, reserve: int | str = 0, count_cache: bool = False) -> list[MemoryReading]:
-    """Read every GPU inside CUDA_VISIBLE_DEVICES. Empty on a machine with none."""
+    """Read every GPU inside the mask. Empty on a machine with none."""
     kept_back = parse_size(reserve)
     machine = _read_machine()
     gpus = machine.backend.visible_gpus(machine, os.environ)

@@ -4,9 +4,9 @@ import contextlib
 import sys
 from typing import Any, NamedTuple
 
+from gpuselect._devices.backend import backend_of
 from gpuselect._devices.gpu import Gpu
-from gpuselect._devices.nvidia import cuda, current
-from gpuselect._errors import CudaError
+from gpuselect._errors import GpuSelectError
 from gpuselect._pinning.callers import on_main_thread
 from gpuselect._pinning.limits.calls import cupy_device
 
@@ -27,7 +27,7 @@ def read_caches(gpu: Gpu, *, find_largest: bool) -> Cache:
     if torch and torch.cuda.is_initialized():
         caches.append(_torch_cache(torch, ordinal, find_largest))
     if cupy:
-        caches.append(_cupy_cache(cupy, ordinal))
+        caches.append(_cupy_cache(cupy, gpu, ordinal))
     held, idle, largest = zip(*caches, strict=True)
     return Cache(sum(held), sum(idle), None if None in largest else max(largest))
 
@@ -36,14 +36,13 @@ def return_idle_memory(gpu: Gpu) -> None:
     """Give the driver back what the frameworks have cached on a GPU and are not using."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     # A framework that has failed, as after an illegal memory access, must not fail a release too.
-    with contextlib.suppress(AttributeError, RuntimeError, CudaError):
+    with contextlib.suppress(AttributeError, RuntimeError, GpuSelectError):
         ordinal = _ordinal_if_in_use(gpu)
         with contextlib.ExitStack() as undo:
             if ordinal is not None:
                 # Freeing memory in a thread that has no current device makes a context on device 0.
-                undo.callback(current.restore_context, current.current_context())
-                current.set_device(ordinal)
-            # On the main thread PyTorch is asked in any case, since it may be using AMD's driver.
+                undo.callback(backend_of(gpu).make_current(ordinal))
+            # The main thread has its device already, so there it is always safe to ask PyTorch.
             if torch and torch.cuda.is_initialized() and (ordinal is not None or on_main_thread()):
                 torch.cuda.empty_cache()
             if cupy and ordinal is not None:
@@ -51,15 +50,9 @@ def return_idle_memory(gpu: Gpu) -> None:
 
 
 def _ordinal_if_in_use(gpu: Gpu) -> int | None:
-    """The GPU's ordinal, if a framework is imported and this process has a context there."""
-    if not (sys.modules.get("torch") or sys.modules.get("cupy")) or not cuda.has_started():
-        return None
-    ordinal = cuda.ordinal_of(gpu.uuid)
-    if ordinal is None:
-        return None
-    # Without a context nothing is cached, and asking CuPy would make one.
-    _, has_context = cuda.call("cuDevicePrimaryCtxGetState", cuda.call("cuDeviceGet", ordinal))
-    return ordinal if has_context else None
+    """Without a context on the GPU nothing is cached there, and asking CuPy would make one."""
+    has_framework = sys.modules.get("torch") or sys.modules.get("cupy")
+    return backend_of(gpu).ordinal_in_use(gpu) if has_framework else None
 
 
 def _torch_cache(torch: Any, ordinal: int, find_largest: bool) -> Cache:
@@ -82,9 +75,9 @@ def _torch_cache(torch: Any, ordinal: int, find_largest: bool) -> Cache:
     return Cache(held, idle, max(sizes, default=0))
 
 
-def _cupy_cache(cupy: Any, ordinal: int) -> Cache:
+def _cupy_cache(cupy: Any, gpu: Gpu, ordinal: int) -> Cache:
     pool = cupy.get_default_memory_pool()
-    with cupy_device(cupy, ordinal):
+    with cupy_device(cupy, backend_of(gpu), ordinal):
         idle = pool.free_bytes()
         # CuPy counts its idle blocks but does not list them.
         return Cache(pool.total_bytes(), idle, idle if pool.n_free_blocks() <= 1 else None)

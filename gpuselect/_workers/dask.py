@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Unpack
 from gpuselect._api.claim import claim_gpus
 from gpuselect._api.claim_object import Claim
 from gpuselect._config import load_settings
-from gpuselect._devices.nvidia import cuda, current
+from gpuselect._devices.backend import backend_of
+from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._errors import UsageError
 from gpuselect._pinning.callers import as_whole_thread, on_main_thread
 from gpuselect._scheduling.request import RequestOptions, parse_request
@@ -43,14 +44,15 @@ class GpuWorkerPlugin(WorkerPlugin):
 
     def setup(self, worker: Worker) -> None:
         try:
-            ordinal = self._claim(worker)
+            gpu = self._claim(worker)
         except Exception as error:
             # Dask only logs a plugin's failure, and would run the tasks on anyone's GPU.
             _before_each_task(worker, functools.partial(_refuse, error))
             raise
         # If it was too late to hide the other GPUs, only the main thread has the right device.
-        if ordinal and cuda.has_started():
-            _before_each_task(worker, functools.partial(current.set_device, ordinal))
+        backend = backend_of(gpu)
+        if gpu.ordinal and backend.runtime_has_started():
+            _before_each_task(worker, functools.partial(backend.set_current, gpu.ordinal))
 
     def teardown(self, worker: Worker) -> None:
         for executor in _task_executors(worker):
@@ -58,7 +60,7 @@ class GpuWorkerPlugin(WorkerPlugin):
         if claim := self._claims.pop(worker.id, None):
             claim.release()
 
-    def _claim(self, worker: Worker) -> int | None:
+    def _claim(self, worker: Worker) -> ClaimedGpu:
         if not on_main_thread() or self._claims:
             raise UsageError(
                 "a Dask worker needs a process of its own to get a GPU of its own; "
@@ -66,9 +68,9 @@ class GpuWorkerPlugin(WorkerPlugin):
             )
         claim = claim_gpus(1, optional=self._optional, **self._request)
         with as_whole_thread():
-            ordinal = claim.acquire()[0].ordinal
+            gpu = claim.acquire()[0]
         self._claims[worker.id] = claim
-        return ordinal
+        return gpu
 
 
 def _task_executors(worker: Worker) -> list[Any]:

@@ -177,6 +177,33 @@ def test_torch_device_is_right_before_and_after_hip_starts(four, sysroot):
     assert output(python(code)).splitlines() == ["cuda:1 2,3", "None", "3 cuda:1"]
 
 
+def test_frameworks_are_limited_emptied_and_pointed_at_the_gpu(four, sysroot, driver):
+    driver([Card()])
+    code = f"""
+        import concurrent.futures, sys, types
+        from unittest.mock import Mock
+        from gpuselect import GpuWorkerPlugin, claim_best_gpu, read_memory
+
+        kfd = open({str(sysroot.root / "dev/kfd")!r})
+        cupy = sys.modules["cupy"] = Mock()
+        cupy.cuda.runtime.getDevice.return_value = 0
+        pool = cupy.get_default_memory_pool()
+        pool.get_limit.return_value = pool.n_free_blocks.return_value = 0
+        pool.free_bytes.return_value = pool.total_bytes.return_value = 7
+        with claim_best_gpu(backend="amd", only=2, memory="8G") as gpu:
+            print(pool.set_limit.called, read_memory(count_cache=True).cached)
+        print(pool.free_all_blocks.called)
+
+        threads = concurrent.futures.ThreadPoolExecutor()
+        worker = types.SimpleNamespace(id="one", executors=dict(default=threads))
+        GpuWorkerPlugin(backend="amd", only=3).setup(worker)
+        cupy.reset_mock()
+        threads.submit(int).result()
+        print(cupy.cuda.Device.call_args)
+    """
+    assert output(python(code)).splitlines() == ["True 7", "True", "call(3)"]
+
+
 def test_ranks_get_a_gpu_each_inside_the_wrappers_fence(four):
     command = ["gpuselect", "mpirun", "-n", 2, "--oversubscribe", *SHOW_MASKS]
     shown = output(run(*command, ROCR_VISIBLE_DEVICES="3,1"))

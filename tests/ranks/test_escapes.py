@@ -35,6 +35,7 @@ def warning_for(line):
         ("accelerate launch --multi_gpu --gpu_ids 0,1 train.py", "with --gpu_ids, accelerate"),
         ("env CUDA_VISIBLE_DEVICES=0 job", "CUDA_VISIBLE_DEVICES=0 replaces the mask"),
         ("sh -c 'CUDA_VISIBLE_DEVICES=0,1 job'", "replaces the mask"),
+        ("env HIP_VISIBLE_DEVICES=0 job", "HIP_VISIBLE_DEVICES=0 replaces the mask"),
         ("env -i job", "env removes CUDA_VISIBLE_DEVICES"),
         ("sudo job", "keep it with sudo -E"),
     ],

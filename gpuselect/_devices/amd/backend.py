@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from gpuselect._devices import sysfs
 from gpuselect._devices.backend import Backend, Checks
+from gpuselect._devices.frameworks import ask_frameworks, tell_frameworks
 from gpuselect._devices.gpu import Gpu, Machine
 
 if TYPE_CHECKING:
@@ -82,6 +83,9 @@ class AmdBackend(Backend):
 
         return mask_variables(gpus, machine.gpus, ids, environment)
 
+    def runtime_has_started(self) -> bool:
+        return self._runtime.has_started()
+
     def runtime_gpus(self, machine: Machine, start: bool = False) -> list[Gpu] | None:
         masks = self._runtime.masks(settle=start)
         return None if masks is None else self.visible_gpus(machine, masks)
@@ -90,14 +94,18 @@ class AmdBackend(Backend):
         self._runtime.masks()
 
     def current_ordinal(self) -> int | None:
-        from gpuselect._devices.amd.runtime import current_ordinal
+        return ask_frameworks() if self.runtime_has_started() else None
 
-        return current_ordinal()
+    def ordinal_in_use(self, gpu: Gpu) -> int | None:
+        seen = self.runtime_gpus(self.read()) if self.runtime_has_started() else None
+        return next((at for at, each in enumerate(seen or ()) if each.uuid == gpu.uuid), None)
 
-    def make_current(self, ordinal: int) -> Callable[[], None]:
-        from gpuselect._devices.amd.runtime import make_current
+    def remember_current(self) -> Callable[[], None]:
+        ordinal = self.current_ordinal()
+        return (lambda: None) if ordinal is None else functools.partial(tell_frameworks, ordinal)
 
-        return make_current(ordinal)
+    def set_current(self, ordinal: int) -> None:
+        tell_frameworks(ordinal)
 
     def query(self) -> "Query":
         from gpuselect._devices.amd.query import query

@@ -1,13 +1,10 @@
 """HIP in this process. gpuselect never loads it, and so goes by what it can see of it."""
 
 import contextlib
-import functools
 import os
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from gpuselect._devices import sysfs
-from gpuselect._devices.frameworks import tell_frameworks
 
 
 class HipRuntime:
@@ -29,16 +26,9 @@ class HipRuntime:
             self._masks = now if self._has_started or settle or self._masks == now else None
         return self._masks
 
-
-def current_ordinal() -> int | None:
-    torch_cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return torch_cuda.current_device() if torch_cuda and torch_cuda.is_initialized() else None
-
-
-def make_current(ordinal: int) -> Callable[[], None]:
-    before = current_ordinal()
-    tell_frameworks(ordinal)
-    return (lambda: None) if before is None else functools.partial(tell_frameworks, before)
+    def has_started(self) -> bool:
+        self.masks()
+        return self._has_started
 
 
 def _has_kfd_open() -> bool:

@@ -100,6 +100,9 @@ class NvidiaBackend(Backend):
     ) -> dict[str, str]:
         return mask.mask_variables(gpus, machine, ids, environment)
 
+    def runtime_has_started(self) -> bool:
+        return cuda.has_started()
+
     def runtime_gpus(self, machine: Machine, start: bool = False) -> list[Gpu] | None:
         if machine.gpus and (start or cuda.has_started()):
             return mask.seen_by_cuda(machine, cuda.visible_devices())
@@ -108,10 +111,15 @@ class NvidiaBackend(Backend):
     def current_ordinal(self) -> int | None:
         return current.get_device()
 
-    def make_current(self, ordinal: int) -> Callable[[], None]:
-        context = current.current_context()
+    def ordinal_in_use(self, gpu: Gpu) -> int | None:
+        ordinal = cuda.ordinal_of(gpu.uuid) if cuda.has_started() else None
+        return ordinal if ordinal is not None and current.has_context(ordinal) else None
+
+    def remember_current(self) -> Callable[[], None]:
+        return functools.partial(current.restore_context, current.current_context())
+
+    def set_current(self, ordinal: int) -> None:
         current.set_device(ordinal)
-        return functools.partial(current.restore_context, context)
 
     def pause_obstacle(self) -> str | None:
         from gpuselect._devices.nvidia.checkpoint import driver_obstacle

@@ -63,6 +63,12 @@ def reset_device() -> None:
         cuda.call("cuDevicePrimaryCtxReset", device)
 
 
+def has_context(ordinal: int) -> bool:
+    """Whether this process has made the device's primary context. CUDA must have started."""
+    _flags, is_active = cuda.call("cuDevicePrimaryCtxGetState", cuda.call("cuDeviceGet", ordinal))
+    return bool(is_active)
+
+
 def current_context() -> int | None:
     """A token for `restore_context`. Never starts CUDA."""
     return (int(cuda.call("cuCtxGetCurrent")) or None) if cuda.has_started() else None
@@ -81,7 +87,6 @@ def _primary_context(ordinal: int) -> Any:
     device = cuda.call("cuDeviceGet", ordinal)
     with _lock:
         # Another library may have reset the device since it was retained.
-        _flags, active = cuda.call("cuDevicePrimaryCtxGetState", device)
-        if ordinal not in _contexts or not active:
+        if ordinal not in _contexts or not has_context(ordinal):
             _contexts[ordinal] = cuda.call("cuDevicePrimaryCtxRetain", device)
         return _contexts[ordinal]

@@ -7,9 +7,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from gpuselect._devices.backend import Backend, backend_of
 from gpuselect._devices.gpu import ClaimedGpu, cuda_total
-from gpuselect._devices.nvidia import cuda
-from gpuselect._devices.nvidia.current import current_context, restore_context
 from gpuselect._errors import CudaError
 from gpuselect._messages import say_once
 from gpuselect._pinning.limits.amounts import (
@@ -57,6 +56,8 @@ class _Allocator:
 _torch = _Allocator("torch", unlimited=1.0)
 _cupy = _Allocator("cupy", unlimited=0)
 _torch_update_is_queued = False
+# The back end of the GPUs that were limited last. It is still needed to lift their limits.
+_backend: Backend | None = None
 
 
 def remember_as_ours(limits: Mapping[str, str]) -> None:
@@ -74,10 +75,12 @@ def apply_limits(gpus: Sequence[ClaimedGpu]) -> None:
 
     Calls must not overlap.
     """
+    global _backend
     sizes: dict[int, float] = {}
     fractions: dict[int, float] = {}
     for gpu in gpus:
         if gpu.memory_budget and gpu.ordinal is not None:
+            _backend = backend_of(gpu)
             sizes[gpu.ordinal] = limit = allocator_limit(gpu.memory_budget)
             if total := cuda_total(gpu):
                 fractions[gpu.ordinal] = fraction_of(limit, total)
@@ -90,11 +93,11 @@ def apply_limits(gpus: Sequence[ClaimedGpu]) -> None:
     elif fractions and _torch_import_hook not in sys.meta_path:
         sys.meta_path.insert(0, _torch_import_hook)
     # Until CUDA starts, CuPy has made no pool, and will read its variable when it does.
-    if sys.modules.get("cupy") and _cupy.was_ever_limited() and cuda.has_started():
+    if sys.modules.get("cupy") and _backend and _backend.runtime_has_started():
         with _reporting_failure("CuPy"):
-            _update_cupy(just_released)
+            _update_cupy(_backend, just_released)
     jax_backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())
-    if newly_limited and "cuda" in jax_backends:
+    if newly_limited and not {"cuda", "rocm"}.isdisjoint(jax_backends):
         say_once(
             "JAX has already started, and keeps the memory limit that it started with; "
             "claim before its first computation, or use `gpuselect run --memory`"
@@ -143,26 +146,26 @@ def _update_torch() -> None:
                 _torch.update(ordinal, present, functools.partial(change, device=ordinal))
 
 
-def _update_cupy(just_released: set[int]) -> None:
+def _update_cupy(backend: Backend, just_released: set[int]) -> None:
     cupy = sys.modules["cupy"]
     pool = cupy.get_default_memory_pool()
     # CuPy applies its variable to every GPU. Only these are updated, because switching to a GPU
     # makes a context on it, and the others may be someone else's.
     ordinals = {cupy.cuda.runtime.getDevice(), *_cupy.wanted, *just_released}
     for ordinal in ordinals:
-        with cupy_device(cupy, ordinal):
+        with cupy_device(cupy, backend, ordinal):
             _cupy.update(ordinal, pool.get_limit(), lambda size: pool.set_limit(size=int(size)))
 
 
 @contextlib.contextmanager
-def cupy_device(cupy: Any, ordinal: int) -> Iterator[None]:
+def cupy_device(cupy: Any, backend: Backend, ordinal: int) -> Iterator[None]:
     """Switch CuPy to a GPU. Leaving cupy.cuda.Device would make a context on the earlier one."""
     if cupy.cuda.runtime.getDevice() == ordinal:
         yield
         return
-    context = current_context()
+    switch_back = backend.remember_current()
     cupy.cuda.runtime.setDevice(ordinal)
     try:
         yield
     finally:
-        restore_context(context)
+        switch_back()
