@@ -49,6 +49,8 @@ class Gpu:
     _alias: str | None = field(default=None, repr=False, compare=False)
     # Why the GPU cannot be claimed. Its uuid is empty if the driver would not give one.
     fault: str | None = field(default=None, repr=False)
+    # Whether its only faults are in its memory, so that CUDA still gives it its usual number.
+    _keeps_number: bool = field(default=False, repr=False, compare=False)
     # What an AMD GPU has in place of a compute capability, such as "gfx90a".
     gfx_target: str | None = field(default=None, repr=False)
     # Memory that no job can have for now: the MPS server's, or the host's on an integrated GPU.
@@ -99,6 +101,11 @@ def name_gpus(gpus: Iterable[Gpu]) -> str:
     if any(gpu.mig_index is not None for gpu in gpus):
         return ",".join(map(short_name, gpus))
     return format_ranges(gpu.index for gpu in gpus)
+
+
+def uuid_key(uuid: str) -> str:
+    """A UUID in the form that CUDA and OpenCL give: hex digits alone, without GPU- or MIG-."""
+    return uuid[4:].replace("-", "").lower()
 
 
 def cuda_total(gpu: Gpu) -> int | None:

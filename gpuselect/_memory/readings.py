@@ -115,6 +115,7 @@ def _reading(gpu: Gpu, budget: int | None, reserve: Size, count_cache: bool) -> 
     cache = read_caches(gpu, find_largest=count_cache) if budget or count_cache else Cache()
     available = gpu.memory_free
     if available is not None:
+        available += gpu.memory_leftover
         if budget:
             available = min(available, allocator_limit(budget) - cache.held)
         if count_cache:

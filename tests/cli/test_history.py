@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import io
 import json
@@ -129,13 +130,21 @@ def test_no_claim_depends_on_the_watcher(one_gpu, claims_dir, blow):
     assert [claim["label"] for claim in past()["claims"]] == ["unwatched", None]
 
 
+def open_files(process):
+    for descriptor in process.glob("fd/*"):
+        with contextlib.suppress(FileNotFoundError):
+            yield os.readlink(descriptor)
+
+
 def test_the_watcher_holds_none_of_the_jobs_pipes(one_gpu, claims_dir):
     job = holder()
     pipes = {os.readlink(f"/proc/{job.pid}/fd/{number}") for number in (0, 1, 2)}
     watcher = Path(f"/proc/{watcher_of(claims_dir)}")
-    assert pipes.isdisjoint(
-        os.path.basename(os.path.realpath(each)) for each in watcher.glob("fd/*")
-    )
+    # It keeps stderr until it has learnt that the job has no limit to be told about.
+    deadline = time.monotonic() + PATIENCE
+    while not pipes.isdisjoint(open_files(watcher)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
     assert os.readlink(watcher / "cwd") == "/"
 
 

@@ -55,6 +55,9 @@ def test_amd_is_chosen_only_where_nvidia_has_no_gpu(four, driver):
     assert status()["gpus"][0]["uuid"] == A
     driver([Card()], init_error=18)
     assert mask_for() == 69
+    driver([], init_error=9)
+    four.sysroot.pci_device(0x10, vendor="0x10de", **{"class": "0x030200"})
+    assert mask_for() == 69
     card = driver([Card()]).cards[0]
     assert [gpu["uuid"] for gpu in status()["gpus"]] == [card.uuid]
 

@@ -25,6 +25,7 @@ def test_a_saved_machine_is_the_same_machine(tmp_path, name):
     ("content", "words"),
     [
         ("", "line 1"),
+        ('{"gpus": [{"uuid": "GPU-1", "gfx_target": "MI300"}]}', "gfx_target"),
         ("[]", 'a list "gpus"'),
         ('{"gpus": [{}]}', '"uuid" is missing'),
         ('{"gpus": [{"uuid": "GPU-1"}, {"uuid": "GPU-1"}]}', "appears twice"),

@@ -33,6 +33,17 @@ def test_claims_status_metrics_and_doctor_agree_on_health(driver):
     assert "--gpu-reset -i 3" in faults[3]["remedy"]
 
 
+def test_memory_errors_alone_leave_masks_as_indices(driver):
+    driver([Card(ecc_errors=1), Card(remapped_rows=(0, 1, 0, 1)), Card()])
+    assert (mask_for(), mask_for(CUDA_VISIBLE_DEVICES="0,2")) == ("2", "2")
+
+
+def test_a_sick_card_of_a_faster_model_still_shifts_an_inherited_mask(driver):
+    cards = [Card(), Card(), Card(name="Fast", speed=1, recovery_action=1)]
+    driver(cards)
+    assert mask_for(CUDA_VISIBLE_DEVICES="1") == cards[0].uuid
+
+
 def test_a_card_that_is_lost_keeps_the_uuid_that_it_had(driver):
     machine = driver([Card(), Card()])
     job = python_job("""

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.standin import Card
-from tests.support import GIB, MIB, Job, cli, holder, mask_for, output, run, status, waiter
+from tests.support import GIB, MIB, Job, cli, holder, mask_for, output, python, run, status, waiter
 
 RANKS = ["gpuselect", "mpirun", "--timeout=0", "-n", 2, "--oversubscribe"]
 SHOW_MASK = ["printenv", "CUDA_VISIBLE_DEVICES"]
@@ -103,6 +103,8 @@ def test_exclusive_claims_on_one_gpu_instance_count_as_equal_parts(shared_instan
 def test_a_superchips_leftover_memory_blocks_nobody(driver, name):
     machine = driver([Card(name=name, used=70 * GIB)])
     assert mask_for("--idle") == mask_for("--memory=60G") == mask_for("--min-free=60G") == "0"
+    available = python("import gpuselect; print(gpuselect.read_memory().available)")
+    assert int(output(available)) == 80 * GIB - 512 * MIB
     machine.cards = [Card(name=name, used=70 * GIB, utilization=90)]
     machine.cards += [Card(name=name, processes=[(os.getpid(), 70 * GIB)]), Card(used=70 * GIB)]
     machine.save()

@@ -32,10 +32,8 @@ class Node(NamedTuple):
 
     @property
     def gfx_target(self) -> str:
-        """Such as gfx90a, which KFD writes as 90010."""
+        """Such as gfx90a, which KFD writes as 90010. An unknown chip is gfx000, as in ROCm."""
         version = self.properties.get("gfx_target_version", 0)
-        if not version:
-            return "gfx-unknown"
         return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
 
 

@@ -167,6 +167,8 @@ def _parse_gpu(entry: object, position: int) -> Gpu:
         **{key: _whole_number(entry, key) or 0 for key in ZERO_BY_DEFAULT_KEYS},
         **{key: bool(entry.get(key)) for key in FLAG_KEYS},
     }
+    if not re.fullmatch(r"gfx[0-9]{2,3}[0-9a-f]", optional["gfx_target"] or "gfx000"):
+        raise ValueError("gfx_target is not like gfx90a")
     for key in ("memory_free", "memory_reserved"):
         if optional["memory_total"] and (optional[key] or 0) > optional["memory_total"]:
             raise ValueError(f"{key} is more than memory_total")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # A folder for each card that the kernel's driver has found.
 KERNEL_LIST = "/proc/driver/nvidia/gpus"
+_PCI_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
 class NvidiaBackend(Backend):
@@ -23,11 +24,13 @@ class NvidiaBackend(Backend):
     mask_names = (mask.MASK, mask.ORDER)
 
     def is_present(self) -> bool:
+        # Jobs must not move to another maker's GPU because NVIDIA's driver is broken or not loaded.
         try:
-            # WSL has no list in /proc, so there the driver is asked.
-            return cuda.has_nvml() and bool(sysfs.names_in(KERNEL_LIST) or self.read().gpus)
+            # WSL shows no card in /proc or /sys, so there the driver is asked.
+            return cuda.has_nvml() and bool(
+                sysfs.names_in(KERNEL_LIST) or _has_card_on_bus() or self.read().gpus
+            )
         except DriverError:
-            # Jobs must not move to another maker's GPU because this driver is broken.
             return True
 
     def can_use(self, gpu: Gpu) -> bool:
@@ -145,3 +148,12 @@ class NvidiaBackend(Backend):
             "gpus": lambda: checks.check_gpus(source.read()),
             "mask": lambda: checks.check_mask(source),
         }
+
+
+def _has_card_on_bus() -> bool:
+    devices = sysfs.path("sys/bus/pci/devices")
+    return any(
+        sysfs.read_text(f"{devices}/{address}/vendor") == _PCI_VENDOR
+        and sysfs.read_text(f"{devices}/{address}/class").startswith(_DISPLAY_CLASS)
+        for address in sysfs.names_in(devices)
+    )

@@ -71,7 +71,7 @@ def any_needs_reset() -> bool:
         count = pynvml.nvmlDeviceGetCount() if nvml.start() else 0
         # A card that this process may not open gives no handle, and is not in anyone's way.
         devices = (optional("nvmlDeviceGetHandleByIndex", index) for index in range(count))
-        return any(device is not None and health.fault_of(device) for device in devices)
+        return any(device is not None and any(health.faults(device)) for device in devices)
     except pynvml.NVMLError:
         return True
 
@@ -117,15 +117,20 @@ def _read_cards(indices: Sequence[int]) -> list[list[Gpu]]:
 def _read_card(index: int) -> list[Gpu]:
     try:
         device = pynvml.nvmlDeviceGetHandleByIndex(index)
+        identity = _identify(index, device)
+        fault, keeps_number = health.verdict(device)
         card = dataclasses.replace(
-            _identify(index, device),
+            identity,
             compute_mode=_COMPUTE_MODES.get(optional("nvmlDeviceGetComputeMode", device)),
-            fault=health.fault_of(device),
+            fault=fault,
+            _keeps_number=bool(fault) and keeps_number,
         )
         nvml.handles[card.uuid] = device
         if (optional("nvmlDeviceGetMigMode", device) or [0])[0]:
             fault = card.fault or "MIG is on, with no slices"
-            return _read_slices(device, card) or [dataclasses.replace(card, fault=fault)]
+            return _read_slices(device, card) or [
+                dataclasses.replace(card, fault=fault, _keeps_number=False)
+            ]
         load = optional("nvmlDeviceGetUtilizationRates", device)
         return [read_memory(device, dataclasses.replace(card, utilization=load and load.gpu))]
     except pynvml.NVMLError as error:

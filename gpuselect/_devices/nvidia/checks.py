@@ -6,7 +6,7 @@ from importlib import metadata
 
 from gpuselect._devices import child
 from gpuselect._devices.backend import Backend
-from gpuselect._devices.gpu import Gpu, Machine, name_gpus, short_name
+from gpuselect._devices.gpu import Gpu, Machine, name_gpus, short_name, uuid_key
 from gpuselect._devices.nvidia import cuda
 from gpuselect._devices.nvidia.mask import MASK, ORDER, visible_gpus
 from gpuselect._errors import DriverError
@@ -61,7 +61,7 @@ def _check_cuda(gpus: list[Gpu]) -> Iterator[Finding]:
         return
     # A process may not see all MIG slices at once.
     has_slices = any(gpu.mig_index is not None for gpu in gpus)
-    unseen = [gpu for gpu in gpus if cuda.uuid_key(gpu.uuid) not in seen]
+    unseen = [gpu for gpu in gpus if uuid_key(gpu.uuid) not in seen]
     if unseen and not (has_slices and seen):
         yield fault(
             f"NVML shows GPU {name_gpus(unseen)}, but CUDA does not",
@@ -109,10 +109,10 @@ def _read_ailments(gpu: Gpu) -> tuple[list[str], list[Finding]]:
         if card is None:
             return [], []
         return (
-            [remedy.format(index=gpu.index) for _, remedy in health.faults(card)],
+            [each.remedy.format(index=gpu.index) for each in health.faults(card)],
             [
-                warning(text, remedy.format(index=gpu.index))
-                for text, remedy in health.pending_repairs(card)
+                warning(each.text, each.remedy.format(index=gpu.index))
+                for each in health.pending_repairs(card)
             ],
         )
 

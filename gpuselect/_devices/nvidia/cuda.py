@@ -4,6 +4,7 @@ import ctypes
 import os
 from typing import Any
 
+from gpuselect._devices.gpu import uuid_key
 from gpuselect._errors import CudaError
 
 _NOT_INITIALIZED = 3
@@ -56,11 +57,6 @@ def call(function: str, *arguments: Any) -> Any:
             f"{function} failed with {status.name}; run `gpuselect doctor`", status.name
         )
     return results[0] if len(results) == 1 else tuple(results)
-
-
-def uuid_key(uuid: str) -> str:
-    """An NVML UUID in the form that CUDA gives: hex digits alone, without GPU- or MIG-."""
-    return uuid[4:].replace("-", "").lower()
 
 
 def visible_devices() -> list[str]:

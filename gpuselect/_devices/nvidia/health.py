@@ -20,11 +20,15 @@ _RECOVERIES = {
 class Ailment(NamedTuple):
     text: str
     remedy: str
+    # Whether CUDA may leave the card out when it numbers the GPUs.
+    may_hide_card: bool = False
 
 
-def fault_of(device: Any) -> str | None:
-    """Why the card must not be offered, or None."""
-    return ", and ".join(ailment.text for ailment in faults(device)) or None
+def verdict(device: Any) -> tuple[str | None, bool]:
+    """Why the card must not be offered (or None), and whether it has memory errors at most."""
+    ailments = list(faults(device))
+    reason = ", and ".join(ailment.text for ailment in ailments) or None
+    return reason, not any(ailment.may_hide_card for ailment in ailments)
 
 
 def faults(device: Any) -> Iterator[Ailment]:
@@ -38,7 +42,9 @@ def faults(device: Any) -> Iterator[Ailment]:
     for field in optional("nvmlDeviceGetFieldValues", device, [_RECOVERY_ACTION_FIELD]) or ():
         if not field.nvmlReturn and (action := field.value.uiVal):
             remedy = _RECOVERIES.get(action, _RESET)
-            yield Ailment(f"the driver asks for recovery (action {action})", remedy)
+            yield Ailment(
+                f"the driver asks for recovery (action {action})", remedy, may_hide_card=True
+            )
 
 
 def pending_repairs(device: Any) -> Iterator[Ailment]:

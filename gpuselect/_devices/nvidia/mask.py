@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from gpuselect._devices.gpu import Gpu, Machine
+from gpuselect._devices.gpu import Gpu, Machine, uuid_key
 from gpuselect._devices.nvidia import cuda, mps
 from gpuselect._errors import DriverError
 
@@ -40,7 +40,7 @@ def visible_gpus(machine: Machine, environment: Mapping[str, str]) -> list[Gpu]:
 
 
 def seen_by_cuda(machine: Machine, uuid_keys: Sequence[str]) -> list[Gpu]:
-    by_key = {cuda.uuid_key(gpu.uuid): gpu for gpu in machine.gpus}
+    by_key = {uuid_key(gpu.uuid): gpu for gpu in machine.gpus}
     return [by_key[key] for key in uuid_keys if key in by_key]
 
 
@@ -51,11 +51,16 @@ def mask_variables(
     # Where an index could name another device, UUIDs are used even with --ids index.
     by_uuid = (
         ids == "uuid"
-        or any(gpu.fault or gpu.mps or gpu.mig_index is not None for gpu in machine.gpus)
+        or any(_may_be_skipped(gpu) or gpu.mps or gpu.mig_index is not None for gpu in machine.gpus)
         or mps.may_be_in_use(environment)
     )
     names = (gpu.uuid if by_uuid else str(gpu.index) for gpu in gpus)
     return {MASK: ",".join(names), ORDER: _BUS_ORDER}
+
+
+def _may_be_skipped(gpu: Gpu) -> bool:
+    """Whether CUDA may leave the GPU out, which gives all later GPUs lower numbers."""
+    return bool(gpu.fault) and not gpu._keeps_number
 
 
 def _by_index(entry: str, machine: Machine) -> list[Gpu]:
@@ -83,11 +88,13 @@ def _numbering_may_differ(
     cards = {gpu.index for gpu in machine.gpus}
     if not machine.backend.is_real or len(cards) == 1:
         return False
-    models = {(gpu.name, gpu.compute_capability) for gpu in machine.gpus if not gpu.fault}
+    # A sick card counts too if its model is known, since CUDA may still sort it among the others.
+    known = (gpu for gpu in machine.gpus if gpu.compute_capability or not gpu.fault)
+    models = {(gpu.name, gpu.compute_capability) for gpu in known}
     highest = max(gpu.index for gpu in named)
     return (
         (len(models) > 1 and environment.get(ORDER) != _BUS_ORDER)
-        or any(gpu.fault and gpu.index <= highest for gpu in machine.gpus)
+        or any(_may_be_skipped(gpu) and gpu.index <= highest for gpu in machine.gpus)
         or any(gpu.mps or gpu.mig_index is not None for gpu in machine.gpus)
         or mps.may_be_in_use(environment)
     )

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuselect._devices import child
-from gpuselect._devices.gpu import Gpu, short_name
-from gpuselect._devices.nvidia import cuda, cuda_properties, nvml
+from gpuselect._devices.gpu import Gpu, short_name, uuid_key
+from gpuselect._devices.nvidia import cuda_properties, nvml
 from gpuselect._devices.nvidia.mask import MASK
 from gpuselect._devices.properties import GpuProperties, Query, properties_of
 from gpuselect._errors import DriverError
 
 
 def query(gpus: Sequence[Gpu], no_gpu_message: str) -> Query:
-    working = {cuda.uuid_key(gpu.uuid): gpu for gpu in gpus if not gpu.fault}
+    working = {uuid_key(gpu.uuid): gpu for gpu in gpus if not gpu.fault}
     answer: dict[str, Any] = {}
     found: dict[str, dict[str, Any]] = {}
     note = None if gpus else no_gpu_message
@@ -32,7 +32,7 @@ def query(gpus: Sequence[Gpu], no_gpu_message: str) -> Query:
         note = f"only NVML's view is given: {error}"
 
     def properties(gpu: Gpu) -> GpuProperties:
-        values = dict(found.get(cuda.uuid_key(gpu.uuid), {}))
+        values = dict(found.get(uuid_key(gpu.uuid), {}))
         if values:
             values["peers"] = sorted({working[k].index for k in values["peers"] if k in working})
         return properties_of(gpu, values)

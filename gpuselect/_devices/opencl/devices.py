@@ -11,9 +11,8 @@ from typing import Any
 
 from gpuselect._devices import child, sysfs
 from gpuselect._devices.backend import Backend
-from gpuselect._devices.gpu import Gpu, Machine
+from gpuselect._devices.gpu import Gpu, Machine, uuid_key
 from gpuselect._devices.locality import SysfsTopology
-from gpuselect._devices.nvidia import cuda
 from gpuselect._devices.opencl import driver
 from gpuselect._errors import DriverError, UsageError
 
@@ -83,7 +82,7 @@ def identify(listed: Platforms, cards: Sequence[Gpu]) -> list[Gpu]:
 
 def _matching_cards(device: dict[str, Any], cards: Sequence[Gpu]) -> list[Gpu]:
     address = device["pci_bus_id"] and sysfs.pci_address(device["pci_bus_id"])
-    return [card for card in cards if cuda.uuid_key(card.uuid) == device["uuid"]] or [
+    return [card for card in cards if uuid_key(card.uuid) == device["uuid"]] or [
         card for card in cards if address and sysfs.pci_address(card.pci_bus_id or "") == address
     ]
 
