@@ -63,12 +63,17 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _named(typed: str, folder: Folder | None, contents: Contents) -> ClaimRecord | Waiter:
-    found = find_by_id(typed, [*contents.claims, *contents.paused, *read_waiters(folder, contents)])
+    live: list[ClaimRecord | Waiter] = [*contents.claims, *contents.paused]
+    live += read_waiters(folder, contents)
+    found = find_by_id(typed, live)
     if found is None and typed.strip().lower() in contents.unrecorded:
         return ClaimRecord(typed.strip().lower(), None, Unknown(), ())
     if found is None:
+        from gpuselect._cli.submitted import refuse_if_submitted
+
+        refuse_if_submitted(typed, live, "a live claim")
         raise UsageError(
             f"there is no claim {typed!r}, and no such request waits; it may have ended, "
-            "see `gpuselect status`, or `gpuselect jobs` if it was submitted"
+            "see `gpuselect status`"
         )
     return found

@@ -29,7 +29,7 @@ from gpuselect._jobs.job import context_variables
 from gpuselect._jobs.shell import assignments
 from gpuselect._messages import plural, say
 from gpuselect._pinning.pin import pin_variables, stale_variables
-from gpuselect._records import ClaimRecord, Reservation
+from gpuselect._records import ClaimRecord, Reservation, Waiter
 from gpuselect._scheduling.request import Request
 from gpuselect._scheduling.requirements import refuse_long_reservation
 from gpuselect._settings import Settings
@@ -93,8 +93,12 @@ def _extend(typed_id: str, duration: float, request: Request, settings: Settings
     refuse_long_reservation(duration, settings)
     with visit(find_backend(request.backend, settings.machine), settings) as (folder, contents):
         waiters = read_waiters(folder, contents)
-        found = find_by_id(typed_id, [*contents.claims, *contents.paused, *waiters])
+        live: list[ClaimRecord | Waiter] = [*contents.claims, *contents.paused, *waiters]
+        found = find_by_id(typed_id, live)
         if found is None or folder is None:
+            from gpuselect._cli.submitted import refuse_if_submitted
+
+            refuse_if_submitted(typed_id, live, "a reservation")
             raise UsageError(
                 f"there is no reservation {typed_id!r}; it may have ended, see `gpuselect status`"
             )

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from gpuselect._errors import UsageError
+from gpuselect._records import ClaimRecord, Waiter
 from gpuselect._sweeps.folder import KEPT_DAYS, JobsFolder
 from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.location import jobs_path
@@ -65,6 +66,20 @@ def _why_not_found(text: str, options: argparse.Namespace) -> str:
     if other.uid != os.geteuid():
         return f"{other.id} belongs to {name_holder(other)}; only they can see their submitted jobs"
     return f"{other.id} is yours, but not a submitted job; see `gpuselect status`"
+
+
+def refuse_if_submitted(text: str, live: Sequence[ClaimRecord | Waiter], wanted: str) -> None:
+    """For a command that has found no claim with this ID, and needs one of the `wanted` kind."""
+    prefix, submissions = text.strip().lower(), []
+    with own_folder() as folder, contextlib.suppress(PermissionError):
+        submissions = folder.submissions()
+    sweeps = [each.sweep.id for each in live if each.sweep]
+    sweeps = [each for each in sweeps if prefix and each.startswith(prefix)]
+    if found := sweeps or list(matching(submissions, text)):
+        raise UsageError(
+            f"{found[0]} is {'a sweep' if sweeps else 'a submitted job'}, not {wanted}; "
+            f"see `gpuselect jobs`, or end it with `gpuselect cancel {found[0]}`"
+        )
 
 
 def follow(submissions: Sequence[Submission]) -> Iterator[None]:

@@ -72,6 +72,7 @@ def _by_turns(waiters: Iterable[Waiter], availability: Availability) -> Iterator
     heapq.heapify(turns)
     # What each kind of request adds to its user's GPUs. One that cannot be served adds nothing.
     sizes: dict[Hashable, float] = {}
+    launches: set[str] = set()
     while turns:
         owed_since, holds, use, _, uid, number = heapq.heappop(turns)
         own = by_user[uid]
@@ -81,8 +82,11 @@ def _by_turns(waiters: Iterable[Waiter], availability: Availability) -> Iterator
         if (size := sizes.get(kind := availability.kind_of(waiter))) is None:
             is_served = can_be_served(waiter, availability)
             size = sizes[kind] = gpus_wanted(waiter, availability) if is_served else 0
-        if size:
+        # Each rank of a launch asks for the GPUs of them all, which count only once.
+        if size and waiter.gang not in launches:
             owed_since, holds = math.inf, round(holds + size, 6)
+        if waiter.gang:
+            launches.add(waiter.gang)
         heapq.heappush(turns, (owed_since, holds, use, own[number + 1].ticket, uid, number + 1))
 
 

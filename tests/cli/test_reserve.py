@@ -78,6 +78,13 @@ def test_bad_input_reserves_nothing_and_fails_the_eval(one_gpu, claims_dir, flag
     assert not claims_dir.exists()
 
 
+def test_the_id_of_a_submitted_job_is_told_to_be_one(one_gpu):
+    job_id = output(cli("submit", "--wait", "--", "true"))
+    for command in (["release", job_id], ["reserve", "--for=1h", "--extend", job_id[:5]]):
+        result = cli(*command)
+        assert (result.returncode, f"{job_id} is a submitted job" in result.stderr) == (2, True)
+
+
 @needs_root
 def test_another_user_can_neither_use_nor_end_it(public, one_gpu, machine):
     (public / "machine.json").write_text(one_gpu.read_text())
@@ -86,7 +93,7 @@ def test_another_user_can_neither_use_nor_end_it(public, one_gpu, machine):
     job = ("run", "--timeout=0", "--", "true")
     assert run(*as_user(61002, *job), GPUSELECT_CLAIM=reservation).returncode == 75
     named = run(*as_user(61002, "run", "--reservation", reservation, *job[1:]))
-    assert named.returncode == 69 and "you have no reservation" in named.stderr
+    assert named.returncode == 69 and "belongs to 61001" in named.stderr
     ended = run(*as_user(61002, "release", reservation))
     assert ended.returncode == 2 and "only they can end it" in ended.stderr
     assert [(each["id"], each["user"]) for each in status()["claims"]] == [(reservation, "61001")]

@@ -50,6 +50,13 @@ def test_among_equals_the_one_who_has_used_least_lately(days_ago, first):
     assert starts(state._replace(recent_use=use)) == {first: "A"}
 
 
+def test_the_ranks_of_a_launch_take_one_turn():
+    ranks = [waiter("rank", ALICE, "AB")._replace(id=f"r{n}", gang="g", seat=n) for n in range(3)]
+    waiters = [*ranks, waiter("a", ALICE, "AB"), *(waiter(f"b{n}", BOB, "AB") for n in range(3))]
+    plan = make_plan(snapshot("AB", [claim(CAROL, "AB")], waiters))
+    assert [each.id for each in plan.requests(plan.queues[0][1])] == ["r0", "b0", "a", "b1", "b2"]
+
+
 def test_a_share_counts_as_its_fraction():
     claims = [claim(ALICE, "A"), *(claim(BOB, "B", gib=20) for _ in range(3))]
     assert (
