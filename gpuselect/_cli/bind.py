@@ -1,4 +1,4 @@
-"""Pin one rank of any launcher to its GPU, and become the command.
+"""Claim a GPU for one rank of any launcher, and run the command on it.
 
 The ranks on a node claim together, all or none. --memory is for each rank.
 
@@ -30,9 +30,9 @@ from gpuselect._scheduling.request import parse_count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_request_flags(parser)
+    flags.add_request_flags(parser, flags.GPUS_OF_A_LAUNCH)
     flags.add_layout_flags(parser)
-    # Between `gpuselect mpirun` and its ranks; not for users.
+    # `gpuselect mpirun` passes these to its ranks. They are not for users.
     parser.add_argument("--report-to", help=argparse.SUPPRESS)
     parser.add_argument("--report-numa", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--inherit", action="append", help=argparse.SUPPRESS)
@@ -82,7 +82,8 @@ def _bind_for_wrapper(options: argparse.Namespace) -> int:
         options.command[0] = f"./{program}"
     try:
         if options.machine:
-            # The first reading announces a described machine, which the wrapper has done already.
+            # The first reading prints a notice about the described machine. The wrapper has
+            # printed it already, so each rank keeps quiet.
             with contextlib.redirect_stderr(None):
                 find_backend(None, options.machine).read()
         _bind(options, _without_local_rank(), reporter)
@@ -96,5 +97,5 @@ def _bind_for_wrapper(options: argparse.Namespace) -> int:
 
 
 def _without_local_rank() -> dict[str, str]:
-    """The launcher is mpirun, so a LOCAL_RANK can only come from some launch around it."""
+    """mpirun does not set LOCAL_RANK, so it would be left over from an outer launcher."""
     return {name: value for name, value in os.environ.items() if name != "LOCAL_RANK"}

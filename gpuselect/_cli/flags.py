@@ -8,6 +8,8 @@ from gpuselect._scheduling.rank_map import Layout, parse_layout
 from gpuselect._scheduling.request import WORDS, Request, Word, parse_request
 from gpuselect._settings import Settings
 
+_GPUS_OF_A_JOB = "how many GPUs, all or none (default: 1)"
+GPUS_OF_A_LAUNCH = "the most GPUs on each node (default: as many as its ranks need)"
 _REQUEST = {key: word for key, word in WORDS.items() if word.help}
 _LAYOUT = {
     "gpus_per_rank": Word(str, "N", "GPUs for each rank (default: 1)"),
@@ -30,9 +32,9 @@ def _is_on_by_default(key: str) -> bool:
     return Request._field_defaults.get(key) is True
 
 
-def add_request_flags(parser: argparse.ArgumentParser) -> None:
+def add_request_flags(parser: argparse.ArgumentParser, gpus_help: str = _GPUS_OF_A_JOB) -> None:
     group = parser.add_argument_group("the request")
-    group.add_argument("-g", "--gpus", metavar="N", help="how many, all or none (default: 1)")
+    group.add_argument("-g", "--gpus", metavar="N", help=gpus_help)
     _add(group, _REQUEST)
 
 

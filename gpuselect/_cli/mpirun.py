@@ -1,6 +1,7 @@
 """Run mpirun with each rank pinned to its own claimed GPU, and print per-rank memory.
 
-Its own flags are long ones and come first; -- may end them. All the rest goes to mpirun.
+gpuselect's flags come first, and -- may end them. All the rest goes to mpirun. --memory is the
+budget of each rank.
 
 examples:
   gpuselect mpirun -n 4 ./app
@@ -29,18 +30,19 @@ from gpuselect._ranks.warn_at import parse_warn_at
 from gpuselect._scheduling.request import parse_count
 from gpuselect._settings import Settings
 
-# These decide where a rank claims and among which GPUs, and mpirun may not pass them on. Asking
-# the back ends for their masks' names would load them all, and delay every launch.
+# These variables decide where a rank claims and among which GPUs. mpirun may not pass them on, so
+# they also go on each rank's command line. The masks are matched by a pattern, because asking the
+# back ends for their names would import them all and delay every launch.
 _INHERITED = r"GPUSELECT_\w+|\w+_VISIBLE_DEVICES|\w+_DEVICE_(ORDER|ORDINAL)|PYOPENCL_CTX"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_request_flags(parser)
+    flags.add_request_flags(parser, flags.GPUS_OF_A_LAUNCH)
     flags.add_layout_flags(parser)
     group = parser.add_argument_group("each rank's memory")
     group.add_argument("--report", metavar="FILE", help="write the last table as JSON too")
-    group.add_argument("--trace", metavar="FILE", help="write it over time as CSV, as the job runs")
-    group.add_argument("--plot", metavar="FILE", help="draw it over time: a .png, .svg or .pdf")
+    group.add_argument("--trace", metavar="FILE", help="write memory over time as CSV, live")
+    group.add_argument("--plot", metavar="FILE", help="draw memory over time: .png, .svg or .pdf")
     group.add_argument(
         "--warn-at", metavar="90%", help="name a rank that reaches this much of its budget or GPU"
     )
@@ -72,7 +74,7 @@ def main(options: argparse.Namespace) -> int:
     wrap_programs(options.arguments, [], set(options.own_flags) - {"--help"})
     mpirun = find_mpirun(options.mpirun)
 
-    # The same as --no-transfer, for a Cray PALS that a site's script hides from us.
+    # The same as --no-transfer, in case mpirun is a site's script around Cray PALS.
     os.environ["PALS_TRANSFER"] = "false"
     _make_paths_absolute(settings)
     bind = _bind_command(options, settings)
@@ -81,14 +83,14 @@ def main(options: argparse.Namespace) -> int:
         wrapped = wrap_programs(options.arguments, [*bind, f"--report-to={address}"])
         return [mpirun, *launcher_options(mpirun), *wrapped]
 
-    # A dry run must not empty the trace or the plot of an earlier run.
-    paths = (None, None) if options.dry_run else (options.trace, options.plot)
-    files = Outputs(options.report, *paths)
+    # A dry run has nothing to write, and must not empty the files of an earlier run.
+    paths = (options.report, options.trace, options.plot)
+    files = Outputs(*(None if options.dry_run else path for path in paths))
     monitor = Monitor(files.trace, warn_at, request.asks_for_placement())
     status = MpiJob(monitor).run(command_for)
     monitor.finish(failed=status != 0)
     is_written = files.finish(monitor.rows(), monitor.timeline)
-    # This spares Python a last search for garbage, which would hold up the exit.
+    # Python would otherwise collect garbage as it exits, which takes milliseconds.
     gc.freeze()
     return status or (0 if is_written else UsageError._exit_status)
 

@@ -1,6 +1,7 @@
-"""Claim GPUs, and become the command.
+"""Wait for GPUs, claim them, and run a command on them.
 
-The terminal, signals and exit status are the command's own. The claim ends with it.
+The command replaces gpuselect, so the terminal, signals and exit status are its own. The claim
+ends when the command does.
 
 examples:
   gpuselect run -- python train.py

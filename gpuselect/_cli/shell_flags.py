@@ -11,7 +11,7 @@ from gpuselect._processes import Process
 
 def add_shell_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--pid", type=int, help="the process (default: the shell that evaluates this)"
+        "--pid", type=int, help="the claim's process (default: the shell that evaluates this)"
     )
     parser.add_argument(
         "--shell", metavar="sh|fish|slurm", help="the syntax (default: the shell's)"

@@ -85,7 +85,9 @@ def _serve(
     meter = PeakMeter(claim, gpus, find_backend(*brief["backend"]))
     meter.start(on_sample=reporter.on_growth(meter) if reporter else None, folder=folder)
 
-    enforcer = Enforcer(claim, folder, meter, settings, stderr.tell)
+    # The ranks of a launch share one stderr, so each message says which rank it is about.
+    who = f"rank {claim.rank.rank} on {os.uname().nodename}: " if claim.rank else ""
+    enforcer = Enforcer(claim, folder, meter, settings, lambda text: stderr.tell(who + text))
     has_limits = isinstance(claim.holder, Command) and bool(claim.time_limit or claim.budgets)
     if not has_limits:
         stderr.close()

@@ -1,6 +1,7 @@
 """What the wrapper knows of its ranks while the job runs, and what it says about them."""
 
 import time
+from collections.abc import Sequence
 
 from gpuselect._messages import say
 from gpuselect._ranks.rank_row import RankRow
@@ -18,7 +19,7 @@ class Monitor:
         self._trace = trace
         self._warnings = None if warn_at is None else MemoryWarnings(warn_at)
         self._rows: dict[int, RankRow] = {}
-        # Times are by this clock alone, since the nodes' clocks may differ.
+        # The timeline goes by the wrapper's clock, since the nodes' clocks may differ.
         self._launched = time.monotonic()
         self._step_ends = self._launched + self.timeline.step
         self._notices: set[str] = set()
@@ -39,8 +40,14 @@ class Monitor:
                 self._note_use(row, {})
 
     def note_interruption(self) -> None:
-        """The job is told to end. Unless a rank has ended already, none is to blame."""
+        """The job is being ended from outside, so no rank that ends now has caused its failure."""
         self._was_interrupted |= not any(row["ended"] for row in list(self._rows.values()))
+
+    def note_exit_order(self, ranks: Sequence[int]) -> None:
+        """Hand these ranks' end times out again, in the order in which they really ended."""
+        rows = [row for rank in ranks if (row := self._rows[rank])["ended"]]
+        for row, ended in zip(rows, sorted(row["ended"] for row in rows), strict=True):
+            row["ended"] = ended
 
     def tick(self) -> float:
         """End the timeline's step if it is due. Returns the seconds until the next one is."""
@@ -64,11 +71,11 @@ class Monitor:
                 self._notices.add(notice)
                 say(notice)
         row["cpus"] = parse_ranges(row["cpus"])
-        unmeasured = None if row["memory_budget"] else False
         self._rows[row["rank"]] = row | {
             "ended": None,
             "ended_first": False,
-            "over_budget": unmeasured,
+            # For a rank with a budget this is unknown until its memory has been measured.
+            "over_budget": None if row["memory_budget"] else False,
         }
         if len(self._rows) == world_size:
             print_first_table(self.rows(), self._shows_placement)

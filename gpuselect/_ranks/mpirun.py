@@ -17,6 +17,7 @@ from gpuselect._errors import GpuSelectError
 from gpuselect._jobs.become import CommandError, users_environment
 from gpuselect._messages import say
 from gpuselect._ranks.collector import Collector
+from gpuselect._ranks.exit_order import ExitOrder
 from gpuselect._ranks.monitor import Monitor
 from gpuselect._ranks.rank_row import RankRow
 
@@ -29,8 +30,8 @@ _PIPE_SIZE = 2**20
 _SHELLS = ("sh", "dash", "bash", "ksh", "zsh")
 # How long to go on listening after mpirun has ended. An ssh connection that it opened may keep
 # its stderr open for much longer.
-_LAST_WORDS = 1.0
-# How long mpirun gets to end by itself after a rank has failed. That is quieter than a signal.
+_LISTEN_AFTER_EXIT = 1.0
+# How long mpirun gets to end by itself after a rank has failed. It prints more if it is signalled.
 _GRACE = 1.0
 
 
@@ -63,7 +64,8 @@ def _folders_to_search() -> Iterator[str]:
 def _recipients(pid: int, number: int) -> list[int]:
     """The processes that must get a signal meant for mpirun.
 
-    Intel's mpirun and many sites' are shell scripts, which would end and leave the job running.
+    Intel's mpirun, like that of many sites, is a shell script. If only the shell got the signal,
+    it would end and leave the job running.
     """
     with contextlib.suppress(OSError):
         if os.path.basename(os.readlink(f"/proc/{pid}/exe")) in _SHELLS:
@@ -82,6 +84,7 @@ class MpiJob:
         self._lock = threading.Lock()
         # The ranks on this host that have started, and have not yet reported their end.
         self._running_here: set[int] = set()
+        self._exits = ExitOrder()
 
     def run(self, command_for: Callable[[str], Sequence[str]]) -> int:
         """`command_for` makes the command from the address that ranks report to."""
@@ -112,11 +115,13 @@ class MpiJob:
             listener.start()
             status = self._wait()
             os.close(running)
-            listener.join(2 * _LAST_WORDS)
+            listener.join(2 * _LISTEN_AFTER_EXIT)
             if listener.is_alive():
-                # Our stderr has a slow reader. With mpirun gone, Ctrl-C should end us.
+                # The listener is still writing to a slow reader of our stderr. There is no mpirun
+                # to pass signals to any more, so let them end the wrapper.
                 signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
                 listener.join()
+        self._monitor.note_exit_order(self._exits.finish())
         return self._failure or (128 - status if status < 0 else status)
 
     def _wait(self) -> int:
@@ -124,7 +129,8 @@ class MpiJob:
             event = signal.sigwaitinfo({*_FORWARDED, signal.SIGCHLD})
             if event.si_signo in _ENDING:
                 self._monitor.note_interruption()
-            # The terminal has told mpirun already, and a second Ctrl-C makes it abandon its ranks.
+            # Ctrl-C has reached mpirun directly. If it were passed on too, mpirun would take that
+            # for a second Ctrl-C, and exit without ending its ranks.
             if event.si_signo != signal.SIGCHLD and event.si_code != _SENT_BY_THE_TERMINAL:
                 self._signal(event.si_signo)
             with self._lock:
@@ -156,7 +162,7 @@ class MpiJob:
 
         while ended not in relay(self._monitor.tick(), ended):
             pass
-        deadline = time.monotonic() + _LAST_WORDS
+        deadline = time.monotonic() + _LISTEN_AFTER_EXIT
         while (left := deadline - time.monotonic()) > 0:
             expects_more = stderr in collectors or self._running_here
             if not relay(left if expects_more else 0):
@@ -171,6 +177,7 @@ class MpiJob:
     def _note(self, news: RankRow, is_local: bool) -> None:
         if "gpus" in news and is_local:
             self._running_here.add(news["rank"])
+            self._exits.watch(news["rank"], news["pid"])
         if "ended" in news or "failed" in news:
             self._running_here.discard(news["rank"])
         if "failed" not in news:

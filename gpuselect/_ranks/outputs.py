@@ -17,11 +17,11 @@ _PLOT_FORMATS = ("png", "svg", "pdf", "jpg", "jpeg", "eps", "webp")
 
 
 class Outputs:
-    """They are opened before the job starts, so that a wrong path costs nobody a run."""
+    """The files are opened before the job starts, so that a wrong path is noticed at once."""
 
     def __init__(self, report: str | None, trace: str | None, plot: str | None) -> None:
         given = {"--report": report, "--trace": trace, "--plot": plot}
-        self._paths = {flag: os.path.expanduser(path) for flag, path in given.items() if path}
+        self._paths = {flag: _as_path(path) for flag, path in given.items() if path}
         self._plot_format = _plot_format(plot) if plot else ""
         self._files = _open_all(self._paths)
         self.trace = Trace(self._paths["--trace"], self._files["--trace"]) if trace else None
@@ -56,12 +56,16 @@ class Outputs:
         return True
 
 
+def _as_path(name: str) -> str:
+    return "/dev/stdout" if name == "-" else os.path.expanduser(name)
+
+
 def _plot_format(path: str) -> str:
     name = os.path.splitext(path)[1][1:].lower() or "png"
     if name not in _PLOT_FORMATS:
         raise UsageError(f"--plot: {path} is not a kind of picture; name a .png, .svg or .pdf file")
     if find_spec("matplotlib") is None:
-        raise UsageError("--plot needs matplotlib; pip install 'gpuselect-claims[plot]'")
+        raise UsageError("--plot needs matplotlib; install it with `pip install matplotlib`")
     return name
 
 

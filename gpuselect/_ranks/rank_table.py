@@ -16,6 +16,8 @@ MOST_ROWS = 64
 _MOST_OF_A_KIND = 8
 _SPARKLINE_WIDTH = 20
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
+# The columns that are left out, one after another, until the table fits the terminal.
+_DROPPED_IF_NARROW = ("Name", "Total")
 _HEADINGS = {
     "memory_free": "Free",
     "memory_total": "Total",
@@ -50,7 +52,7 @@ def print_last_table(rows: Sequence[RankRow], timeline: Timeline) -> None:
     top = highest(map(highest, by_rank.values())) or 1
     bars = _BARS if locale.getencoding().lower().startswith("utf") else _ASCII_BARS
     over_time = _Column(
-        f"Use over {format_duration(max([1, *timeline.times]))}",
+        f"Use over {format_duration(max(1, timeline.duration()))}",
         lambda row: sparkline(by_rank.get(row["rank"], []), top, bars),
     )
     columns = [over_time, _size_column("memory_peak")]
@@ -76,7 +78,7 @@ def _size_column(key: str) -> _Column:
 
 
 def _print(rows: Sequence[RankRow], title: str, extra: Sequence[_Column], key: str) -> None:
-    """A summary picks its ranks by the size under `key`."""
+    """Of a large job, only the ranks that stand out by their value for `key` are shown."""
     notes = {row["rank"]: _marks(row) for row in rows}
     footer: list[str] = []
     if len(rows) > MOST_ROWS:
@@ -92,8 +94,10 @@ def _print(rows: Sequence[RankRow], title: str, extra: Sequence[_Column], key: s
         _Column("Note", lambda row: ", ".join(notes[row["rank"]])),
     ]
     lines = _lay_out(columns, rows)
-    if max(map(len, lines)) > _terminal_width():
-        lines = _lay_out([column for column in columns if column.heading != "Name"], rows)
+    for heading in _DROPPED_IF_NARROW:
+        if max(map(len, lines)) > _terminal_width():
+            columns = [column for column in columns if column.heading != heading]
+            lines = _lay_out(columns, rows)
     write_stderr("".join(f"{line}\n" for line in (f"gpuselect: {title}", *lines, *footer)))
 
 
@@ -107,7 +111,10 @@ def _marks(row: RankRow) -> list[str]:
 def _summarise(
     rows: Sequence[RankRow], key: str, notes: Mapping[int, list[str]]
 ) -> tuple[list[RankRow], list[str]]:
-    """The rows worth showing and the lines to put under them. Adds to `notes` why each is shown."""
+    """The rows worth showing, and the lines to put under them.
+
+    The reason for showing each row is added to `notes`.
+    """
     over = [row for row in rows if row.get("over_budget")]
     shown = {row["rank"] for row in over[:_MOST_OF_A_KIND]}
     shown |= {row["rank"] for row in rows if row.get("ended_first")}

@@ -22,12 +22,13 @@ class Timeline:
         self.step = FIRST_STEP
         # When each step ended, in seconds since the launch.
         self.times: list[float] = []
+        self._began = 0.0
         self.series: dict[Key, Series] = {}
         self._latest: dict[int, Mapping[str, int]] = {}
         self._highest: dict[Key, int] = {}
 
     def note(self, rank: int, used: Mapping[str, int]) -> None:
-        """A rank's use of each GPU, which stands until the rank reports again."""
+        """Record a rank's use of each GPU. It counts for every step until the next report."""
         self._latest[rank] = used
         for uuid, size in used.items():
             self._highest[rank, uuid] = max(size, self._highest.get((rank, uuid), 0))
@@ -39,12 +40,17 @@ class Timeline:
         sizes, self._highest = standing | self._highest, {}
         # While ranks wait for their GPUs there is nothing to keep, and steps should stay short.
         if not sizes and not self.series:
+            self._began = time
             return
         for key in sizes.keys() - self.series.keys():
             self.series[key] = [None] * len(self.times)
         self.times.append(time)
         for key, series in self.series.items():
             series.append(sizes.get(key))
+
+    def duration(self) -> float:
+        """The seconds that the steps cover. A wait for GPUs before the first is not counted."""
+        return self.times[-1] - self._began if self.times else 0.0
 
     def is_full(self) -> bool:
         steps = len(self.times)
