@@ -9,6 +9,7 @@ from gpuselect._claims.fence import without_stale_masks
 from gpuselect._claims.outer import find_outer
 from gpuselect._claims.wording import summarize
 from gpuselect._devices.gpu import Gpu, Machine
+from gpuselect._devices.slurm import no_gpu_remedy
 from gpuselect._errors import NoSuchGpuError
 from gpuselect._messages import say_once
 from gpuselect._records import ClaimRecord, Command, Pool, Preferences, PythonCode, Terms, Waiter
@@ -125,9 +126,7 @@ def refuse_if_hopeless(match: Match, settings: Settings) -> None:
         name = match.mask_name()
         mask = match.environment.get(name)
         cause = f"{name}={mask!r}" if mask is not None else "what CUDA saw when it started"
-        remedy = f"unset {name}, or name a GPU in it"
-        if mask == "NoDevFiles" or (mask == "" and "SLURM_JOB_ID" in match.environment):
-            remedy = "Slurm gave this job no GPU, so ask it for one, as with --gres=gpu:1"
+        remedy = no_gpu_remedy(mask, match.environment) or f"unset {name}, or name a GPU in it"
         raise NoGpuVisibleError(f"no GPU is visible with {cause}; {remedy}")
     reasons = f" ({summarize(match.unfit.items())})" if match.unfit else ""
     which = f"{count} GPUs are needed, but only {have}" if have else "no GPU"

@@ -4,6 +4,7 @@ A job stays on its GPUs because it inherits the mask, and keeps them because it 
 claim's lock. Work that a server starts inherits neither, and some programs replace the mask.
 """
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,8 @@ _SERVERS = {
     "systemd-run": "systemd-run --user gpuselect run -- JOB",
     "at": "echo 'gpuselect run -- JOB' | at now",
     "sbatch": "sbatch --wrap 'gpuselect run -- JOB'",
+    "qsub": "echo 'gpuselect run -- JOB' | qsub",
+    "bsub": "bsub gpuselect run -- JOB",
     "ssh": "ssh HOST gpuselect run -- JOB",
     "tsp": "tsp gpuselect run -- JOB",
     "pueue": "pueue add -- gpuselect run -- JOB",
@@ -51,12 +54,21 @@ _PREFIXES = {
     "stdbuf": "-i -o -e",
     "taskset": "",
     "numactl": "-N --cpunodebind -m --membind -C --physcpubind -i --interleave -p --preferred",
+    "xargs": "-a -d -E -I -L -n -P -s",
+    # These take the word `run` first.
+    **dict.fromkeys(("conda", "mamba", "micromamba"), "-n --name -p --prefix --cwd"),
+    **dict.fromkeys(
+        ("uv", "poetry", "pipenv", "pdm", "pixi"),
+        "--with --python -p --project --directory --extra --group -e --environment",
+    ),
 }
-# What such a program takes before the command: a duration, a priority, a CPU list, or NAME=value.
-_OPERAND = r"(?s)[\d.][\d.,:-]*[smhd]?|0x[\da-fA-F]+|\w+=.*"
+# What such a program takes before the command: `run`, a duration, a priority, CPUs, or NAME=value.
+_OPERAND = r"(?s)run|[\d.][\d.,:-]*[smhd]?|0x[\da-fA-F]+|\w+=.*"
 # Launchers, and their options that name GPUs without regard to the mask.
 _LAUNCHERS = {
-    "deepspeed": "--num_gpus --num_accelerators --include -i --exclude -e --num_nodes --hostfile",
+    "deepspeed": (
+        "--num_gpus --num_accelerators --include -i --exclude -e --num_nodes --hostfile -H"
+    ),
     "accelerate": "--gpu_ids --gpu-ids",
 }
 _SUBCOMMANDS = ("run", "exec", "container", "compose", "up", "launch")
@@ -67,6 +79,7 @@ _OTHER_NAMES = {
     "accelerate.commands.launch": "accelerate",
     "docker-compose": "docker",
     "nvidia-docker": "docker",
+    "podman-compose": "podman",
 }
 
 
@@ -95,6 +108,8 @@ def escapes(command: Sequence[str]) -> Iterator[str]:
             yield from escapes(each)
     elif name in _ENGINES:
         yield from _container(name, arguments)
+    elif name in ("apptainer", "singularity"):
+        yield from _clean_container(name, arguments)
     elif name in _LAUNCHERS:
         yield from _launcher(name, arguments)
     # With --scope, systemd-run starts the work as its own child.
@@ -167,6 +182,17 @@ def _container(name: str, arguments: list[str]) -> Iterator[str]:
         yield (
             f"{cause}; keep it in the foreground and pass the mask in: "
             f"gpuselect run --ids uuid -- {name} run {_ENGINES[name]} -e {_MASK} IMAGE"
+        )
+
+
+def _clean_container(name: str, arguments: list[str]) -> Iterator[str]:
+    """An Apptainer container inherits the environment, unless it is told not to."""
+    options = itertools.takewhile(lambda word: not re.search(r"\.sif$|://", word), arguments)
+    cleaning = [word for word in options if word in ("-e", "--cleanenv", "-C", "--containall")]
+    if cleaning and not any(_MASK in word for word in arguments):
+        yield (
+            f"with {cleaning[0]}, {name} removes {_MASK}, so the work may get another job's GPU; "
+            f"leave {cleaning[0]} out, or pass that variable in with --env"
         )
 
 

@@ -86,7 +86,7 @@ def _serve(
     meter.start(on_sample=reporter.on_growth(meter) if reporter else None, folder=folder)
 
     # The ranks of a launch share one stderr, so each message says which rank it is about.
-    who = f"rank {claim.rank.rank} on {os.uname().nodename}: " if claim.rank else ""
+    who = f"rank {claim.rank.world_rank} on {os.uname().nodename}: " if claim.rank else ""
     enforcer = Enforcer(claim, folder, meter, settings, lambda text: stderr.tell(who + text))
     has_limits = isinstance(claim.holder, Command) and bool(claim.time_limit or claim.budgets)
     if not has_limits:

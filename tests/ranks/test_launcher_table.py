@@ -3,7 +3,7 @@ import pytest
 from gpuselect._errors import UsageError
 from gpuselect._ranks.launchers import detect_rank
 from tests.ranks.launches import brief_rank, open_mpi, seated, srun
-from tests.support import holder, mask_for, output, python, run
+from tests.support import cli, holder, mask_for, output, python, run
 
 # Each describes global rank 6, the third of four on its node.
 LAUNCHES = {
@@ -141,3 +141,5 @@ def test_a_slurm_job_without_a_gpu_is_told_to_ask_slurm(machine, mask):
     result = brief_rank(variables(BATCH_SCRIPT), CUDA_VISIBLE_DEVICES=mask)
     assert (result.returncode, "--gres=gpu:1" in result.stderr) == (69, True)
     assert "unset" not in result.stderr
+    checked = cli("doctor", "--json", **variables(BATCH_SCRIPT), CUDA_VISIBLE_DEVICES=mask)
+    assert "--gres=gpu:1" in checked.stdout

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 
@@ -10,6 +11,7 @@ import pytest
 
 from gpuselect._errors import UsageError
 from gpuselect._ranks import timeline as limits
+from gpuselect._ranks.exit_order import ExitOrder
 from gpuselect._ranks.monitor import Monitor
 from gpuselect._ranks.outputs import Outputs
 from gpuselect._ranks.plot import draw
@@ -69,6 +71,8 @@ def test_a_leak_is_traced_named_plotted_and_marked(mpi, driver, gate, tmp_path):
         wait_for_trace(trace, {(0, 0): 2, (1, 1): size})
         if size == 9.5:
             assert f"rank 1 on {HOST} uses 9.5 GiB" in job.says("95% of 10.0 GiB, its budget")
+        if size == 12:
+            job.says(f"rank 1 on {HOST}: this job uses 12.0 GiB")
     began = time.time()
     os.kill(pids[1], signal.SIGKILL)
     result = job.finish()
@@ -221,10 +225,47 @@ def test_a_refusal_keeps_the_earlier_results(tmp_path, flags, words):
     assert (tmp_path / "earlier").read_text() == "results"
 
 
-def test_a_plot_without_matplotlib_names_the_extra(monkeypatch, tmp_path):
+def test_a_plot_without_matplotlib_says_how_to_get_it(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(UsageError, match=r"gpuselect-claims\[plot\]"):
+    with pytest.raises(UsageError, match="pip install matplotlib"):
         Outputs(None, None, str(tmp_path / "m.png"))
+
+
+def test_the_rank_that_ended_first_is_marked_even_if_its_watcher_was_slow(monkeypatch):
+    launch, exits = Launch(monkeypatch, 3), ExitOrder()
+    ranks = [subprocess.Popen(["sleep", "60"]) for _ in range(3)]
+    for rank, process in enumerate(ranks):
+        exits.watch(rank, process.pid)
+    for rank in (2, 0, 1):
+        ranks[rank].kill()
+        ranks[rank].wait()
+    for rank in range(3):
+        launch.monitor.note({"rank": rank, "ended": 10 + rank})
+    launch.monitor.note_exit_order(exits.finish())
+    launch.monitor.finish(failed=True)
+    marks = [(row["ended"], row["ended_first"]) for row in launch.monitor.rows()]
+    assert marks == [(11, False), (12, False), (10, True)]
+
+
+def test_the_sparkline_does_not_cover_the_wait_for_gpus(monkeypatch, capfd):
+    launch = Launch(monkeypatch, 1)
+    launch.run_for(300)
+    launch.use(0, 1)
+    launch.run_for(20)
+    launch.monitor.finish(failed=False)
+    assert "Use over 20s" in capfd.readouterr().err
+
+
+def test_a_dry_run_keeps_the_files_of_an_earlier_run(mpich, four_gpus, tmp_path):
+    report = tmp_path / "ranks.json"
+    report.write_text("earlier")
+    output(mpich.wrap("--dry-run", "--report", report, "-n", 1, "true"))
+    assert report.read_text() == "earlier"
+
+
+def test_a_dash_means_stdout(capfd):
+    Outputs(None, "-", None).finish([], limits.Timeline())
+    assert capfd.readouterr().out == "time,host,rank,gpu,memory_used\n"
 
 
 def test_status_shows_each_ranks_memory_under_its_number_in_the_job(driver):
