@@ -8,6 +8,6 @@ GPUSELECT_REQUEST="--min-free 1GiB --timeout 2h --label job.sh"
 echo "this script has GPU $CUDA_VISIBLE_DEVICES"
 "$@"
 
-# The claim would end with the script anyway; this frees the GPU for a tail that needs none.
+# The claim would end with the script anyway; this frees the GPU early, for steps that need none.
 gpuselect_release
 echo "released"

@@ -10,7 +10,7 @@ _FORKED_WITHOUT_EXEC = 0x40
 
 
 class Process(NamedTuple):
-    """One process for all time: a recycled PID has another start."""
+    """Names one process for good: a later process with the same PID has another start time."""
 
     pid: int
     start: int
@@ -50,6 +50,7 @@ def boot_id() -> str:
 
 @functools.cache
 def own_space() -> str:
+    """Names this boot and this PID namespace. PIDs can be compared only within one such space."""
     return f"{boot_id()}/{os.readlink('/proc/self/ns/pid')}"
 
 
@@ -63,7 +64,8 @@ def in_host_namespace() -> bool:
 def find(pid: int) -> Process | None:
     """The running process with this PID."""
     stat = _stat(pid)
-    # A zombie with threads left still runs, or is still giving its GPU memory back.
+    # A process shows as a zombie once its main thread has ended. While it has other threads, it
+    # is still running, or still freeing its GPU memory.
     if stat is None or (stat.state in "ZX" and stat.threads <= 1):
         return None
     return Process(pid, stat.start, own_space())
@@ -74,7 +76,7 @@ def this_process() -> Process:
 
 
 def is_running(process: Process) -> bool | None:
-    """None where this process cannot tell: in another PID namespace, or under hidepid."""
+    """None if that cannot be told from here: it is in another PID namespace, or /proc hides it."""
     if process.space != own_space():
         return None if process.space.startswith(boot_id()) else False
     if found := find(process.pid):

@@ -1,4 +1,4 @@
-"""Turning this process into the job."""
+"""Replacing this process with the job's command, through exec."""
 
 import errno
 import fcntl

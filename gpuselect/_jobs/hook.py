@@ -15,7 +15,7 @@ _UNDO_VARIABLE = "GPUSELECT_UNDO"
 
 
 class Undo(NamedTuple):
-    """What to restore on release. The shell keeps it, so it outlasts the claim."""
+    """What to restore on release. It is kept in a shell variable, so it outlasts the claim."""
 
     claim_id: str
     is_hook: bool
@@ -24,7 +24,10 @@ class Undo(NamedTuple):
 
 
 def read_undo(shell: Process) -> Undo | None:
-    """What this shell's last `env` or `reserve` changed. A parent shell's does not count."""
+    """What this shell's last `env` or `reserve` changed.
+
+    A value that was inherited from a parent shell is ignored.
+    """
     with contextlib.suppress(KeyError, ValueError, TypeError):
         pid, *fields = json.loads(os.environ[_UNDO_VARIABLE])
         undo = Undo(*fields)
@@ -47,7 +50,7 @@ def entering(
     earlier: Undo | None,
     cpus: set[int] | None = None,
 ) -> dict[str, str | None]:
-    """What to export for a claim that takes the place of the `earlier` one."""
+    """The variables that put the shell inside a claim, and undo what `earlier` had set."""
     original = environment_without(earlier)
     before = {name: original.get(name) for name in (*variables, _UNDO_VARIABLE)}
     undo = json.dumps(

@@ -15,9 +15,10 @@ _SHELL_PROGRAM = re.compile(r"(r?ba|da|a|z|k|mk|ya|tc|c|fi)?sh([-\d.].*| \(delet
 
 
 def evaluating_shell() -> int:
-    """The PID of the shell that reads our stdout; failing that, of the parent.
+    """The PID of the shell that reads our stdout, or of our parent if no shell does.
 
-    `$(gpuselect env 2>log)` puts a subshell in between, and `timeout 5 gpuselect env` a program.
+    That shell is not always our parent: `$(gpuselect env 2>log)` puts a subshell in between, and
+    `$(timeout 5 gpuselect env)` another program.
     """
     parent = os.getppid()
     pipes = {_target(os.getpid(), "1")}
@@ -25,7 +26,7 @@ def evaluating_shell() -> int:
         if _reads_any(ancestor.pid, pipes):
             return ancestor.pid if _is_shell(ancestor.pid) else parent
         if _processes.is_bare_fork(ancestor.pid):
-            # As in `$(gpuselect env | tee log)`.
+            # A subshell may pass our output on through its own, as in `$(gpuselect env | tee log)`.
             pipes.add(_target(ancestor.pid, "1"))
     return parent
 
@@ -71,11 +72,12 @@ def assignments(variables: Mapping[str, str | None], shell: str) -> str:
 
 def _assignment(name: str, value: str | None, shell: str) -> str:
     if shell == "slurm":
-        # Slurm takes each line as it is, quotes and all.
+        # Slurm reads these lines itself, and would keep any quotes as part of the value.
         return f"unset {name}" if value is None else f"export {name}={' '.join(value.splitlines())}"
     if shell == "fish":
         quoted = re.sub(r"(['\\])", r"\\\1", value or "")
-        # Erasing what is not set fails, and `eval (...)` joins lines with spaces.
+        # `true` is there because erasing an unset variable fails. The semicolons are there because
+        # fish's `eval (...)` joins the lines with spaces.
         return f"set -e {name}; true;" if value is None else f"set -gx {name} '{quoted}';"
     return f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
 

@@ -35,7 +35,10 @@ def enable_memory_checkpoints(enabled: bool = True, *, to: Destination = None) -
 def memory_checkpoint(
     label: str = "", *, force: bool = False, to: Destination = None
 ) -> MemoryReading | None:
-    """Log the current GPU's memory and its change. Returns None when off, or with no GPU."""
+    """Log the current GPU's memory, and its change since the last checkpoint.
+
+    Returns the reading, or None if checkpoints are off or there is no GPU.
+    """
     if not (force or _is_enabled()):
         return None
     _check(to)
@@ -83,5 +86,5 @@ def _write(line: str, to: Destination) -> None:
         to.info("%s", line, stacklevel=3)
     else:
         to.write(line + "\n")
-        # The last line before a crash is the one that matters.
+        # Flush at once, so that the last line before a crash is not lost.
         to.flush()

@@ -18,8 +18,8 @@ LARGEST_BUFFER_VARIABLE = "GPUSELECT_LEDGER_LARGEST_BUFFER"
 HOST, DEVICE = "host", "device"
 UNTAGGED = "untagged"
 
-# The garbage collector may free a pool's buffer in any thread, whatever that thread holds. So all
-# ledgers and pools share one reentrant lock: several could be taken in opposite orders.
+# The garbage collector may free a pool's buffer in any thread, even one that holds a lock. With a
+# lock for each ledger, two threads could then deadlock. So all share one reentrant lock.
 BOOKS_LOCK = threading.RLock()
 
 # A GPU, its index, "host" or "device". None is the caller's current GPU.
@@ -51,7 +51,7 @@ class MemoryLedger:
 
     def __init__(
         self,
-        # Mapping's keys are invariant, so `Where` would turn away a dict[int, str].
+        # With `Where` as the key type, type checkers would refuse a dict[int, str].
         limits: Mapping[Any, int | str | None] | None = None,
         *,
         largest_buffer: int | str | None = None,
@@ -67,7 +67,7 @@ class MemoryLedger:
             self.largest_buffer = largest_buffer
 
     def add(self, where: Where, size: int | str, tag: str = UNTAGGED) -> None:
-        """Check and book in one step. Raises MemoryLimitError, and then books nothing."""
+        """Count an allocation. Past a limit, this raises MemoryLimitError and counts nothing."""
         places, amount = _booked_places(where), _parse_amount(size)
         with BOOKS_LOCK:
             if refusal := self._refusal(places, amount):
@@ -86,7 +86,10 @@ class MemoryLedger:
             self._book(places, -amount, tag)
 
     def fits(self, where: Where, size: int | str) -> bool:
-        """Whether `add` would succeed now. Among threads, call `add` and catch its error."""
+        """Whether `add` would succeed now.
+
+        Another thread may add first, so threaded code should call `add` and catch its error.
+        """
         places, amount = _booked_places(where), _parse_amount(size)
         with BOOKS_LOCK:
             return self._refusal(places, amount) is None
@@ -107,14 +110,14 @@ class MemoryLedger:
             return self._account(place).limit
 
     def set_limit(self, where: Where, size: int | str | None) -> None:
-        """A limit below what is in use removes nothing, but refuses every addition."""
+        """If more than the new limit is in use already, it stays, but every `add` is refused."""
         place, limit = _place(where), _parse_limit(size)
         with BOOKS_LOCK:
             self._account(place).limit = limit
 
     @property
     def largest_buffer(self) -> int | None:
-        """The most that one `add` may book."""
+        """The largest size that a single `add` accepts."""
         return self._largest_buffer
 
     @largest_buffer.setter
@@ -122,7 +125,7 @@ class MemoryLedger:
         self._largest_buffer = _parse_limit(size)
 
     def report(self) -> str:
-        """Each place's use, peak and limit, then each of its tags with size and share."""
+        """The use, peak and limit of the host and each GPU as text, broken down by tag."""
         lines = []
         with BOOKS_LOCK:
             for place in sorted(self._accounts, key=_report_order):
@@ -188,7 +191,7 @@ def _place(where: Where) -> str:
 
 
 def _booked_places(where: Where) -> tuple[str, ...]:
-    """The place, then the group that it counts towards."""
+    """The accounts that an allocation counts in: the host's, or its GPU's and that of all GPUs."""
     place = _place(where)
     if place == DEVICE:
         raise UsageError("'device' is the sum over all GPUs; give one GPU, its index, or 'host'")

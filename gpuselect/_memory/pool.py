@@ -1,4 +1,4 @@
-"""A claimed GPU's memory pool: CUDA's stream-ordered allocator, held to the claim's budget."""
+"""A claimed GPU's memory pool: CUDA's stream-ordered allocator, limited to the claim's budget."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ from gpuselect._units import MIB, format_size, parse_bytes, parse_size, size_in_
 _GROWTH_STEP = 32 * MIB
 _KEEP_EVERYTHING = 2**64 - 1
 
-# By the identity of the claimed GPU: two claims on one card have a budget and a pool each.
+# Keyed by id() of the ClaimedGpu, because two claims on one card each have their own pool.
 _pools: dict[int, "MemoryPool"] = {}
 _pools_lock = threading.Lock()
 
@@ -58,12 +58,12 @@ def _close_pool_of(gpu: ClaimedGpu) -> None:
         if pool:
             pool.close()
     except CudaError as error:
-        # After a kernel's fault every call fails, and that must not hide the job's own error.
+        # Once a kernel has crashed, every CUDA call fails. Raising would hide the job's own error.
         say(f"the pool of GPU {short_name(gpu)} did not close cleanly: {error}")
 
 
 def _own_ledger(gpu: ClaimedGpu, limit: int | None) -> MemoryLedger:
-    """A ledger with the pool's limit, or with the environment's if that is tighter."""
+    """A ledger with the pool's limit, or with that of GPUSELECT_LEDGER_LIMITS if it is lower."""
     ledger = MemoryLedger()
     if limit:
         ledger.set_limit(gpu, min(limit, ledger.limit(gpu) or limit))
@@ -107,7 +107,7 @@ class MemoryPool:
             self._driver_resources = undo.pop_all()
 
     def allocate(self, size: int | str, tag: str = UNTAGGED, *, stream: int = 0) -> "PoolBuffer":
-        """Allocate in the order of a CUDA stream, given by handle. Raises MemoryLimitError."""
+        """Allocate a buffer, or raise MemoryLimitError. `stream` is a CUDA stream's handle."""
         amount = parse_bytes(size)
         if amount <= 0:
             raise UsageError(f"cannot allocate {size!r} bytes; give a size above zero")
@@ -137,7 +137,8 @@ class MemoryPool:
             for allocation in left.values():
                 self._unbook(allocation)
         with self._driver_resources, self._in_context():
-            # After this wait the buffers' own streams, which may be gone, no longer matter.
+            # The buffers' streams may have been destroyed. Once all work is done, the buffers can
+            # be freed on the default stream instead.
             cuda.call("cuCtxSynchronize")
             for allocation in left.values():
                 cuda.call("cuMemFreeAsync", allocation.pointer, 0)
@@ -170,7 +171,7 @@ class MemoryPool:
         # Our count of bytes misses the gaps between buffers. From CUDA 12.2 the driver can limit
         # the pool's real size.
         if self.limit and cuda.call("cuDriverGetVersion") >= 12020:
-            # One step to spare, so that padding does not put the limit out of reach.
+            # Round up, or padding would keep the caller from ever using the whole limit.
             properties.maxSize = (self.limit // _GROWTH_STEP + 1) * _GROWTH_STEP
         return properties
 
@@ -223,7 +224,7 @@ class MemoryPool:
 
     @contextlib.contextmanager
     def _in_context(self) -> Iterator[None]:
-        """Any thread may use the pool, and keeps its own current device."""
+        """Make the pool's GPU current for the block, and then restore the thread's own device."""
         cuda.call("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -232,7 +233,7 @@ class MemoryPool:
 
 
 class PoolBuffer:
-    """Bytes on the GPU, until `close`, garbage collection, or the end of the pool."""
+    """GPU memory that is freed by `close`, by garbage collection, or when its pool closes."""
 
     def __init__(self, pool: MemoryPool, serial: int, allocation: _Allocation) -> None:
         self.size = allocation.size

@@ -23,9 +23,10 @@ class MemoryReading:
     # As cuMemGetInfo gives them: the total leaves out what the driver keeps for itself.
     free: int | None
     total: int | None
-    # What the caller can still allocate: within its budget, less the reserve, plus `cached`.
+    # What the caller can still allocate. That is the free memory or what is left of its budget,
+    # whichever is less, plus `cached` and minus the `reserve` that it asked to keep back.
     available: int | None
-    # Idle in PyTorch's and CuPy's allocators. Both are None unless the cache was counted.
+    # Memory that PyTorch and CuPy hold but do not use. Both are None without count_cache=True.
     cached: int | None = None
     largest_cached_block: int | None = None
 
@@ -38,7 +39,7 @@ class MemoryReading:
         return None if self.used is None or not self.total else 100 * self.used / self.total
 
     def capacity(self, ratio: float) -> int | None:
-        """This share of what is available, such as 0.8 to size a cache."""
+        """`ratio` times the available memory. For example, capacity(0.8) can size a cache."""
         if not isinstance(ratio, int | float) or not 0 <= ratio <= 1:
             raise UsageError(f"{ratio!r} is not a ratio; give a number from 0 to 1, such as 0.8")
         return None if self.available is None else int(self.available * ratio)

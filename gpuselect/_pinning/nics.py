@@ -44,7 +44,11 @@ def users_choice(environment: Mapping[str, str]) -> str | None:
 
 
 def nic_variables(nics: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:
-    """NCCL's are never among them: it finds the cards itself, and fails if its ranks' differ."""
+    """The variables that name these cards to MPI.
+
+    NCCL's are never set. It finds the nearest cards itself, and fails if its ranks are given
+    different ones.
+    """
     if nics[0].startswith("cxi"):
         # Over Slingshot a card cannot be named for one rank, so MPI is asked for the nearest.
         if "OMPI_COMM_WORLD_RANK" in environment:

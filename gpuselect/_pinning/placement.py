@@ -17,7 +17,7 @@ from gpuselect._scheduling.rank_map import cpus_of
 from gpuselect._scheduling.request import Request
 from gpuselect._units import format_ranges
 
-# Is given each sentence that says why something that was asked for changes nothing.
+# Tells the user why a placement flag has no effect.
 Tell = Callable[[str], object]
 
 
@@ -55,7 +55,7 @@ def choose_placement(
     environment: Mapping[str, str],
     tell: Tell = say_once,
 ) -> Placement:
-    """For the rank with this place among `seats`. If `allowed` is None, every CPU is."""
+    """The placement of `seats[rank]`. `allowed` has the CPUs that it may use; None means all."""
     by_uuid = {gpu.uuid: gpu for gpu in machine.gpus}
     gpus = [by_uuid[uuid] for uuid in seats[rank].gpus]
     placement = Placement()
@@ -82,7 +82,9 @@ def choose_placement(
         ranks = [[by_uuid[uuid] for uuid in seat.gpus if uuid in by_uuid] for seat in seats]
         cards = nics.choose_nics(machine, ranks, rank)
         if name := nics.users_choice(environment):
-            tell(f"--bind-nic changes nothing: {name} is already set; unset it to let us choose")
+            tell(
+                f"--bind-nic changes nothing: {name} is already set; unset it for the nearest card"
+            )
         elif cards:
             variables = nics.nic_variables(cards, environment)
             placement = placement._replace(nics=cards, variables=variables)
@@ -96,7 +98,7 @@ def numa_nodes_of(gpus: Sequence[Gpu], machine: Machine) -> tuple[int, ...]:
 
 
 def _part_of(cpus: frozenset[int], seat: Seat) -> frozenset[int]:
-    """Ranks that outnumber the CPUs still get one each."""
+    """This rank's part of the CPUs that it divides with others. It is at least one CPU."""
     ordered = sorted(cpus, key=_core_then_cpu)
     first = seat.cpu_part * len(ordered) // seat.cpu_parts
     end = (seat.cpu_part + 1) * len(ordered) // seat.cpu_parts

@@ -23,7 +23,7 @@ def place_caller(held: Held, request: Request, seat: Seat | None) -> None:
         return
     if not is_main:
         say_once(
-            "bind_nic changes nothing in a thread, as threads share MPI; claim in the main one"
+            "bind_nic changes nothing here, as all threads share one MPI; claim in the main thread"
         )
     elif _has_mpi_started():
         say_once(

@@ -33,9 +33,10 @@ _T = TypeVar("_T")
 class _Member(NamedTuple):
     """What each rank tells the others before they claim."""
 
-    # Ranks claim together if they share a claims folder and see the same GPUs.
+    # The rank's claims folder and the GPUs that it sees. Ranks of one site claim together.
     site: tuple[str, ...]
     binding: frozenset[int] | None
+    # Random. That of a site's first rank names the launch in the claims folder.
     token: str
 
 
@@ -105,7 +106,11 @@ class _Collective:
         return self._held
 
     def _claim_every_site(self) -> None:
-        """A job waits for a node only while it holds none that sorts later, so no two deadlock."""
+        """Have the first rank of each site claim for that site.
+
+        Sites are sorted, and a job that must wait for one gives back all that come after it. So
+        two jobs never wait for each other.
+        """
         timeout, own = self._request.timeout, self._sites[self._comm.rank]
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
@@ -141,7 +146,7 @@ class _Collective:
         if self._held:
             grant = self._held.grant
             if grant.gang:
-                # Or it would be kept for the ranks that are now not coming.
+                # Otherwise the GPUs would be kept for ranks that will now never take them.
                 remove_files(grant.lease.folder, grant.gang.record)
             let_go(self._held)
             self._held = None
@@ -158,7 +163,7 @@ def together(comm: "Comm", step: Callable[[], _T]) -> list[_T]:
     except BaseException as error:
         failure = error
         kind = type(error) if isinstance(error, GpuSelectError) else GpuSelectError
-        # One rank's lack of a GPU is no reason for the others to go without.
+        # With optional=True, NoGpuVisibleError would make the other ranks fall back to the CPU.
         kind = NoSuchGpuError if kind is NoGpuVisibleError else kind
         cause = str(error) or type(error).__name__
         report = kind(f"rank {comm.rank} on {os.uname().nodename}: {cause}")

@@ -1,4 +1,4 @@
-"""The wrapper's end of the ranks' news: taking it out of the stream that carries it."""
+"""Taking the ranks' reports out of the streams that carry them to the wrapper."""
 
 import contextlib
 import json
@@ -37,7 +37,8 @@ class Collector:
         start = text.rfind(b"@", -len(self._opening))
         if chunk and not self._pending and start >= 0 and self._opening.startswith(text[start:]):
             text, self._pending = text[:start], text[start:]
-        # MPICH writes a line's tag by itself, and only the rest shows whether that is news.
+        # MPICH writes a line's tag separately. Hold it back until the rest of the line shows
+        # whether it belongs to a report or to the job's text.
         if chunk and (tag := _LONE_TAG.search(text)):
             text, self._pending = text[: tag.start()], tag[0] + self._pending
         return text, news

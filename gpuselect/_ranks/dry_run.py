@@ -27,7 +27,7 @@ _PATIENCE = 10.0
 
 
 def show_map(request: Request, claimant: Claimant, settings: Settings) -> None:
-    """A node's first rank prints for them all."""
+    """Every rank calls this, and the first on each node prints the lines of all that node's."""
     planned = preview(request, claimant, settings)
     match, gpus = planned.match, planned.plan.snapshot.gpus()
     refuse_if_hopeless(match, settings)
@@ -70,7 +70,7 @@ def _placement(
 ) -> list[str]:
     machine = match.machine
     allowed = ranks.read_bindings()[rank] if ranks.read_bindings else binding(0)
-    # Without a launch, this machine's limit on our CPUs says nothing about a described one's.
+    # Our own CPUs are those of the real machine, and mean nothing on a described one.
     if machine.description and ranks.key is None:
         allowed = None
     placement = choose_placement(request, machine, seats, rank, allowed, match.environment)

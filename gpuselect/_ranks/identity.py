@@ -53,7 +53,7 @@ def identify(
 
 
 def as_only_rank(claimant: Claimant, layout: Layout | None) -> Claimant:
-    """A node's only rank makes an ordinary claim, though a layout still says how many GPUs."""
+    """A node's only rank makes an ordinary claim. Flags such as --gpus-per-rank still apply."""
     if layout is None or layout._replace(mask=None) == Layout():
         return claimant
     return claimant._replace(ranks=LocalRanks(None, 1, 0, layout))
@@ -69,7 +69,7 @@ def binding(pid: int) -> frozenset[int] | None:
 
 
 def stay_for_first_rank(claimant: Claimant, seconds: float) -> None:
-    """In a dry run the first rank reads the others' CPU bindings, so they must outlive it."""
+    """Wait for the first rank to end. In a dry run it reads this rank's CPUs from the kernel."""
     rank, ranks = detect_rank(claimant.environment), claimant.ranks
     if rank is None or ranks is None or not rank.local_rank or binding(0) is None:
         return
@@ -99,7 +99,10 @@ def _checked_size(rank: Rank, size: int | None, environment: Mapping[str, str]) 
 def _launcher_process(
     launcher: Launcher, process: Process, environment: Mapping[str, str]
 ) -> Process | None:
-    """The nearest ancestor without this rank's variables. A shell around the rank has them too."""
+    """The launcher is the nearest ancestor that lacks this rank's variables.
+
+    It need not be the parent, since a shell script around the rank has those variables too.
+    """
     names = (launcher.rank, launcher.local_rank, launcher.local_size, *launcher.identity)
     for ancestor in _processes.lineage(process.pid):
         inherited = _processes.environment(ancestor.pid)

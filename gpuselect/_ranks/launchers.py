@@ -1,4 +1,4 @@
-"""Which rank this process is, from its launcher's variables. Asking changes nothing."""
+"""Which rank this process is, from its launcher's variables. MPI is never initialised."""
 
 import os
 import re
@@ -19,7 +19,7 @@ class Launcher(NamedTuple):
     world_size: str
     # Variables that tell one launch from another.
     identity: tuple[str, ...] = ()
-    # If not, launches are also told apart by their launcher's process.
+    # Whether those suffice. If not, launches are also told apart by their launcher's process.
     identity_is_unique: bool = False
     # A variable that must be set too. Without it, the others come from some other program.
     requires: str | None = None

@@ -36,7 +36,7 @@ def memory_report(comm: "Comm") -> list[RankRow]:
 
 
 def _inherited_row(rank: int) -> RankRow:
-    """For a rank whose claim was made before Python started. Nothing here has seen its peak."""
+    """For a rank that got its claim from the wrapper or `bind`. Its peak is unknown here."""
     backend = find_backend(None, described_machine())
     gpus = [backend.read_again(gpu) for gpu in registry.held_gpus()]
     this_process = ClaimRecord("", None, PythonCode(_processes.this_process()), ())

@@ -18,7 +18,8 @@ from gpuselect._ranks.launchers import Rank
 from gpuselect._ranks.rank_row import RankRow, rank_row
 from gpuselect._units import format_ranges
 
-# The pause between a rank's reports grows with its age, as the wrapper's steps of time do.
+# The pause between a rank's reports is this fraction of its age, up to the longest pause. A long
+# job needs fewer reports, since the wrapper's timeline gets coarser too.
 _PAUSE_BY_AGE = 0.01
 _LONGEST_PAUSE = 1.0
 
@@ -94,7 +95,7 @@ class Reporter:
             self._next_report = now + min(_LONGEST_PAUSE, (now - self._started) * _PAUSE_BY_AGE)
 
     def _has_room(self, seconds: float) -> bool:
-        """A wrapper that has been stopped reads nothing, and the watcher has other work to do."""
+        """Whether a report can be sent without blocking, which it would if the wrapper stopped."""
         poll = select.poll()
         poll.register(self.descriptor, select.POLLOUT)
         return bool(poll.poll(seconds * 1000))

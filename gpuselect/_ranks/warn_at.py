@@ -29,7 +29,7 @@ class MemoryWarnings:
         self._sharers: dict[tuple[str, str], dict[int, int]] = {}
 
     def check(self, row: RankRow, used: Mapping[str, int]) -> list[str]:
-        """The new warnings, now that this rank uses so much of each of its GPUs."""
+        """The warnings not yet given. `used` is the rank's present use of each of its GPUs."""
         warnings = []
         for uuid, index in zip(row["gpus"], row["indices"], strict=True):
             sharers = self._sharers.setdefault((row["host"], uuid), {})

@@ -1,7 +1,8 @@
 """The best GPU or set of GPUs among the candidates.
 
-All possible sets pass through a list of criteria, and each keeps only those that it scores
-highest. Once one set is left the rest are never asked, so topology is read only when it matters.
+All possible sets pass through a list of criteria, and each criterion keeps only the sets that it
+scores highest. Once one set is left, the remaining criteria are skipped. So the topology, which is
+slow to read, is read only when it decides something.
 """
 
 import functools
@@ -15,12 +16,13 @@ from gpuselect._devices.gpu import Gpu, Topology
 from gpuselect._records import Policy, Preferences, Waiter
 from gpuselect._scheduling.policies import Candidate, Merit, merits
 
-# Places in the list of candidates, ascending.
+# A set of GPUs, as ascending positions in the list of candidates.
 _Set = tuple[int, ...]
 _PairWeights = dict[tuple[int, int], int]
 # A criterion returns how it scores a set, or None if it would score them all alike.
 _Score = Callable[[_Set], Any] | None
 
+# Up to this many candidates, every possible set is tried.
 _EXACT_UP_TO = 16
 _MOST_SETS = math.comb(_EXACT_UP_TO, _EXACT_UP_TO // 2)
 
@@ -32,7 +34,10 @@ def choose(
     topology: Topology,
     rank_cpus: Sequence[frozenset[int]] = (),
 ) -> list[Gpu]:
-    """The best `count` candidates, in their given order. `rank_cpus` is where ranks are bound."""
+    """The best `count` candidates, in their given order.
+
+    `rank_cpus` has the CPUs to which each rank of a launch is bound.
+    """
     if count == len(candidates):
         return [candidate.gpu for candidate in candidates]
     search = _Search(candidates, merits(candidates, policy), count, topology, rank_cpus)
@@ -108,6 +113,7 @@ class _Search:
         return min(sets)
 
     def _sets_of_the_best_tiers(self) -> list[_Set]:
+        """Every set that takes no GPU of a worse tier while one of a better tier is left out."""
         tiers = [merit.tier for merit in self._merits]
         last = sorted(tiers)[self._count - 1]
         certain = tuple(place for place, tier in enumerate(tiers) if tier < last)
@@ -118,7 +124,7 @@ class _Search:
         return [tuple(sorted(certain + rest)) for rest in rests] if certain else list(rests)
 
     def _neighbourhoods(self, places: list[int], size: int) -> set[_Set]:
-        """Too many sets to try: take each GPU with its nearest neighbours."""
+        """Where there are too many sets to try, try only each GPU with its nearest neighbours."""
 
         def nearest(centre: int) -> _Set:
             def remoteness(place: int) -> tuple[Any, ...]:
@@ -158,7 +164,10 @@ class _Search:
         return lambda places: -len({names[place] for place in places})
 
     def _by_room(self) -> _Score:
-        """A shorter PCIe path is not worth half the memory."""
+        """Avoid a GPU that has less than half the free memory of the others that could be had.
+
+        This ranks above PCIe distance, since a shorter path is not worth that much memory.
+        """
         rooms = [candidate.room or 0 for candidate in self._candidates]
         attainable = sorted(rooms, reverse=True)[self._count - 1]
         return _sum_over_gpus([2 * room >= attainable for room in rooms])
@@ -189,12 +198,12 @@ class _Search:
         )
 
     def _by_what_is_left(self) -> _Score:
-        """How many NVLinks later requests for pairs can still get."""
+        """Prefer the set that leaves the best-linked pairs of GPUs free for later requests."""
         size = len(self._gpus)
         if size - self._count < 2 or len(set(self._nvlinks.values())) == 1:
             return None
         if size > _EXACT_UP_TO:
-            # Pairing is too slow here, so take the GPUs that have the fewest links.
+            # Finding the best pairs would take too long, so take the GPUs with the fewest links.
             links = Counter[int]()
             for (i, j), count in self._nvlinks.items():
                 links.update({i: count, j: count})
@@ -219,7 +228,10 @@ def _sum_over_pairs(weights: _PairWeights) -> _Score:
 def _pairing_solver(
     size: int, links: tuple[tuple[tuple[int, int], int], ...]
 ) -> Callable[[int], int]:
-    """A function from a bit set of GPUs to the most NVLinks that disjoint pairs of them hold."""
+    """A function that splits GPUs into pairs as well as it can, and counts the pairs' NVLinks.
+
+    It takes the GPUs as an integer with one bit for each.
+    """
     partners: list[list[tuple[int, int]]] = [[] for _ in range(size)]
     for (low, high), count in links:
         if count:

@@ -8,7 +8,9 @@ from gpuselect._errors import UsageError
 from gpuselect._records import Policy
 from gpuselect._units import MIB
 
+# Amounts of free memory that differ by no more than this count as equal.
 _MEMORY_TIE = 512 * MIB
+# The score of a value that the driver does not give. It sorts last.
 _UNKNOWN = 10**6
 
 

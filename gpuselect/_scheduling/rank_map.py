@@ -18,7 +18,7 @@ MASKS = ("own", "first", "job")
 
 
 class Layout(NamedTuple):
-    """What the user says about the map."""
+    """How the user wants ranks spread over GPUs. The fields are the flags of the same names."""
 
     gpus_per_rank: int = 1
     ranks_per_gpu: int | None = None
@@ -27,7 +27,7 @@ class Layout(NamedTuple):
 
 
 class Demand(NamedTuple):
-    """What a map needs of the machine."""
+    """How many GPUs a layout needs, among which, and how many ranks then share one at most."""
 
     gpu_count: int
     among: list[Gpu]
@@ -59,7 +59,7 @@ def demand(layout: Layout, ranks: int, total: int | None, eligible: Sequence[Gpu
     groups = math.ceil(ranks / (layout.ranks_per_gpu or 1))
     if total is not None and total < per_rank * (groups if layout.ranks_per_gpu else 1):
         raise UsageError(
-            f"{plural(total, 'GPU')} cannot hold this layout; ask for more, or omit it"
+            f"{plural(total, 'GPU')} cannot hold this layout; ask for more GPUs, or give no number"
         )
     if layout.ranks_per_gpu is None:
         groups = max(1, min(groups, (total or len(eligible)) // per_rank))
@@ -74,7 +74,7 @@ def seat_ranks(
     rank_cpus: Sequence[frozenset[int] | None],
     divide_cpus: bool = False,
 ) -> tuple[Seat, ...]:
-    """Map ranks to the claimed GPUs. `rank_cpus` has each rank's binding, None if it has none."""
+    """Map ranks to the claimed GPUs. `rank_cpus` has each rank's CPUs, or None if unbound."""
     ranks = len(rank_cpus)
     if layout.map is not None:
         places = _given_map(layout, ranks, gpus)
@@ -151,7 +151,8 @@ def _beside_their_cpus(
 ) -> list[list[Gpu]]:
     """Reorder the places so that each rank gets GPUs beside the CPUs that it is bound to.
 
-    Ranks with the fewest such places choose first. The others get what is left, in order.
+    A place is the list of GPUs for one rank. The ranks with the fewest places beside them choose
+    first, and ranks that find none get what is left, in order.
     """
     domains = [cpus_of(place, topology) for place in places]
     everywhere = range(len(places))

@@ -1,8 +1,9 @@
 """Locks that say "this claim is on this GPU" and outlive the deletion of any file.
 
-A mark is a read lock on one byte of a directory; the byte's offset spells the GPU and the claim.
-Holders mark the claims folder and its parent, so a cleaner that takes the records, or the whole
-folder, frees nothing. Marks also show through PID namespaces, where a holder's PID does not.
+A mark is a read lock on one byte of a directory; the byte's offset encodes the GPU and the claim.
+Holders mark the claims folder and its parent. So if a temporary-file cleaner deletes the records,
+or the whole folder, the GPUs stay claimed. Marks can also be seen from other PID namespaces, where
+a holder's PID means nothing.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ class Marked(NamedTuple):
 
 
 def place(directories: Iterable[Marked], claim_id: str, uuids: Iterable[str]) -> None:
-    # Marks are a second line of defence, and a few file systems refuse them.
+    # A few file systems refuse these locks. The claim's record still protects its GPUs there.
     with contextlib.suppress(OSError):
         for descriptor, salt in directories:
             for uuid in uuids:

@@ -21,7 +21,8 @@ except ModuleNotFoundError as error:
         "GpuWorkerPlugin needs Dask; install it with `pip install distributed`", name=error.name
     ) from error
 
-# The mask belongs to the main thread, so the claim has to wait in the worker's event loop.
+# Only the main thread's claim sets the mask. That thread runs the worker's event loop, so the
+# worker cannot answer Dask while it waits for a GPU, and the wait must be short.
 _DEFAULT_TIMEOUT = 30.0
 _TASK_EXECUTORS = ("default", "gpu", "actor")
 
@@ -49,7 +50,8 @@ class GpuWorkerPlugin(WorkerPlugin):
             # Dask only logs a plugin's failure, and would run the tasks on anyone's GPU.
             _before_each_task(worker, functools.partial(_refuse, error))
             raise
-        # If it was too late to hide the other GPUs, only the main thread has the right device.
+        # If CUDA had started already, the mask could not hide the other GPUs. The claim then only
+        # set the main thread's device, so each task's thread must set its own.
         backend = backend_of(gpu)
         if gpu.ordinal and backend.runtime_has_started():
             _before_each_task(worker, functools.partial(backend.set_current, gpu.ordinal))

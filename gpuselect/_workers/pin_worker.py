@@ -46,8 +46,9 @@ def pin_worker(
 def _release_when_dropped(pinned: _Pinned, release: Callable[[], None]) -> None:
     """Release the claim when the calling thread ends, before a `join` of it returns.
 
-    A thread's locals are dropped at that moment. By then `threading` no longer knows the thread,
-    and its functions must not be used in it, so a second thread stands by to do the release.
+    Python drops a thread's local data at that moment, which runs the finalizer below. By then
+    `threading` has forgotten the thread and must not be used from it, so the finalizer has a
+    second thread do the release.
     """
     dropped, released, pid = threading.Event(), threading.Event(), pinned.pid
 
@@ -59,7 +60,7 @@ def _release_when_dropped(pinned: _Pinned, release: Callable[[], None]) -> None:
             released.set()
 
     def on_drop() -> None:
-        # A fork drops other threads' locals too.
+        # This also runs in a forked child, which must not release its parent's claim.
         if os.getpid() == pid:
             dropped.set()
             released.wait()

@@ -42,7 +42,7 @@ class Assignment(NamedTuple):
 
 
 class PoolClaim:
-    """Making one claims the GPUs, but pins nothing: each worker pins itself."""
+    """Claims the GPUs when it is created. It sets no mask or device, as each worker does that."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class PoolClaim:
         self._meter.start(folder=grant.lease.folder)
 
     def assignments(self) -> list[Assignment]:
-        """In the order to fill them: no GPU gets a second worker before each has one."""
+        """One for each worker, ordered so that every GPU gets a worker before any gets a second."""
         holder = self._grant.record.holder
         seats = holder.seats if isinstance(holder, Pool) else ()
         gpus = [seat.gpus for seat in seats]
@@ -87,7 +87,8 @@ class PoolClaim:
         record, request = self._grant.record, self._request
         budgets = seat_claim(record, seats, seat).budgets
         share = budgets[0] if budgets else None
-        # An outer claim's budget stays as that claim set it, unless workers have to divide it.
+        # A budget that comes from an outer claim is in force already. A worker asks for one of its
+        # own only if several workers divide that budget.
         inherited = request.memory is None and share == record.budget(seat.gpus[0])
         own = request.for_worker()._replace(
             memory=None if inherited else share,

@@ -1,7 +1,7 @@
 """One worker of a GpuProcessPool: its process, and the messages to and from it.
 
-A ProcessPoolExecutor will not do: one death breaks it, and it refuses the tasks that are still
-queued when the script ends.
+ProcessPoolExecutor is not used, because one worker's death breaks the whole of it, and because it
+refuses the tasks that are still queued when the script ends.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ class WorkerProcess:
         self._initialize = initialize
         self._context = context
         self._most_tasks = most_tasks
-        # By the time that a process starts, another claim may have changed the mask and limits.
+        # Copied now, since another claim may change the mask and limits before a worker starts.
         self._environment = dict(os.environ)
         self._process: multiprocessing.Process | None = None
         self._tasks = 0
@@ -126,10 +126,11 @@ class WorkerError(Exception):
 
 
 class _EarlySeating(str):
-    """A process name that takes the worker's seat as it is unpickled.
+    """A process name that claims the worker's GPU as a side effect of being unpickled.
 
     A spawned process imports the user's script before it runs its target, and the script may
-    start CUDA. Its name is the only object of ours that it unpickles before that.
+    start CUDA, after which the mask has no effect. The process's name is the only object of ours
+    that it unpickles before that import.
     """
 
     _arguments: tuple[Assignment, dict[str, str]]

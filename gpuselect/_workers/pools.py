@@ -37,14 +37,14 @@ class _GpuPool(Executor):
                     self._pool = pool = RunningPool(claim, make_worker)
                     self._when_dropped = weakref.finalize(self, pool.abandon, False)
                     self._when_dropped.atexit = False
-                    # Here a second Ctrl-C cannot cut the clean-up short.
+                    # Raise a pending Ctrl-C here, where a second one cannot interrupt the clean-up.
                     raise_held_off_interrupt()
                 except BaseException:
                     clean_up = self.shutdown if pool else claim.release
                     clean_up()
                     raise
         except BaseException:
-            # Ctrl-C came in the last instant.
+            # Ctrl-C came just as the block above ended, after its own check.
             if pool:
                 self.shutdown()
             raise
@@ -75,7 +75,8 @@ class _GpuPool(Executor):
 
     @SureExit
     def __exit__(self, kind: object, error: object, trace: object) -> None:
-        # Ctrl-C ends the running workers, whose replacements would go on with the queue.
+        # Ctrl-C kills the worker processes too. If the queued tasks were not cancelled, new
+        # workers would start and run them.
         self.shutdown(cancel_futures=isinstance(error, KeyboardInterrupt))
 
 
@@ -102,7 +103,7 @@ class GpuThreadPool(_GpuPool):
 class GpuProcessPool(_GpuPool):
     """Processes that each see one claimed GPU.
 
-    A worker that dies fails only the task that it was running; another takes its seat.
+    A worker that dies fails only the task that it was running, and a new worker gets its GPU.
     """
 
     def __init__(

@@ -13,7 +13,7 @@ from gpuselect._workers.pool_claim import Assignment, PoolClaim
 
 _T = TypeVar("_T")
 
-# Ctrl-C is held off for this long at a shutdown, so that an idle pool has released by then.
+# A shutdown holds off Ctrl-C for this many seconds, in which an idle pool releases its GPUs.
 _CLOSING_GRACE = 1.0
 
 
@@ -41,8 +41,8 @@ class RunningPool:
         # Held until the pool has closed. Unlike an Event, a lock cannot be broken by Ctrl-C.
         self._open = threading.Lock()
         self._open.acquire()
-        # Unlike atexit, this runs before multiprocessing waits for its children, and also in them.
-        # Queues close at priority 10, and the last tasks may need them.
+        # Close at exit. Unlike atexit, this runs before multiprocessing waits for its children, and
+        # it works in such a child too. Priority 20 puts it before the closing of queues, at 10.
         self._at_exit = multiprocessing.util.Finalize(None, self._close, exitpriority=20)
 
     def submit(self, task: Callable[[], _T]) -> Future[_T]:
@@ -70,12 +70,12 @@ class RunningPool:
             self._threads.shutdown(wait=False, cancel_futures=cancel_futures)
             if not self._is_closed:
                 self._start_closing()
-            # A task or a callback would wait for itself.
+            # A task or a callback that calls this must not wait, as it would be waiting for itself.
             if wait and not hasattr(self._here, "worker"):
                 self._wait_until_closed()
 
     def abandon(self, cancel_futures: bool) -> None:
-        """Shut down for a caller who will not wait. An idle pool has released when this returns."""
+        """Shut down without waiting for tasks. If there are none, the GPUs are free on return."""
         with uninterrupted():
             self.shutdown(wait=False, cancel_futures=cancel_futures)
             if self._owner == os.getpid() and not self._unfinished:
@@ -88,7 +88,8 @@ class RunningPool:
 
     def _start_closing(self) -> None:
         try:
-            # In a thread, so that Ctrl-C ends the waiting but not the releasing.
+            # Closing runs in a thread, so that Ctrl-C can stop the caller's wait without
+            # stopping the release.
             threading.Thread(target=self._close, name="gpuselect-shutdown").start()
         except RuntimeError:
             # From 3.12, Python starts no thread as it exits.

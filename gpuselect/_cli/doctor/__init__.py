@@ -35,7 +35,7 @@ def main(options: argparse.Namespace) -> int:
     machine = described_machine() if options.machine is None else options.machine
     found: dict[Finding, str] = {}
     for topic, finding in _findings(find_backend(options.backend, machine)):
-        # Every check that needs a broken driver fails with the same words.
+        # If the driver is broken, several checks report the same fault. Show it only once.
         if finding not in found:
             found[finding] = topic
             if not options.json:

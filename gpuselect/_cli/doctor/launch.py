@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from gpuselect._devices import child
 from gpuselect._errors import DriverError
 from gpuselect._findings import Finding, fault, ok, warning
+from gpuselect._messages import plural
 from gpuselect._ranks.launchers import detect_rank
 
 _PATIENCE = 20
@@ -29,7 +30,7 @@ def check_launcher() -> Iterator[Finding]:
             f"give `gpuselect bind` --local-size; {stale}",
         )
     elif rank.local_rank >= rank.local_size:
-        yield fault(f"{who}, but this node has only {rank.local_size}", stale)
+        yield fault(f"{who}, but this node has only {plural(rank.local_size, 'rank')}", stale)
     else:
         yield ok(f"{who}, one of {rank.local_size} on this node; {stale}")
 
@@ -72,7 +73,7 @@ def _check_mpi4py(launcher_version: str) -> Finding:
 
 
 def mpi_library_version() -> str:
-    """Runs in a child, and leaves MPI uninitialised: a rank may initialise it only once."""
+    """Runs in a child process. It does not initialise MPI, which a rank may do only once."""
     import_module("mpi4py").rc.initialize = False
     return str(import_module("mpi4py.MPI").Get_library_version())
 

@@ -110,7 +110,7 @@ def _check_records(path: str) -> Iterator[Finding]:
 
 def _check_sharing(path: str) -> Iterator[Finding]:
     folder = Path(path).resolve()
-    # A folder named by the variable may be private on purpose. The site's must work for everyone.
+    # A folder in GPUSELECT_DIR may be private on purpose, but the site's must work for everyone.
     report = warning if os.environ.get(_DIR_VARIABLE) else fault
     for parent in folder.parents:
         if parent.exists() and not parent.stat().st_mode & (stat.S_IXOTH | stat.S_IXGRP):
