@@ -103,6 +103,11 @@ class Availability:
         fitting = sum(self.fits_beside(waiter, uuid, claim_ids) for uuid in waiter.requires.gpus)
         return fitting >= waiter.requires.gpu_count
 
+    def has_room_for(self, waiter: Waiter) -> bool:
+        """Whether it could start now, if nobody were ahead of it."""
+        free = sum(not self.obstacle(waiter, uuid) for uuid in waiter.requires.gpus)
+        return free >= waiter.requires.gpu_count
+
     def usable(self, waiter: Waiter) -> list[str]:
         """The GPUs that the waiter could take once every claim has ended.
 

@@ -14,7 +14,8 @@ from gpuselect._scheduling.limits import fit_together, gpus_held, gpus_wanted, i
 # GPUs are not held back for a waiter that reservations keep from starting for longer than this.
 LONGEST_HOLD = 6 * 3600.0
 # A user who holds GPUs goes next once others have started this many claims since that user's last
-# one. Otherwise someone with one long job might never get a second.
+# one. Otherwise someone with one long job might never get a second. The same goes for a user whose
+# first request waits for particular GPUs, while a later one could use others.
 MOST_TIMES_PASSED = 8
 # A waiter keeps its turn for good this long after GPUs were first left idle for it. A much shorter
 # time would let heavy users' long jobs ahead of everyone's short ones.
@@ -61,10 +62,14 @@ def _by_turns(waiters: Iterable[Waiter], availability: Availability) -> Iterator
     held, now = gpus_held(availability), availability.snapshot.now.wall
     used, starts = _recent_use(availability)
     turns: list[tuple[float, float, float, int, int, int]] = []
+    # For each user, the last of their requests that may use a turn that they are owed.
+    owed_until: dict[int, int] = {}
     for uid, own in by_user.items():
         # Users who are owed a turn come first. The rest go by what they hold, and then have used.
         since, times_passed = _times_passed(own, starts)
-        owed_since = since if held[uid] and times_passed >= MOST_TIMES_PASSED else math.inf
+        is_passed = times_passed >= MOST_TIMES_PASSED
+        owed_until[uid] = _last_with_other_gpus(own, availability) if is_passed else 0
+        owed_since = since if is_passed and (held[uid] or owed_until[uid]) else math.inf
         first = next((each for each in own if can_be_served(each, availability)), own[0])
         if first.held_back_since and now - first.held_back_since >= TURN_KEPT_AFTER:
             owed_since = min(owed_since, first.held_back_since)
@@ -84,7 +89,9 @@ def _by_turns(waiters: Iterable[Waiter], availability: Availability) -> Iterator
             size = sizes[kind] = gpus_wanted(waiter, availability) if is_served else 0
         # Each rank of a launch asks for the GPUs of them all, which count only once.
         if size and waiter.gang not in launches:
-            owed_since, holds = math.inf, round(holds + size, 6)
+            holds = round(holds + size, 6)
+            if number >= owed_until[uid] or availability.has_room_for(waiter):
+                owed_since = math.inf
         if waiter.gang:
             launches.add(waiter.gang)
         heapq.heappush(turns, (owed_since, holds, use, own[number + 1].ticket, uid, number + 1))
@@ -117,6 +124,16 @@ def _times_passed(own: Sequence[Waiter], starts: Sequence[tuple[float, int]]) ->
     return since, sum(started > since for started, _ in starts)
 
 
+def _last_with_other_gpus(own: Sequence[Waiter], availability: Availability) -> int:
+    """The place of a user's last request that can use a GPU that the earlier ones cannot, or 0."""
+    last, gpus = 0, set[str]()
+    for number, waiter in enumerate(own):
+        if not gpus.issuperset(waiter.requires.gpus) and can_be_served(waiter, availability):
+            last = number if gpus else 0
+            gpus.update(waiter.requires.gpus)
+    return last
+
+
 def settled_head(waiting: Sequence[Waiter], availability: Availability) -> Iterator[Waiter]:
     """The waiters at the head of the queue that keep their order, whichever jobs end first."""
     waiting = [each for each in waiting if not (each.terms.preemptible or each.is_stopped)]
@@ -137,7 +154,9 @@ def settled_head(waiting: Sequence[Waiter], availability: Availability) -> Itera
         starts_first = place + sum(each.requires != waiter.requires for each in waiting[place:])
         for uid, theirs in behind.items():
             times_passed = _times_passed(theirs, starts)[1] + starts_first
-            may_be_owed = held[uid] and times_passed >= MOST_TIMES_PASSED
+            may_be_owed = times_passed >= MOST_TIMES_PASSED and (
+                held[uid] or _last_with_other_gpus(theirs, availability)
+            )
             has_turn = any(each.held_back_since for each in theirs)
             if used[uid] < used[waiter.uid] or may_be_owed or has_turn:
                 return

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gpuselect._records import RecentUse
 from gpuselect._scheduling.plan import Start, make_plan
 from gpuselect._settings import Limits
-from tests.scheduling.snapshots import ALICE, HOUR, NOW, claim, snapshot, waiter
+from tests.scheduling.snapshots import ALICE, BOB, HOUR, NOW, claim, snapshot, waiter
 
 GPUS = "ABCD"
 # Each rival submits its job again and again: how many GPUs, what share, how long, and in what way.
@@ -29,14 +29,16 @@ rivals = st.lists(
 @given(
     rivals,
     st.integers(1, 4),
-    st.booleans(),
+    st.sampled_from(["nothing", "holds A", "waits for A"]),
     st.sampled_from([0, 100 * HOUR, 2000 * HOUR]),
     st.sampled_from(["turns", "fifo"]),
     st.sampled_from([None, 4]),
 )
-def test_a_request_is_served(rivals, count, holds_one_for_ever, used, queue, limit):
+def test_a_request_is_served(rivals, count, for_ever, used, queue, limit):
     now, names = NOW, map(str, itertools.count())
-    running = [(math.inf, claim(ALICE, "A"))] * (holds_one_for_ever and count < 4)
+    for_ever = for_ever if count < 4 else "nothing"
+    owner = {"holds A": ALICE, "waits for A": BOB}.get(for_ever)
+    running = [(math.inf, claim(owner, "A"))] if owner else []
     use, waiters = {ALICE: RecentUse(used, NOW.wall)}, {}
 
     def submit(uid):
@@ -51,6 +53,8 @@ def test_a_request_is_served(rivals, count, holds_one_for_ever, used, queue, lim
 
     for uid in list(range(10, 10 + len(rivals))) * 3:
         submit(uid)
+    if for_ever == "waits for A":
+        waiters["stuck"] = waiter("stuck", ALICE, "A")._replace(requested=now.wall)
     waiters["alice"] = waiter("alice", ALICE, GPUS, count)._replace(requested=now.wall)
     while "alice" in waiters:
         assert now.uptime < 60 * 24 * HOUR, "starved"

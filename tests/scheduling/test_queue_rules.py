@@ -83,6 +83,15 @@ def test_a_user_with_a_long_job_is_not_passed_for_ever():
     assert (first(7), first(8)) == ({"b": "B"}, {"a": "B"})
 
 
+@pytest.mark.parametrize("held_by", [ALICE, CAROL])
+def test_requests_for_a_gpu_that_stays_busy_do_not_use_up_their_users_turns(held_by):
+    use = {BOB: RecentUse(0, 0, tuple((str(n), NOW.wall - 0.5) for n in range(8)))}
+    waiters = [waiter(name, ALICE, "A") for name in ("stuck", "stuck too")]
+    waiters += [waiter("any", ALICE, "AB"), waiter("b", BOB, "AB")]
+    state = snapshot("AB", [claim(held_by, "A")], waiters)
+    assert starts(state._replace(recent_use=use)) == {"any": "B"}
+
+
 @pytest.mark.parametrize(("hours", "first"), [(11, "small"), (13, "large")])
 def test_a_heavy_user_keeps_a_turn_for_which_gpus_have_long_been_idle(hours, first):
     large = waiter("large", ALICE, "AB", 2)._replace(held_back_since=NOW.wall - hours * HOUR)
