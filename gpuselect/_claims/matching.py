@@ -8,7 +8,7 @@ from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.fence import without_stale_masks
 from gpuselect._claims.outer import find_outer
 from gpuselect._claims.wording import summarize
-from gpuselect._devices.gpu import Gpu, Machine
+from gpuselect._devices.gpu import Gpu, Machine, capacity
 from gpuselect._devices.slurm import no_gpu_remedy
 from gpuselect._errors import NoSuchGpuError
 from gpuselect._messages import say_once
@@ -21,6 +21,7 @@ from gpuselect._scheduling.snapshot import outer_claim
 from gpuselect._settings import Settings
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents
+from gpuselect._units import Percent, Size
 
 _HIDDEN_BY = "hidden by "
 
@@ -67,7 +68,7 @@ def match_request(
         environment = without_stale_masks(environment, folder, contents)
     if paused := claimant.resumes:
         outer, fence, hidden = outer_claim(paused, contents.claims), list(machine.gpus), {}
-        request = request._replace(gpu_count=len(paused.gpus), memory=paused.largest_budget())
+        request = request._replace(gpu_count=len(paused.gpus), memory=_budget_of(paused, machine))
         hidden = {gpu.uuid: "the job was not paused on it" for gpu in fence}
         hidden = {uuid: reason for uuid, reason in hidden.items() if uuid not in paused.gpus}
     else:
@@ -165,6 +166,18 @@ def _warn_of_idle_selectors(request: Request, machine: Machine) -> None:
 
 def _was_made_by_this_rank(outer: ClaimRecord | None, claimant: Claimant) -> bool:
     return outer is not None and outer.rank is not None and outer.rank.is_same(claimant.rank)
+
+
+def _budget_of(paused: ClaimRecord, machine: Machine) -> Size | None:
+    """What a paused claim asks for. Budgets differ only if they are a percentage of unlike GPUs."""
+    if len(set(paused.budgets or ())) <= 1:
+        return paused.largest_budget()
+    sizes = (
+        (paused.budget(gpu.uuid), capacity(gpu)) for gpu in machine.gpus if gpu.uuid in paused.gpus
+    )
+    return Percent(
+        max((100 * part / whole for part, whole in sizes if part and whole), default=100)
+    )
 
 
 def _ranks(claimant: Claimant, fence: list[Gpu], outer: ClaimRecord | None) -> LocalRanks | None:

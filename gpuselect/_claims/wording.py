@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from gpuselect import _processes
+from gpuselect._claims.pause_trouble import pause_trouble
 from gpuselect._devices.gpu import Gpu, name_gpus, short_name
 from gpuselect._messages import plural
 from gpuselect._records import ClaimRecord, Reservation, Waiter
@@ -78,7 +79,7 @@ def why_waiting(plan: Plan, waiter: Waiter) -> str:
     if isinstance(verdict, Wait) and verdict.is_over_limit:
         return _limit(plan)
     if isinstance(verdict, Wait) and verdict.pauses:
-        return f"pausing the preemptible work of {name_holders(verdict.pauses)} to make room"
+        return f"the preemptible work of {name_holders(verdict.pauses)} has to be paused first"
     return summarize(busy_reasons(plan, waiter).items())
 
 
@@ -120,6 +121,12 @@ def remarks(plan: Plan, waiter: Waiter, hidden_by_mask: Sequence[Gpu], mask: str
             f"nobody has claimed GPU {name_gpus(unclaimed)}, but {mask} hides that from this "
             "request; unset it if it is not meant to"
         )
+    for claim in plan.snapshot.claims:
+        if (trouble := pause_trouble(claim)) and set(claim.gpus) & set(waiter.requires.gpus):
+            found.append(
+                f"claim {claim.id} of {name_holder(claim)}: {trouble.text}; "
+                f"its owner should run `{trouble.command}`"
+            )
     holds_gpus = claims_held_by(waiter, plan.queue_of(waiter)[0])
     circle = circle_of_waits(plan) if holds_gpus else []
     if any(each.id == waiter.id for each in circle):

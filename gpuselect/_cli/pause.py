@@ -11,14 +11,16 @@ examples:
 import argparse
 import math
 
+from gpuselect._cli.own_claim import find_own_claim
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._messages import say
-from gpuselect._pausing.by_hand import find_own_claim, take_over
 from gpuselect._pausing.errors import CannotPauseError, RestoreFailedError
 from gpuselect._pausing.job import Job, open_job
 from gpuselect._pausing.pause import pause
 from gpuselect._pausing.resume import bring_back
+from gpuselect._pausing.start import ForkedKeeper
+from gpuselect._pausing.takeover import take_over
 from gpuselect._units import format_size
 
 
@@ -29,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     settings = load_settings(options.machine)
     backend = find_backend(options.backend, settings.machine)
+    keeper = ForkedKeeper(backend, settings, reports=False)
     claim = find_own_claim(options.id, "pause", backend, settings)
     with open_job(claim.id, backend, settings) as job, take_over(job):
         if job.note.step == "failed":
@@ -45,6 +48,8 @@ def main(options: argparse.Namespace) -> int:
         else:
             is_notebook = job.note.resumed_by == "cell"
             job.write(step="paused", resumed_by="cell" if is_notebook else "owner")
+        if job.note.resumed_by == "owner":
+            keeper.guard(job)
         size = format_size(job.note.host_memory or 0)
     say(f"paused, with {size} in host memory; bring it back with `gpuselect resume {claim.id}`")
     return 0

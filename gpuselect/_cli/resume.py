@@ -11,14 +11,15 @@ examples:
 import argparse
 
 from gpuselect import _processes
+from gpuselect._cli.own_claim import find_own_claim
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import UsageError
 from gpuselect._messages import say
-from gpuselect._pausing.by_hand import find_own_claim, take_over
 from gpuselect._pausing.job import open_job
 from gpuselect._pausing.resume import resume
 from gpuselect._pausing.start import ForkedKeeper
+from gpuselect._pausing.takeover import take_over
 from gpuselect._units import parse_duration
 
 

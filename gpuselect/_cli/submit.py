@@ -31,6 +31,7 @@ from gpuselect._interrupts import uninterrupted
 from gpuselect._jobs.become import find_command, users_environment
 from gpuselect._jobs.escapes import warn_of_escape
 from gpuselect._jobs.job import context_variables
+from gpuselect._jobs.preemptible import warn_if_never_paused
 from gpuselect._messages import say
 from gpuselect._records import Command
 from gpuselect._scheduling.request import Request, parse_request
@@ -132,6 +133,8 @@ def _refuse_if_hopeless(request: Request, settings: Settings) -> Machine:
     with visit(backend, settings, machine) as (folder, contents):
         match = match_request(request, claimant, settings, machine, folder, contents)
     refuse_if_hopeless(match, settings)
+    if request.preemptible:
+        warn_if_never_paused(machine, match.waiter.requires.gpus)
     return machine
 
 

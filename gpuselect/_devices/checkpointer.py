@@ -16,8 +16,11 @@ class Checkpointer(Protocol):
     def driver_thread(self, pid: int) -> int | None:
         """The ID of that thread, or None if the driver does not tell."""
 
-    def state(self, pid: int) -> ProcessState:
-        """Waits for a step that is under way, even if the process that began it has died."""
+    def state(self, pid: int) -> ProcessState | None:
+        """None if the driver does not tell.
+
+        It waits for a step that is under way, even if the process that began it has died.
+        """
 
     def lock(self, pid: int, timeout: float) -> None: ...
 

@@ -84,12 +84,15 @@ class Enforcer:
             return math.inf
         if (left := clock.seconds_until(limit.ends)) > 0:
             return left
-        # Time spent paused does not count. It is added up when the job resumes.
-        if note := read_pause_note(self._folder, self._claim):
-            if note.step is not None:
-                return _SECONDS_BETWEEN_CHECKS
-            if (left := clock.seconds_until(limit.ends.plus(note.paused_seconds))) > 0:
-                return left
+        # Time spent paused does not count. A job is also paused with each of its outer claims.
+        claims = (self._claim._replace(id=each) for each in (self._claim.id, *self._claim.outer))
+        notes = [note for each in claims if (note := read_pause_note(self._folder, each))]
+        if any(note.step for note in notes):
+            return _SECONDS_BETWEEN_CHECKS
+        spans = (span for note in notes for span in note.pauses)
+        paused = sum(end - start for start, end in spans if end > (self._claim.started or 0))
+        if (left := clock.seconds_until(limit.ends.plus(paused))) > 0:
+            return left
         self.breach = "time"
         self.end_job(self._time_message(limit.ends))
         return math.inf

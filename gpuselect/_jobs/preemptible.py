@@ -1,14 +1,26 @@
-"""The first step of a submitted job that is preemptible: start its keeper, and become it."""
+"""Submitted jobs that are preemptible. Each starts its keeper, and then becomes its command."""
 
 from collections.abc import Sequence
 
 from gpuselect._claims.claimant import Grant
+from gpuselect._claims.wording import cannot_be_paused
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
+from gpuselect._devices.gpu import Machine
 from gpuselect._errors import GpuSelectError
 from gpuselect._jobs.become import become, find_command, users_environment
 from gpuselect._messages import say
+from gpuselect._pausing.safety import hardware_obstacle
 from gpuselect._pausing.start import ForkedKeeper, python_command
+
+
+def warn_if_never_paused(machine: Machine, uuids: Sequence[str]) -> None:
+    """Say at submission if the job could be paused on none of the GPUs that it may get."""
+    obstacles = [hardware_obstacle([gpu]) for gpu in machine.gpus if gpu.uuid in uuids]
+    if obstacle := machine.backend.pause_obstacle() or (
+        all(obstacles) and next(iter(obstacles), None)
+    ):
+        say(cannot_be_paused(obstacle))
 
 
 def wrap_command(command: Sequence[str], grant: Grant) -> list[str]:

@@ -30,7 +30,7 @@ _LOCK_PATIENCE = 1.0
 _MOST_PAUSES = 50
 
 
-def give_way() -> None:
+def raise_busy() -> None:
     """For `Job.control`, where the caller would rather not wait."""
     raise BusyError
 

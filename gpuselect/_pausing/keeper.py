@@ -12,7 +12,7 @@ from gpuselect._errors import GpuSelectError
 from gpuselect._messages import printable
 from gpuselect._pausing import stopping
 from gpuselect._pausing.errors import BusyError, CannotPauseError, JobEndedError
-from gpuselect._pausing.job import Job, give_way
+from gpuselect._pausing.job import Job, raise_busy
 from gpuselect._pausing.pause import pause
 from gpuselect._pausing.resume import resume
 from gpuselect._pausing.survey import refuse_if_stopped, survey
@@ -43,7 +43,7 @@ class Keeper:
         job = self._job
         while True:
             try:
-                with job.control(give_way):
+                with job.control(raise_busy):
                     nap = self._look()
             except JobEndedError:
                 break

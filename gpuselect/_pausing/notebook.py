@@ -24,7 +24,7 @@ from gpuselect._errors import UsageError
 from gpuselect._interrupts import interruptible, uninterrupted
 from gpuselect._messages import say, write_stderr
 from gpuselect._pausing.errors import BusyError, JobEndedError
-from gpuselect._pausing.job import Job, give_way
+from gpuselect._pausing.job import Job, raise_busy
 from gpuselect._pausing.start import run_command
 from gpuselect._store.wakeup import ring_doorbell
 
@@ -106,7 +106,7 @@ class IdleWatch:
                 for meter in self._meters():
                     meter.suspend()
             try:
-                with self._job.control(give_way):
+                with self._job.control(raise_busy):
                     self._job.write(is_in_use=False)
                 ring_doorbell(self._job.folder, self._job.claim.id)
             except BusyError:
@@ -181,7 +181,7 @@ class IdleWatch:
         if not self._may_be_paused:
             return self._inspect(name, *arguments, **keywords)
 
-        with contextlib.suppress(BusyError), self._job.control(give_way):
+        with contextlib.suppress(BusyError), self._job.control(raise_busy):
             if not self._job.note.step:
                 return self._inspect(name, *arguments, **keywords)
         raise KeyError(name)

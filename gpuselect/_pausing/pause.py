@@ -10,7 +10,7 @@ from gpuselect._pausing.errors import CannotPauseError
 from gpuselect._pausing.job import Job
 from gpuselect._pausing.resume import bring_back
 from gpuselect._pausing.safety import GpuUse
-from gpuselect._pausing.survey import gpu_use, refuse_if_stopped, survey
+from gpuselect._pausing.survey import is_on_gpu, refuse_if_stopped, survey
 from gpuselect._pausing.transfer import LOCK_TIMEOUT
 from gpuselect._records import Process, ResumedBy
 
@@ -67,8 +67,7 @@ def _record_memory(job: Job) -> None:
 
 def _wait_until_freed(job: Job) -> None:
     deadline = time.monotonic() + _FREEING_TIME
-    processes = job.processes()
-    while gpu_use(job, job.backend.read().gpus, processes).processes:
+    while is_on_gpu(job):
         if time.monotonic() > deadline:
             raise CannotPauseError(job.claim, "the driver did not free its GPU memory", math.inf)
         time.sleep(0.01)

@@ -1,11 +1,10 @@
 """Bringing a job back, from a finished pause or from any step at which one was cut off."""
 
-import contextlib
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from gpuselect import _processes
 from gpuselect._claims.acquire import acquire
@@ -18,12 +17,12 @@ from gpuselect._interrupts import interruptible, uninterrupted
 from gpuselect._messages import say
 from gpuselect._pausing import stopping
 from gpuselect._pausing.errors import RestoreFailedError
+from gpuselect._pausing.guard import guarded
 from gpuselect._pausing.job import Job
 from gpuselect._pausing.safety import room_to_restore
-from gpuselect._pausing.survey import gpu_use
+from gpuselect._pausing.survey import is_on_gpu
 from gpuselect._records import Command
 from gpuselect._scheduling.request import Request
-from gpuselect._store import pausing
 from gpuselect._units import format_size
 
 _POLL_PERIOD = 0.25
@@ -83,7 +82,7 @@ def bring_back(job: Job) -> None:
     if state == "failed":
         job.write(step="failed")
         # A restore that fails halfway may leave memory on the GPU.
-        if not gpu_use(job, job.read_gpus(), job.processes()).processes:
+        if not is_on_gpu(job):
             job.set_aside()
         raise RestoreFailedError(job.claim.id)
     job.set_aside()
@@ -95,7 +94,9 @@ def _restore(job: Job) -> ProcessState:
     if process is None:
         return "running"
     try:
-        state = job.transfer(process).move_back(has_room=lambda: not _shortage(job))
+        state = job.transfer(process).move_back(
+            has_room=lambda: not _shortage(job), is_on_gpu=lambda: is_on_gpu(job)
+        )
     except CudaError:
         # The size is noted before the checkpoint, so without a size no memory has moved.
         if job.note.gpu_memory and _processes.is_running(process):
@@ -126,7 +127,7 @@ def _wait_in_queue(job: Job, deadline: float, tell: Callable[[str], None] | None
     claimant = Claimant(Command, _processes.this_process(), os.environ, resumes=job.claim)
     place = Place(tell)
     try:
-        with _guarded(job, when_ended=place.withdraw):
+        with guarded(job, when_ended=place.withdraw):
             acquire(request, claimant, job.settings, place).lease.close()
     finally:
         place.leave()
@@ -134,39 +135,10 @@ def _wait_in_queue(job: Job, deadline: float, tell: Callable[[str], None] | None
 
 def _wait_for_room(job: Job, deadline: float) -> None:
     has_ended = threading.Event()
-    with _guarded(job, when_ended=has_ended.set):
+    with guarded(job, when_ended=has_ended.set):
         while not has_ended.is_set() and (shortage := _shortage(job)):
             if time.monotonic() >= deadline:
                 raise GpuBusyError(f"{shortage}; it stays paused, so resume it when there is room")
             with interruptible():
                 time.sleep(_POLL_PERIOD)
     job.refresh()
-
-
-@contextlib.contextmanager
-def _guarded(job: Job, when_ended: Callable[[], None]) -> Iterator[None]:
-    """Keep the job stopped during a wait, and end the wait if the job ends."""
-    is_over = threading.Event()
-
-    def guard() -> None:
-        processes = job.processes()
-        stopped = set(job.stoppable_processes())
-        while not is_over.wait(_POLL_PERIOD):
-            processes = [each for each in processes if _processes.is_running(each)]
-            if not processes or not pausing.has_record(job.folder, job.claim):
-                when_ended()
-                return
-            stopped.intersection_update(processes)
-            if ending := [each for each in stopped if stopping.is_being_ended(each.pid)]:
-                stopping.carry_on(ending)
-            elif not all(map(_processes.is_stopped, stopped)):
-                # A shell's `fg` or `bg` has continued it.
-                job.stop()
-
-    thread = threading.Thread(target=guard, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        is_over.set()
-        thread.join()

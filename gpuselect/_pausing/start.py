@@ -1,4 +1,8 @@
-"""Starting the keeper: a detached process of the job's user, which lives as long as the claim."""
+"""Starting the keeper, a detached process of the job's user.
+
+The keeper of a preemptible job lives as long as the claim. A job that is paused by hand gets one
+that only keeps it stopped, and ends when the job resumes.
+"""
 
 import contextlib
 import json
@@ -13,6 +17,7 @@ from gpuselect._config import MACHINE_VARIABLE, load_settings
 from gpuselect._detaching import detach
 from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._messages import say
+from gpuselect._pausing.guard import guard_until_resumed
 from gpuselect._pausing.job import Job, open_job
 from gpuselect._pausing.keeper import Keeper
 from gpuselect._pausing.stopping import let_hold_threads
@@ -33,7 +38,7 @@ class ForkedKeeper:
 
     def __init__(self, backend: Backend, settings: Settings, reports: bool = True) -> None:
         self._backend, self._settings = backend, settings
-        claim_ids, self._claim_ids = os.pipe()
+        orders, self._orders = os.pipe()
         pids, its_pid = os.pipe()
         if (child := os.fork()) == 0:
             try:
@@ -42,10 +47,10 @@ class ForkedKeeper:
                 if pid := os.fork():
                     os.write(its_pid, b"%d" % pid)
                 else:
-                    _serve(claim_ids, backend, settings, reports)
+                    _serve(orders, backend, settings, reports)
             finally:
                 os._exit(0)
-        os.close(claim_ids)
+        os.close(orders)
         os.close(its_pid)
         with open(pids, "rb") as pipe:
             self.process = _processes.find(int(pipe.read() or 0))
@@ -54,7 +59,7 @@ class ForkedKeeper:
 
     def keep(self, job: Job, is_in_use: bool = False) -> None:
         """Hand over the job, or say why it will never be paused. Call it with `job.control`."""
-        with open(self._claim_ids, "w") as pipe:
+        with open(self._orders, "w") as pipe:
             if any(each.preemptible and each.id in job.claim.outer for each in job.others):
                 # It is paused together with that outer claim.
                 return
@@ -65,7 +70,12 @@ class ForkedKeeper:
                     say(cannot_be_paused(obstacle))
             elif self.process:
                 job.write(keeper=self.process, is_in_use=is_in_use)
-                pipe.write(job.claim.id)
+                pipe.write(f"keep {job.claim.id}")
+
+    def guard(self, job: Job) -> None:
+        """Have the paused job kept stopped until it is resumed."""
+        with contextlib.suppress(BrokenPipeError), open(self._orders, "w") as pipe:
+            pipe.write(f"guard {job.claim.id}")
 
     def keep_own_job(self, claim_id: str) -> None:
         """For a process that is about to become the job."""
@@ -75,19 +85,22 @@ class ForkedKeeper:
             let_hold_threads(self.process.pid)
 
 
-def _serve(claim_ids: int, backend: Backend, settings: Settings, reports: bool) -> None:
+def _serve(orders: int, backend: Backend, settings: Settings, reports: bool) -> None:
     stderr = None
     with contextlib.suppress(OSError):
         stderr = os.dup(2) if reports else None
     # The folder's path may be relative, and the keeper leaves the working directory.
     settings = settings._replace(dir=os.path.abspath(settings.dir))
     os.environ["GPUSELECT_DIR"] = settings.dir
-    detach([claim_ids, *filter(None, [stderr])], WATCHER_NAME)
-    with open(claim_ids) as pipe:
-        claim_id = pipe.read()
+    detach([orders, *filter(None, [stderr])], WATCHER_NAME)
+    with open(orders) as pipe:
+        duty, _, claim_id = pipe.read().partition(" ")
     if claim_id:
         with open_job(claim_id, backend, settings) as job:
-            Keeper(job, stderr).serve()
+            if duty == "guard":
+                guard_until_resumed(job)
+            else:
+                Keeper(job, stderr).serve()
 
 
 def python_command(module: str, arguments: list[str]) -> list[str]:

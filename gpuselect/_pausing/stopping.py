@@ -121,7 +121,7 @@ def _stat(path: str) -> list[str]:
     return []
 
 
-def is_being_ended(pid: int) -> bool:
+def has_fatal_signal(pid: int) -> bool:
     """Whether a signal that asks a stopped process to end is waiting for it to be continued."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:
         lines = dict(line.split(b":", 1) for line in file)

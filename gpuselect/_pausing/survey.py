@@ -35,9 +35,11 @@ def survey(job: Job) -> GpuUse:
     if job.claim.process and _processes.is_running(job.claim.process) is None:
         raise CannotPauseError(job.claim, "it runs in another container")
     if other := next((each for each in job.others if each.process in processes), None):
+        if other.id in job.claim.outer:
+            raise CannotPauseError(job.claim, f"it is part of claim {other.id}, so pause that one")
         raise CannotPauseError(job.claim, f"it also holds claim {other.id}")
 
-    use = gpu_use(job, gpus, processes)
+    use = _gpu_use(job, gpus, processes)
     if len(use.processes) > 1:
         job.write(seen_together=tuple(sorted(use.processes)))
     elif use.processes.intersection(job.note.seen_together):
@@ -54,7 +56,12 @@ def refuse_if_stopped(job: Job) -> None:
         raise CannotPauseError(job.claim, f"its process {stopped.pid} is stopped, as by Ctrl-Z")
 
 
-def gpu_use(job: Job, gpus: Sequence[Gpu], processes: Sequence[Process]) -> GpuUse:
+def is_on_gpu(job: Job) -> bool:
+    """Whether the driver lists any of the job's processes on a GPU now."""
+    return bool(_gpu_use(job, job.backend.read().gpus, job.processes()).processes)
+
+
+def _gpu_use(job: Job, gpus: Sequence[Gpu], processes: Sequence[Process]) -> GpuUse:
     if not job.backend.is_real:
         return _NO_USE
     owners = find_owners(gpus, [], described=False)

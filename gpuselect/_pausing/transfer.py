@@ -44,36 +44,53 @@ class Transfer:
             self._ask(lambda: self._driver.checkpoint(pid))
             self._stop()
 
-    def move_back(self, has_room: Callable[[], bool]) -> ProcessState:
+    def move_back(
+        self, has_room: Callable[[], bool], is_on_gpu: Callable[[], bool]
+    ) -> ProcessState:
         """Undo whichever steps have been taken, and return the state that the process is left in.
 
         That is "running", or "checkpointed" without room, or "failed". `has_room` is asked at the
         last moment, to leave other programs the least time to take that room.
         """
         pid = self._process.pid
+        state: ProcessState | None = None
         with self._threads_held():
             send_signal(self._process, signal.SIGCONT)
-            state = self._state()
-            if state == "checkpointed" and has_room():
-                try:
-                    self._ask(lambda: self._driver.restore(pid))
-                    state = "locked"
-                except CudaError:
-                    # Whatever the driver now says of the process, a second restore fails too.
-                    state = "failed"
-            if state == "locked":
-                self._ask(lambda: self._driver.unlock(pid))
-                state = "running"
-            if state != "running":
-                self._stop()
+            try:
+                state = self._state(is_on_gpu)
+                if state == "checkpointed" and has_room():
+                    state = self._restore()
+                if state == "locked":
+                    self._ask(lambda: self._driver.unlock(pid))
+                    state = "running"
+            finally:
+                # After an error too, the threads must not run on without their GPU.
+                if state != "running":
+                    self._stop()
         return state
+
+    def _restore(self) -> ProcessState:
+        try:
+            self._ask(lambda: self._driver.restore(self._process.pid))
+        except CudaError:
+            # Whatever the driver now says of the process, a second restore fails too.
+            return "failed"
+        return "locked"
 
     def _stop(self) -> None:
         if not self._keeps_running:
             stopping.stop(lambda: [self._process])
 
-    def _state(self) -> ProcessState:
-        return self._ask(lambda: self._driver.state(self._process.pid))
+    def _state(self, is_on_gpu: Callable[[], bool]) -> ProcessState:
+        pid = self._process.pid
+        if state := self._ask(lambda: self._driver.state(pid)):
+            return state
+        # The driver does not tell. But only a locked process can be unlocked, and of the other
+        # two states, only a running one is listed on its GPU.
+        with contextlib.suppress(CudaError):
+            self._ask(lambda: self._driver.unlock(pid))
+            return "running"
+        return "running" if is_on_gpu() else "checkpointed"
 
     @contextlib.contextmanager
     def _threads_held(self) -> Iterator[None]:

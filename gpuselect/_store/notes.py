@@ -37,11 +37,16 @@ def read_pause_note(folder: Folder, claim: ClaimRecord) -> PauseNote | None:
         note = _decode_pause_note(_read(folder, claim, names.PAUSE_NOTE))
     except DAMAGE:
         return None
-    has_keeper = note.keeper is not None and _processes.is_running(note.keeper) is not False
+    has_keeper = note.keeper is not None and _is_at_work(note.keeper)
+    is_stuck = note.step == "failed" or (note.worker and _processes.is_stopped(note.worker))
     return note._replace(
-        preemptible=has_keeper and not note.is_in_use and note.refusal is None,
+        preemptible=has_keeper and not (is_stuck or note.is_in_use or note.refusal),
         paused_seconds=sum(end - start for start, end in note.spans(time.time())),
     )
+
+
+def _is_at_work(process: Process) -> bool:
+    return _processes.is_running(process) is not False and not _processes.is_stopped(process)
 
 
 def _decode_pause_note(fields: dict[str, Any]) -> PauseNote:

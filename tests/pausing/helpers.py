@@ -1,5 +1,10 @@
 """Jobs on the stand-in driver."""
 
+import contextlib
+import json
+import os
+import select
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -7,9 +12,44 @@ from pathlib import Path
 from gpuselect._claims.planning import visit
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
-from tests.support import PATIENCE, Job, status
+from tests.support import HOLD, PATIENCE, Job, output
 
 PROGRAM = [sys.executable, Path(__file__).with_name("program.py")]
+
+_servers = []
+
+
+@contextlib.contextmanager
+def serving_commands(standin_libraries):
+    server = subprocess.Popen(
+        [sys.executable, Path(__file__).with_name("command_server.py")],
+        env=os.environ | {"LD_LIBRARY_PATH": str(standin_libraries)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    _servers.append(server)
+    with server:
+        yield
+        _servers.pop().kill()
+
+
+def cli(*arguments, killed_at=0):
+    """Like `support.cli`, but the command server runs it."""
+    (server,) = _servers
+    request = [list(map(str, arguments)), dict(os.environ), killed_at]
+    print(json.dumps(request), file=server.stdin, flush=True)
+    assert select.select([server.stdout], [], [], PATIENCE)[0], f"{arguments} did not end"
+    return subprocess.CompletedProcess(arguments, *json.loads(server.stdout.readline()))
+
+
+def status():
+    return json.loads(output(cli("status", "--json")))
+
+
+def mask_for(*request):
+    result = cli("run", "--timeout=0", *request, "--", *HOLD)
+    return result.returncode or result.stdout.strip()
 
 
 def start(*request, program=(1.25,)):

@@ -9,9 +9,22 @@ from types import SimpleNamespace
 import pytest
 
 from tests.accounts import as_user, needs_root
-from tests.pausing.helpers import PROGRAM, claim_of, id_of, is_stopped, start, steps, until, works
+from tests.pausing.helpers import (
+    PROGRAM,
+    claim_of,
+    cli,
+    id_of,
+    is_stopped,
+    mask_for,
+    start,
+    status,
+    steps,
+    until,
+    works,
+)
 from tests.samples import samples
-from tests.support import GIB, Job, cli, holder, mask_for, output, python_job, run, status, waiter
+from tests.standin import Card
+from tests.support import GIB, Job, holder, output, python, python_job, run, waiter
 
 
 def test_a_paused_job_holds_nothing_and_resumes_through_the_queue(gpu):
@@ -118,11 +131,39 @@ def test_a_job_that_might_not_come_back_runs_on(gpu, trap):
     assert works(job)
 
 
+def test_nothing_is_paused_through_bindings_that_cannot_restore(gpu):
+    job = start()
+    refusal = python(f"""
+        from cuda.bindings import driver
+        from gpuselect._cli.main import main
+        del driver.cuCheckpointProcessRestore
+        main(["pause", "{id_of(job)}"])
+    """)
+    assert "cuda-bindings cannot restore" in refusal.stderr
+    assert steps(gpu) == []
+    assert works(job)
+
+
+def test_a_percentage_of_unlike_gpus_resumes_without_the_drivers_state_call(driver):
+    gpus = driver([Card(total=80 * GIB), Card(total=8 * GIB)], live=True)
+    gpus.steps_only = True
+    gpus.save()
+    job = start("--gpus=2", "--memory=50%")
+    for command in ("pause", "resume"):
+        output(cli(command, id_of(job)))
+    assert steps(gpus) == ["Checkpoint", "Restore"]
+    assert works(job)
+
+
 def test_only_a_claim_can_be_paused(one_gpu):
     holder()
     waiter()
     assert "has not started" in cli("pause", status()["waiting"][0]["id"]).stderr
     assert "there is no claim" in cli("resume", "zz").stderr
+    submitted = run("gpuselect", "submit", "-f", "-", input="true\ntrue\n")
+    assert "is a sweep" in cli("pause", submitted.stderr.split()[-1]).stderr
+    assert "is a submitted job" in cli("pause", submitted.stdout.split()[-1]).stderr
+    output(cli("cancel", "--all"))
 
 
 @needs_root

@@ -2,32 +2,35 @@
 
 import itertools
 import shlex
-import sys
-from pathlib import Path
+import signal
 
 import pytest
 
-from gpuselect._pausing.trouble import pause_trouble
+from gpuselect._claims.pause_trouble import pause_trouble
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import scan
-from tests.pausing.helpers import PROGRAM, id_of, is_stopped, start, steps, until, works
-from tests.support import Job, cli, mask_for, output
+from tests.pausing.helpers import (
+    PROGRAM,
+    cli,
+    id_of,
+    is_stopped,
+    mask_for,
+    start,
+    steps,
+    until,
+    works,
+)
+from tests.support import Job, output
 
 
 @pytest.mark.parametrize("victim", ["pause", "resume"])
 def test_resume_finishes_whatever_a_kill_leaves(gpu, claims_dir, victim):
     job = Job("gpuselect", "run", "--", "sh", "-c", f"{shlex.join(map(str, PROGRAM))} 1; exit")
     worker, claim_id = int(job.line()), id_of(job)
-    saboteur = Job(sys.executable, Path(__file__).with_name("saboteur.py"))
-
-    def command(name, killed_at=0):
-        saboteur.tell(f"{killed_at} {name} {claim_id}")
-        return saboteur.line()
-
     for number in itertools.count(1):
         if victim == "resume":
-            assert command("pause") == "0"
-        if command(victim, killed_at=number) != "killed":
+            output(cli("pause", claim_id))
+        if cli(victim, claim_id, killed_at=number).returncode != -signal.SIGKILL:
             break
         with Folder(str(claims_dir)) as folder:
             contents = scan(folder)
@@ -35,7 +38,7 @@ def test_resume_finishes_whatever_a_kill_leaves(gpu, claims_dir, victim):
             assert steps(gpu)[-1] == "Checkpoint"
         elif is_stopped(job.pid) or is_stopped(worker):
             assert "interrupted" in pause_trouble(*contents.claims).text
-        assert command("resume") == "0"
+        output(cli("resume", claim_id))
         assert works(job)
         assert not is_stopped(job.pid)
         assert [each.name for each in claims_dir.glob("*.claim")] == [f"{claim_id}.claim"]

@@ -4,20 +4,31 @@ import json
 import os
 import signal
 
+import pytest
+
 from tests.accounts import as_user, needs_root
-from tests.pausing.helpers import claim_of, id_of, is_stopped, start, steps, until, works
+from tests.pausing.helpers import (
+    claim_of,
+    cli,
+    id_of,
+    is_stopped,
+    mask_for,
+    start,
+    status,
+    steps,
+    until,
+    works,
+)
 from tests.standin import Card
 from tests.support import (
     GIB,
     HOLD,
     Job,
-    cli,
     holder,
-    mask_for,
     output,
     python_job,
     request_job,
-    status,
+    run,
     wait_for_exit,
     waiter,
 )
@@ -33,8 +44,9 @@ def test_it_gives_way_and_resumes_ahead_of_preemptible_jobs_that_have_not_starte
     later = waiter("--preemptible")
     assert steps(gpu) == []
     ordinary = start()
-    assert f"(pid {job.pid})" in ordinary.says("pausing the preemptible")
+    assert f"(pid {job.pid})" in ordinary.says("has to be paused first")
     assert f"(pid {ordinary.pid})" in job.says("is paused")
+    assert "paused, 1.2 in host memory" in output(cli("status"))
     ordinary.finish()
     job.says("has resumed")
     assert works(job)
@@ -86,11 +98,18 @@ def test_a_job_with_managed_memory_becomes_an_ordinary_claim(gpu):
     assert works(job)
 
 
-def test_a_mig_slice_is_refused_at_the_start(driver):
-    driver([Card(slices=[Card(total=20 * GIB)])])
-    result = cli("run", "--preemptible", "--", "true")
+@pytest.mark.parametrize(
+    ("command", "card", "obstacle"),
+    [
+        (["run"], Card(slices=[Card(total=20 * GIB)]), "a MIG slice"),
+        (["submit", "--wait"], Card(mps_clients=[(1, 2**20)]), "shared through MPS"),
+    ],
+)
+def test_mig_and_mps_are_refused_at_the_start(driver, command, card, obstacle):
+    driver([card])
+    result = run("gpuselect", *command, "--preemptible", "--", "true")
     assert result.returncode == 0
-    assert "MIG" in result.stderr
+    assert f"cannot be paused: GPU 0{':0' if card.slices else ''} is {obstacle}" in result.stderr
 
 
 def test_a_shell_is_refused_at_the_start(one_gpu):
@@ -99,9 +118,14 @@ def test_a_shell_is_refused_at_the_start(one_gpu):
     assert not status()["claims"][0]["preemptible"]
 
 
-def test_a_paused_job_stays_stopped_but_can_be_killed(one_gpu):
-    job = holder("--preemptible")
-    holder()
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_paused_job_stays_stopped_but_can_be_killed(one_gpu, by_hand):
+    if by_hand:
+        job = holder()
+        output(cli("pause", id_of(job)))
+    else:
+        job = holder("--preemptible")
+        holder()
     job.signal(signal.SIGCONT)
     until(lambda: is_stopped(job.pid))
     job.signal(signal.SIGTERM)
@@ -121,9 +145,14 @@ def test_a_job_that_is_paused_by_hand_no_longer_resumes_by_itself(one_gpu):
     assert is_stopped(job.pid)
 
 
-def test_resume_replaces_a_keeper_that_was_killed(gpu, claims_dir):
+def test_a_stopped_keeper_is_named_and_resume_replaces_a_killed_one(gpu, claims_dir):
     job = start("--preemptible")
-    ordinary, keeper = holder(), keeper_of(job, claims_dir)
+    keeper = keeper_of(job, claims_dir)
+    os.kill(keeper, signal.SIGSTOP)
+    ordinary = waiter()
+    os.kill(keeper, signal.SIGCONT)
+    assert "held by" in ordinary.notice
+    assert f"kill -CONT {keeper}" in ordinary.notice
     job.says("is paused")
     os.kill(keeper, signal.SIGKILL)
     wait_for_exit(keeper)

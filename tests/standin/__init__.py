@@ -122,6 +122,8 @@ class Driver:
         self._control_file.touch()
         # cuCheckpointProcessCheckpoint or cuCheckpointProcessRestore, which then does not finish.
         self.stalled = None
+        # Whether the four steps of a checkpoint are offered without the calls that ask about one.
+        self.steps_only = False
         self.cards = cards
         self.init_error = init_error
         self._state_file = state_file
@@ -150,6 +152,7 @@ class Driver:
                 "hung_in": self.hung_in,
                 "init_microseconds": self.init_microseconds,
                 "stalled": self.stalled,
+                "steps_only": self.steps_only,
             }
         ]
         for index, card in enumerate(self.cards):

@@ -123,13 +123,17 @@ static int ask(int pid, int step, int *state) {
     return reply.status;
 }
 
-int cuCheckpointProcessGetState(int pid, int *state) { return ask(pid, GET_STATE, state); }
 int cuCheckpointProcessLock(int pid, void *options) { return ask(pid, LOCK, NULL); }
 int cuCheckpointProcessCheckpoint(int pid, void *options) { return ask(pid, CHECKPOINT, NULL); }
 int cuCheckpointProcessRestore(int pid, void *options) { return ask(pid, RESTORE, NULL); }
 int cuCheckpointProcessUnlock(int pid, void *options) { return ask(pid, UNLOCK, NULL); }
 
+int cuCheckpointProcessGetState(int pid, int *state) {
+    return number(*read_state(), "steps_only") ? NOT_SUPPORTED : ask(pid, GET_STATE, state);
+}
+
 int cuCheckpointProcessGetRestoreThreadId(int pid, int *thread) {
+    if (number(*read_state(), "steps_only")) return NOT_SUPPORTED;
     Live *target;
     TRY(find_target(pid, &target));
     ANSWER(thread, target->driver_thread);

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from gpuselect._claims.pause_trouble import pause_trouble
 from gpuselect._claims.planning import visit
 from gpuselect._claims.wording import name_holder
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import Backend
 from gpuselect._findings import Finding, fault, warning
-from gpuselect._pausing.trouble import pause_trouble
 
 
 def check_paused_jobs(backend: Backend) -> Iterator[Finding]:

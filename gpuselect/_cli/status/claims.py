@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from gpuselect._claims.overview import Holding, Overview
+from gpuselect._claims.pause_trouble import pause_trouble
 from gpuselect._cli import cells
 from gpuselect._cli.status.layout import Section, remark, title
 from gpuselect._devices.gpu import short_name
-from gpuselect._pausing.trouble import pause_trouble
 from gpuselect._records import ClaimRecord, Gang
 from gpuselect._store.clock import seconds_until
 from gpuselect._tables import Cell, Column
@@ -109,8 +109,8 @@ class ClaimsTable:
 
     def _notes(self, holding: Holding) -> Iterator[cells.Note]:
         record = holding.record
-        if record.pause and record.pause.step in ("pausing", "resuming", "failed"):
-            yield record.pause.step, "magenta"
+        if record.pause and record.pause.step in ("pausing", "failed"):
+            yield "pausing" if record.pause.step == "pausing" else "restore failed", "magenta"
             return
         if holding.is_paused:
             size = record.pause and record.pause.host_memory

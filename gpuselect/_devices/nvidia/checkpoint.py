@@ -30,6 +30,12 @@ class CudaCheckpointer:
     """It starts CUDA in the calling process, but makes no context and so takes no GPU memory."""
 
     def __init__(self, gpus: Sequence[Gpu]) -> None:
+        # cuda-bindings 13.0.1 can checkpoint a process, but lacks the call that brings it back.
+        if not hasattr(cuda.driver(), "cuCheckpointProcessRestore"):
+            raise CudaError(
+                "this version of cuda-bindings cannot restore a job; "
+                "upgrade it with `pip install -U cuda-bindings`"
+            )
         # Without persistence mode, a restore needs its caller to have the job's GPUs open.
         os.environ[MASK] = ",".join(gpu.uuid for gpu in gpus)
         cuda.call("cuInit", 0)
@@ -40,10 +46,15 @@ class CudaCheckpointer:
         except CudaError:
             return None
 
-    def state(self, pid: int) -> ProcessState:
-        # Driver 580 answers once a step is over. Later ones have states for a step under way.
-        while (state := int(cuda.call("cuCheckpointProcessGetState", pid))) not in _STATES:
-            time.sleep(0.05)
+    def state(self, pid: int) -> ProcessState | None:
+        try:
+            # Driver 580 answers once a step is over. Later ones have states for a step under way.
+            while (state := int(cuda.call("cuCheckpointProcessGetState", pid))) not in _STATES:
+                time.sleep(0.05)
+        except CudaError as error:
+            if error.name in ("CUDA_ERROR_NOT_FOUND", "CUDA_ERROR_NOT_SUPPORTED"):
+                return None
+            raise
         return _STATES[state]
 
     def lock(self, pid: int, timeout: float) -> None:

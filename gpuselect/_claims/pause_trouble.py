@@ -1,4 +1,4 @@
-"""Naming a job that will not go on without its owner's help, for `status` and `doctor`."""
+"""Naming a job that will not go on without its owner's help, for `status`, `doctor` and waiters."""
 
 from typing import NamedTuple
 
@@ -20,6 +20,10 @@ def pause_trouble(claim: ClaimRecord) -> Trouble | None:
         return Trouble("its restore failed, and it cannot go on", f"gpuselect cancel {claim.id}")
     if note.step in ("pausing", "resuming") and _has_died(note.worker):
         return Trouble(f"{note.step} it was interrupted", resume)
+    for process in (note.worker if note.step != "paused" else None, note.keeper):
+        if process and _processes.is_stopped(process):
+            text = f"the process that pauses and resumes it (pid {process.pid}) is stopped"
+            return Trouble(text, f"kill -CONT {process.pid}")
     if note.step and note.resumed_by == "keeper" and _has_died(note.keeper):
         return Trouble("it is paused, and the process that would resume it has died", resume)
     if note.step is None and _has_died(note.keeper):

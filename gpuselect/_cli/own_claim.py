@@ -1,0 +1,41 @@
+"""Finding the claim that `gpuselect pause` or `gpuselect resume` is to act on."""
+
+import os
+
+from gpuselect._claims.lookup import find_by_id
+from gpuselect._claims.planning import read_waiters, visit
+from gpuselect._claims.wording import name_holder
+from gpuselect._devices.backend import Backend
+from gpuselect._errors import UsageError
+from gpuselect._records import ClaimRecord
+from gpuselect._settings import Settings
+
+
+def find_own_claim(typed: str, action: str, backend: Backend, settings: Settings) -> ClaimRecord:
+    with visit(backend, settings) as (folder, contents):
+        waiters = read_waiters(folder, contents)
+        found = find_by_id(typed, [*contents.claims, *contents.paused, *waiters])
+    if found is None:
+        raise UsageError(_why_not_found(typed, action))
+    if found.uid != os.geteuid():
+        raise UsageError(f"{found.id} belongs to {name_holder(found)}; only they can {action} it")
+    if not isinstance(found, ClaimRecord):
+        raise UsageError(
+            f"{found.id} is a waiting request, and has not started; "
+            f"to withdraw it, use `gpuselect cancel {found.id}`"
+        )
+    return found
+
+
+def _why_not_found(typed: str, action: str) -> str:
+    from gpuselect._cli.submitted import own_folder, refuse_if_ambiguous
+    from gpuselect._sweeps.selection import matching
+
+    with own_folder() as folder:
+        found = matching(folder.submissions(), typed)
+    refuse_if_ambiguous(typed, list(found))
+    for found_id, ((_, job), *_) in found.items():
+        if found_id != job.id:
+            return f"{found_id} is a sweep; {action} its jobs, whose IDs `gpuselect jobs` lists"
+        return f"{job.id} is a submitted job that has no claim now; see `gpuselect jobs`"
+    return f"there is no claim {typed!r}; it may have ended, see `gpuselect status`"

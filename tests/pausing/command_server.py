@@ -1,0 +1,67 @@
+"""Runs gpuselect commands in forks of itself, which is much cheaper than starting each afresh.
+
+Each line of stdin is a JSON list: the arguments, the environment, and a number N. If N is not 0,
+the command is killed before its Nth action. The answer is its exit status, stdout and stderr.
+"""
+
+import itertools
+import json
+import os
+import signal
+import sys
+
+import pynvml  # noqa: F401
+
+from gpuselect._cli import cancel, doctor, history, pause, release, resume, run, status  # noqa: F401
+from gpuselect._cli.main import main
+from gpuselect._devices.nvidia import backend, checkpoint, cuda  # noqa: F401
+from gpuselect._jobs import watcher_main  # noqa: F401
+from gpuselect._pausing import stopping, transfer
+from gpuselect._store import notes
+from gpuselect._store.folder import Folder
+
+ACTIONS = [
+    (cuda, "call"),
+    (stopping, "send_signal"),
+    (transfer, "send_signal"),
+    (notes, "write_pause_note"),
+    (Folder, "rename"),
+    (Folder, "touch"),
+]
+
+
+def sabotage(fatal_number):
+    numbers = itertools.count(1)
+
+    def wrap(action):
+        def act(*arguments):
+            if next(numbers) == fatal_number:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return action(*arguments)
+
+        return act
+
+    for owner, name in ACTIONS:
+        setattr(owner, name, wrap(getattr(owner, name)))
+
+
+def run_command(arguments, environment, fatal_number, outputs):
+    for number, descriptor in enumerate([os.open(os.devnull, os.O_RDONLY), *outputs]):
+        os.dup2(descriptor, number)
+    os.environ.clear()
+    os.environ.update(environment)
+    sabotage(fatal_number)
+    exit_status = main(arguments)
+    sys.stdout.flush()
+    os._exit(exit_status)
+
+
+cuda.driver()
+for line in sys.stdin:
+    outputs = [os.memfd_create(name) for name in ("stdout", "stderr")]
+    if (child := os.fork()) == 0:
+        run_command(*json.loads(line), outputs)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    print(json.dumps([code, *(os.pread(each, 2**20, 0).decode() for each in outputs)]), flush=True)
+    for descriptor in outputs:
+        os.close(descriptor)
