@@ -30,6 +30,9 @@ _RLIMIT_LOCKS = 10
 _TAG_BASE = 2**62
 # A killed process can stay for a while in the driver, or for ever on a dead file server.
 _KILL_PATIENCE = 30.0
+_TMUX_SERVER = "tmux: server"
+# A tmux server starts its first pane within this many seconds of its own start.
+_FIRST_PANE_DELAY = 2
 
 
 class JobIdentity(NamedTuple):
@@ -87,9 +90,27 @@ def find_processes(*jobs: JobIdentity) -> list[Process]:
 
 
 def end_processes(jobs: Iterable[JobIdentity], grace: float) -> list[Process]:
-    """Send SIGTERM, and SIGKILL to what is left after `grace` seconds. Returns any survivors."""
+    """Send SIGTERM, and SIGKILL to what is left after `grace` seconds. Returns any survivors.
+
+    A tmux server with later panes is spared together with those, and is not a survivor.
+    """
     jobs = list(jobs)
-    left = find_processes(*jobs)
+    holders = {holder for job in jobs for holder in job.holders}
+    found = find_processes(*jobs)
+    shared_servers = _shared_tmux_servers(found)
+    own_roots = holders | set(filter(None, shared_servers.values()))
+
+    def without_spared(processes: list[Process]) -> list[Process]:
+        if not shared_servers:
+            return processes
+        roots = own_roots | shared_servers.keys()
+
+        def nearest_root(process: Process) -> Process | None:
+            return next((each for each in _processes.lineage(process.pid) if each in roots), None)
+
+        return [each for each in processes if nearest_root(each) not in shared_servers]
+
+    left = without_spared(found)
     # A stopped or paused process acts on SIGTERM only once it is continued.
     for number in (signal.SIGTERM, signal.SIGCONT):
         for process in left:
@@ -100,13 +121,36 @@ def end_processes(jobs: Iterable[JobIdentity], grace: float) -> list[Process]:
         if is_late or not _running(left):
             # Look again, for children that were started meanwhile. Those that were found before
             # are kept, since they may have been recognized only by a parent that has now ended.
-            left = list({*_running(left), *find_processes(*jobs, *_as_jobs(left))})
+            left = list({*_running(left), *without_spared(find_processes(*jobs, *_as_jobs(left)))})
         if is_late and not [each for each in left if send_signal(each, signal.SIGKILL)]:
             break
         if left:
             time.sleep(pause)
             pause = min(2 * pause, 0.1)
     return _running(left)
+
+
+def _shared_tmux_servers(processes: Iterable[Process]) -> dict[Process, Process | None]:
+    """The tmux servers that may serve more than the job, each with the pane that is the job's.
+
+    One server runs all of a user's sessions, and they inherit the tag of the job that happened to
+    start it. Only the first pane is sure to be that job's, and it may have ended.
+    """
+    shared: dict[Process, Process | None] = {}
+    for server in processes:
+        if _processes.program_name(server.pid) == _TMUX_SERVER:
+            panes = list(filter(None, map(_processes.find, _processes.children(server.pid))))
+            latest_start = server.start + _FIRST_PANE_DELAY * os.sysconf("SC_CLK_TCK")
+            first = panes[0] if panes and panes[0].start <= latest_start else None
+            if any(pane != first for pane in panes):
+                shared[server] = first
+    return shared
+
+
+def is_kept_by_spared(job: JobIdentity) -> bool:
+    """Whether the caller or a tmux server, which `end_processes` spared, may keep the claim."""
+    names = (_processes.program_name(each.pid) for each in find_processes(job))
+    return _tag_of(os.getpid()) in job.claim_ids or _TMUX_SERVER in names
 
 
 def send_signal(process: Process, number: int) -> bool:

@@ -15,8 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuselect._cli.cells import duration, gibibytes
-from gpuselect._cli.submitted import own_folder
-from gpuselect._messages import say_once
+from gpuselect._cli.submitted import own_folder, tell_of_trouble
 from gpuselect._store import names
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import read_pause_note
@@ -63,9 +62,7 @@ def main(options: argparse.Namespace) -> int:
         print(
             "No such jobs." if submissions else "No submitted jobs. See `gpuselect submit --help`."
         )
-    for submission in submissions:
-        if submission.trouble and submission.queued:
-            say_once(f"no job can start for now: {submission.trouble}")
+    tell_of_trouble(submissions)
     return 0
 
 

@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import os
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 
 from gpuselect._errors import UsageError
+from gpuselect._messages import say_once
 from gpuselect._records import ClaimRecord, Waiter
 from gpuselect._sweeps.folder import KEPT_DAYS, JobsFolder
 from gpuselect._sweeps.job import Job
@@ -97,6 +99,20 @@ def follow(submissions: Sequence[Submission]) -> Iterator[None]:
         for submission in submissions:
             if not submission.is_finished():
                 submission.refresh()
+
+
+def tell_of_trouble(submissions: Sequence[Submission]) -> None:
+    """Say once what keeps the dispatcher from going on."""
+    unfinished = [each for each in submissions if not each.is_finished()]
+    for submission in unfinished:
+        if submission.trouble and submission.queued:
+            say_once(f"no job can start for now: {submission.trouble}")
+    # The dispatcher cannot write down that the disk is full.
+    if unfinished and (disk := shutil.disk_usage(unfinished[0].path)).total and not disk.free:
+        say_once(
+            f"the disk of {os.path.dirname(unfinished[0].path)} is full, so jobs cannot start and "
+            "their ends cannot be recorded; free some space, and they will go on"
+        )
 
 
 def how_it_ended(job: Job) -> str:

@@ -1,7 +1,8 @@
 """Wait for submitted jobs, and name those that failed.
 
-With no ID or label it waits for all of yours. It exits with 0 if all succeeded, and otherwise
-with 1. Ctrl-C stops the waiting, not the jobs.
+With no ID or label it waits for all of yours, or inside a submitted job for those which that job
+submitted. It exits with 0 if all succeeded, and otherwise with 1.
+Ctrl-C stops the waiting, not the jobs.
 
 examples:
   gpuselect wait
@@ -31,8 +32,13 @@ def main(options: argparse.Namespace) -> int:
         submissions = folder.submissions()
         if options.ids:
             return wait_for(find_jobs(submissions, options.ids, options))
+        own_id = os.environ.get(CLAIM_VARIABLE, "")
+        if options.label is None and any(own_id in each.running for each in submissions):
+            # The other jobs may be waiting for this job's GPU, or for this job to end.
+            submissions = [
+                each for each in submissions if each.order.environment.get(CLAIM_VARIABLE) == own_id
+            ]
         chosen = all_jobs(submissions, options.label)
         if not chosen and options.label is not None:
             raise UsageError(f"you have no job labelled {options.label!r}; see `gpuselect jobs`")
-        # A job that submits others and waits for them must not wait for itself.
-        return wait_for([each for each in chosen if each.job.id != os.environ.get(CLAIM_VARIABLE)])
+        return wait_for([each for each in chosen if each.job.id != own_id])

@@ -6,8 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from gpuselect._cli.submitted import follow, how_it_ended
-from gpuselect._messages import printable, say, say_once, write_stderr
+from gpuselect._cli.submitted import follow, how_it_ended, tell_of_trouble
+from gpuselect._messages import printable, say, write_stderr
 from gpuselect._sweeps.progress import describe_counts, time_left
 from gpuselect._sweeps.selection import Chosen, by_submission
 from gpuselect._units import format_duration
@@ -37,9 +37,7 @@ def wait_for(chosen: Sequence[Chosen]) -> int:
                 show(len(jobs) - left, text)
                 if not left:
                     break
-                for submission in submissions:
-                    if submission.trouble and submission.queued:
-                        say_once(f"no job can start for now: {submission.trouble}")
+                tell_of_trouble(submissions)
     except KeyboardInterrupt:
         say("the jobs go on; `gpuselect wait` waits again, and `gpuselect cancel` ends them")
         raise

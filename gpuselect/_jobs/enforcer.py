@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from gpuselect._claims.job_processes import end_processes, identify_job
+from gpuselect._claims.job_processes import end_processes, identify_job, is_kept_by_spared
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._config import refreshed
 from gpuselect._records import KILL_DELAY, ClaimRecord, Moment
 from gpuselect._settings import Settings
-from gpuselect._store import clock
+from gpuselect._store import clock, names
 from gpuselect._store.folder import Folder
+from gpuselect._store.lease import end_claim
 from gpuselect._store.notes import read_pause_note
 from gpuselect._store.scan import scan
 from gpuselect._units import format_duration, format_size
@@ -76,7 +77,11 @@ class Enforcer:
         with contextlib.suppress(OSError):
             contents = scan(self._folder)
             claims = [*contents.claims, *contents.paused]
-        end_processes([identify_job(self._claim, claims)], grace)
+        job = identify_job(self._claim, claims)
+        if not end_processes([job], grace) and is_kept_by_spared(job):
+            with contextlib.suppress(OSError):
+                if self._claim.id + names.CLAIM in self._folder:
+                    end_claim(self._folder, self._claim)
 
     def _check_time(self) -> float:
         limit = self._claim.time_limit

@@ -1,9 +1,10 @@
 """Cancelling submitted jobs, and requests of every other kind."""
 
+import errno
 import os
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from gpuselect import _processes
 from gpuselect._claims.job_processes import (
@@ -12,6 +13,7 @@ from gpuselect._claims.job_processes import (
     end_processes,
     first_value,
     identify_job,
+    is_kept_by_spared,
 )
 from gpuselect._claims.planning import read_waiters
 from gpuselect._claims.release import release, withdraw_request
@@ -32,7 +34,7 @@ def cancel(
     jobs: Sequence[Chosen], requests: Sequence[ClaimRecord | Waiter], folder: Folder | None
 ) -> None:
     """Waiters go first, so that none of them starts on the GPUs that the others set free."""
-    _record_cancellation(jobs)
+    is_recorded = _record_cancellation(jobs)
     ids = {request.id for request in requests}
     running = [each for each in jobs if each.job.state == "running"]
     if folder:
@@ -60,21 +62,34 @@ def cancel(
             "sudo, or stuck in a driver or a file system, see `ps -o pid,user,stat,wchan`"
         )
     if folder:
-        _end_claims(folder, ids)
+        _end_claims(folder, ids, identities)
+    # The end of a job that was filling the disk may have made room.
+    if not is_recorded and not _record_cancellation(jobs):
+        raise GpuSelectError(
+            "the running jobs were ended, but the disk of the jobs folder is too full to record "
+            "a cancellation; free some space and cancel again, or the queued jobs will still run"
+        )
     _wait_until(lambda: all(map(_has_ended, running)))
 
 
-def _record_cancellation(jobs: Sequence[Chosen]) -> None:
-    dispatchers = set()
+def _record_cancellation(jobs: Sequence[Chosen]) -> bool:
+    """False if a disk is full. A job that is filling it must be ended all the same."""
+    dispatchers, is_recorded = set(), True
     for submission, group in by_submission(jobs).items():
         folder = JobsFolder(os.path.dirname(submission.path))
         with folder.explain_failures(), acting_as(submission.uid):
-            submission.record("cancel", jobs=[job.id for job in group])
+            try:
+                submission.record("cancel", jobs=[job.id for job in group])
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                is_recorded = False
         dispatchers.add((submission.uid, folder.path, submission.order.context))
     for uid, path, context in dispatchers:
         folder, is_own = JobsFolder(path), uid == os.geteuid()
         with folder.explain_failures(), acting_as(uid):
-            wake(folder, context, may_start=is_own)
+            wake(folder, context, may_start=is_own and is_recorded)
+    return is_recorded
 
 
 def _withdraw(folder: Folder, ids: set[str]) -> None:
@@ -91,14 +106,16 @@ def _withdraw(folder: Folder, ids: set[str]) -> None:
     _wait_until(lambda: not any(each.id in awake for each in read_waiters(folder, scan(folder))))
 
 
-def _end_claims(folder: Folder, ids: set[str]) -> None:
+def _end_claims(folder: Folder, ids: set[str], jobs: Mapping[str, JobIdentity]) -> None:
     """Release the claims that do not end with a process, and check that the others have ended."""
     contents = scan(folder)
     for claim in (each for each in contents.claims if each.id in ids):
         if _is_only_released(claim):
             say(f"{claim.id} was released; what was started under it goes on")
             release(folder, contents, claim)
-        elif isinstance(claim.holder, Gang):
+        elif isinstance(claim.holder, Gang) or (
+            claim.id in jobs and is_kept_by_spared(jobs[claim.id])
+        ):
             release(folder, contents, claim)
 
     def left() -> list[str]:

@@ -9,12 +9,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuselect import __version__
+from gpuselect._claims import fence
 from gpuselect._config import CLAIM_VARIABLE
 
 _LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK")
 # These decide which GPUs, claims folder and site file the dispatcher itself sees.
-_DISPATCHER_VARIABLES = ("GPUSELECT_", "LD_", "OCL_", "NVML_")
-_CLAIM_VARIABLES = (CLAIM_VARIABLE, "GPUSELECT_UNDO")
+_DISPATCHER_VARIABLES = ("GPUSELECT_", "LD_", "OCL_", "NVML_", "CUDA_MPS_PIPE")
+# These only describe the claim from which the jobs were submitted.
+_CLAIM_VARIABLES = (CLAIM_VARIABLE, fence.VARIABLE, "GPUSELECT_UNDO", "GPUSELECT_MEMORY_FRACTION")
 
 
 def read_inheritance() -> dict[str, Any]:
@@ -45,7 +47,19 @@ def pass_on(inheritance: Mapping[str, Any], pid: int) -> None:
             resource.prlimit(pid, getattr(resource, f"RLIMIT_{name}"), tuple(limits))
 
 
-def context_name(environment: Mapping[str, str], inheritance: Mapping[str, Any]) -> str:
+def lift_soft_limits() -> None:
+    """The limits of the shell that started a dispatcher are meant for that shell's jobs only."""
+    # The limit on the stack is also the size of each thread's, so it stays.
+    for name in set(_LIMITS) - {"CORE", "STACK"}:
+        with contextlib.suppress(OSError, ValueError):
+            limit = getattr(resource, f"RLIMIT_{name}")
+            hard = resource.getrlimit(limit)[1]
+            resource.setrlimit(limit, (hard, hard))
+
+
+def context_name(
+    environment: Mapping[str, str], inheritance: Mapping[str, Any], backend: str
+) -> str:
     """Submissions share a dispatcher only if this is the same for them.
 
     A job stays in its dispatcher's container, cgroup and groups, and cannot raise its priority or
@@ -60,6 +74,11 @@ def context_name(environment: Mapping[str, str], inheritance: Mapping[str, Any])
         for name, value in environment.items()
         if name.startswith(_DISPATCHER_VARIABLES) and name not in _CLAIM_VARIABLES
     )
+    if backend == "opencl":
+        # The other back ends read all GPUs and apply each job's masks. OpenCL hides the rest.
+        from gpuselect._devices.opencl.devices import MASKS
+
+        facts += [environment.get(name) for name in MASKS]
     with contextlib.suppress(OSError):
         facts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "pid", "net")]
     facts.append(own_cgroups())

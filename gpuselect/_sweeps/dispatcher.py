@@ -8,7 +8,6 @@ It keeps nothing that is not in the journals, so a new dispatcher can take over 
 import contextlib
 import ctypes
 import os
-import resource
 import select
 import signal
 import socket
@@ -17,6 +16,7 @@ import time
 
 from gpuselect import _processes
 from gpuselect._claims.job_processes import DISPATCHER_NAME
+from gpuselect._sweeps.context import lift_soft_limits
 from gpuselect._sweeps.folder import JobsFolder
 from gpuselect._sweeps.messages import route_messages
 from gpuselect._sweeps.starter import Starter, choose_starters
@@ -140,10 +140,7 @@ def serve(folder: JobsFolder, context: str) -> None:
         signal.signal(number, signal.SIG_DFL)
     for number in (signal.SIGPIPE, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    # Each running job keeps a few files open here.
-    with contextlib.suppress(OSError, ValueError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    lift_soft_limits()
     # If a job's parent shell is killed, the job's exit status then comes to this process.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     route_messages()

@@ -40,8 +40,12 @@ class JobsFolder:
             ) from error
 
     def create(self) -> None:
-        for path in (os.path.dirname(self.path), self.path, self._unfinished):
-            os.makedirs(path, 0o700, exist_ok=True)
+        # With a mode alone, the folders above the last would be as open as the umask lets them be.
+        umask = os.umask(0o077)
+        try:
+            os.makedirs(self._unfinished, exist_ok=True)
+        finally:
+            os.umask(umask)
         self.check_owner()
         os.chmod(self.path, 0o700)
 

@@ -224,4 +224,15 @@ class _Supervisor:
         if outcome.rerun == "more memory" and not job.is_being_cancelled:
             budget = format_size(attempt.budget)
             say(f"this job ran out of GPU memory with {budget}, so it will be run again with more")
-        self.submission.record_of(job, attempt, "end", outcome=outcome, peak=measuring.peak())
+        while True:
+            try:
+                self.submission.record_of(
+                    job, attempt, "end", outcome=outcome, peak=measuring.peak()
+                )
+                return
+            except FileNotFoundError:
+                raise
+            except OSError:
+                # On a full disk the shell could not record the status either. Only we know it.
+                self.has_looked.set()
+                time.sleep(_SECONDS_BETWEEN_LOOKS)

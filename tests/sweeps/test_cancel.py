@@ -1,12 +1,15 @@
 """cancel, on every kind of request."""
 
+import shutil
 import signal
 from pathlib import Path
+
+import pytest
 
 from gpuselect import _processes
 from tests.accounts import as_user, needs_root
 from tests.support import Job, cli, holder, mask_for, output, python_job, run, status, waiter
-from tests.sweeps.helpers import UNTIL_GO, lines_of, states, stored, submit, until
+from tests.sweeps.helpers import UNTIL_GO, jobs, lines_of, states, stored, submit, until
 
 DAEMON = "(env -i setsid sh -c 'echo $$ >>daemons; exec sleep 600' >/dev/null 2>&1 &)"
 
@@ -79,3 +82,28 @@ def test_only_root_cancels_the_jobs_of_others(public, machine, monkeypatch):
     assert ("2 cancelled" in listed, _processes.find(daemon)) == (True, None)
     assert not Path("second").exists()
     assert {path.stat().st_uid for path in (home / "jobs").rglob("*")} == {1001}
+
+
+@pytest.mark.skipif(not shutil.which("tmux"), reason="tmux is not installed")
+@pytest.mark.parametrize("ended_by", ["cancel", "time"])
+def test_later_sessions_of_a_tmux_server_that_the_job_started_go_on(one_gpu, ended_by):
+    tmux, pane = ["tmux", "-f", "/dev/null", "-S", "socket"], "echo $$ >>daemons; exec sleep 600"
+    try:
+        output(cli("run", *["--time=1s"] * (ended_by == "time"), "--", *tmux, "new", "-d", pane))
+        daemons(1)
+        output(run(*tmux, "new", "-d", pane))
+        jobs_pane, later_pane = daemons(2)
+        if ended_by == "cancel":
+            output(cli("cancel", "--all"))
+        output(cli("run", "--timeout=30s", "--", "true"))
+        assert (_processes.find(jobs_pane), bool(_processes.find(later_pane))) == (None, True)
+    finally:
+        run(*tmux, "kill-server")
+
+
+def test_a_job_can_cancel_itself(one_gpu):
+    submit(lines=["gpuselect cancel $GPUSELECT_CLAIM; touch went-on"])
+    until(lambda: states() == ["cancelled"])
+    log = Path(jobs()[0]["log"])
+    until(lambda: "cancelled 1 request" in log.read_text())
+    assert not Path("went-on").exists()

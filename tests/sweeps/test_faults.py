@@ -1,5 +1,6 @@
 """Whichever of gpuselect's processes is killed, no job is lost and none runs twice."""
 
+import json
 import os
 import signal
 import sys
@@ -91,3 +92,25 @@ def test_a_broken_site_file_fails_no_job(one_gpu):
     site.write_text("policy = ")
     Path("go").touch()
     until(lambda: states() == ["failed", "done"])
+
+
+def test_on_a_full_disk_no_status_is_lost_and_a_job_can_be_ended(machine, in_namespaces):
+    machine("pcie-server")
+    script = f"""
+        mkdir jobs; mount -t tmpfs -o size=256k jobs jobs
+        ids=($(printf '%s\\n' 'echo >>runs; {UNTIL_GO}' 'echo >>runs; sleep 600' |
+            gpuselect submit -f -))
+        until [ "$(wc -l <runs)" = 2 ]; do sleep 0.05; done
+        cat /dev/zero >jobs/filling
+        yes '' >>$(echo jobs/*/*/journal.jsonl)
+        touch go
+        gpuselect cancel ${{ids[1]}}
+        gpuselect jobs >/dev/null
+        rm jobs/filling
+        gpuselect wait
+        gpuselect jobs --json
+    """
+    result = run(*in_namespaces, "bash", "-c", script)
+    assert [job["exit_status"] for job in json.loads(result.stdout)["jobs"]] == [0, 143]
+    assert "free some space and cancel again" in result.stderr
+    assert "is full, so jobs cannot start" in result.stderr

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import resource
 import shlex
 import signal
 import stat
@@ -171,3 +172,19 @@ def test_many_jobs_at_once(one_gpu):
     until(lambda: len(lines_of("waiting")) == 30)
     os.close(gate)
     until(lambda: states() == ["done"] * 30)
+
+
+def test_inside_a_job_wait_means_the_jobs_that_it_submitted(one_gpu):
+    submit(lines=["gpuselect submit -- touch made && gpuselect wait && test -e made", "true"])
+    until(lambda: "made" in os.listdir())
+    assert len(dispatchers()) <= 1
+    until(lambda: states() == ["done"] * 3)
+
+
+def test_the_submitters_umask_and_limits_reach_neither_folders_nor_dispatcher(one_gpu, tmp_path):
+    holder()
+    os.environ["GPUSELECT_JOBS_DIR"] = str(tmp_path / "new" / "state" / "jobs")
+    output(run("bash", "-c", "umask 0; ulimit -St 100; gpuselect submit -- true"))
+    assert stat.S_IMODE((tmp_path / "new").stat().st_mode) == 0o700
+    soft, hard = resource.prlimit(*dispatchers(), resource.RLIMIT_CPU)
+    assert soft == hard

@@ -17,7 +17,7 @@ from gpuselect._devices.opencl import driver
 from gpuselect._errors import DriverError, UsageError
 
 _NVIDIA = 0x10DE
-_MASKS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+MASKS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 # As `driver.list_platforms` gives them.
 Platforms = Sequence[dict[str, Any]]
@@ -44,7 +44,7 @@ def read_cards(vendor_backend: Backend, timeout: float | None = None) -> Machine
 
 
 def platforms() -> Platforms:
-    return _ask_platforms(*map(os.environ.get, _MASKS))
+    return _ask_platforms(*map(os.environ.get, MASKS))
 
 
 def identify(listed: Platforms, cards: Sequence[Gpu]) -> list[Gpu]:
