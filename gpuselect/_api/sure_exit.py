@@ -18,10 +18,10 @@ _this_thread = threading.local()
 class SureExit:
     """Decorates an `__exit__` method, so that `__enter__` can call `when_block_is_left`."""
 
-    def __init__(self, method: Callable[..., None]) -> None:
+    def __init__(self, method: Callable[..., Any]) -> None:
         self._method = method
 
-    def __get__(self, manager: object, owner: type | None = None) -> Callable[..., None]:
+    def __get__(self, manager: object, owner: type | None = None) -> Callable[..., Any]:
         if manager is None:
             return self._method
         # Not a bound method, which Python would take apart and drop before calling it.
@@ -30,14 +30,18 @@ class SureExit:
         return fetched
 
 
-def when_block_is_left(manager: object, clean_up: Callable[[], object]) -> object:
+def when_block_is_left(
+    manager: object, clean_up: Callable[[], object], **for_exit: object
+) -> object:
     """Call `clean_up` when the `with` block that is being entered has been left.
 
     The caller keeps the result, and drops it in `__exit__` to call the clean-up off. Nothing is
-    arranged if `__enter__` was called by hand, as ExitStack does.
+    arranged if `__enter__` was called by hand, as ExitStack does, and the result is then None.
+    `for_exit` are keywords that this block's call of `__exit__` will get.
     """
     reference: Any = vars(_this_thread).pop("fetched", None)
     fetched = reference and reference()
     if fetched is None or fetched.args[0] is not manager:
         return None
+    fetched.keywords.update(for_exit)
     return weakref.ref(fetched, lambda _: clean_up())

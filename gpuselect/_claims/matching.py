@@ -72,8 +72,8 @@ def match_request(
         hidden = {gpu.uuid: "the job was not paused on it" for gpu in fence}
         hidden = {uuid: reason for uuid, reason in hidden.items() if uuid not in paused.gpus}
     else:
-        outer = find_outer(claimant, request.reservation, contents.claims)
         fence, hidden = read_fence(claimant, machine, environment)
+        outer = find_outer(claimant, request.reservation, contents.claims, fence)
     ranks = _ranks(claimant, fence, outer)
     if claimant.ranks and not ranks:
         request = request._replace(gpu_count=claimant.ranks.layout.gpus_per_rank)

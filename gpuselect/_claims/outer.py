@@ -7,13 +7,18 @@ from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.wording import name_holder
 from gpuselect._config import CLAIM_VARIABLE
+from gpuselect._devices.gpu import Gpu
 from gpuselect._errors import NoSuchGpuError
 from gpuselect._records import ClaimRecord, Command, Member, PythonCode, Reservation, Shell
 
 
 def find_outer(
-    claimant: Claimant, reservation_id: str | None, claims: Sequence[ClaimRecord]
+    claimant: Claimant,
+    reservation_id: str | None,
+    claims: Sequence[ClaimRecord],
+    fence: Sequence[Gpu] = (),
 ) -> ClaimRecord | None:
+    """`fence` is the GPUs that the claimant can see."""
     if not claims and reservation_id is None:
         return None
     # A claim whose record was deleted has no known owner, but its own job still knows its ID.
@@ -24,6 +29,7 @@ def find_outer(
     named = (claimant.inside, claimant.environment.get(CLAIM_VARIABLE))
     around += [own[each] for each in named if each in own]
     around = [claim for claim in around if not _is_another_tasks(claim, claimant)]
+    around = _without_unrelated_tasks(around, claimant, fence)
     if reservation_id is not None:
         reservation = _own_reservation(reservation_id, claims)
         around = [claim for claim in around if reservation.id in claim.outer] + [reservation]
@@ -60,6 +66,28 @@ def _is_another_tasks(claim: ClaimRecord, claimant: Claimant) -> bool:
     holder = claim.holder
     is_tasks = isinstance(holder, PythonCode) and holder.in_task
     return is_tasks and claim.process == claimant.process and claim.id != claimant.inside
+
+
+def _without_unrelated_tasks(
+    around: list[ClaimRecord], claimant: Claimant, fence: Sequence[Gpu]
+) -> list[ClaimRecord]:
+    """Nothing records which of a parent's tasks started this process, but its mask can tell.
+
+    Where it does not, none of those tasks' claims is taken for the outer one.
+    """
+    of_tasks = [
+        claim
+        for claim in around
+        if isinstance(claim.holder, PythonCode)
+        and claim.holder.in_task
+        and claim.process != claimant.process
+    ]
+    enclosing = {each for claim in of_tasks for each in claim.outer}
+    rivals = {claim.id: claim for claim in of_tasks if claim.id not in enclosing}
+    if len(rivals) < 2:
+        return around
+    seen = {gpu.uuid for gpu in fence}
+    return [each for each in around if each not in of_tasks or (seen and seen <= set(each.gpus))]
 
 
 def _of_ancestors(claimant: Claimant, claims: Sequence[ClaimRecord]) -> Iterator[ClaimRecord]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from concurrent.futures import Future
 
 from gpuselect._claims.acquire import acquire
@@ -15,6 +16,10 @@ from gpuselect._settings import Settings
 
 # A cancelled wait ends in milliseconds. If the driver hangs, it is left to end by itself.
 _CANCELLING_PATIENCE = 1.0
+# Each wait in the machine's queue has a thread and open files, and slows the others down. So only
+# this many equal requests of one event loop stand there. The rest wait in the loop, in order.
+_MOST_QUEUED = 4
+_gates: weakref.WeakValueDictionary[object, asyncio.Semaphore] = weakref.WeakValueDictionary()
 
 # The waits under way, each with the event loop whose task it is for.
 _waits: dict["_Wait", asyncio.AbstractEventLoop] = {}
@@ -22,6 +27,18 @@ _waits: dict["_Wait", asyncio.AbstractEventLoop] = {}
 
 async def hold_async(request: Request, claimant: Claimant, settings: Settings) -> Held:
     """Claim in a thread, and pin the calling task. If it is cancelled, nothing stays claimed."""
+    loop = asyncio.get_running_loop()
+    kind = (loop, from_this_thread(claimant).inside, repr(request._replace(label=None)))
+    gate = _gates.setdefault(kind, asyncio.Semaphore(_MOST_QUEUED))
+    began, has_to_wait = loop.time(), gate.locked()
+    # Those ahead have the same timeout and began earlier, so the gate opens in time.
+    async with gate:
+        if has_to_wait and request.timeout:
+            request = request._replace(timeout=max(0.0, request.timeout - (loop.time() - began)))
+        return await _hold_in_turn(request, claimant, settings)
+
+
+async def _hold_in_turn(request: Request, claimant: Claimant, settings: Settings) -> Held:
     loop = asyncio.get_running_loop()
     while True:
         asker = from_this_thread(claimant)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 # These run each cell in a task, but to their users all cells are one program.
 _NOTEBOOK_PACKAGES = ("ipykernel", "IPython")
+_CLAIM_FUNCTIONS = {"claim_best_gpu", "claim_gpus", "claim_rank_gpu"}
 
 _ignores_tasks = ContextVar("gpuselect_ignores_tasks", default=False)
 
@@ -47,11 +48,23 @@ def as_whole_thread() -> Iterator[None]:
         _ignores_tasks.reset(token)
 
 
-def has_twin(task: "Task[Any]") -> bool:
-    """Whether another task runs the same function, and so is likely to claim a GPU too."""
-    code = getattr(task.get_coro(), "cr_code", None)
-    others = sys.modules["asyncio"].all_tasks(task.get_loop()) - {task}
-    return any(getattr(other.get_coro(), "cr_code", None) is code for other in others)
+def expects_other_claims(task: "Task[Any]") -> bool:
+    """Whether another task is likely to claim a GPU too.
+
+    It is if it runs the same function, or has yet to start a function that names a claim.
+    """
+    import inspect
+
+    own_code = getattr(task.get_coro(), "cr_code", None)
+    for other in sys.modules["asyncio"].all_tasks(task.get_loop()) - {task}:
+        coroutine = other.get_coro()
+        if not inspect.iscoroutine(coroutine):
+            continue
+        is_new = inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED
+        names = coroutine.cr_code.co_names if is_new else ()
+        if coroutine.cr_code is own_code or not _CLAIM_FUNCTIONS.isdisjoint(names):
+            return True
+    return False
 
 
 def _current_task() -> "Task[Any] | None":

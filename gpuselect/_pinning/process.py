@@ -16,7 +16,7 @@ from gpuselect._interrupts import uninterrupted
 from gpuselect._pinning import held as registry
 from gpuselect._pinning import pin
 from gpuselect._pinning.budgets import enforce_budgets, excess_reporter
-from gpuselect._pinning.callers import Caller, has_twin, this_caller
+from gpuselect._pinning.callers import Caller, expects_other_claims, this_caller
 from gpuselect._pinning.held import Held
 from gpuselect._pinning.python_placement import place_caller
 from gpuselect._pinning.undoing import let_go
@@ -60,12 +60,12 @@ def hold(
     """
     while True:
         asker = from_this_thread(claimant)
-        grant = _acquire_blocking(request, asker, settings)
+        grant = acquire_blocking(request, asker, settings)
         if held := adopt(grant, request, asker, settings, seat):
             return held
 
 
-def _acquire_blocking(request: Request, claimant: Claimant, settings: Settings) -> Grant:
+def acquire_blocking(request: Request, claimant: Claimant, settings: Settings) -> Grant:
     """A wait blocks the event loop, so other tasks could never release what it waits for."""
     others = registry.of_other_tasks(this_caller(), registry.enclosing())
     has_timeout = request.timeout is not None and math.isfinite(request.timeout)
@@ -162,7 +162,7 @@ def shares_thread(caller: Caller) -> bool:
     """Whether other asyncio tasks hold claims, or are likely to."""
     if registry.of_other_tasks(caller, registry.enclosing()):
         return True
-    return caller.task is not None and has_twin(caller.task)
+    return caller.task is not None and expects_other_claims(caller.task)
 
 
 def _mask_for_several_tasks(grant: Grant) -> list[Gpu]:

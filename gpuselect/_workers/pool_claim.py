@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuselect import _processes
-from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._config import load_settings
@@ -16,7 +15,7 @@ from gpuselect._errors import UsageError
 from gpuselect._messages import plural
 from gpuselect._pinning.held import Held
 from gpuselect._pinning.leftovers import free_leftovers
-from gpuselect._pinning.process import from_this_thread, gpus_in_sight, hold
+from gpuselect._pinning.process import acquire_blocking, from_this_thread, gpus_in_sight, hold
 from gpuselect._records import Pool, PythonCode
 from gpuselect._scheduling.gang import LocalRanks, seat_claim
 from gpuselect._scheduling.rank_map import Seat, parse_layout
@@ -62,7 +61,7 @@ class PoolClaim:
         in_sight = functools.partial(gpus_in_sight, through_cuda=True) if has_threads else None
         claimant = from_this_thread(claimant)._replace(runtime_gpus=in_sight)
         self._has_threads = has_threads
-        self._grant = grant = acquire(self._request, claimant, self._settings)
+        self._grant = grant = acquire_blocking(self._request, claimant, self._settings)
         self._meter = PeakMeter(grant.record, grant.gpus, grant.machine.backend)
         self._meter.start(folder=grant.lease.folder)
 

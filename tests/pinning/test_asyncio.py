@@ -183,3 +183,94 @@ def test_a_claim_that_a_finished_task_acquired_stays_the_threads(one_gpu):
         claim.release()
         print(current_gpu())
     """) == ["True True", "None"]
+
+
+def test_a_block_may_be_left_by_another_task_or_thread(machine):
+    machine("dgx-a100")
+    assert printed("""
+        claim = claim_best_gpu()
+        async def stream():
+            async with claim: yield
+        async def bystander(go_on):
+            async with claim as gpu:
+                await go_on.wait()
+                print(current_gpu() is gpu)
+        async def main():
+            go_on = asyncio.Event()
+            other = asyncio.create_task(bystander(go_on))
+            await anext(items := stream())
+            await asyncio.create_task(items.aclose())
+            go_on.set()
+            await other
+            print(len(rank_gpus()))
+            stack = contextlib.AsyncExitStack()
+            await stack.enter_async_context(claim)
+            await asyncio.create_task(stack.aclose())
+            print(len(rank_gpus()))
+            await asyncio.to_thread(stack.enter_context, claim)
+            await stack.aclose()
+            print(len(rank_gpus()))
+        asyncio.run(main())
+    """) == ["True", "8", "8", "8"]
+
+
+def test_acquiring_again_in_a_child_task_changes_nothing(one_gpu):
+    assert printed("""
+        claim = claim_best_gpu()
+        async def again(): return claim.acquire()
+        async def main():
+            print(claim.acquire() is await asyncio.create_task(again()))
+        asyncio.run(main())
+    """) == ["True"]
+
+
+def test_the_first_of_unlike_tasks_does_not_hide_the_others_gpus(cards):
+    assert printed("""
+        async def train(together):
+            with claim_best_gpu() as gpu:
+                print(gpu.index, is_right(gpu))
+                await together.wait()
+        async def evaluate(together):
+            with claim_best_gpu() as gpu:
+                print(gpu.index, is_right(gpu))
+                await together.wait()
+        async def main():
+            together = asyncio.Barrier(2)
+            await asyncio.gather(train(together), evaluate(together))
+        asyncio.run(main())
+    """) == ["2 True", "1 True"]
+
+
+def test_many_tasks_need_few_threads_and_keep_their_timeout(one_gpu):
+    assert printed("""
+        import threading
+        async def task():
+            async with claim_best_gpu(timeout=0.05): await asyncio.Event().wait()
+        async def main():
+            tasks = [asyncio.create_task(task()) for _ in range(30)]
+            await asyncio.sleep(0)
+            print(threading.active_count() < 10)
+            ending = asyncio.as_completed(tasks)
+            ends = await asyncio.gather(*(next(ending) for _ in range(29)), return_exceptions=True)
+            print({type(error).__name__ for error in ends})
+        asyncio.run(main())
+    """) == ["True", "{'GpuBusyError'}"]
+
+
+def test_a_claim_in_a_tasks_subprocess_never_gets_another_tasks_gpu(machine):
+    machine("dgx-a100")
+    assert printed("""
+        import subprocess
+        def child(**mask):
+            command = "gpuselect run --timeout=0 -- printenv CUDA_VISIBLE_DEVICES".split()
+            return int(subprocess.check_output(command, env=os.environ | mask))
+        async def task(together):
+            async with claim_best_gpu() as gpu:
+                await together.wait()
+                print(child(CUDA_VISIBLE_DEVICES=str(gpu.index)) == gpu.index, child())
+                await together.wait()
+        async def main():
+            together = asyncio.Barrier(2)
+            await asyncio.gather(task(together), task(together))
+        asyncio.run(main())
+    """) == ["True 2", "True 2"]
