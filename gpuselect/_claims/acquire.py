@@ -12,7 +12,7 @@ from gpuselect._claims.commit import clear_leftovers, commit, finish
 from gpuselect._claims.decision import Decision, decide, join
 from gpuselect._claims.matching import Match, match_request, refuse_if_hopeless
 from gpuselect._claims.notice import Notice
-from gpuselect._claims.place import Place, WithdrawnError
+from gpuselect._claims.place import Place, WithdrawnError, ticket_at
 from gpuselect._claims.planning import completed, read_contents
 from gpuselect._claims.readings import Readings
 from gpuselect._config import refreshed
@@ -220,7 +220,9 @@ class _Acquisition:
             latest = scan(folder)
             clear_leftovers(folder, latest, self._place.queue)
             last = max((ticket for ticket, _ in latest.queue if ticket < 10**17), default=0)
-            self._place.enqueue(folder, waiter._replace(ticket=last + 1))
+            self._place.enqueue(
+                folder, waiter._replace(ticket=max(last + 1, ticket_at(time.time())))
+            )
         return latest.queue == contents.queue
 
     def _is_late(self) -> bool:

@@ -32,6 +32,11 @@ class WithdrawnError(GpuSelectError):
     """The request was taken out of the queue before it got its GPUs."""
 
 
+def ticket_at(moment: float) -> int:
+    """Tickets follow the clock, so that one is still in order after the queue has been empty."""
+    return int(moment * 1e6)
+
+
 class Place:
     """It lasts from request to request, so that each job of a sweep waits under the same ticket.
 

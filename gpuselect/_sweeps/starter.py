@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpuselect import _processes
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
-from gpuselect._claims.place import Place, WithdrawnError
+from gpuselect._claims.place import Place, WithdrawnError, ticket_at
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError
@@ -41,6 +41,8 @@ class NextJob(NamedTuple):
     # The budget that --memory auto has chosen, if any.
     budget: int | None
     queued: int
+    # Its place in the order of arrival, which is the same for every dispatcher that serves it.
+    ticket: int
 
 
 def next_job(submission: Submission) -> NextJob | None:
@@ -52,19 +54,20 @@ def next_job(submission: Submission) -> NextJob | None:
         if order.auto_memory and running and not submission.peaks.has_first_result:
             return None
         budget = submission.peaks.budget(job.outgrown) if order.auto_memory else None
-        return NextJob(job.id, budget, len(submission.queued))
+        return NextJob(job.id, budget, len(submission.queued), ticket_at(job.queued_at))
 
 
 def choose_starters(starters: Sequence["Starter"]) -> list["Starter"]:
     """Those that are to stand in the queue now, in the order in which they are served."""
-    wanting = sorted((each for each in starters if next_job(each.submission)), key=Starter.rank)
+    ranks = {
+        each: (-each.priority, job.ticket)
+        for each in starters
+        if (job := next_job(each.submission))
+    }
+    wanting = sorted(ranks, key=ranks.__getitem__)
     chosen = set(wanting[:_FIRST_IN_QUEUE])
     first_of_each_request = {each.request_key: each for each in reversed(wanting)}
-    chosen.update(sorted(first_of_each_request.values(), key=Starter.rank)[:_MOST_REQUESTS])
-    # Each of the others enters once to get its ticket, with which it comes back later. The one
-    # with the highest ticket stays, so that newcomers get still higher ones.
-    chosen.update([each for each in wanting if each.ticket is None][:_FIRST_IN_QUEUE])
-    chosen.update(sorted(wanting, key=lambda each: each.ticket or 0)[-1:])
+    chosen.update(sorted(first_of_each_request.values(), key=ranks.__getitem__)[:_MOST_REQUESTS])
     return [each for each in wanting if each in chosen]
 
 
@@ -79,6 +82,7 @@ class Starter:
         words = [each for each in order.request.items() if each[0] not in ("label", "priority")]
         masks = [each for each in order.environment.items() if "VISIBLE_DEVICES" in each[0]]
         self.request_key = ascii((order.gpus, words, sorted(masks)))
+        self.priority = int(order.request.get("priority") or 0)
         self._supervisors = supervisors
         self._nudge = nudge
         self._settings: Settings | None = None
@@ -89,14 +93,6 @@ class Starter:
         self._is_running = False
         self._is_stopped = False
         self._asked_for: NextJob | None = None
-
-    @property
-    def ticket(self) -> int | None:
-        return self._place.ticket
-
-    def rank(self) -> tuple[int, float]:
-        order = self.submission.order
-        return -int(order.request.get("priority") or 0), order.submitted
 
     def go(self) -> None:
         """Make sure that the queue holds a request for the job that is next now."""
@@ -162,6 +158,7 @@ class Starter:
             sweep=sweep,
             starts_process=True,
         )
+        self._place.ticket = wanted.ticket
         try:
             request, settings = self._read_request(job, wanted)
             with messages_to(submission.log(job)):

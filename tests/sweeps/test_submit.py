@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import GIB, Job, cli, holder, output, python, run, status, waiter
+from tests.support import GIB, Job, cli, holder, output, python, run, status, wait_for_exit, waiter
 from tests.sweeps.helpers import UNTIL_GO, dispatchers, jobs, lines_of, states, submit, until
 
 
@@ -95,8 +95,13 @@ def test_submitted_jobs_wait_in_the_one_queue(one_gpu):
     blocker = holder()
     submit("--label=sweep", lines=[f"echo {name} >>order" for name in "abc"])
     later = waiter("--label=run")
+    # The next command starts another dispatcher, and the sweep must get its place back.
+    os.kill(dispatcher := dispatchers()[0], signal.SIGKILL)
+    wait_for_exit(dispatcher)
     submit("--label=urgent", "--priority=1", lines=["echo urgent >>order"])
-    assert [each["label"] for each in status()["waiting"]] == ["urgent", "sweep", "run"]
+    waiting = status()["waiting"]
+    assert [each["label"] for each in waiting] == ["urgent", "sweep", "run"]
+    assert waiting[1]["sweep"] in output(cli("status"))
     blocker.finish()
     later.line()
     assert lines_of("order") == ["urgent", "a", "b", "c"]
@@ -154,15 +159,15 @@ def test_many_separate_submissions_keep_their_order_with_few_waiters(one_gpu):
     blocker = holder()
     program = """
         from gpuselect._cli.main import main
-        for number in range(25):
+        for number in range(20):
             main(["submit", "--", "sh", "-c", f"echo {number} >>order"])
     """
     output(python(program))
-    assert len(status()["waiting"]) < 20
+    assert len(status()["waiting"]) == 16
     later = waiter()
     blocker.finish()
     later.line()
-    assert lines_of("order") == [str(number) for number in range(25)]
+    assert lines_of("order") == [str(number) for number in range(20)]
 
 
 def test_many_jobs_at_once(one_gpu):

@@ -31,7 +31,7 @@ def queue_section(overview: Overview, duration: Callable[[float | None], str]) -
     rows: list[list[Cell]] = [
         [
             str(queued.place),
-            *cells.who(queued.record, queued.pid),
+            *_who(queued),
             duration(queued.record.requested and now - queued.record.requested),
             _wants(queued.record.requires),
             cells.gpu_list(queued.held_back, gpus) or "-",
@@ -48,6 +48,13 @@ def queue_section(overview: Overview, duration: Callable[[float | None], str]) -
         for row in rows:
             del row[-2]
     return Section("waiting", heading, columns, rows, list(_reasons(overview)))
+
+
+def _who(queued: Queued) -> list[str]:
+    """A sweep goes by its own ID, since cancelling its next job's would leave the others queued."""
+    request_id, user, pid = cells.who(queued.record, queued.pid)
+    sweep = queued.record.sweep
+    return [sweep.id, user, "sweep"] if sweep else [request_id, user, pid]
 
 
 def _short_time(moment: float | None, now: float) -> str:
