@@ -1,4 +1,4 @@
-"""Looking without claiming."""
+"""Listing and ranking GPUs, without claiming any."""
 
 import os
 from typing import Unpack

@@ -110,6 +110,9 @@ def _of_ancestors(claimant: Claimant, claims: Sequence[ClaimRecord]) -> Iterator
 
 
 def _is_genuine(claim: ClaimRecord) -> bool:
-    """Anyone can write a record that names PID 1. That must not become everyone's outer claim."""
+    """Whether this user, root or the owner of the process that it names wrote the record.
+
+    Anyone can write a record that names PID 1, which must not become everyone's outer claim.
+    """
     owner = claim.process and _processes.owner(claim.process.pid)
     return claim.uid in (0, os.geteuid(), owner)

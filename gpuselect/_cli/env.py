@@ -1,6 +1,7 @@
 """Claim GPUs for as long as this shell lives, and print the exports.
 
-A second call from one shell replaces the first. On failure, evaluating the output fails too.
+A second call from one shell replaces the first claim. If no GPU can be claimed, `eval` of the
+output fails, so a script can stop there.
 
 examples:
   eval "$(gpuselect env -g 2)" || exit

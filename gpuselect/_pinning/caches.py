@@ -12,7 +12,7 @@ from gpuselect._pinning.limits.calls import cupy_device
 
 
 class Cache(NamedTuple):
-    # Taken from the driver, in use or not.
+    # All that the framework has taken from the driver, whether it is in use or idle.
     held: int = 0
     idle: int = 0
     largest_idle_block: int | None = 0
@@ -50,7 +50,10 @@ def return_idle_memory(gpu: Gpu) -> None:
 
 
 def _ordinal_if_in_use(gpu: Gpu) -> int | None:
-    """Without a context on the GPU nothing is cached there, and asking CuPy would make one."""
+    """None if this process has no context on the GPU.
+
+    Nothing is cached there then, and asking CuPy about it would create a context.
+    """
     has_framework = sys.modules.get("torch") or sys.modules.get("cupy")
     return backend_of(gpu).ordinal_in_use(gpu) if has_framework else None
 
@@ -58,7 +61,7 @@ def _ordinal_if_in_use(gpu: Gpu) -> int | None:
 def _torch_cache(torch: Any, ordinal: int, find_largest: bool) -> Cache:
     try:
         statistics = torch.cuda.memory_stats(ordinal)
-    except RuntimeError:  # A custom allocator keeps none.
+    except RuntimeError:  # A custom allocator keeps no statistics.
         return Cache()
     held = statistics.get("reserved_bytes.all.current", 0)
     idle = held - statistics.get("active_bytes.all.current", 0)

@@ -64,11 +64,14 @@ def pin_variables(
 
 
 def stale_variables(grant: Grant, claimant: Claimant) -> dict[str, str | None]:
-    """What undoes the variables of ended claims. None means unset. Apply it before the others."""
+    """The changes that undo the variables of claims that have ended. None means to unset one.
+
+    Apply these before the new claim's variables.
+    """
     return differences(claimant.environment, grant.environment)
 
 
 def is_enforced(grant: Grant, request: Request) -> bool:
-    """A budget that was only inherited is left as the outer claim chose to have it."""
+    """Whether to limit the frameworks. For an inherited budget, the outer claim has decided."""
     inherited = request.memory is None
     return request.enforce and not inherited and any(grant.record.budgets or ())

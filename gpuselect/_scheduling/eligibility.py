@@ -25,10 +25,10 @@ def unfit_reason(gpu: Gpu, request: Request) -> str | None:
 def too_small_reason(gpu: Gpu, memory: Size | None, min_free: Size | None) -> str | None:
     whole = capacity(gpu)
     if whole is None:
-        # A budget in bytes is still granted, alone on the GPU.
+        # With no memory figure a budget in bytes can still be granted, but it gets the whole GPU.
         unverifiable = isinstance(memory, Percent) or min_free
         return "the driver does not give its memory" if unverifiable else None
-    # What a desktop holds now may come back, so only the driver's part is gone for good.
+    # A desktop may free its memory later. Only what the driver reserves can never be had.
     most = cuda_total(gpu) or 0
     wanted = max(size_in_bytes(size or 0, whole) for size in (memory, min_free))
     if wanted > most:

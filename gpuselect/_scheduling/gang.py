@@ -11,7 +11,8 @@ from gpuselect._scheduling.rank_map import Layout
 from gpuselect._scheduling.request import Request
 from gpuselect._scheduling.snapshot import claims_inside, outer_claim
 
-# After a gang's ranks have all ended, it keeps the seats of those that never came for this long.
+# Ranks that have not started yet keep their seats for this many seconds, even if all the ranks
+# that did start have ended.
 LATEST_RANK = 600.0
 
 
@@ -139,7 +140,7 @@ def check_seat(claim: GangClaim, ranks: LocalRanks, gpus: Sequence[Gpu]) -> str 
     shared = f"ranks share GPU {','.join(map(short_name, gpus))}"
     if any(takes_one_process(gpu) for gpu in gpus):
         raise NoSuchGpuError(f"{shared}, which exclusive-process mode forbids; start fewer ranks")
-    # Each task seemed to have a GPU of its own, but more tasks have come than there are seats.
+    # The scheduler seemed to give each task its own GPU, but several tasks see this one.
     if claim.record.budgets and len(seated) >= len(claim.gang.seats):
         raise UsageError(
             f"{shared}, so their budgets must be claimed together; "

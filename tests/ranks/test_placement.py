@@ -157,7 +157,7 @@ def test_a_pools_workers_are_placed(two_cards, pool, cards):
     """
     result = python(code)
     assert output(result).splitlines() == [f"prefer:0 {cards}", "default none"]
-    assert ("changes nothing in a thread" in result.stderr) == (cards == "none")
+    assert ("all threads share one MPI" in result.stderr) == (cards == "none")
 
 
 def test_after_mpi_has_started_it_is_too_late_for_a_card(ompi, two_cards):

@@ -1,4 +1,4 @@
-"""The CUDA driver, through cuda-bindings. `call` and what uses it can start CUDA."""
+"""The CUDA driver, through cuda-bindings. Any use of `call` may start CUDA."""
 
 import ctypes
 import os

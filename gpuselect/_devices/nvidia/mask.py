@@ -88,7 +88,7 @@ def _numbering_may_differ(
     cards = {gpu.index for gpu in machine.gpus}
     if not machine.backend.is_real or len(cards) == 1:
         return False
-    # A sick card counts too if its model is known, since CUDA may still sort it among the others.
+    # A faulty card counts too if its model is known, since CUDA may still sort it among the others.
     known = (gpu for gpu in machine.gpus if gpu.compute_capability or not gpu.fault)
     models = {(gpu.name, gpu.compute_capability) for gpu in known}
     highest = max(gpu.index for gpu in named)

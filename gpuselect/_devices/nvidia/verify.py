@@ -10,7 +10,7 @@ from gpuselect._errors import DriverError
 
 
 def probe(gpu: Gpu, timeout: float = 30) -> str | None:
-    """Why the GPU is unusable, or None. A child makes the context, since a sick GPU can hang."""
+    """Why the GPU is unusable, or None. A child process tries it, since a faulty GPU can hang."""
     if gpu.fault:
         return gpu.fault
     try:

@@ -48,7 +48,10 @@ def platforms() -> Platforms:
 
 
 def identify(listed: Platforms, cards: Sequence[Gpu]) -> list[Gpu]:
-    """Give each device its card's identity, so that it has one claim, or else a new one."""
+    """Give each device the UUID of its card, or one of its own if no other back end shows it.
+
+    A claim through OpenCL and a claim through CUDA then exclude each other.
+    """
     gpus = []
     first_index = max((card.index for card in cards), default=-1) + 1
     indices: dict[str, int] = {}

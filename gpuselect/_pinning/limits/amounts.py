@@ -14,7 +14,10 @@ FRACTION_DIGITS = 6
 
 
 def allocator_limit(budget: int) -> int:
-    """What a budget leaves after the context. A small budget keeps a quarter, so that it runs."""
+    """What is left of a budget after the CUDA context.
+
+    It is at least a quarter of the budget, so that a job with a small budget can still run.
+    """
     return max(budget - _CONTEXT_ALLOWANCE, budget // 4, 1)
 
 
@@ -25,5 +28,5 @@ def fraction_of(limit: int, total: int) -> float:
 
 
 def limits_set_by_gpuselect(environment: Mapping[str, str]) -> dict[str, str]:
-    """By framework, the limits in this environment that a claim wrote, and not the user."""
+    """Each framework's limit in this environment, if a claim set it and not the user."""
     return dict(re.findall(r"(\w+)=(\d+(?:\.\d+)?)", environment.get(LIMITS_VARIABLE, "")))

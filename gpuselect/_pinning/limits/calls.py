@@ -30,7 +30,7 @@ class _Allocator:
     def __init__(self, name: str, unlimited: float) -> None:
         inherited = limits_set_by_gpuselect(os.environ).get(name)
         self.name = name
-        # Between claims, the limit of an ancestor's claim applies again.
+        # The limit while this process holds no claim of its own: that of a parent process's claim.
         self.between_claims = float(inherited) if inherited else unlimited
         # A limit with any other value was set by the user, and is left alone.
         self.replaceable = {unlimited, self.between_claims}

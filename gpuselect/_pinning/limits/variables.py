@@ -50,7 +50,7 @@ def limit_variables(
 ) -> dict[str, str]:
     """The variables to set so that frameworks keep within the budget.
 
-    `command` is the job. None means this interpreter, and an empty one whatever a shell starts.
+    `command` is the job. None means this Python process, and an empty list means a shell.
     """
     limits = [(gpu, allocator_limit(gpu.memory_budget)) for gpu in gpus if gpu.memory_budget]
     if not limits:
@@ -59,7 +59,7 @@ def limit_variables(
     variables: dict[str, str] = {}
     ours: dict[str, str] = {}
 
-    # A variable holds one value for all GPUs, so the tightest counts.
+    # A variable holds one value for all GPUs, so the lowest limit is used.
     if environment.get(_CUPY_LIMIT) in (None, "", outer.get("cupy")):
         variables[_CUPY_LIMIT] = ours["cupy"] = str(min(limit for _, limit in limits))
 
@@ -134,7 +134,10 @@ def _is_shell(command: Sequence[str] | None) -> bool:
 def _torch_accepts_limit_in(
     variable: str, environment: Mapping[str, str], command: Sequence[str] | None
 ) -> bool:
-    """Whether the limit is safe to write there. A shell has no other way, and is told if not."""
+    """Whether the job's PyTorch accepts the limit in this variable.
+
+    If not, a shell gets a warning, because it has no other way to pass the limit on.
+    """
     if command is not None:
         version = torch_version(library_folders(command, environment))
     else:
