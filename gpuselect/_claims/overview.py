@@ -203,7 +203,13 @@ def _used_by(claim: ClaimRecord, gpu: Gpu, snapshot: Snapshot) -> int | None:
         owner and not owner.claims and owner.uid == claim.uid for owner in owners
     ):
         return None
-    return memory_used_by(claim.id, gpu, snapshot.owners)
+    everyone = dict(snapshot.owners)
+    if isinstance(claim.holder, Reservation):
+        # It covers what its user runs here without a claim, as when a GPU in use was reserved.
+        for pid, owner in snapshot.owners.items():
+            if owner.uid == claim.uid and not owner.claims:
+                everyone[pid] = owner._replace(claims=frozenset([claim.id]))
+    return memory_used_by(claim.id, gpu, everyone)
 
 
 def _is_idle(used: int | None, utilization: int | None) -> bool | None:

@@ -61,11 +61,12 @@ def _by_turns(waiters: Iterable[Waiter], availability: Availability) -> Iterator
         return
     held, now = gpus_held(availability), availability.snapshot.now.wall
     used, starts = _recent_use(availability)
+    # Each user's next request, by: since when the user is owed a turn, GPUs held, recent use and
+    # arrival. The user's ID and the request's place among their own follow.
     turns: list[tuple[float, float, float, int, int, int]] = []
     # For each user, the last of their requests that may use a turn that they are owed.
     owed_until: dict[int, int] = {}
     for uid, own in by_user.items():
-        # Users who are owed a turn come first. The rest go by what they hold, and then have used.
         since, times_passed = _times_passed(own, starts)
         is_passed = times_passed >= MOST_TIMES_PASSED
         owed_until[uid] = _last_with_other_gpus(own, availability) if is_passed else 0

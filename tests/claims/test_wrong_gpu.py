@@ -84,9 +84,11 @@ def test_an_exclusive_claim_beside_a_stranger_is_told(driver):
 
 
 def test_people_can_reserve_the_gpu_that_they_already_use(driver):
-    driver([Card(processes=[(Job("cat").pid, 70 * GIB)])])
+    driver([Card(processes=[(Job("cat").pid, 70 * GIB)], utilization=90)])
     assert mask_for() == 75
     output(cli("reserve", "--for=1h", "--timeout=0"))
+    (claim,) = status()["claims"]
+    assert (claim["memory_used"], claim["idle"]) == (70 * GIB, False)
 
 
 @pytest.mark.parametrize("content", [b"", b'{"format": 1, "kind": "reser'])
