@@ -57,10 +57,13 @@ def without_stale_masks(
     live_ids = {claim.id for claim in (*contents.claims, *contents.paused)} | contents.unrecorded
     while changes and changes[-1].claim_id not in live_ids:
         change = changes.pop()
-        is_untouched = all(environment.get(name) == each for name, each in change.written.items())
-        if not is_untouched or change.context != _context(folder, environment):
+        if change.context != _context(folder, environment):
             break
-        limits = (name for name, each in change.limits.items() if environment.get(name) == each)
+        limits = [name for name, each in change.limits.items() if environment.get(name) == each]
+        if any(environment.get(name) != each for name, each in change.written.items()):
+            # Someone has set this mask on purpose, but the budget has still ended.
+            kept = {**environment, **{name: change.before.get(name) for name in limits}}
+            return {name: value for name, value in kept.items() if value is not None}
         undone = {name: change.before.get(name) for name in (*change.written, *limits)}
         restored = {**environment, **undone, VARIABLE: json.dumps(changes)}
         environment = {name: value for name, value in restored.items() if value is not None}

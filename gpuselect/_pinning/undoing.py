@@ -12,6 +12,7 @@ from gpuselect._pinning import held as registry
 from gpuselect._pinning.budgets import enforce_budgets
 from gpuselect._pinning.held import Held
 from gpuselect._pinning.leftovers import free_leftovers
+from gpuselect._pinning.limits.startup._gpuselect_torch import FOLDER
 from gpuselect._store import history
 
 
@@ -63,10 +64,25 @@ def _restore_variables(held: Held, later: Sequence[Held]) -> None:
     for name, value in held.previous_variables.items():
         if successor := next((each for each in later if name in each.previous_variables), None):
             successor.previous_variables[name] = value
+        elif name == "PYTHONPATH":
+            _restore_search_path(value)
         elif value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+def _restore_search_path(earlier: str | None) -> None:
+    """Take out only our own folder, because the block may have added folders for later use."""
+    folders = os.environ["PYTHONPATH"].split(os.pathsep) if "PYTHONPATH" in os.environ else []
+    kept = [folder for folder in folders if folder != FOLDER]
+    if FOLDER in (earlier or "").split(os.pathsep):
+        # An outer claim needs it.
+        kept.insert(0, FOLDER)
+    if kept or earlier == "":
+        os.environ["PYTHONPATH"] = os.pathsep.join(kept)
+    else:
+        os.environ.pop("PYTHONPATH", None)
 
 
 def _restore_device(held: Held, later: Sequence[Held]) -> None:

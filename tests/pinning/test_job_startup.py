@@ -1,13 +1,16 @@
 """The limit that a job's own Python sets, through the file that gpuselect puts on its path."""
 
+import ast
+import json
 import sys
 from pathlib import Path
 from textwrap import dedent
 
 import pytest
 
+from gpuselect._pinning.limits.startup import sitecustomize
 from tests.standin import Card
-from tests.support import cli, output
+from tests.support import cli, output, python
 
 FRAMEWORKS = Path(__file__).parents[1] / "memory" / "frameworks"
 # 8 GiB beyond the context, which is a tenth of these cards.
@@ -69,3 +72,27 @@ def test_the_job_keeps_its_own_sitecustomize_and_search_path(tmp_path):
 def test_a_job_that_opts_out_keeps_its_path_and_is_still_told_its_fraction():
     code = "import os; print(*map(os.getenv, ['PYTHONPATH', 'GPUSELECT_MEMORY_FRACTION']))"
     assert output(job(code, "--no-enforce")) == f"{FRAMEWORKS} 0.100000"
+
+
+def test_the_file_that_every_python_runs_has_no_syntax_that_python_2_lacks():
+    nodes = ast.walk(ast.parse(Path(sitecustomize.__file__).read_text(), feature_version=(3, 4)))
+    assert not any(isinstance(node, ast.FunctionDef | ast.JoinedStr) for node in nodes)
+
+
+def test_a_block_keeps_what_it_added_to_the_search_path():
+    code = """
+        import os, gpuselect
+        with gpuselect.claim_best_gpu(memory="4G"): pass
+        print(os.getenv("PYTHONPATH"))
+        with gpuselect.claim_best_gpu(memory="4G"): os.environ["PYTHONPATH"] += ":mine"
+        print(os.getenv("PYTHONPATH"))
+    """
+    assert output(python(code, PYTHONPATH=None)).split() == ["None", "mine"]
+
+
+def test_an_ended_budget_is_dropped_even_if_the_mask_was_changed_since():
+    dump = "import json, os; print(json.dumps(dict(os.environ)))"
+    left_over = json.loads(output(job(dump))) | {"CUDA_VISIBLE_DEVICES": "1"}
+    later = json.loads(output(cli("run", "--", sys.executable, "-c", dump, **left_over)))
+    assert (later["CUDA_VISIBLE_DEVICES"], later["PYTHONPATH"]) == ("1", str(FRAMEWORKS))
+    assert not {"GPUSELECT_MEMORY_FRACTION", "PYTORCH_ALLOC_CONF"} & later.keys()

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 
-from gpuselect._pinning.limits.startup.sitecustomize import LIMITS_VARIABLE
+from gpuselect._pinning.limits.startup._gpuselect_torch import LIMITS_VARIABLE
 from gpuselect._units import MIB
 
 # A bare context takes 526 MiB on an H200, and more as libraries load their kernels.

@@ -17,7 +17,7 @@ from gpuselect._pinning.limits.amounts import (
     fraction_of,
     limits_set_by_gpuselect,
 )
-from gpuselect._pinning.limits.startup.sitecustomize import (
+from gpuselect._pinning.limits.startup._gpuselect_torch import (
     AfterImport,
     limit_needs_context,
     present_fraction,

@@ -14,7 +14,7 @@ from gpuselect._pinning.limits.amounts import (
     limits_set_by_gpuselect,
 )
 from gpuselect._pinning.limits.calls import remember_as_ours
-from gpuselect._pinning.limits.startup import sitecustomize
+from gpuselect._pinning.limits.startup import _gpuselect_torch
 from gpuselect._pinning.limits.torch_version import library_folders, torch_version
 
 # PyTorch before 2.10 ignores the limit in the first variable, but fails on it in the second.
@@ -82,7 +82,7 @@ def limit_variables(
 
     if ours or outer:
         written = ",".join(f"{framework}={limit}" for framework, limit in ours.items())
-        variables[sitecustomize.LIMITS_VARIABLE] = written
+        variables[_gpuselect_torch.LIMITS_VARIABLE] = written
     if command is None:
         remember_as_ours(ours)
     return variables
@@ -122,8 +122,8 @@ def _torch_variables(
         folders = (
             environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
         )
-        others = [folder for folder in folders if folder != sitecustomize.FOLDER]
-        variables["PYTHONPATH"] = os.pathsep.join([sitecustomize.FOLDER, *others])
+        others = [folder for folder in folders if folder != _gpuselect_torch.FOLDER]
+        variables["PYTHONPATH"] = os.pathsep.join([_gpuselect_torch.FOLDER, *others])
     return variables
 
 
@@ -151,7 +151,7 @@ def _torch_accepts_limit_in(
             f"a limit in {_TORCH_CUDA_CONF}; move your options to {_TORCH_CONF}"
         )
     else:
-        accepts = sitecustomize.has_fraction_option(version)
+        accepts = _gpuselect_torch.has_fraction_option(version)
         problem = (
             f"the budget will not limit PyTorch {version} in this shell; upgrade it to 2.10, or "
             "start the job with `gpuselect run --memory`"
