@@ -12,7 +12,7 @@ from gpuselect._errors import UsageError
 from gpuselect._processes import Process
 from gpuselect._ranks.launchers import Launcher, Rank, detect_rank
 from gpuselect._records import RankId
-from gpuselect._scheduling.gang import LocalRanks
+from gpuselect._scheduling.gang import LocalRanks, digest
 from gpuselect._scheduling.rank_map import Layout
 from gpuselect._scheduling.request import MOST, parse_count
 
@@ -113,8 +113,6 @@ def _launcher_process(
 
 def _launch_key(launcher: Launcher, process: Process | None, environment: Mapping[str, str]) -> str:
     """A name that all the ranks of this launch on this node compute alike, and no other does."""
-    import hashlib
-
     identity = [environment.get(name) for name in launcher.identity]
     parts: list[object] = [launcher.name, identity]
     if not (launcher.identity_is_unique and all(identity)):
@@ -122,7 +120,7 @@ def _launch_key(launcher: Launcher, process: Process | None, environment: Mappin
     elif not launcher.is_scheduler:
         # These identities are made from a PID, which another container may have too.
         parts.append(_processes.own_space())
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+    return digest(parts, 24)
 
 
 def _bindings(
