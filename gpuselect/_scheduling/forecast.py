@@ -75,6 +75,9 @@ class _Calendar:
             start = math.inf
         time = waiter.terms.enforced_time
         end = math.inf if time is None else start + time + KILL_DELAY
+        if waiter.sweep and waiter.sweep.queued > 1:
+            # The sweep's other jobs will follow in the same place, on any of its GPUs.
+            end, soonest = math.inf, list(requires.gpus)
         for uuid in requires.gpus:
             self._booked[uuid] = max(self._booked[uuid], end if uuid in soonest else start)
             self._booked_at_worst[uuid] = max(self._booked_at_worst[uuid], end)

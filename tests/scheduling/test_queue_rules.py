@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuselect._records import KILL_DELAY, PauseNote, Pool, PythonCode, RecentUse, TimeLimit
+from gpuselect._records import KILL_DELAY, PauseNote, Pool, PythonCode, RecentUse, Sweep, TimeLimit
 from gpuselect._scheduling.circles import circle_of_waits
 from gpuselect._scheduling.forecast import start_times
 from gpuselect._scheduling.plan import Start, make_plan
@@ -154,6 +154,13 @@ def test_no_estimate_is_a_guess():
     # Once her job has ended, Alice holds nothing and has used less, so she goes first.
     state = snapshot("AB", [claim(ALICE, "AB", time=HOUR)], [*waiting, waiter("a", ALICE, "AB")])
     assert estimates(state._replace(recent_use={BOB: RecentUse(1e9, NOW.wall)})) == {}
+
+
+@pytest.mark.parametrize(("queued", "told"), [(1, ["sweep", "behind"]), (9, ["sweep"])])
+def test_no_estimate_overlooks_the_rest_of_a_sweep(queued, told):
+    sweep = waiter("sweep", BOB, "AB", enforced_time=60)._replace(sweep=Sweep("s", queued))
+    state = snapshot("AB", [claim(ALICE, "AB", time=HOUR)], [sweep, waiter("behind", BOB, "AB")])
+    assert list(estimates(state)) == told
 
 
 def test_a_user_who_holds_nothing_gets_an_estimate_beside_a_sweep():
