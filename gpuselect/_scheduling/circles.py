@@ -20,9 +20,12 @@ def circle_of_waits(plan: Plan) -> list[Waiter]:
             for waiter in free:
                 del stuck[waiter.id]
         processes = {waiter.process for waiter, _ in stuck.values()}
-        # The threads and tasks of one process often just take turns on its GPUs.
+        # The threads and tasks of one process often just take turns on its GPUs. A claim that is
+        # only planned does not show what will hold it, so it is left out.
         take_turns = len(processes) == 1 and all(
-            isinstance(claim.holder, PythonCode) for _, held in stuck.values() for claim in held
+            isinstance(claim.holder, PythonCode) or claim.id in plan.verdicts
+            for _, held in stuck.values()
+            for claim in held
         )
         circle += [] if take_turns else [waiter for waiter, _ in stuck.values()]
     return circle

@@ -36,7 +36,10 @@ class GpuWorkerPlugin(WorkerPlugin):
     _claims: ClassVar[dict[str, Claim[Any]]] = {}
 
     def __init__(self, *, optional: bool = False, **request: Unpack[RequestOptions]) -> None:
-        timeout = parse_request(1, request, load_settings()).timeout
+        parsed = parse_request(1, request, load_settings())
+        if parsed.pause_idle is not None:
+            raise UsageError("pause_idle: a Dask worker is no notebook; use preemptible=True")
+        timeout = parsed.timeout
         if timeout is not None and math.isinf(timeout):
             raise UsageError("timeout: a Dask worker is unresponsive while it waits; give a limit")
         self._optional = optional

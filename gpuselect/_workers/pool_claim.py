@@ -55,6 +55,8 @@ class PoolClaim:
             raise UsageError("a GPU pool has no max_workers; give gpus and workers_per_gpu")
         self._settings = load_settings()
         self._request = parse_request(None, options, self._settings)
+        if self._request.pause_idle is not None:
+            raise UsageError("pause_idle: a pool cannot be paused; shut it down while it is idle")
         ranks = _local_ranks(gpus, workers_per_gpu, map)
         claimant = Claimant(Pool, _processes.this_process(), os.environ, ranks=ranks)
         # Threads can use only what this process's CUDA sees. New processes go by the mask.

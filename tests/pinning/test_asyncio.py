@@ -274,3 +274,15 @@ def test_a_claim_in_a_tasks_subprocess_never_gets_another_tasks_gpu(machine):
             await asyncio.gather(task(together), task(together))
         asyncio.run(main())
     """) == ["True 2", "True 2"]
+
+
+def test_tasks_that_take_turns_are_not_told_of_a_circle_of_waits(machine):
+    machine("dgx-a100")
+    main = """
+        async def task():
+            async with claim_best_gpu(only="0,1"): await asyncio.sleep(0.01)
+        async def main(): await asyncio.gather(*(task() for _ in range(16)))
+        asyncio.run(main())
+    """
+    result = python(PRELUDE + main)
+    assert output(result) == "" and "circle" not in result.stderr

@@ -209,3 +209,8 @@ def test_workers_divide_their_gpus_cpus(kind):
     first, second = census(kind, 2, only=0, workers_per_gpu=2, bind_cpu=True)
     assert (first.cpus & second.cpus, first.cpus | second.cpus) == (set(), allowed & {*range(32)})
     assert os.sched_getaffinity(0) == allowed
+
+
+def test_pause_idle_is_refused_since_a_pool_cannot_be_paused(kind):
+    with pytest.raises(UsageError, match="cannot be paused"):
+        kind(pause_idle="1m")
