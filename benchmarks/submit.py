@@ -18,7 +18,9 @@ from benchmarks.timing import Rows, milliseconds
 
 _MARK = "SUBMIT_BENCHMARK"
 # Each waiting gpurun is a Python process, so a thousand would not fit in memory.
-_MOST_FOR_GPURUN = 100
+_MOST_FOR_GPURUN = 50
+# Each separate `submit` starts Python anew.
+_SEPARATE = 50
 
 
 class Tool(NamedTuple):
@@ -65,7 +67,7 @@ def long_lists() -> Rows:
             yield f"queue {count:,} jobs", name, _measure(TOOLS[name], count)
         else:
             yield f"queue {count:,} jobs", name, "not installed"
-    yield "300 separate submits", "gpuselect", _measure(_ONE_BY_ONE, 300)
+    yield f"{_SEPARATE} separate submits", "gpuselect", _measure(_ONE_BY_ONE, _SEPARATE)
 
 
 def _measure(tool: Tool, count: int) -> str:

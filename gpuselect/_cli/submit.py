@@ -21,7 +21,6 @@ from gpuselect._claims.planning import visit
 from gpuselect._cli import flags
 from gpuselect._cli.streams import OutputError
 from gpuselect._cli.submitted import own_folder
-from gpuselect._cli.wait_display import wait_for
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Machine
@@ -31,7 +30,6 @@ from gpuselect._interrupts import uninterrupted
 from gpuselect._jobs.become import find_command, users_environment
 from gpuselect._jobs.escapes import warn_of_escape
 from gpuselect._jobs.job import context_variables
-from gpuselect._jobs.preemptible import warn_if_never_paused
 from gpuselect._messages import say
 from gpuselect._records import Command
 from gpuselect._scheduling.request import Request, parse_request
@@ -80,7 +78,11 @@ def main(options: argparse.Namespace) -> int:
                 raise
         if len(commands) > 1:
             say(f"queued {len(commands):,} jobs as sweep {submission.id}")
-        return wait_for(all_jobs([submission])) if options.wait else 0
+        if not options.wait:
+            return 0
+        from gpuselect._cli.wait_display import wait_for
+
+        return wait_for(all_jobs([submission]))
 
 
 def _read_order(options: argparse.Namespace) -> Order:
@@ -134,6 +136,8 @@ def _refuse_if_hopeless(request: Request, settings: Settings) -> Machine:
         match = match_request(request, claimant, settings, machine, folder, contents)
     refuse_if_hopeless(match, settings)
     if request.preemptible:
+        from gpuselect._jobs.preemptible import warn_if_never_paused
+
         warn_if_never_paused(machine, match.waiter.requires.gpus)
     return machine
 

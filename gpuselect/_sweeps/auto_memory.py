@@ -7,6 +7,9 @@ from gpuselect._units import GIB, MIB
 
 _MARGIN = 0.10
 _FIXED_MARGIN = 256 * MIB
+# A framework is held to its budget less room for a large CUDA context. Where the real context is
+# small, a narrower margin would leave it less than the measured job has used.
+_LEAST_MARGIN = 640 * MIB
 # A budget above this part of the GPU leaves no room for a like job, so the job gets all of it.
 _LARGEST_SHARE = 0.75
 # After running out of memory under this many budgets, a job gets a whole GPU.
@@ -21,7 +24,7 @@ _PATIENCE = 60.0
 
 _OUT_OF_MEMORY = re.compile(
     rb"out.?of.?memory|RESOURCE_?EXHAUSTED|ErrorMemoryAllocation|_ALLOC_FAILED|\bOOM\b"
-    rb"|MEM_OBJECT_ALLOCATION_FAILURE|MemoryLimitError",
+    rb"|MEM_OBJECT_ALLOCATION_FAILURE|MemoryLimitError|failed to allocate|no available memory",
     re.IGNORECASE,
 )
 
@@ -61,7 +64,8 @@ class Peaks:
 
 
 def with_margin(peak: int) -> int:
-    return (int(peak * (1 + _MARGIN)) + _FIXED_MARGIN) // MIB * MIB
+    margin = max(int(peak * _MARGIN) + _FIXED_MARGIN, _LEAST_MARGIN)
+    return (peak + margin) // MIB * MIB
 
 
 def ran_out_of_memory(last_output: bytes, peak: int | None, budget: int) -> bool:

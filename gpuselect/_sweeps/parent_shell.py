@@ -31,7 +31,7 @@ exit $status"""
 _JOB = r"""{{
 printf '\n{{"event":"begin","job":"%s","shell":%s}}\n' "$1" $$ >&3 || exit
 exec </dev/null >&2 3>&-
-cd -P {directory} || exit 126
+cd -P {directory} 2>/dev/null || {{ printf '%s\n' {no_directory}; exit 126; }}
 umask {umask:03o}
 unset OLDPWD
 command export {variables} 2>/dev/null
@@ -105,6 +105,10 @@ class ParentShell:
     def run(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         settable = (each for each in environment.items() if _SHELL_NAME.fullmatch(each[0]))
         script = _JOB.format(
+            no_directory=shlex.quote(
+                f"gpuselect: cannot enter {self._order.directory}, where this job was submitted; "
+                "restore that folder, and use `gpuselect retry`"
+            ),
             directory=shlex.quote(self._order.directory),
             umask=self._order.inheritance["umask"],
             variables=" ".join(f"{name}={shlex.quote(value)}" for name, value in settable),

@@ -8,7 +8,6 @@ from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.commit import change_claim
 from gpuselect._claims.job_processes import tag_process
 from gpuselect._devices.gpu import capacity, name_gpus
-from gpuselect._jobs.preemptible import wrap_command
 from gpuselect._messages import say
 from gpuselect._pinning.pin import pin_variables
 from gpuselect._pinning.placement import bind_caller, placement_of
@@ -43,6 +42,8 @@ def start_job(
             environment |= framework_variables(environment, is_last_resort)
         environment |= pin_variables(grant, request, claimant, command)
         if request.preemptible:
+            from gpuselect._jobs.preemptible import wrap_command
+
             command = wrap_command(command, grant)
         # The job inherits its CPUs and its memory policy from this thread.
         take_cpus(order.inheritance)

@@ -5,8 +5,9 @@ import time
 
 import pytest
 
+from gpuselect._pinning.limits.amounts import allocator_limit
 from gpuselect._processes import Process
-from gpuselect._sweeps.auto_memory import Peaks, Settling, ran_out_of_memory
+from gpuselect._sweeps.auto_memory import Peaks, Settling, ran_out_of_memory, with_margin
 from gpuselect._sweeps.folder import KEPT_DAYS, JobsFolder
 from gpuselect._sweeps.job import Attempt, Job
 from gpuselect._sweeps.location import jobs_path
@@ -114,6 +115,11 @@ def test_budgets_follow_the_largest_peak_and_end_with_a_whole_gpu():
     assert peaks.budget([GIB, 2 * GIB, 4 * GIB]) is None
 
 
+@pytest.mark.parametrize("peak", [512 * MIB, 2 * GIB, 20 * GIB])
+def test_a_like_job_fits_its_allocators_limit_even_with_a_small_context(peak):
+    assert allocator_limit(with_margin(peak)) >= peak - 128 * MIB
+
+
 def test_jobs_that_cannot_be_measured_get_whole_gpus():
     peaks = Peaks()
     peaks.add(None, 80 * GIB, settled=True)
@@ -135,6 +141,9 @@ def test_use_has_settled_once_it_has_stopped_growing():
         (b"cupy.cuda.memory.OutOfMemoryError", True),
         (b"CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
         (b"cuMemAlloc: CUDA_ERROR_OUT_OF_MEMORY", True),
+        (b"BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer", True),
+        (b"ValueError: No available memory for the cache blocks.", True),
+        (b"numpy._core._exceptions._ArrayMemoryError: Unable to allocate 8 TiB", False),
         (b"FileNotFoundError: no room.txt, no zoom", False),
     ],
 )

@@ -193,3 +193,14 @@ def test_the_submitters_umask_and_limits_reach_neither_folders_nor_dispatcher(on
     assert stat.S_IMODE((tmp_path / "new").stat().st_mode) == 0o700
     soft, hard = resource.prlimit(*dispatchers(), resource.RLIMIT_CPU)
     assert soft == hard
+
+
+def test_a_job_whose_folder_was_deleted_fails_and_runs_nowhere_else(one_gpu):
+    blocker = holder()
+    os.mkdir("gone")
+    submit(lines=["echo ran"], cwd="gone")
+    os.rmdir("gone")
+    blocker.finish()
+    until(lambda: states() == ["failed"])
+    (log,) = Path("jobs").glob("*/*/*.log")
+    assert log.read_text().startswith("gpuselect: cannot enter")
