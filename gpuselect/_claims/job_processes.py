@@ -62,10 +62,11 @@ def tag_process(pid: int, claim_id: str | None) -> None:
         resource.prlimit(pid, _RLIMIT_LOCKS, (soft, hard))
 
 
-def find_processes(*jobs: JobIdentity) -> list[Process]:
+def find_processes(*jobs: JobIdentity, since: int = 0) -> list[Process]:
     """The running processes of these jobs, parents before their children.
 
-    The caller is never among them, and neither is a watcher or a dispatcher.
+    The caller is never among them, and neither is a watcher or a dispatcher. To save time,
+    processes are passed over if their `start` is before `since`.
     """
     owners: dict[str | Process, int] = {}
     for job in jobs:
@@ -74,7 +75,7 @@ def find_processes(*jobs: JobIdentity) -> list[Process]:
     pending: list[Process] = []
     for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
         lineage = _processes.lineage(pid)
-        if process := next(lineage, None):
+        if (process := next(lineage, None)) and process.start >= since:
             if parent := next(lineage, None):
                 children[parent.pid].append(process)
             if _belongs(process, owners):

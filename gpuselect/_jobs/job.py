@@ -15,6 +15,7 @@ from gpuselect._jobs.watcher import Watcher
 from gpuselect._messages import say
 from gpuselect._pinning.pin import pin_variables, stale_variables
 from gpuselect._pinning.placement import bind_caller, placement_of
+from gpuselect._processes import this_process
 from gpuselect._scheduling.request import Request
 from gpuselect._settings import Settings
 
@@ -43,11 +44,15 @@ def run_job(
 ) -> NoReturn:
     path = find_command(command[0])
     environment = users_environment()
-    watcher = start_watcher(request, settings, reporter)
     keeper = None
     if request.preemptible:
         from gpuselect._pausing.start import ForkedKeeper
+        from gpuselect._pausing.tmux import leave_parent_for_tmux
 
+        leave_parent_for_tmux()
+        claimant = claimant._replace(process=this_process())
+    watcher = start_watcher(request, settings, reporter)
+    if request.preemptible:
         keeper = ForkedKeeper(find_backend(request.backend, settings.machine), settings)
     grant = acquire(request, claimant, settings)
     try:

@@ -31,7 +31,7 @@ _MOST_PAUSES = 50
 
 
 def raise_busy() -> None:
-    """For `Job.control`, where the caller would rather not wait."""
+    """Give this to `Job.control` in order not to wait for another process."""
     raise BusyError
 
 
@@ -42,6 +42,7 @@ class Job:
         self.backend = backend
         self.settings = settings
         self.note = PauseNote()
+        # Whether the claim has given up its GPUs. That is the last step of a pause.
         self.is_set_aside = False
         # The claims that its own processes made inside it. They are paused together with it.
         self.inner: list[ClaimRecord] = []
@@ -85,7 +86,7 @@ class Job:
     def end_pause(self) -> None:
         pauses = self.note.spans(time.time())
         if len(pauses) > _MOST_PAUSES:
-            # The oldest two become one of the same total length.
+            # The note must stay small, so the oldest two become one of the same total length.
             (began, ended), (next_began, next_ended), *rest = pauses
             pauses = ((began, ended + next_ended - next_began), *rest)
         self.write(
@@ -121,7 +122,7 @@ class Job:
             for claim in (*self.inner, self.claim):
                 pausing.set_aside(self.folder, claim)
         self.is_set_aside = True
-        # Waiters also look by themselves, so a pause never fails for want of this.
+        # Waiters also check every few seconds, so an error here only delays them.
         with contextlib.suppress(GpuSelectError, OSError):
             self.tell_waiters()
 
@@ -163,7 +164,10 @@ class Job:
     # Its processes
 
     def processes(self) -> list[Process]:
-        return find_processes(identify_job(self.claim, self.inner))
+        identity = identify_job(self.claim, self.inner)
+        # None of them is older than the processes that made its claims.
+        since = min((each.start for each in identity.holders), default=0)
+        return find_processes(identity, since=since)
 
     def stoppable_processes(self) -> list[Process]:
         return [each for each in self.processes() if not self._keeps_running(each)]
@@ -178,7 +182,7 @@ class Job:
 
     @functools.cached_property
     def gpus(self) -> list[Gpu]:
-        """As they were first read."""
+        """The claim's GPUs, as first read. For their present memory, use `read_gpus`."""
         return [gpu for gpu in self.backend.read().gpus if gpu.uuid in self.claim.gpus]
 
     def read_gpus(self) -> list[Gpu]:

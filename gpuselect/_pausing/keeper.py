@@ -15,14 +15,15 @@ from gpuselect._pausing.errors import BusyError, CannotPauseError, JobEndedError
 from gpuselect._pausing.job import Job, raise_busy
 from gpuselect._pausing.pause import pause
 from gpuselect._pausing.resume import resume
-from gpuselect._pausing.survey import refuse_if_stopped, survey
+from gpuselect._pausing.survey import survey
 from gpuselect._records import Waiter
 from gpuselect._store.wakeup import Doorbell, Wakeup
 
-# Seconds between looks: while the job runs, and while another process has paused it.
+# Seconds between checks: while the job runs, and while it is up to another process to resume it.
 _NAP = 5.0
 _SHORT_NAP = 0.25
-# The bounds of the time for which the GPUs must be unwanted before the job is restored.
+# A job is restored only once nobody has asked for its GPUs for a while, the quiet time. That is as
+# long as its pause took, within these bounds.
 _LEAST_QUIET, _MOST_QUIET = 1.0, 60.0
 
 
@@ -35,7 +36,7 @@ class Keeper:
         self._wakeup = Wakeup()
         self._doorbell: Doorbell | None = None
         self._quiet_time = _LEAST_QUIET
-        # By time.monotonic(), until when the last obstacle is taken to stand.
+        # After a refusal, no pause is tried until this moment of time.monotonic().
         self._refuses_until = 0.0
 
     def serve(self) -> None:
@@ -44,7 +45,7 @@ class Keeper:
         while True:
             try:
                 with job.control(raise_busy):
-                    nap = self._look()
+                    nap = self._check()
             except JobEndedError:
                 break
             except (BusyError, WithdrawnError):
@@ -59,16 +60,17 @@ class Keeper:
         if self._doorbell:
             self._doorbell.remove(job.folder)
         if job.note.step:
-            # Whatever is left of the job must run in order to end.
+            # The job's remaining processes cannot exit while they are stopped.
             stopping.carry_on(job.processes())
 
-    def _look(self) -> float:
-        """Do what the job needs now, and return the seconds until the next look."""
+    def _check(self) -> float:
+        """Pause or resume the job if that is due. Returns the seconds until the next check."""
         job, note = self._job, self._job.note
         if note.step == "failed":
             return _NAP
         if note.step:
-            # A claim that has a step and still holds its GPUs was left so by a killed process.
+            # The keeper resumes only what it has paused itself, or what a killed process has left
+            # halfway. A job of the second kind still holds its GPUs.
             if note.resumed_by != "keeper" and job.is_set_aside:
                 return _SHORT_NAP
             resume(job, tell=lambda _: None, is_wanted_again=self._is_wanted_soon)
@@ -92,7 +94,6 @@ class Keeper:
         waiter = self._wanted_by()
         if waiter is None:
             # Obstacles are looked for beforehand, so that no waiter counts on this job in vain.
-            refuse_if_stopped(job)
             survey(job)
             if job.note.refusal:
                 job.write(refusal=None)
@@ -125,7 +126,7 @@ class Keeper:
             self._sleep(left)
 
     def _listen(self) -> None:
-        # It is made anew each time, because the claim's waiter in the queue takes the same name.
+        # A new one each time, because waiting in the queue replaces it by one of the same name.
         if self._doorbell:
             self._doorbell.close()
         self._doorbell = Doorbell(self._job.folder, self._job.claim.id)

@@ -10,7 +10,8 @@ from gpuselect._pausing.errors import CannotPauseError
 from gpuselect._pausing.job import Job
 from gpuselect._pausing.resume import bring_back
 from gpuselect._pausing.safety import GpuUse
-from gpuselect._pausing.survey import is_on_gpu, refuse_if_stopped, survey
+from gpuselect._pausing.survey import is_on_gpu, refuse_if_host_is_full, survey
+from gpuselect._pausing.tmux import tmux_obstacle
 from gpuselect._pausing.transfer import LOCK_TIMEOUT
 from gpuselect._records import Process, ResumedBy
 
@@ -25,7 +26,8 @@ def pause(job: Job, resumed_by: ResumedBy) -> None:
 
     If it raises, the job runs on as before.
     """
-    refuse_if_stopped(job)
+    if resumed_by != "cell" and (obstacle := tmux_obstacle(job.claim.process)):
+        raise CannotPauseError(job.claim, obstacle)
     use = survey(job)
     with uninterrupted():
         job.begin("pausing", resumed_by=resumed_by, paused_since=time.time())
@@ -41,7 +43,8 @@ def pause(job: Job, resumed_by: ResumedBy) -> None:
 def _move_out(job: Job, use: GpuUse) -> None:
     # The other processes are stopped first, so that none of them starts to use a GPU meanwhile.
     job.stop(but=_only_process(use))
-    if process := _only_process(use) or _only_process(survey(job)):
+    # A job that had no GPU memory may have taken some just before it stopped.
+    if process := _only_process(use) or _only_process(survey(job, is_pausing=True)):
         job.write(gpu_process=process)
         stopping.carry_on([process])
         try:
@@ -58,11 +61,11 @@ def _only_process(use: GpuUse) -> Process | None:
 
 def _record_memory(job: Job) -> None:
     """Judge the job once more, now that its memory can no longer grow."""
-    use = survey(job)
+    use = survey(job, is_pausing=True)
     job.write(gpu_memory=tuple(use.memory.items()), host_memory=sum(use.memory.values()))
     # Of two jobs that are paused at the same moment, at least one now sees the other's size.
     job.refresh()
-    survey(job)
+    refuse_if_host_is_full(job, use)
 
 
 def _wait_until_freed(job: Job) -> None:

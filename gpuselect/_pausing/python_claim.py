@@ -21,12 +21,19 @@ from gpuselect._settings import Settings
 def allow_pausing(
     grant: Grant, request: Request, settings: Settings, meters: Callable[[], list[PeakMeter]]
 ) -> Callable[[], None]:
-    """Returns what to call before the claim is released. `meters` gives those of this process."""
+    """Start the claim's keeper, and return what to call before the claim is released.
+
+    `meters` returns this process's memory meters, which must rest while a notebook may be paused.
+    """
     claim, outer = grant.record, grant.outer
     if outer and outer.process == claim.process:
         # It is paused together with its outer claim, as when a notebook's cell is run again.
         if not (outer.pause and outer.pause.keeper):
-            say(cannot_be_paused(f"this process already holds claim {outer.id}, which cannot"))
+            say(
+                cannot_be_paused(
+                    f"this process already holds claim {outer.id}, which is not preemptible"
+                )
+            )
         return lambda: None
     with contextlib.ExitStack() as undo:
         job = undo.enter_context(open_job(claim.id, grant.machine.backend, settings))

@@ -102,7 +102,7 @@ def _restore(job: Job) -> ProcessState:
         if job.note.gpu_memory and _processes.is_running(process):
             raise
         return "running"
-    # If that process has ended, the others must run in order to learn of it.
+    # If that process has ended, the job's other processes are continued, so that they notice.
     return state if _processes.is_running(process) else "running"
 
 

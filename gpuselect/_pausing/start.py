@@ -22,6 +22,7 @@ from gpuselect._pausing.job import Job, open_job
 from gpuselect._pausing.keeper import Keeper
 from gpuselect._pausing.stopping import let_hold_threads
 from gpuselect._pausing.survey import obstacle_at_start
+from gpuselect._pausing.tmux import tmux_obstacle
 from gpuselect._settings import Settings
 
 if TYPE_CHECKING:
@@ -34,7 +35,10 @@ _PROGRAM = (
 
 
 class ForkedKeeper:
-    """Make it before this process starts the driver or a thread. It ends if it is given no job."""
+    """A keeper that waits to be given a job, and exits if this process ends without giving one.
+
+    Create it before this process starts CUDA or a thread, because those do not survive a fork.
+    """
 
     def __init__(self, backend: Backend, settings: Settings, reports: bool = True) -> None:
         self._backend, self._settings = backend, settings
@@ -63,7 +67,11 @@ class ForkedKeeper:
             if any(each.preemptible and each.id in job.claim.outer for each in job.others):
                 # It is paused together with that outer claim.
                 return
-            if obstacle := obstacle_at_start(job.claim, job.gpus, job.backend):
+            obstacle = obstacle_at_start(job.claim, job.gpus, job.backend)
+            # A notebook's kernel is never stopped, so tmux is no obstacle to it.
+            if job.claim.preemptible:
+                obstacle = obstacle or tmux_obstacle(job.claim.process)
+            if obstacle:
                 job.write(refusal=obstacle)
                 # The first rank of a launch has said it for them all.
                 if job.claim.seat is None or not job.claim.preemptible:
@@ -78,7 +86,7 @@ class ForkedKeeper:
             pipe.write(f"guard {job.claim.id}")
 
     def keep_own_job(self, claim_id: str) -> None:
-        """For a process that is about to become the job."""
+        """Like `keep`, for a process that is about to exec the job's command."""
         with open_job(claim_id, self._backend, self._settings) as job, job.control():
             self.keep(job)
         if self.process:
@@ -128,7 +136,7 @@ def run_command(
 
 
 def main(arguments: list[str]) -> None:
-    """Start the keeper for a Python claim, whose own process is not fit to be forked."""
+    """Start the keeper of a Python claim. Its own process may have threads, so it cannot fork."""
     claim_id, _, backend_name = arguments
     settings = load_settings()
     backend = find_backend(backend_name, settings.machine)

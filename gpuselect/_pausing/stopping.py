@@ -18,7 +18,7 @@ from gpuselect._processes import Process
 
 _PTRACE_SEIZE, _PTRACE_INTERRUPT = 0x4206, 0x4207
 _PR_SET_PTRACER = 0x59616D61
-# Stopped, held by a tracer, or dead.
+# The states of a thread that runs no code: stopped, held by a tracer, or dead.
 _STILL = frozenset("TtZX")
 # A thread that waits for a disk stops only afterwards, but it runs none of the job's code before.
 _PATIENCE = 0.5

@@ -23,8 +23,11 @@ def obstacle_at_start(claim: ClaimRecord, gpus: Sequence[Gpu], backend: Backend)
     return holder_obstacle(claim) or safety.hardware_obstacle(gpus) or backend.pause_obstacle()
 
 
-def survey(job: Job) -> GpuUse:
-    """What the job has on the GPUs now. Raises CannotPauseError unless that is safe to move."""
+def survey(job: Job, is_pausing: bool = False) -> GpuUse:
+    """What the job has on the GPUs now. Raises CannotPauseError unless that is safe to move.
+
+    With `is_pausing`, stopped processes are no obstacle, because the caller has stopped them.
+    """
     gpus = job.backend.read().gpus
     claimed = [gpu for gpu in gpus if gpu.uuid in job.claim.gpus]
     if obstacle := obstacle_at_start(job.claim, claimed, job.backend):
@@ -34,6 +37,9 @@ def survey(job: Job) -> GpuUse:
     processes = job.processes()
     if job.claim.process and _processes.is_running(job.claim.process) is None:
         raise CannotPauseError(job.claim, "it runs in another container")
+    # Resuming would continue it against its owner's wish, and the driver would hang on it now.
+    if not is_pausing and (stopped := next(filter(_processes.is_stopped, processes), None)):
+        raise CannotPauseError(job.claim, f"its process {stopped.pid} is stopped, as by Ctrl-Z")
     if other := next((each for each in job.others if each.process in processes), None):
         if other.id in job.claim.outer:
             raise CannotPauseError(job.claim, f"it is part of claim {other.id}, so pause that one")
@@ -45,15 +51,19 @@ def survey(job: Job) -> GpuUse:
     elif use.processes.intersection(job.note.seen_together):
         # What it imported from a process that has since ended could not be restored either.
         raise CannotPauseError(job.claim, safety.ONCE_SEVERAL_PROCESSES)
-    if obstacle := use.obstacle or _outer_obstacle(job, use, gpus) or _host_obstacle(job, use):
+    if obstacle := use.obstacle or _outer_obstacle(job, use, gpus):
         raise CannotPauseError(job.claim, obstacle)
+    refuse_if_host_is_full(job, use)
     return use
 
 
-def refuse_if_stopped(job: Job) -> None:
-    # Resuming would continue it against its owner's wish, and the driver would hang on it now.
-    if stopped := next(filter(_processes.is_stopped, job.processes()), None):
-        raise CannotPauseError(job.claim, f"its process {stopped.pid} is stopped, as by Ctrl-Z")
+def refuse_if_host_is_full(job: Job, use: GpuUse) -> None:
+    notes = (each.pause for each in job.others if each.pause)
+    promised = sum(note.host_memory or 0 for note in notes if note.step == "pausing")
+    size = sum(use.memory.values())
+    for process in use.processes:
+        if obstacle := safety.host_obstacle(size, host_room(process.pid), promised):
+            raise CannotPauseError(job.claim, obstacle)
 
 
 def is_on_gpu(job: Job) -> bool:
@@ -84,11 +94,3 @@ def _may_use_cuda(process: Process) -> bool:
     with contextlib.suppress(OSError), open(f"/proc/{process.pid}/maps", "rb") as maps:
         return b"/libcuda.so" in maps.read()
     return True
-
-
-def _host_obstacle(job: Job, use: GpuUse) -> str | None:
-    notes = (each.pause for each in job.others if each.pause)
-    promised = sum(note.host_memory or 0 for note in notes if note.step == "pausing")
-    for process in use.processes:
-        return safety.host_obstacle(sum(use.memory.values()), host_room(process.pid), promised)
-    return None

@@ -19,7 +19,8 @@ _T = TypeVar("_T")
 
 # How long the job's work on the GPU, such as one long kernel, may take to reach its end.
 LOCK_TIMEOUT = 10.0
-# A driver that uses no processor time for this long is taken to wait for a thread that is held.
+# If the job uses no processor time for this long during a step, the driver is probably waiting for
+# one of the threads that are held, so they are let go.
 _LONGEST_STANDSTILL = 3.0
 _WATCH_PERIOD = 0.1
 
@@ -127,7 +128,7 @@ class Transfer:
             if not _processes.is_running(self._process):
                 raise CudaError(f"process {pid} has ended; start the job again")
             if stopping.has_stopped_thread(pid):
-                # Someone has pressed Ctrl-Z.
+                # Someone has stopped the job, as with Ctrl-Z, and the driver would wait for ever.
                 send_signal(self._process, signal.SIGCONT)
             if ticks != (ticks := stopping.cpu_ticks(pid)):
                 last_progress = time.monotonic()

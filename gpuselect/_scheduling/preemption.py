@@ -18,7 +18,7 @@ def holder_obstacle(claim: ClaimRecord) -> str | None:
     if isinstance(claim.holder, Member):
         return f"its GPUs belong to claim {claim.outer[0]}"
     if not isinstance(claim.holder, Command | PythonCode):
-        return "only a command or a Python claim can be, and not a shell, pool or reservation"
+        return "it is a shell, a pool or a reservation, and not a single job"
     return None
 
 
@@ -35,6 +35,7 @@ def claims_to_pause(
     costs = {claim.id: _cost(claim, availability) for claim in pausable.values()}
 
     def cost_of(claim_ids: Collection[str]) -> tuple[int, int, int]:
+        """The number of new pauses comes first, then their memory. A pause under way is free."""
         paused_anew = [costs[each] for each in claim_ids if costs[each] is not None]
         return len(paused_anew), sum(filter(None, paused_anew)), len(claim_ids)
 
@@ -46,7 +47,8 @@ def claims_to_pause(
         here.sort(key=lambda claim: claim.budget(uuid) or 0, reverse=True)
         return _cheapest_subset([claim.id for claim in here], has_room, cost_of)
 
-    # What each GPU needs is found by itself. One claim may clear several, so they are then joined.
+    # First find the best pauses for each GPU alone. Then compare sets of GPUs by the union of their
+    # pauses, because one claim may hold several of them.
     needs = sorted((each for each in map(best_on, uuids) if each is not None), key=cost_of)
     choices = itertools.combinations(needs, waiter.requires.gpu_count)
     joined = (frozenset().union(*each) for each in itertools.islice(choices, _MOST_TRIED))

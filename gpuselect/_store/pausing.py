@@ -1,8 +1,8 @@
 """Turning a claim into a paused one that holds no GPU, and back.
 
-The record is only renamed, so the job keeps its lock on it. The job also keeps its marks, and a
-tombstone tells every release of gpuselect to ignore those. Between the two steps, the GPUs count
-as held.
+A stopped job cannot let go of its locks, so two steps make them mean nothing. The claim's record is
+renamed, and a tombstone file tells every release of gpuselect to ignore the claim's marks. Until
+both are done, the GPUs count as held.
 """
 
 import contextlib

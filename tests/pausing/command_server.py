@@ -4,22 +4,26 @@ Each line of stdin is a JSON list: the arguments, the environment, and a number 
 the command is killed before its Nth action. The answer is its exit status, stdout and stderr.
 """
 
+import gc
+import importlib
 import itertools
 import json
 import os
 import signal
 import sys
 
-import pynvml  # noqa: F401
-
-from gpuselect._cli import cancel, doctor, history, pause, release, resume, run, status  # noqa: F401
 from gpuselect._cli.main import main
-from gpuselect._devices.nvidia import backend, checkpoint, cuda  # noqa: F401
-from gpuselect._jobs import watcher_main  # noqa: F401
+from gpuselect._devices.nvidia import cuda
 from gpuselect._pausing import stopping, transfer
 from gpuselect._store import notes
 from gpuselect._store.folder import Folder
 
+PRELOADED = [
+    *(f"_cli.{name}" for name in ("cancel", "doctor", "pause", "resume", "run", "status.text")),
+    *(f"_devices.{name}.backend" for name in ("amd", "described", "nvidia", "opencl")),
+    *(f"_devices.nvidia.{name}" for name in ("cards", "checkpoint", "topology")),
+    "_jobs.watcher_main",
+]
 ACTIONS = [
     (cuda, "call"),
     (stopping, "send_signal"),
@@ -57,6 +61,10 @@ def run_command(arguments, environment, fatal_number, outputs):
 
 
 cuda.driver()
+# Each fork would otherwise import these again, or copy their memory to collect garbage.
+for name in ("pynvml", *(f"gpuselect.{each}" for each in PRELOADED)):
+    importlib.import_module(name)
+gc.freeze()
 for line in sys.stdin:
     outputs = [os.memfd_create(name) for name in ("stdout", "stderr")]
     if (child := os.fork()) == 0:

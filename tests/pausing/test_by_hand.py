@@ -190,6 +190,15 @@ def test_paused_time_counts_towards_neither_the_limit_nor_usage(one_gpu):
     assert user["gpu_seconds"] < lasted - paused
 
 
+def test_an_inner_claims_time_stands_still_while_its_outer_claim_is_paused(one_gpu):
+    job = holder("--", "gpuselect", "run", "--time=3s")
+    outer, inner = sorted(status()["claims"], key=lambda claim: claim["started"])
+    output(cli("pause", outer["id"]))
+    until(lambda: time.time() > inner["ends_by"] + 0.2)
+    output(cli("resume", outer["id"]))
+    output(job.finish())
+
+
 def test_a_worker_is_not_paused_apart_from_a_parent_that_uses_cuda(gpu):
     inner = ["gpuselect", "run", "--memory=1G", "--", *map(str, PROGRAM), "0.5", "importer"]
     parent = python_job(f"""

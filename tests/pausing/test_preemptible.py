@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -182,6 +183,28 @@ def test_python_code_can_be_preemptible_for_the_length_of_a_block(gpu):
     assert [job.line(), job.line()] == ["CUDA_SUCCESS", "released"]
     assert mask_for() == "0"
     assert steps(gpu) == ["Checkpoint", "Restore"]
+
+
+@pytest.mark.skipif(not shutil.which("tmux"), reason="tmux is not installed")
+def test_a_preemptible_job_stays_stopped_in_a_tmux_window(gpu, public):
+    tmux = ["tmux", "-f", os.devnull, "-S", public / "socket"]
+    try:
+        # This session keeps the server alive between the other two.
+        output(run(*tmux, "new", "-d", "cat"))
+        output(run(*tmux, "new", "-d", "gpuselect", "run", "--preemptible", "--", "cat"))
+        until(lambda: status()["claims"])
+        (claim,) = status()["claims"]
+        ordinary = holder()
+        assert is_stopped(claim["pid"])
+        first_processes = output(run(*tmux, "list-panes", "-a", "-F", "#{pane_pid}")).split()
+        assert str(claim["pid"]) not in first_processes
+        ordinary.finish()
+        output(cli("cancel", claim["id"]))
+        output(run(*tmux, "new", "-d", "gpuselect", "run", "--", "cat"))
+        until(lambda: status()["claims"])
+        assert "tmux does not let" in cli("pause", status()["claims"][0]["id"]).stderr
+    finally:
+        run(*tmux, "kill-server")
 
 
 @needs_root
