@@ -18,9 +18,11 @@ from benchmarks.timing import Rows, milliseconds
 
 _MARK = "SUBMIT_BENCHMARK"
 # Each waiting gpurun is a Python process, so a thousand would not fit in memory.
-_MOST_FOR_GPURUN = 50
+_MOST_FOR_GPURUN = 100
 # Each separate `submit` starts Python anew.
 _SEPARATE = 50
+# Of a longer list only this many jobs are run and timed, while the rest wait behind them.
+_MOST_TIMED = 1000
 
 
 class Tool(NamedTuple):
@@ -39,8 +41,9 @@ _GPURUN = "gpurun --gpus 0 -j 1"
 TOOLS = {
     "gpuselect": Tool(
         lambda command: f"gpuselect submit --only 0 -- {command}",
-        lambda count: f"yes /bin/true | head -{count} | gpuselect submit --only 0 -f -",
-        "gpuselect wait",
+        lambda count: f"ids=$(yes /bin/true | head -{count} | gpuselect submit --only 0 -f -)",
+        f'gpuselect wait $(head -{_MOST_TIMED} <<<"$ids")',
+        "gpuselect cancel --all",
     ),
     "task-spooler": Tool(
         lambda command: f"tsp {command}",
@@ -55,7 +58,8 @@ TOOLS = {
     ),
 }
 _ONE_BY_ONE = TOOLS["gpuselect"]._replace(
-    queue=lambda count: _repeat(count, "gpuselect submit --only 0 -- /bin/true;")
+    queue=lambda count: _repeat(count, "gpuselect submit --only 0 -- /bin/true;"),
+    wait="gpuselect wait",
 )
 
 
@@ -98,7 +102,7 @@ def _measure(tool: Tool, count: int) -> str:
                 resident, proportional = _memory(_processes(scratch, shell.pid))
                 began = time.perf_counter()
             run(tool.wait)
-            each = (time.perf_counter() - began) / count
+            each = (time.perf_counter() - began) / min(count, _MOST_TIMED)
             run(tool.stop)
     return (
         f"{queueing:.2f} s to submit, {proportional:.0f} MB waiting "

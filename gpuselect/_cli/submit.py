@@ -115,7 +115,7 @@ def _read_order(options: argparse.Namespace) -> Order:
         environment=environment,
         shell=shell_for_lines(),
         inheritance=inheritance,
-        context=context_name(environment, inheritance, machine.backend.name),
+        context=context_name(environment, inheritance, machine.backend),
     )
 
 

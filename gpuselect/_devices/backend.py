@@ -44,6 +44,10 @@ class Backend(ABC):
     # Whether frameworks such as PyTorch address its GPUs by number, as "cuda:0".
     has_ordinals = True
 
+    def masks_that_limit_reading(self) -> tuple[str, ...]:
+        """The variables that hide GPUs from `read` itself. Most back ends read all in any case."""
+        return ()
+
     def is_present(self) -> bool:
         """Whether this machine has such GPUs, so that it can be used without being named."""
         return False

@@ -11,6 +11,7 @@ from typing import Any
 from gpuselect import __version__
 from gpuselect._claims import fence
 from gpuselect._config import CLAIM_VARIABLE
+from gpuselect._devices.backend import Backend
 
 _LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK")
 # These decide which GPUs, claims folder and site file the dispatcher itself sees.
@@ -58,7 +59,7 @@ def lift_soft_limits() -> None:
 
 
 def context_name(
-    environment: Mapping[str, str], inheritance: Mapping[str, Any], backend: str
+    environment: Mapping[str, str], inheritance: Mapping[str, Any], backend: Backend
 ) -> str:
     """Submissions share a dispatcher only if this is the same for them.
 
@@ -74,11 +75,7 @@ def context_name(
         for name, value in environment.items()
         if name.startswith(_DISPATCHER_VARIABLES) and name not in _CLAIM_VARIABLES
     )
-    if backend == "opencl":
-        # The other back ends read all GPUs and apply each job's masks. OpenCL hides the rest.
-        from gpuselect._devices.opencl.devices import MASKS
-
-        facts += [environment.get(name) for name in MASKS]
+    facts += [environment.get(name) for name in backend.masks_that_limit_reading()]
     with contextlib.suppress(OSError):
         facts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "pid", "net")]
     facts.append(own_cgroups())

@@ -5,9 +5,11 @@ import time
 
 import pytest
 
+from gpuselect._devices.backend import find_backend
 from gpuselect._pinning.limits.amounts import allocator_limit
 from gpuselect._processes import Process
 from gpuselect._sweeps.auto_memory import Peaks, Settling, ran_out_of_memory, with_margin
+from gpuselect._sweeps.context import context_name, read_inheritance
 from gpuselect._sweeps.folder import KEPT_DAYS, JobsFolder
 from gpuselect._sweeps.job import Attempt, Job
 from gpuselect._sweeps.location import jobs_path
@@ -187,3 +189,10 @@ def test_a_drop_in_overrides_the_main_logind_file(tmp_path):
     (tmp_path / "logind.conf.d").mkdir()
     (tmp_path / "logind.conf.d/site.conf").write_text("[Login]\nKillUserProcesses = yes\n")
     assert read_logind_settings((str(tmp_path),)) == KILLING
+
+
+@pytest.mark.parametrize(("backend", "dispatchers"), [("cuda", 1), ("opencl", 2)])
+def test_masks_need_separate_dispatchers_only_where_they_hide_gpus_from_it(backend, dispatchers):
+    masks = [{"CUDA_VISIBLE_DEVICES": each, "GPUSELECT_EARLIER_MASKS": each} for each in "01"]
+    names = {context_name(each, read_inheritance(), find_backend(backend, None)) for each in masks}
+    assert len(names) == dispatchers

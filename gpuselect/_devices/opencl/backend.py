@@ -24,6 +24,11 @@ class OpenClBackend(Backend):
     mask_names = (_CONTEXT_VARIABLE,)
     has_ordinals = False
 
+    def masks_that_limit_reading(self) -> tuple[str, ...]:
+        from gpuselect._devices.opencl import devices
+
+        return devices.MASKS
+
     def can_use(self, gpu: Gpu) -> bool:
         return gpu.opencl_id is not None
 
