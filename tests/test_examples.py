@@ -16,7 +16,8 @@ def test_the_demo_on_a_machine_with_no_gpu(driver):
     assert "has no GPU" in shown and "using the described machine" not in result.stderr
     assert len(re.findall(r"script-\d runs on GPU", shown)) == 6
     assert len(set(re.findall(r"rank \d sees GPU (\d)", shown))) == 3
-    assert "peak" in result.stderr.lower() and shown.endswith("released")
+    assert "peak" in result.stderr.lower() and "\nreleased\n" in shown
+    assert "wait exits with 1" in shown and re.search(r"seed 1 on GPU \d$", shown)
 
 
 def test_the_job_script(machine):

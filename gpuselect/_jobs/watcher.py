@@ -8,12 +8,16 @@ import array
 import contextlib
 import json
 import os
+import sys
 
 # The full socket module would add 3 ms to the start of every job.
 from _socket import AF_UNIX, SCM_RIGHTS, SOCK_SEQPACKET, SOL_SOCKET, socketpair
 from typing import TYPE_CHECKING
 
 from gpuselect._claims.claimant import Grant
+from gpuselect._claims.job_processes import WATCHER_NAME
+from gpuselect._detaching import detach
+from gpuselect._records import Command
 from gpuselect._settings import Settings
 from gpuselect._store.format import encode_claim
 
@@ -35,23 +39,31 @@ class Watcher:
                 os.setsid()
                 # The second fork keeps the job from finding a child that it never started.
                 if os.fork() == 0:
-                    from gpuselect._jobs.watcher_main import run_watcher
+                    keep = [theirs.fileno(), *([reporter.descriptor] if reporter else [])]
+                    detach(keep, WATCHER_NAME)
+                    from gpuselect._jobs.watcher_main import serve
 
-                    run_watcher(theirs, settings, reporter)
+                    serve(theirs, settings, reporter)
             finally:
                 os._exit(0)
         theirs.close()
 
     def watch(self, grant: Grant) -> None:
-        lease = grant.lease
+        lease, claim = grant.lease, grant.record
+        # Whoever reads the job's stderr waits for every copy of it, so only a watcher that may
+        # have something to say gets one.
+        has_limits = isinstance(claim.holder, Command) and bool(claim.time_limit or claim.budgets)
+        stderr = [2] if has_limits and sys.__stderr__ else []
         brief = {
-            "id": grant.record.id,
-            "record": encode_claim(grant.record).decode(),
+            "id": claim.id,
+            "record": encode_claim(claim).decode(),
             "gpus": [(gpu.uuid, gpu.index, gpu.mig_index) for gpu in grant.gpus],
             "backend": [grant.machine.backend.name, grant.machine.backend.description],
             "marks": len(lease.marked()),
+            "has_limits": has_limits,
+            "has_stderr": bool(stderr),
         }
-        descriptors = array.array("i", [*lease.marked(), *filter(None, [lease.bell()])])
+        descriptors = array.array("i", [*lease.marked(), *filter(None, [lease.bell()]), *stderr])
         with contextlib.suppress(OSError):
             self._socket.sendmsg(
                 [json.dumps(brief).encode()], [(SOL_SOCKET, SCM_RIGHTS, descriptors)]

@@ -10,15 +10,12 @@ import time
 from _socket import CMSG_LEN, socket
 from typing import TYPE_CHECKING
 
-from gpuselect._claims.job_processes import WATCHER_NAME
 from gpuselect._claims.peak import PeakMeter
-from gpuselect._detaching import detach
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu
 from gpuselect._jobs.enforcer import Enforcer
 from gpuselect._jobs.watch import KeptFiles, watch_claim
 from gpuselect._messages import printable
-from gpuselect._records import Command
 from gpuselect._settings import Settings
 from gpuselect._store.folder import Folder
 from gpuselect._store.format import decode_claim
@@ -30,21 +27,11 @@ _LARGEST_BRIEF = 2**17
 _WRITE_PATIENCE = 0.5
 
 
-def run_watcher(connection: socket, settings: Settings, reporter: "Reporter | None") -> None:
-    stderr = _JobStderr()
-    keep = [connection.fileno(), stderr.descriptor, reporter and reporter.descriptor]
-    detach([each for each in keep if isinstance(each, int)], WATCHER_NAME)
-    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
-    _serve(connection, settings, stderr, reporter)
-
-
 class _JobStderr:
     """The watcher's copy of the job's stderr. Whoever reads that waits until this is closed."""
 
-    def __init__(self) -> None:
-        self.descriptor: int | None = None
-        with contextlib.suppress(OSError):
-            self.descriptor = os.dup(2)
+    def __init__(self, descriptor: int | None) -> None:
+        self.descriptor = descriptor
 
     def tell(self, message: str) -> None:
         line = f"gpuselect: {printable(message)}\n".encode()
@@ -66,9 +53,8 @@ class _JobStderr:
             os.close(descriptor)
 
 
-def _serve(
-    connection: socket, settings: Settings, stderr: _JobStderr, reporter: "Reporter | None"
-) -> None:
+def serve(connection: socket, settings: Settings, reporter: "Reporter | None") -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     message, attachments, _, _ = connection.recvmsg(_LARGEST_BRIEF, CMSG_LEN(64))
     if not message:
         return
@@ -79,6 +65,7 @@ def _serve(
     if claim is None or claim.process is None:
         return
     descriptors = array.array("i", attachments[0][2])
+    stderr = _JobStderr(descriptors.pop() if brief["has_stderr"] else None)
     kept = KeptFiles(descriptors[: brief["marks"]], *descriptors[brief["marks"] :])
     folder = Folder(f"/proc/self/fd/{kept.marked[0]}/.")
     gpus = [Gpu(uuid=uuid, index=at, mig_index=mig, name="") for uuid, at, mig in brief["gpus"]]
@@ -88,9 +75,7 @@ def _serve(
     # The ranks of a launch share one stderr, so each message says which rank it is about.
     who = f"rank {claim.rank.world_rank} on {os.uname().nodename}: " if claim.rank else ""
     enforcer = Enforcer(claim, folder, meter, settings, lambda text: stderr.tell(who + text))
-    has_limits = isinstance(claim.holder, Command) and bool(claim.time_limit or claim.budgets)
-    if not has_limits:
-        stderr.close()
+    checks = [enforcer.check] if brief["has_limits"] else []
 
     def on_exit() -> None:
         # A launcher waits for these to close, and must not have to wait for the job's children.
@@ -98,5 +83,5 @@ def _serve(
         if reporter:
             reporter.close()
 
-    watch_claim(claim, folder, kept, meter, [enforcer.check] if has_limits else [], on_exit)
+    watch_claim(claim, folder, kept, meter, checks, on_exit)
     enforcer.finish()
