@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from gpuselect._memory.ledger import MemoryLedger
     from gpuselect._memory.pool import memory_pool
     from gpuselect._memory.readings import MemoryReading, read_all_memory, read_memory
-    from gpuselect._pinning.held import current_gpu
+    from gpuselect._pinning.pinned_claims import current_gpu
     from gpuselect._ranks.memory_report import memory_report
     from gpuselect._workers.dask import GpuWorkerPlugin as GpuWorkerPlugin
     from gpuselect._workers.pin_worker import pin_worker
@@ -89,7 +89,7 @@ _HOMES = {
     "_memory.ledger": "MemoryLedger",
     "_memory.pool": "memory_pool",
     "_memory.readings": "MemoryReading read_all_memory read_memory",
-    "_pinning.held": "current_gpu",
+    "_pinning.pinned_claims": "current_gpu",
 }
 
 if not TYPE_CHECKING:

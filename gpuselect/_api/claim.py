@@ -12,7 +12,7 @@ from gpuselect._config import load_settings
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._errors import UsageError
 from gpuselect._pinning.callers import this_caller
-from gpuselect._pinning.held import Held
+from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._pinning.process import hold, shares_thread
 from gpuselect._ranks.identity import identify
 from gpuselect._records import PythonCode
@@ -97,7 +97,7 @@ def _claim(
         is_whole_rank = caller.is_on_main_thread and not shares_thread(caller)
         return found._replace(may_join=found.may_join and is_whole_rank)
 
-    def take_async() -> Awaitable[Held]:
+    def take_async() -> Awaitable[PinnedClaim]:
         from gpuselect._pinning.async_hold import hold_async
 
         return hold_async(request, claimant(), load_settings())

@@ -14,7 +14,7 @@ from gpuselect._errors import UsageError
 from gpuselect._interrupts import raise_held_off_interrupt, uninterrupted
 from gpuselect._messages import say_once
 from gpuselect._pinning.callers import this_caller
-from gpuselect._pinning.held import Held, enclosing
+from gpuselect._pinning.pinned_claims import PinnedClaim, enclosing
 from gpuselect._pinning.undoing import let_go
 
 _Result = TypeVar("_Result")
@@ -30,7 +30,7 @@ class _Use:
     def __init__(self) -> None:
         self.caller = this_caller()
         # None where it fell back to the CPU.
-        self.held: Held | None = None
+        self.held: PinnedClaim | None = None
         self.exit_guard: object = None
 
     @property
@@ -47,8 +47,8 @@ class Claim(Generic[_Result]):
 
     def __init__(
         self,
-        take: Callable[[], Held],
-        take_async: Callable[[], Awaitable[Held]] | None,
+        take: Callable[[], PinnedClaim],
+        take_async: Callable[[], Awaitable[PinnedClaim]] | None,
         present: Callable[[tuple[ClaimedGpu, ...]], _Result],
         optional: bool,
     ) -> None:

@@ -53,7 +53,7 @@ def acquire(
             return acquisition.run(keeps_place=place is not None)
     except BaseException:
         if acquisition.grant:
-            acquisition.grant.lease.release()
+            acquisition.grant.files.release()
         raise
 
 
@@ -137,7 +137,7 @@ class _Acquisition:
                 return
             self.grant = commit(folder, decision, match, self._claimant)
         if not decision.gang and not self._all_work(match, decision.claim.gpus):
-            self.grant.lease.release()
+            self.grant.files.release()
             self.grant = None
             return
         if self._claimant.replaces:

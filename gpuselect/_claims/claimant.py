@@ -16,7 +16,7 @@ from gpuselect._records import (
     Sweep,
 )
 from gpuselect._scheduling.gang import GangClaim, LocalRanks
-from gpuselect._store.lease import Lease
+from gpuselect._store.claim_files import ClaimFiles
 
 HolderType = type[PythonCode | Command | Shell | Pool | Reservation]
 
@@ -51,7 +51,7 @@ class Claimant(NamedTuple):
 
 
 class Grant(NamedTuple):
-    lease: Lease
+    files: ClaimFiles
     machine: Machine
     gpus: list[Gpu]
     # The GPUs that the claimant could see before, and the environment that showed it those.
@@ -62,4 +62,4 @@ class Grant(NamedTuple):
 
     @property
     def record(self) -> ClaimRecord:
-        return self.lease.record
+        return self.files.record

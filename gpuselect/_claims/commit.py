@@ -14,8 +14,14 @@ from gpuselect._messages import say_once
 from gpuselect._records import ClaimRecord, Member, PauseNote, Unknown
 from gpuselect._scheduling.preemption import holder_obstacle
 from gpuselect._store import history
+from gpuselect._store.claim_files import (
+    ClaimFiles,
+    end_claim,
+    note_seat_taken,
+    remove_files,
+    rewrite_record,
+)
 from gpuselect._store.folder import Folder, FolderLockedError
-from gpuselect._store.lease import Lease, end_claim, note_seat_taken, remove_files, rewrite_record
 from gpuselect._store.notes import write_pause_note
 from gpuselect._store.scan import Contents, lost_records
 from gpuselect._store.waiters import QueueReader
@@ -27,27 +33,27 @@ def commit(folder: Folder, decision: Decision, match: Match, claimant: Claimant)
     """Call it with the folder's lock."""
     claim, gang, new_gang = decision.claim, decision.gang, decision.new_gang
     claim = _with_aliases(claim, match.machine)
-    lease = Lease(folder, claim)
+    files = ClaimFiles(folder, claim)
     try:
         if new_gang:
-            gang_lease = Lease(folder, _with_aliases(new_gang, match.machine))
-            gang_lease.publish(folder)
-            gang_lease.close()
+            gang_files = ClaimFiles(folder, _with_aliases(new_gang, match.machine))
+            gang_files.publish(folder)
+            gang_files.close()
         if claimant.resumes:
             _take_back(folder, claim)
         else:
-            lease.publish(folder)
+            files.publish(folder)
         for each in filter(None, (new_gang, claim)):
             _note_if_never_paused(folder, each)
         if gang and claim.seat is not None and claim.seat not in gang.gang.seated:
             note_seat_taken(folder, gang.record, claim.seat)
     except BaseException:
-        lease.release()
+        files.release()
         if new_gang:
             remove_files(folder, new_gang)
         raise
     gpus = [gpu for uuid in claim.gpus for gpu in match.machine.gpus if gpu.uuid == uuid]
-    return Grant(lease, match.machine, gpus, match.fence, match.environment, match.outer, gang)
+    return Grant(files, match.machine, gpus, match.fence, match.environment, match.outer, gang)
 
 
 def _note_if_never_paused(folder: Folder, claim: ClaimRecord) -> None:

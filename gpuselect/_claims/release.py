@@ -5,8 +5,8 @@ from gpuselect._claims.planning import read_waiters
 from gpuselect._errors import UsageError
 from gpuselect._records import ClaimRecord, Gang, Reservation, Waiter
 from gpuselect._store import clock
+from gpuselect._store.claim_files import change_expiry, remove_files
 from gpuselect._store.folder import Folder, FolderLockedError
-from gpuselect._store.lease import change_expiry, remove_files
 from gpuselect._store.scan import Contents, scan
 from gpuselect._store.waiters import withdraw
 

@@ -65,7 +65,7 @@ def main(options: argparse.Namespace) -> int:
         exports = hook.entering(variables, grant.record, shell, undo, cpus)
         print(assignments(exports, syntax), end="", flush=True)
     except BaseException:
-        grant.lease.release()
+        grant.files.release()
         raise
     return 0
 

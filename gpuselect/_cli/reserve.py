@@ -78,7 +78,7 @@ def main(options: argparse.Namespace) -> int:
         exports = hook.entering(variables, grant.record, shell, undo)
         print(assignments(exports, syntax), end="", flush=True)
     except BaseException:
-        grant.lease.release()
+        grant.files.release()
         raise
     say(
         f"reservation {grant.record.id}: GPU {name_gpus(grant.gpus)} until {_after(duration)}; "

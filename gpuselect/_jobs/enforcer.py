@@ -13,8 +13,8 @@ from gpuselect._config import refreshed
 from gpuselect._records import KILL_DELAY, ClaimRecord, Moment
 from gpuselect._settings import Settings
 from gpuselect._store import clock, names
+from gpuselect._store.claim_files import end_claim
 from gpuselect._store.folder import Folder
-from gpuselect._store.lease import end_claim
 from gpuselect._store.notes import read_pause_note
 from gpuselect._store.scan import scan
 from gpuselect._units import format_duration, format_size

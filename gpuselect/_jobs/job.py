@@ -70,9 +70,9 @@ def run_job(
         if keeper:
             keeper.keep_own_job(grant.record.id)
         tag_process(os.getpid(), grant.record.id)
-        become(path, command, environment, grant.lease.descriptors())
+        become(path, command, environment, grant.files.descriptors())
     finally:
-        grant.lease.release()
+        grant.files.release()
 
 
 def start_watcher(

@@ -12,8 +12,8 @@ from gpuselect import _processes
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._records import ClaimRecord
 from gpuselect._store import history, marks, names
+from gpuselect._store.claim_files import remove_files, ring_bell, was_released
 from gpuselect._store.folder import Folder
-from gpuselect._store.lease import remove_files, ring_bell, was_released
 from gpuselect._store.scan import read_claim
 from gpuselect._store.wakeup import Wakeup
 

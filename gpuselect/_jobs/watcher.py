@@ -49,7 +49,7 @@ class Watcher:
         theirs.close()
 
     def watch(self, grant: Grant) -> None:
-        lease, claim = grant.lease, grant.record
+        files, claim = grant.files, grant.record
         # Whoever reads the job's stderr waits for every copy of it, so only a watcher that may
         # have something to say gets one.
         has_limits = isinstance(claim.holder, Command) and bool(claim.time_limit or claim.budgets)
@@ -59,11 +59,11 @@ class Watcher:
             "record": encode_claim(claim).decode(),
             "gpus": [(gpu.uuid, gpu.index, gpu.mig_index) for gpu in grant.gpus],
             "backend": [grant.machine.backend.name, grant.machine.backend.description],
-            "marks": len(lease.marked()),
+            "marks": len(files.marked()),
             "has_limits": has_limits,
             "has_stderr": bool(stderr),
         }
-        descriptors = array.array("i", [*lease.marked(), *filter(None, [lease.bell()]), *stderr])
+        descriptors = array.array("i", [*files.marked(), *filter(None, [files.bell()]), *stderr])
         with contextlib.suppress(OSError):
             self._socket.sendmsg(
                 [json.dumps(brief).encode()], [(SOL_SOCKET, SCM_RIGHTS, descriptors)]

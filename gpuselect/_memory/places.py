@@ -6,7 +6,7 @@ from gpuselect._config import described_machine
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu
 from gpuselect._errors import NoSuchGpuError
-from gpuselect._pinning.held import current_gpu
+from gpuselect._pinning.pinned_claims import current_gpu
 
 
 def default_gpu() -> Gpu:

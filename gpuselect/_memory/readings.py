@@ -10,8 +10,8 @@ from gpuselect._devices.gpu import ClaimedGpu, Gpu, Machine, cuda_total, short_n
 from gpuselect._errors import NoSuchGpuError, UsageError
 from gpuselect._memory.places import default_gpu
 from gpuselect._pinning.caches import Cache, read_caches
-from gpuselect._pinning.held import held_gpus
 from gpuselect._pinning.limits.amounts import allocator_limit
+from gpuselect._pinning.pinned_claims import held_gpus
 from gpuselect._units import MIB, Size, format_size, parse_size, size_in_bytes
 
 

@@ -128,7 +128,7 @@ def _wait_in_queue(job: Job, deadline: float, tell: Callable[[str], None] | None
     place = Place(tell)
     try:
         with guarded(job, when_ended=place.withdraw):
-            acquire(request, claimant, job.settings, place).lease.close()
+            acquire(request, claimant, job.settings, place).files.close()
     finally:
         place.leave()
 

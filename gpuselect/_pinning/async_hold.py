@@ -9,7 +9,7 @@ from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.place import Place
 from gpuselect._interrupts import uninterrupted
-from gpuselect._pinning.held import Held
+from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._pinning.process import adopt, from_this_thread
 from gpuselect._scheduling.request import Request
 from gpuselect._settings import Settings
@@ -25,7 +25,7 @@ _gates: weakref.WeakValueDictionary[object, asyncio.Semaphore] = weakref.WeakVal
 _waits: dict["_Wait", asyncio.AbstractEventLoop] = {}
 
 
-async def hold_async(request: Request, claimant: Claimant, settings: Settings) -> Held:
+async def hold_async(request: Request, claimant: Claimant, settings: Settings) -> PinnedClaim:
     """Claim in a thread, and pin the calling task. If it is cancelled, nothing stays claimed."""
     loop = asyncio.get_running_loop()
     kind = (loop, from_this_thread(claimant).inside, repr(request._replace(label=None)))
@@ -38,7 +38,7 @@ async def hold_async(request: Request, claimant: Claimant, settings: Settings) -
         return await _hold_in_turn(request, claimant, settings)
 
 
-async def _hold_in_turn(request: Request, claimant: Claimant, settings: Settings) -> Held:
+async def _hold_in_turn(request: Request, claimant: Claimant, settings: Settings) -> PinnedClaim:
     loop = asyncio.get_running_loop()
     while True:
         asker = from_this_thread(claimant)
@@ -90,4 +90,4 @@ class _Wait(threading.Thread):
 
 def _release_if_granted(outcome: Future[Grant]) -> None:
     if outcome.exception() is None:
-        outcome.result().lease.release()
+        outcome.result().files.release()

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from gpuselect._claims.peak import BUDGET_SLACK
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._messages import say
-from gpuselect._pinning import held as registry
-from gpuselect._pinning.held import Held
+from gpuselect._pinning import pinned_claims as registry
 from gpuselect._pinning.limits.calls import apply_limits
+from gpuselect._pinning.pinned_claims import PinnedClaim
 
 
 def enforce_budgets() -> None:
@@ -30,7 +30,7 @@ def enforce_budgets() -> None:
     apply_limits(list(totals.values()))
 
 
-def excess_reporter(held: Held) -> Callable[[], None]:
+def excess_reporter(held: PinnedClaim) -> Callable[[], None]:
     """A function to call after each sample. It says once that the process is over its budget."""
     has_told = False
 
@@ -49,7 +49,7 @@ def excess_reporter(held: Held) -> Callable[[], None]:
     return report
 
 
-def _outermost_claims_on(uuid: str) -> list[Held]:
+def _outermost_claims_on(uuid: str) -> list[PinnedClaim]:
     claims = [held for held in list(registry.active) if uuid in held.grant.record.gpus]
     ids = {held.grant.record.id for held in claims}
     return [held for held in claims if ids.isdisjoint(held.grant.record.outer)]

@@ -6,7 +6,7 @@ import os
 from gpuselect._claims.claimant import Grant
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._devices.gpu import Gpu, short_name
-from gpuselect._pinning import held as registry
+from gpuselect._pinning import pinned_claims as registry
 from gpuselect._pinning.caches import return_idle_memory
 from gpuselect._pinning.warning import warn_caller
 from gpuselect._units import GIB, format_size

@@ -59,7 +59,7 @@ def pin_variables(
         limits |= fraction_variable(gpus)
         if backend.has_ordinals and is_enforced(grant, request):
             limits |= limit_variables(gpus, environment, command)
-    note = note_masks(masks, limits, grant.record.id, grant.lease.folder, environment)
+    note = note_masks(masks, limits, grant.record.id, grant.files.folder, environment)
     return {CLAIM_VARIABLE: grant.record.id} | masks | note | limits
 
 

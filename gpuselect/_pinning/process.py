@@ -13,11 +13,11 @@ from gpuselect._claims.peak import PeakMeter
 from gpuselect._devices.gpu import Gpu, Machine, name_gpus
 from gpuselect._errors import GpuBusyError
 from gpuselect._interrupts import uninterrupted
-from gpuselect._pinning import held as registry
 from gpuselect._pinning import pin
+from gpuselect._pinning import pinned_claims as registry
 from gpuselect._pinning.budgets import enforce_budgets, excess_reporter
 from gpuselect._pinning.callers import Caller, expects_other_claims, this_caller
-from gpuselect._pinning.held import Held
+from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._pinning.python_placement import place_caller
 from gpuselect._pinning.undoing import let_go
 from gpuselect._pinning.warning import warn_caller
@@ -53,7 +53,7 @@ def from_this_thread(claimant: Claimant) -> Claimant:
 
 def hold(
     request: Request, claimant: Claimant, settings: Settings, seat: Seat | None = None
-) -> Held:
+) -> PinnedClaim:
     """Claim and pin. `seat` is a pool worker's place.
 
     To be safe from Ctrl-C, call it and store its result inside `uninterrupted()`.
@@ -87,13 +87,13 @@ def adopt(
     settings: Settings,
     seat: Seat | None = None,
     others_wait: bool = False,
-) -> Held | None:
+) -> PinnedClaim | None:
     """Pin the caller to a grant. `others_wait` tells that other tasks are claiming too.
 
     If another thread has meanwhile started CUDA without these GPUs, they are released again and
     the result is None.
     """
-    held = Held(grant, this_caller())
+    held = PinnedClaim(grant, this_caller())
     try:
         with uninterrupted():
             with registry.lock:
@@ -110,10 +110,10 @@ def adopt(
         raise
 
 
-def _start_watching(held: Held, request: Request, settings: Settings) -> None:
+def _start_watching(held: PinnedClaim, request: Request, settings: Settings) -> None:
     # A budget that is only inherited is watched by the claim that asked for it.
     report = None if request.memory is None else excess_reporter(held)
-    held.meter.start(on_sample=report, folder=held.grant.lease.folder)
+    held.meter.start(on_sample=report, folder=held.grant.files.folder)
     if request.preemptible or request.pause_idle is not None:
         from gpuselect._pausing.python_claim import allow_pausing
 
@@ -124,7 +124,7 @@ def _meters() -> list[PeakMeter]:
     return [held.meter for held in registry.active]
 
 
-def _pin(held: Held, request: Request, claimant: Claimant, others_wait: bool) -> bool:
+def _pin(held: PinnedClaim, request: Request, claimant: Claimant, others_wait: bool) -> bool:
     grant, backend = held.grant, held.grant.machine.backend
     # CUDA reads the mask once, as it starts. After that, `seen` is all that the process can use.
     seen = backend.runtime_gpus(grant.machine)
@@ -188,7 +188,7 @@ def _warn_too_late(grant: Grant, ordinals: Mapping[str, int]) -> None:
     )
 
 
-def _set_variables(held: Held, variables: Mapping[str, str | None]) -> None:
+def _set_variables(held: PinnedClaim, variables: Mapping[str, str | None]) -> None:
     held.previous_variables = {name: os.environ.get(name) for name in variables}
     for name, value in variables.items():
         if value is None:

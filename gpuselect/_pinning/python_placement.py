@@ -5,14 +5,14 @@ import sys
 import threading
 
 from gpuselect._messages import say_once
-from gpuselect._pinning import held as registry
-from gpuselect._pinning.held import Held
+from gpuselect._pinning import pinned_claims as registry
+from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._pinning.placement import bind_caller, placement_of
 from gpuselect._records import Seat
 from gpuselect._scheduling.request import Request
 
 
-def place_caller(held: Held, request: Request, seat: Seat | None) -> None:
+def place_caller(held: PinnedClaim, request: Request, seat: Seat | None) -> None:
     """The main thread's claim places the whole process, and another thread's only that thread."""
     if not request.asks_for_placement():
         return

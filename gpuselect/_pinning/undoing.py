@@ -8,15 +8,15 @@ import time
 from collections.abc import Sequence
 
 from gpuselect._interrupts import uninterrupted
-from gpuselect._pinning import held as registry
+from gpuselect._pinning import pinned_claims as registry
 from gpuselect._pinning.budgets import enforce_budgets
-from gpuselect._pinning.held import Held
 from gpuselect._pinning.leftovers import free_leftovers
 from gpuselect._pinning.limits.startup._gpuselect_torch import FOLDER
+from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._store import history
 
 
-def let_go(held: Held) -> None:
+def let_go(held: PinnedClaim) -> None:
     """Undo the pinning and end the claim. In a forked child, that is the parent's to do."""
     with uninterrupted(), contextlib.ExitStack() as steps:
         with registry.lock:
@@ -24,7 +24,7 @@ def let_go(held: Held) -> None:
                 return
             held.pid = 0
         # These run in reverse order, and each runs even if another raises.
-        steps.callback(held.grant.lease.release)
+        steps.callback(held.grant.files.release)
         steps.callback(_add_to_history, held)
         steps.callback(_unpin, held)
         if held.meter.finish() and held.gpus:
@@ -42,12 +42,12 @@ def _record_unreleased_claims() -> None:
             _add_to_history(held)
 
 
-def _add_to_history(held: Held) -> None:
+def _add_to_history(held: PinnedClaim) -> None:
     # A peak of zero may only mean that the claim ended before its first sample.
-    history.append(held.grant.lease.folder, held.grant.record, time.time(), held.meter.peak or None)
+    history.append(held.grant.files.folder, held.grant.record, time.time(), held.meter.peak or None)
 
 
-def _unpin(held: Held) -> None:
+def _unpin(held: PinnedClaim) -> None:
     with registry.lock:
         if held not in registry.active:
             return
@@ -59,7 +59,7 @@ def _unpin(held: Held) -> None:
         _restore_device(held, later)
 
 
-def _restore_variables(held: Held, later: Sequence[Held]) -> None:
+def _restore_variables(held: PinnedClaim, later: Sequence[PinnedClaim]) -> None:
     """Claims may end in any order. What a later claim has changed since is its to restore."""
     for name, value in held.previous_variables.items():
         if successor := next((each for each in later if name in each.previous_variables), None):
@@ -85,7 +85,7 @@ def _restore_search_path(earlier: str | None) -> None:
         os.environ.pop("PYTHONPATH", None)
 
 
-def _restore_device(held: Held, later: Sequence[Held]) -> None:
+def _restore_device(held: PinnedClaim, later: Sequence[PinnedClaim]) -> None:
     thread = held.caller.thread
     if held.restore_device is None:
         return

@@ -12,7 +12,7 @@ from gpuselect._claims.matching import NoGpuVisibleError, read_fence
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError, UsageError
-from gpuselect._pinning.held import Held
+from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._pinning.process import from_this_thread, hold
 from gpuselect._pinning.undoing import let_go
 from gpuselect._ranks.identity import as_only_rank, binding, identify
@@ -21,8 +21,8 @@ from gpuselect._scheduling.gang import LocalRanks
 from gpuselect._scheduling.rank_map import Layout
 from gpuselect._scheduling.request import Request, parse_request
 from gpuselect._settings import Settings
+from gpuselect._store.claim_files import remove_files
 from gpuselect._store.folder import Folder, explain_failures, folder_path
-from gpuselect._store.lease import remove_files
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm
@@ -42,7 +42,7 @@ class _Member(NamedTuple):
 
 def hold_collectively(
     comm: "Comm", read_layout: Callable[[], Layout], options: Mapping[str, object], optional: bool
-) -> Held:
+) -> PinnedClaim:
     return _Collective(comm, read_layout, options, optional).run()
 
 
@@ -61,7 +61,7 @@ class _Collective:
     ) -> None:
         self._comm = comm
         self._optional = optional
-        self._held: Held | None = None
+        self._held: PinnedClaim | None = None
         self._absence: NoGpuVisibleError | None = None
         members = together(comm, lambda: self._prepare(read_layout, options))
         own = members[comm.rank].site
@@ -94,7 +94,7 @@ class _Collective:
         site = (node, *sorted(gpu.uuid for gpu in fence))
         return _Member(site, binding(0), os.urandom(8).hex())
 
-    def run(self) -> Held:
+    def run(self) -> PinnedClaim:
         try:
             self._claim_every_site()
             together(self._comm, lambda: self._take(self._request.timeout))
@@ -147,7 +147,7 @@ class _Collective:
             grant = self._held.grant
             if grant.gang:
                 # Otherwise the GPUs would be kept for ranks that will now never take them.
-                remove_files(grant.lease.folder, grant.gang.record)
+                remove_files(grant.files.folder, grant.gang.record)
             let_go(self._held)
             self._held = None
 

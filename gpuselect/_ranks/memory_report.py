@@ -6,7 +6,7 @@ from gpuselect import _processes
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._config import described_machine
 from gpuselect._devices.backend import find_backend
-from gpuselect._pinning import held as registry
+from gpuselect._pinning import pinned_claims as registry
 from gpuselect._ranks.collective import together
 from gpuselect._ranks.rank_row import RankRow, rank_row
 from gpuselect._ranks.rank_table import print_rank_table

@@ -98,7 +98,7 @@ class Measuring:
         budgets = tuple(min(budget, capacity(gpu) or budget) for gpu in grant.gpus)
         fraction = fraction_of(grant.gpus[0], budget)
         share = grant.record._replace(budgets=budgets, fraction=fraction)
-        if change_claim(grant.lease.folder, share):
+        if change_claim(grant.files.folder, share):
             self._submission.record_of(
                 self._job, self._attempt, "memory", peak=peak, settled=True, budget=max(budgets)
             )

@@ -35,7 +35,7 @@ def start_job(
     order = submission.order
     command = [order.shell, "-c", job.command] if isinstance(job.command, str) else job.command
     with contextlib.ExitStack() as undo:
-        undo.callback(grant.lease.release)
+        undo.callback(grant.files.release)
         environment = dict(grant.environment)
         if order.auto_memory:
             is_last_resort = bool(job.outgrown) and request.memory is None
@@ -51,18 +51,18 @@ def start_job(
         environment |= placement.variables
         with contextlib.ExitStack() as unbind:
             unbind.callback(bind_caller(placement, tell=say))
-            shell = ParentShell(submission, job, grant.lease.descriptors())
+            shell = ParentShell(submission, job, grant.files.descriptors())
         undo.callback(shell.abandon)
         pass_on(order.inheritance, shell.process.pid)
         tag_process(shell.process.pid, job.id)
-        grant.lease.record = grant.record._replace(holder=Command(shell.process))
-        change_claim(grant.lease.folder, grant.record)
+        grant.files.record = grant.record._replace(holder=Command(shell.process))
+        change_claim(grant.files.folder, grant.record)
         submission.record(
             "start",
             job=job.id,
             process=shell.process,
             parent=shell.shell,
-            claims_folder=grant.lease.folder.path,
+            claims_folder=grant.files.folder.path,
             gpus=grant.record.gpus,
             gpu_names=name_gpus(grant.gpus),
             budget=grant.record.largest_budget(),

@@ -131,10 +131,10 @@ class _Supervisor:
         if self.started:
             grant = self.started.grant
             # From here on only the job holds the record's lock, so that shows whether it lasts.
-            kept = KeptFiles(grant.lease.marked(), grant.lease.hand_over())
-            with contextlib.closing(grant.lease):
+            kept = KeptFiles(grant.files.marked(), grant.files.hand_over())
+            with contextlib.closing(grant.files):
                 backend = grant.machine.backend
-                self._watch(grant.record, grant.lease.folder, kept, grant.gpus, backend)
+                self._watch(grant.record, grant.files.folder, kept, grant.gpus, backend)
         elif not has_rebooted:
             self._watch_again()
         # A job goes on if its claim is released.

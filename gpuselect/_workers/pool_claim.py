@@ -13,8 +13,8 @@ from gpuselect._config import load_settings
 from gpuselect._devices.gpu import short_name
 from gpuselect._errors import UsageError
 from gpuselect._messages import plural
-from gpuselect._pinning.held import Held
 from gpuselect._pinning.leftovers import free_leftovers
+from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._pinning.process import acquire_blocking, from_this_thread, gpus_in_sight, hold
 from gpuselect._records import Pool, PythonCode
 from gpuselect._scheduling.gang import LocalRanks, seat_claim
@@ -33,7 +33,7 @@ class Assignment(NamedTuple):
     request: Request
     settings: Settings
 
-    def take(self) -> Held:
+    def take(self) -> PinnedClaim:
         # The worker holds its own claim, so its GPU stays claimed if the pool's owner is killed.
         process = _processes.this_process()
         claimant = Claimant(PythonCode, process, os.environ, inside=self.pool_id, may_join=True)
@@ -65,7 +65,7 @@ class PoolClaim:
         self._has_threads = has_threads
         self._grant = grant = acquire_blocking(self._request, claimant, self._settings)
         self._meter = PeakMeter(grant.record, grant.gpus, grant.machine.backend)
-        self._meter.start(folder=grant.lease.folder)
+        self._meter.start(folder=grant.files.folder)
 
     def assignments(self) -> list[Assignment]:
         """One for each worker, ordered so that every GPU gets a worker before any gets a second."""
@@ -81,8 +81,8 @@ class PoolClaim:
             if self._meter.finish() and self._has_threads:
                 free_leftovers(grant, self._meter)
         finally:
-            history.append(grant.lease.folder, grant.record, time.time(), self._meter.peak or None)
-            grant.lease.release()
+            history.append(grant.files.folder, grant.record, time.time(), self._meter.peak or None)
+            grant.files.release()
 
     def _assign(self, seats: tuple[Seat, ...], seat: Seat) -> Assignment:
         record, request = self._grant.record, self._request

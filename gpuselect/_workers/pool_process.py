@@ -17,7 +17,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
 from gpuselect._errors import GpuSelectError, UsageError
-from gpuselect._pinning.held import Held
+from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._pinning.undoing import let_go
 from gpuselect._workers.pool_claim import Assignment
 
@@ -29,7 +29,7 @@ _STOP = b""
 _PULSE = 0.5
 
 # In a spawned worker: its claim, and whether it is still importing the user's script.
-_early: Held | None = None
+_early: PinnedClaim | None = None
 _importing_script = False
 
 
@@ -154,7 +154,7 @@ def _seat_early(assignment: Assignment, environment: dict[str, str]) -> str:
     return _NAME
 
 
-def _seat(assignment: Assignment, environment: dict[str, str]) -> Held:
+def _seat(assignment: Assignment, environment: dict[str, str]) -> PinnedClaim:
     os.environ.clear()
     os.environ.update(environment)
     return assignment.take()

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, Self, TypeVar, Unpack
 from gpuselect._api.sure_exit import SureExit, when_block_is_left
 from gpuselect._errors import UsageError
 from gpuselect._interrupts import raise_held_off_interrupt, uninterrupted
-from gpuselect._pinning.held import Held
+from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._pinning.undoing import let_go
 from gpuselect._scheduling.request import RequestOptions
 from gpuselect._scheduling.selectors import Selectors
@@ -141,7 +141,7 @@ class _WorkerThread:
     def __init__(self, assignment: Assignment, initialize: Callable[[], object]) -> None:
         self._assignment = assignment
         self._initialize = initialize
-        self._held: Held | None = None
+        self._held: PinnedClaim | None = None
 
     def run(self, task: Callable[[], _T]) -> _T:
         if self._held is None:

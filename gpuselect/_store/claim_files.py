@@ -12,7 +12,7 @@ from gpuselect._store.folder import Folder, unlock, write_all
 from gpuselect._store.format import encode_claim
 
 
-class Lease:
+class ClaimFiles:
     """The open files that keep a claim alive: its locked record, its marks and its bell.
 
     The bell is a FIFO that hangs up when its holders are gone. Any number of waiters can wait for
@@ -23,7 +23,7 @@ class Lease:
         self.record = record
         self._lock: int | None = None
         self._bell: int | None = None
-        # Marks belong to an open directory, so each lease opens its own.
+        # Marks belong to an open directory, so each claim opens its own.
         self.folder = Folder(folder.path)
 
     def publish(self, folder: Folder) -> None:

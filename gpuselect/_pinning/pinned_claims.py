@@ -20,7 +20,7 @@ from gpuselect._pinning.pin import as_claimed, ordinals_in
 from gpuselect._records import PythonCode
 
 
-class Held:
+class PinnedClaim:
     """One claim of this process, and what it changed."""
 
     def __init__(self, grant: Grant, caller: Caller) -> None:
@@ -38,26 +38,28 @@ class Held:
 
 # Oldest first. The lock also keeps a thread from starting CUDA under a mask that the main thread
 # is about to change.
-active: list[Held] = []
+active: list[PinnedClaim] = []
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 # A new task starts with a copy of its parent's context, and so lies inside its parent's claims.
-_made_in_this_context: ContextVar[tuple[Held, ...]] = ContextVar("gpuselect_claims", default=())
+_made_in_this_context: ContextVar[tuple[PinnedClaim, ...]] = ContextVar(
+    "gpuselect_claims", default=()
+)
 
 
-def register(held: Held) -> None:
+def register(held: PinnedClaim) -> None:
     active.append(held)
     earlier = (each for each in _made_in_this_context.get() if each in active)
     _made_in_this_context.set((*earlier, held))
 
 
-def enclosing() -> list[Held]:
+def enclosing() -> list[PinnedClaim]:
     """The claims that the caller lies inside, oldest first."""
     caller, claims, in_context = this_caller(), list(active), _made_in_this_context.get()
 
-    def covers_its_thread(held: Held) -> bool:
+    def covers_its_thread(held: PinnedClaim) -> bool:
         # A claim that outlives its task passes to the thread, but not to the other tasks there.
         return held.caller.task is None or not (held.caller.is_running_task or caller.task)
 
@@ -74,13 +76,13 @@ def enclosing() -> list[Held]:
     return [held for held in main if has_one_task or held.caller.task is None]
 
 
-def of_other_tasks(caller: Caller, around: Sequence[Held]) -> list[Held]:
+def of_other_tasks(caller: Caller, around: Sequence[PinnedClaim]) -> list[PinnedClaim]:
     """The claims that other tasks of the caller's thread hold. `around` is its `enclosing()`."""
     in_thread = (held for held in list(active) if held.caller.thread is caller.thread)
     return [held for held in in_thread if held.caller.task and held not in around]
 
 
-def innermost() -> Held | None:
+def innermost() -> PinnedClaim | None:
     if around := enclosing():
         return around[-1]
     # A task that has set a GPU up for the rest of the program may have ended since.
@@ -88,7 +90,7 @@ def innermost() -> Held | None:
     return next(reversed(list(left)), None)
 
 
-def environment_without(claims: Sequence[Held]) -> dict[str, str]:
+def environment_without(claims: Sequence[PinnedClaim]) -> dict[str, str]:
     """A copy of the environment as it would be if these claims had not changed it."""
     environment: dict[str, str | None] = dict(os.environ)
     for held in reversed(claims):
