@@ -91,6 +91,8 @@ class JobsFolder:
         return Submission(path)
 
     def queue_again(self, submission: Submission, jobs: Sequence[Job]) -> None:
+        # Backups and cleaners can drop a subfolder that is empty.
+        self.create()
         with self.lock():
             self._mark_unfinished(submission.order.context, submission.id)
             submission.record("retry", jobs=[job.id for job in jobs])
