@@ -1,6 +1,7 @@
 """The flags that several commands share."""
 
 import argparse
+from collections.abc import Sequence
 from typing import Any
 
 from gpuselect._errors import UsageError
@@ -32,10 +33,13 @@ def _is_on_by_default(key: str) -> bool:
     return Request._field_defaults.get(key) is True
 
 
-def add_request_flags(parser: argparse.ArgumentParser, gpus_help: str = _GPUS_OF_A_JOB) -> None:
+def add_request_flags(
+    parser: argparse.ArgumentParser, gpus_help: str = _GPUS_OF_A_JOB, unlisted: Sequence[str] = ()
+) -> None:
+    """The `unlisted` words stay out of the help, but are read, so that an error can explain."""
     group = parser.add_argument_group("the request")
     group.add_argument("-g", "--gpus", metavar="N", help=gpus_help)
-    _add(group, _REQUEST)
+    _add(group, _REQUEST | {key: WORDS[key]._replace(help=argparse.SUPPRESS) for key in unlisted})
 
 
 def add_layout_flags(parser: argparse.ArgumentParser) -> None:

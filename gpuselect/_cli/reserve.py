@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--extend", metavar="ID", help="make this reservation end after that time from now"
     )
-    flags.add_request_flags(parser)
+    flags.add_request_flags(parser, unlisted=_WORDS_FOR_JOBS)
     add_shell_flags(parser)
 
 
