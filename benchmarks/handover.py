@@ -93,7 +93,9 @@ def cost_of_a_waiter() -> Rows:
     with contextlib.ExitStack() as stack:
         pids = {}
         for tool, launcher in launchers().items():
-            jobs = stack.enter_context(Jobs(launcher))
+            # The two releases would wait for each other in one claims folder.
+            folder = f"GPUSELECT_DIR={os.environ['GPUSELECT_DIR']}-{len(pids)}"
+            jobs = stack.enter_context(Jobs(["env", folder, *launcher]))
             jobs.add()
             jobs.next_time()
             pids[tool] = jobs.add()
