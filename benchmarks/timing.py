@@ -20,7 +20,6 @@ def median_times(commands: Mapping[str, Command], rounds: int) -> dict[str, floa
     for _ in range(rounds + 1):
         for name, command in commands.items():
             began = time.perf_counter()
-            # Open MPI 5 now and then hangs after many ranks that end at once.
             subprocess.run(command, check=True, capture_output=True, timeout=120)
             times[name].append(time.perf_counter() - began)
             # What a tool leaves running must not be charged to the next.
