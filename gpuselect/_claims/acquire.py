@@ -35,6 +35,8 @@ from gpuselect._store.scan import Contents, scan
 LOCK_PATIENCE = 0.25
 # A running process gives the folder's lock back soon, even on a machine with no idle core.
 _LOCK_GRACE = 10.0
+_LONGEST_LOCK_WAIT = 3.0
+_LOCK_POLL = 0.05
 _MOST_VANISHED_FOLDERS = 5
 _FULL_DISK_PAUSE = 0.5
 
@@ -239,6 +241,11 @@ class _Acquisition:
             raise GpuBusyError(f"{who} holds the lock on {folder.path}; {remedy}")
         if is_stopped or time.time() - self._requested > _LOCK_GRACE:
             self._notice.show(f"waiting for {who}, which holds the lock on {folder.path}")
+        # If a crowd of ranks kept looking, they would take the cores from the lock's holder.
+        next_look = min(time.monotonic() + _LONGEST_LOCK_WAIT, self._deadline)
+        while not is_stopped and time.monotonic() < next_look and folder.is_locked():
+            with interruptible():
+                time.sleep(_LOCK_POLL)
 
     def _survive(self, error: OSError, folder: Folder) -> None:
         """Go on after the errors that pass by themselves, and raise the others."""

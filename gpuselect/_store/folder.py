@@ -231,6 +231,11 @@ class Folder:
                 unlock(descriptor)
                 os.close(descriptor)
 
+    def is_locked(self) -> bool:
+        with contextlib.suppress(FolderLockedError), self.lock(0):
+            return False
+        return True
+
     def lock_holder(self) -> _processes.Process | None:
         inode = str(self.identity[1])
         with contextlib.suppress(OSError, ValueError), open("/proc/locks") as locks:
