@@ -1,5 +1,6 @@
 """A sweep as release 0.2 stored it. These files never change; a new format adds its own."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -29,6 +30,13 @@ def test_its_logs_are_found():
 
 
 def test_its_failed_job_can_be_run_again():
+    # A job is claimed for in its stored environment, which must name this test's folder and GPU.
+    journal = Path(jobs_path(os.environ), "43688360", "journal.jsonl")
+    first_line, events = journal.read_text().split("\n", 1)
+    fields = json.loads(first_line)
+    fields["order"]["environment"] = dict(os.environ)
+    journal.write_text(f"{json.dumps(fields)}\n{events}")
+
     output(cli("retry", "7fd776c2"))
     assert cli("wait").returncode == 1
     assert output(cli("logs", "7fd776c2")).count("broken") > 2
