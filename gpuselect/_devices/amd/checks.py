@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gpuselect._devices.amd.mask import CUDA_MASK, HIP_MASK, ROCR_MASK, visible_gpus
 from gpuselect._devices.amd.nodes import open_error
 from gpuselect._devices.gpu import Machine, name_gpus
-from gpuselect._devices.slurm import no_gpu_remedy
+from gpuselect._devices.mask_check import judge_mask
 from gpuselect._findings import Finding, cause_and_remedy, fault, ok, warning
 from gpuselect._messages import plural
 
@@ -44,11 +44,6 @@ def check_mask(machine: Machine) -> Iterator[Finding]:
     visible = visible_gpus(machine.gpus, masks)
     inner = next(masks[name] for name in (HIP_MASK, CUDA_MASK, ROCR_MASK) if name in masks)
     remedy = f"give indices like 0,2, and mind that the others count from 0 inside {ROCR_MASK}"
-    if not visible:
-        yield fault(f"{shown} hides every GPU", no_gpu_remedy(inner, os.environ) or remedy)
-    elif len(visible) < len(inner.rstrip(", ").split(",")):
-        yield warning(f"ROCm reads {shown} only as GPU {name_gpus(visible)}", remedy)
-    else:
-        yield ok(f"{shown} keeps claims to GPU {name_gpus(visible)}")
+    yield judge_mask(inner, shown, visible, "ROCm", remedy)
     if masks.get(CUDA_MASK, inner) != inner:
         yield warning(f"{HIP_MASK} overrides {CUDA_MASK}, which differs", f"unset {CUDA_MASK}")

@@ -7,9 +7,9 @@ from importlib import metadata
 from gpuselect._devices import child
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu, Machine, name_gpus, short_name, uuid_key
+from gpuselect._devices.mask_check import judge_mask
 from gpuselect._devices.nvidia import cuda
 from gpuselect._devices.nvidia.mask import MASK, ORDER, visible_gpus
-from gpuselect._devices.slurm import no_gpu_remedy
 from gpuselect._errors import DriverError
 from gpuselect._findings import Finding, cause_and_remedy, fault, ok, warning
 from gpuselect._messages import plural
@@ -131,12 +131,7 @@ def check_mask(backend: Backend) -> Iterator[Finding]:
     machine = backend.read()
     visible = visible_gpus(machine, os.environ)
     remedy = f"unset {MASK}, or give each GPU once, by index or by UUID, like 0,2"
-    if not visible:
-        yield fault(f"{MASK}={mask!r} hides every GPU", no_gpu_remedy(mask, os.environ) or remedy)
-    elif len(visible) < len(mask.rstrip(", ").split(",")):
-        yield warning(f"CUDA reads {MASK}={mask!r} only as GPU {name_gpus(visible)}", remedy)
-    else:
-        yield ok(f"{MASK}={mask!r} keeps claims to GPU {name_gpus(visible)}")
+    yield judge_mask(mask, f"{MASK}={mask!r}", visible, "CUDA", remedy)
     mixed = len({gpu.name for gpu in machine.gpus if not gpu.fault}) > 1
     if mixed and mask.strip()[:1].isdigit() and os.environ.get(ORDER) != "PCI_BUS_ID":
         yield warning(
