@@ -51,6 +51,10 @@ class Gpu:
     fault: str | None = field(default=None, repr=False)
     # Whether its only faults are in its memory, so that CUDA still gives it its usual number.
     _keeps_number: bool = field(default=False, repr=False, compare=False)
+    # Whether it has had memory errors that the driver has contained. It is then offered last.
+    _has_had_errors: bool = field(default=False, repr=False, compare=False)
+    # Whether it is the graphics part of a processor, and so far slower than a card beside it.
+    _is_integrated: bool = field(default=False, repr=False, compare=False)
     # What an AMD GPU has in place of a compute capability, such as "gfx90a".
     gfx_target: str | None = field(default=None, repr=False)
     # Memory that no job can have for now: the MPS server's, or the host's on an integrated GPU.

@@ -43,8 +43,10 @@ def users_choice(environment: Mapping[str, str]) -> str | None:
     return next((name for name in _CHOSEN_BY if name in environment), None)
 
 
-def nic_variables(nics: Sequence[str], environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables that name these cards to MPI.
+def nic_variables(
+    nics: Sequence[str], environment: Mapping[str, str], place: int = 0
+) -> dict[str, str]:
+    """The variables that name these cards to MPI. `place` is the first's among its equals.
 
     NCCL's are never set. It finds the nearest cards itself, and fails if its ranks are given
     different ones.
@@ -52,7 +54,8 @@ def nic_variables(nics: Sequence[str], environment: Mapping[str, str]) -> dict[s
     if nics[0].startswith("cxi"):
         # Over Slingshot a card cannot be named for one rank, so MPI is asked for the nearest.
         if "OMPI_COMM_WORLD_RANK" in environment:
-            return {"OMPI_MCA_opal_common_ofi_accelerator_rank": "0"}
+            # Open MPI takes this as the card's place among those that are equally near.
+            return {"OMPI_MCA_opal_common_ofi_accelerator_rank": str(place)}
         return {"MPICH_OFI_NIC_POLICY": "GPU"}
     variables = {"UCX_NET_DEVICES": ",".join(nics)}
     for prefix in _MVAPICH:

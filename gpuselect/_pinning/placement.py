@@ -86,7 +86,8 @@ def choose_placement(
                 f"--bind-nic changes nothing: {name} is already set; unset it for the nearest card"
             )
         elif cards:
-            variables = nics.nic_variables(cards, environment)
+            equally_near = next(filter(None, map(machine.topology.nics, gpus)))
+            variables = nics.nic_variables(cards, environment, equally_near.index(cards[0]))
             placement = placement._replace(nics=cards, variables=variables)
         else:
             tell_unknown("--bind-nic", "which network card is nearest")

@@ -17,7 +17,7 @@ def unfit_reason(gpu: Gpu, request: Request) -> str | None:
         return "excluded"
     if gpu.compute_mode == "prohibited":
         return "its compute mode is prohibited"
-    if request.name and not _name_matches(gpu.name, request.name):
+    if not has_name(gpu, request.name):
         return f"its name lacks {request.name!r}"
     return _capability_reason(gpu, request)
 
@@ -36,8 +36,8 @@ def too_small_reason(gpu: Gpu, memory: Size | None, min_free: Size | None) -> st
     return None
 
 
-def _name_matches(name: str, pattern: str) -> bool:
-    name, pattern = name.casefold(), pattern.casefold()
+def has_name(gpu: Gpu, pattern: str | None) -> bool:
+    name, pattern = gpu.name.casefold(), (pattern or "").casefold()
     return pattern in name or fnmatchcase(name, f"*{pattern}*")
 
 

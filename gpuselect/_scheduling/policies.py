@@ -40,11 +40,12 @@ def merits(candidates: Sequence[Candidate], policy: Policy) -> list[Merit]:
         newest = _UNKNOWN if capability is None else -(10 * capability.major + capability.minor)
         load = _UNKNOWN if gpu.utilization is None else gpu.utilization
         if policy == "capability":
-            result.append(Merit((newest, others_compute), (memory, load)))
+            merit = Merit((newest, others_compute), (memory, load))
         elif policy == "pack":
-            result.append(Merit((memory,), (not others_compute, abs(newest), load)))
+            merit = Merit((memory,), (not others_compute, abs(newest), load))
         else:
-            result.append(Merit((key_place, others_compute), (memory, newest, load)))
+            merit = Merit((key_place, others_compute), (memory, newest, load))
+        result.append(merit._replace(tier=(gpu._has_had_errors, *merit.tier)))
     return result
 
 

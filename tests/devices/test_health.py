@@ -9,7 +9,7 @@ import pytest
 from gpuselect._devices.gpu import Gpu
 from gpuselect._devices.nvidia.cards import name_unnamed
 from tests.standin import Card
-from tests.support import GIB, cli, mask_for, output, python, python_job, status
+from tests.support import GIB, cli, holder, mask_for, output, python, python_job, status
 
 
 def test_claims_status_metrics_and_doctor_agree_on_health(driver):
@@ -33,8 +33,25 @@ def test_claims_status_metrics_and_doctor_agree_on_health(driver):
     assert "--gpu-reset -i 3" in faults[3]["remedy"]
 
 
+@pytest.mark.parametrize("policy", ["memory", "capability", "pack"])
+def test_a_card_with_a_contained_error_is_offered_last(driver, policy):
+    used = 0 if policy == "pack" else 30 * GIB
+    driver([Card(ecc_errors=1, capability=(9, 0), used=30 * GIB - used), Card(used=used)])
+    order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    assert holder(f"--policy={policy}", **order).mask == "1"
+    assert mask_for(f"--policy={policy}", **order) == "0"
+    assert [gpu["fault"] for gpu in status()["gpus"]] == [None, None]
+
+
+def test_each_recovery_action_has_its_remedy(driver):
+    driver([Card(recovery_action=action) for action in (6, 7, 99)])
+    findings = json.loads(cli("doctor", "--json").stdout)["findings"]
+    bus, reboot, unknown = (each["remedy"] for each in findings if each["check"] == "gpus")
+    assert ("PCIe bus" in bus, reboot, "reset" in unknown) == (True, "reboot the machine", False)
+
+
 def test_memory_errors_alone_leave_masks_as_indices(driver):
-    driver([Card(ecc_errors=1), Card(remapped_rows=(0, 1, 0, 1)), Card()])
+    driver([Card(ecc_errors=1, unsupported={"fields"}), Card(remapped_rows=(0, 1, 0, 1)), Card()])
     assert (mask_for(), mask_for(CUDA_VISIBLE_DEVICES="0,2")) == ("2", "2")
 
 

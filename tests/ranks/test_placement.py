@@ -202,6 +202,16 @@ def test_each_mpi_gets_the_variables_that_it_reads(nic, launcher, variables):
     assert nic_variables([nic], {launcher: "0"}) == variables
 
 
+def test_open_mpis_ranks_are_spread_over_equally_near_slingshot_cards(ompi, machine, tmp_path):
+    gpu = {"memory_total": "24G", "nics": ["cxi2", "cxi3"]}
+    path = tmp_path / "m.json"
+    path.write_text(json.dumps({"gpus": [gpu | {"uuid": f"GPU-{n}"} for n in range(2)]}))
+    machine(path)
+    show = ["printenv", "OMPI_MCA_opal_common_ofi_accelerator_rank"]
+    shown = output(run(ompi.path, "-n", 2, "gpuselect", "bind", "--bind-nic", "--", *show))
+    assert sorted(shown.split()) == ["0", "1"]
+
+
 def test_a_submitted_job_is_placed(two_cards):
     flags = ["--wait", "--only=1", "--bind-memory", "--bind-nic"]
     job_id = output(cli("submit", *flags, "--", "sh", "-c", SHOW))

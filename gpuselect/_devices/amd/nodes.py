@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections import Counter
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ class Node(NamedTuple):
     partition: int | None = None
     uuid: str = ""
     fault: str | None = None
+    # The target that HSA_OVERRIDE_GFX_VERSION makes ROCm take it for.
+    override: str | None = None
 
     @property
     def folder(self) -> str:
@@ -34,12 +37,25 @@ class Node(NamedTuple):
     def gfx_target(self) -> str:
         """Such as gfx90a, which KFD writes as 90010. An unknown chip is gfx000, as in ROCm."""
         version = self.properties.get("gfx_target_version", 0)
-        return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
+        return _target(version // 10000, version // 100 % 100, version % 100)
+
+
+def _target(major: int, minor: int, stepping: int) -> str:
+    return f"gfx{major}{minor:x}{stepping:x}"
+
+
+def _override(rocm_number: int) -> str | None:
+    """`rocm_number` counts the nodes that ROCm can see, CPUs included."""
+    name = "HSA_OVERRIDE_GFX_VERSION"
+    text = os.environ.get(f"{name}_{rocm_number}", os.environ.get(name, ""))
+    version = re.fullmatch(r"\s*(\d{1,2})\.(\d{1,3})\.(\d{1,3})", text)
+    return _target(*map(int, version.groups())) if version else None
 
 
 def read_nodes() -> list[Node]:
     """The GPUs that ROCm would find, in its order, which is not that of their PCI addresses."""
-    nodes, obstacle = [], None
+    nodes: list[Node] = []
+    obstacle, cpus = None, 0
     for name in sysfs.names_in(sysfs.path(NODES)):
         # The properties of a GPU that this process's cgroup denies cannot be read.
         properties = sysfs.read_table(sysfs.path(f"{NODES}/{name}/properties"))
@@ -48,7 +64,10 @@ def read_nodes() -> list[Node]:
             error = open_error(device_file)
             if error not in _HIDDEN:
                 obstacle = device_file if error else obstacle
-                nodes.append(_locate(int(name), properties))
+                override = _override(cpus + len(nodes))
+                nodes.append(_locate(int(name), properties)._replace(override=override))
+        elif properties:
+            cpus += 1
     if open_error("dev/kfd") not in (None, errno.ENOENT):
         obstacle = "dev/kfd"
     fault = f"forbidden: this process may not open /{obstacle}" if obstacle else None

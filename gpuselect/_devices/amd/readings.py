@@ -2,10 +2,15 @@
 
 import dataclasses
 import os
+import re
 
 from gpuselect._devices import sysfs
 from gpuselect._devices.amd.nodes import KFD, Node
 from gpuselect._devices.gpu import Gpu, GpuProcess
+
+_MOST_VRAM_RATIO = 1.5
+# Ryzen's GPUs. If the firmware sets much memory aside for one, its sizes look like a card's.
+_INTEGRATED = re.compile(r"gfx(90[29c]|103[3567]|1103|115.)")
 
 
 def read_utilization(node: Node) -> int | None:
@@ -21,7 +26,8 @@ def read_gpu(index: int, node: Node) -> Gpu:
         index=index,
         uuid=node.uuid,
         name=product or f"AMD {node.gfx_target} (device {device_id:#06x})",
-        gfx_target=node.gfx_target,
+        gfx_target=node.override or node.gfx_target,
+        _is_integrated=_is_integrated(node),
         pci_bus_id=node.address,
         utilization=read_utilization(node),
         fault=node.fault,
@@ -29,11 +35,18 @@ def read_gpu(index: int, node: Node) -> Gpu:
     return read_memory(gpu, node)
 
 
+def _is_integrated(node: Node) -> bool:
+    """Only an integrated GPU has much more memory than its VRAM, as it counts the host's too."""
+    vram = _card_figure(node, "vram_total")
+    counts_host_memory = vram is not None and _read_size(node) >= _MOST_VRAM_RATIO * vram
+    return counts_host_memory or bool(_INTEGRATED.fullmatch(node.gfx_target))
+
+
 def read_memory(gpu: Gpu, node: Node) -> Gpu:
     """The GPU with fresh memory figures and processes."""
     vram, size = _card_figure(node, "vram_total"), _read_size(node)
     # A partition has only a part of the card's VRAM, and an integrated GPU has much more than it.
-    is_vram = vram and node.partition is None and size < 1.5 * vram
+    is_vram = vram and node.partition is None and size < _MOST_VRAM_RATIO * vram
     total = (vram if is_vram else size) or None
     gpu = dataclasses.replace(gpu, memory_total=total, processes=_read_processes(node))
     return dataclasses.replace(gpu, memory_free=_free(gpu, node))

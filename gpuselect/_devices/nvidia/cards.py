@@ -118,12 +118,13 @@ def _read_card(index: int) -> list[Gpu]:
     try:
         device = pynvml.nvmlDeviceGetHandleByIndex(index)
         identity = _identify(index, device)
-        fault, keeps_number = health.verdict(device)
+        fault, keeps_number, has_had_errors = health.verdict(device)
         card = dataclasses.replace(
             identity,
             compute_mode=_COMPUTE_MODES.get(optional("nvmlDeviceGetComputeMode", device)),
             fault=fault,
             _keeps_number=bool(fault) and keeps_number,
+            _has_had_errors=has_had_errors,
         )
         nvml.handles[card.uuid] = device
         if (optional("nvmlDeviceGetMigMode", device) or [0])[0]:
