@@ -46,6 +46,9 @@ with gpuselect.claim_best_gpu(memory="6G"):
 print(next(p.memory for g in gpuselect.list_gpus() for p in g.processes if p.pid == os.getpid()))
 """.format
 TENSOR = "import torch; kept = torch.empty(2**32, dtype=torch.uint8, device='cuda')"
+CUPY_LIMIT = "import cupy; print(cupy.get_default_memory_pool().get_limit() // 2**20)"
+OUTLIVE_TIMERS = """import threading
+[each.join() for each in threading.enumerate() if isinstance(each, threading.Timer)]"""
 
 RUN = ["gpuselect", "run", "--memory=2G", "--"]
 JOBS = {
@@ -72,7 +75,22 @@ JOBS = {
     "torch's cache": ([], LEAVE(TENSOR + "; del kept")),
     "async's cache": ([], SETS(ASYNC) + LEAVE(TENSOR + "; del kept")),
     "cupy's cache": ([], LEAVE("import cupy; cupy.empty(2**32, cupy.uint8)")),
-    "kept tensor": ([], LEAVE(TENSOR)),
+    "kept tensor": ([], LEAVE(TENSOR) + OUTLIVE_TIMERS),
+    "kept to the end": ([], LEAVE(TENSOR)),
+    "exported for torch": (
+        ["env", "PYTORCH_ALLOC_CONF=per_process_memory_fraction:0.8", *RUN],
+        FILL + "print(fill())",
+    ),
+    "exported for jax": (
+        ["env", "XLA_PYTHON_CLIENT_MEM_FRACTION=0.8", *RUN],
+        "import jax; print(jax.devices()[0].memory_stats()['bytes_limit'] // 2**20)",
+    ),
+    "exported for cupy": (["env", "CUPY_GPU_MEMORY_LIMIT=80%", *RUN], CUPY_LIMIT),
+    "exported for a running cupy": (
+        ["env", "CUPY_GPU_MEMORY_LIMIT=80%"],
+        "import cupy, gpuselect; cupy.ones(1); gpuselect.claim_best_gpu(memory='2G').acquire()\n"
+        + CUPY_LIMIT,
+    ),
 }
 
 
@@ -131,3 +149,10 @@ def test_leaving_a_block_returns_the_cache(results, job):
 def test_leaving_a_block_warns_of_what_is_kept(results):
     assert int(output(results["kept tensor"])) > 4 * GIB
     assert "still holds" in results["kept tensor"].stderr
+    assert "still holds" not in results["kept to the end"].stderr
+
+
+@pytest.mark.parametrize("job", [name for name in JOBS if name.startswith("exported")])
+def test_a_larger_exported_limit_yields_to_the_budget(results, job):
+    assert 1152 <= int(output(results[job])) <= 1282
+    assert "lowered" in results[job].stderr

@@ -1,3 +1,4 @@
+import dataclasses
 import sys
 from pathlib import Path
 from textwrap import dedent
@@ -12,6 +13,7 @@ from tests.standin import Card
 
 TORCH, TORCH_CUDA = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
 JAX, JAX_NEW = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+TORCH_HIP = "PYTORCH_HIP_ALLOC_CONF"
 CUPY = "CUPY_GPU_MEMORY_LIMIT"
 FRAMEWORKS = Path(__file__).parents[1] / "memory" / "frameworks"
 
@@ -80,17 +82,44 @@ def test_a_gpu_of_unknown_size_limits_cupy_alone(capsys):
 @pytest.mark.parametrize(
     ("name", "value", "untouched"),
     [
-        (TORCH, "per_process_memory_fraction:0.5", {TORCH, TORCH_CUDA}),
-        (TORCH_CUDA, "backend:native, per_process_memory_fraction : 0.5", {TORCH, TORCH_CUDA}),
-        (JAX, ".5", {JAX, JAX_NEW}),
-        (JAX_NEW, ".5", {JAX, JAX_NEW}),
-        (CUPY, "50%", {CUPY}),
+        (TORCH, "per_process_memory_fraction:0.05", {TORCH, TORCH_CUDA}),
+        (TORCH_CUDA, "backend:native, per_process_memory_fraction : 0.05", {TORCH, TORCH_CUDA}),
+        (JAX, ".05", {JAX, JAX_NEW}),
+        (JAX_NEW, ".05", {JAX, JAX_NEW}),
+        (CUPY, "5%", {CUPY}),
+        (CUPY, "1000", {CUPY}),
     ],
 )
-def test_the_users_limit_is_kept(name, value, untouched):
+def test_a_smaller_limit_of_the_users_is_kept(name, value, untouched, capsys):
     found = variables({name: value})
     assert not untouched & found.keys()
     assert len(found.keys() & {TORCH, JAX, CUPY}) == 2
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "lowered"),
+    [
+        (TORCH, "per_process_memory_fraction:0.8,a:b", "a:b,per_process_memory_fraction:0.100000"),
+        (JAX, "0.8", "0.100000"),
+        (JAX_NEW, ".8", "0.100000"),
+        (CUPY, "50%", str(8 * GIB)),
+        (CUPY, str(9 * GIB), str(8 * GIB)),
+        (CUPY, "0", str(8 * GIB)),
+    ],
+)
+def test_a_larger_limit_of_the_users_is_lowered_and_that_is_said(name, value, lowered, capsys):
+    found = variables({name: value})
+    assert (found[name], len(found.keys() & {JAX, JAX_NEW})) == (lowered, 1)
+    assert name in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("target", "name"), [("gfx90a", TORCH_HIP), (None, TORCH)])
+def test_hips_variable_takes_the_limit_only_on_amd(target, name, tmp_path):
+    gpu = dataclasses.replace(leaving(8 * GIB), gfx_target=target)
+    found = limit_variables([gpu], {TORCH_HIP: "a:b"}, [venv(tmp_path / "env", "2.14.0")])
+    assert found.keys() & {TORCH, TORCH_HIP} == {name}
+    assert found[name].endswith("per_process_memory_fraction:0.100000")
 
 
 @pytest.mark.parametrize("name", [TORCH, TORCH_CUDA])
@@ -258,6 +287,19 @@ def test_a_limit_set_by_the_users_call_is_kept(check):
         assert (torch.cuda.fractions[0], pool.get_limit()) == (0.5, 1000)
     """)
     assert said == ""
+
+
+def test_an_exported_limit_yields_to_the_budget_in_a_running_framework_and_comes_back(check):
+    code = """
+        import cupy, torch
+        pool = cupy.get_default_memory_pool()
+        torch.cuda.init(), pool.get_limit()
+        for _ in range(2):
+            with budget(0, 8):
+                assert (torch.cuda.fractions[0], pool.get_limit()) == (0.1, 8 * GIB)
+            assert (torch.cuda.fractions[0], pool.get_limit()) == (0.8, 60 * GIB)
+    """
+    assert "lowered" in check(code, **{CUPY: 60 * GIB, TORCH: "per_process_memory_fraction:0.8"})
 
 
 def test_an_ancestors_limit_returns_after_an_inner_claim(check):

@@ -84,18 +84,37 @@ def test_leaving_empties_the_caches_of_running_frameworks_only(cards):
     assert output(python(code, PYTHONPATH=FRAMEWORKS)).splitlines() == ["False None", "2", "1 0"]
 
 
+@pytest.mark.parametrize("claim", ["claim_best_gpu()", "GpuThreadPool()"])
+def test_a_process_that_goes_on_is_warned_if_it_still_holds_much(cards, claim):
+    job = holding(cards, claim, 50 * GIB)
+    job.tell()
+    warning = job.says("RuntimeWarning: this process still holds 50.0 GiB on GPU 0")
+    # A pool's claim ends in a thread of the pool's, far from any line of the user's.
+    assert warning.startswith("<string>:3:") or "Pool" in claim
+
+
 @pytest.mark.parametrize(
-    ("claim", "size", "warns"),
+    ("size", "then"),
     [
-        ("claim_best_gpu()", 50 * GIB, True),
-        ("claim_best_gpu()", GIB, False),
-        ("GpuThreadPool()", 50 * GIB, True),
+        (50 * GIB, "print('saved')"),
+        (50 * GIB, "import atexit; atexit.register(outlive_timers)"),
+        (GIB, "outlive_timers()"),
     ],
 )
-def test_leaving_warns_if_much_is_still_held(cards, claim, size, warns):
-    job = holding(cards, claim, size)
-    job.tell("\n")
-    assert ("still holds 50.0 GiB on GPU 0" in job.finish().stderr) == warns
+def test_a_script_that_ends_or_holds_little_is_not_warned(cards, size, then):
+    job = python_job(f"""
+        import gpuselect, threading
+        def outlive_timers():
+            [each.join() for each in threading.enumerate() if isinstance(each, threading.Timer)]
+        with gpuselect.claim_best_gpu():
+            print("inside"); input()
+        {then}
+    """)
+    job.line()
+    use(cards, job, size)
+    job.tell()
+    ended = job.finish()
+    assert (ended.returncode, ended.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("claim", ["claim_best_gpu()", "GpuProcessPool()"])

@@ -11,6 +11,7 @@ from gpuselect._devices.backend import Backend, backend_of
 from gpuselect._devices.gpu import ClaimedGpu, cuda_total
 from gpuselect._errors import CudaError
 from gpuselect._messages import say_once
+from gpuselect._pinning.limits import names
 from gpuselect._pinning.limits.amounts import (
     FRACTION_DIGITS,
     allocator_limit,
@@ -23,17 +24,23 @@ from gpuselect._pinning.limits.startup._gpuselect_torch import (
     present_fraction,
 )
 
+_TORCH_VARIABLES = (names.TORCH_CONF, names.TORCH_CUDA_CONF, names.TORCH_HIP_CONF)
+
 
 class _Allocator:
     """What one framework's limits should be, and which values are gpuselect's to change."""
 
-    def __init__(self, name: str, unlimited: float) -> None:
+    def __init__(self, name: str, unlimited: float, is_exported: bool) -> None:
         inherited = limits_set_by_gpuselect(os.environ).get(name)
         self.name = name
         # The limit while this process holds no claim of its own: that of a parent process's claim.
         self.between_claims = float(inherited) if inherited else unlimited
-        # A limit with any other value was set by the user, and is left alone.
+        # A limit with any other value was set by the user.
         self.replaceable = {unlimited, self.between_claims}
+        # One from a call is meant for this job, and is kept. One from a variable yields to a claim.
+        self.may_lower = is_exported and not inherited
+        # By ordinal, the user's limits that a claim has lowered. They come back after it.
+        self.lowered: dict[int, float] = {}
         # By ordinal, the limits that this process's claims ask for.
         self.wanted: dict[int, float] = {}
         # The ordinals whose limit has yet to be lifted.
@@ -41,8 +48,16 @@ class _Allocator:
 
     def update(self, ordinal: int, present: float | None, change: Callable[[float], None]) -> None:
         limit = self.wanted.get(ordinal, self.between_claims)
-        if present != limit and (present is None or present in self.replaceable):
-            self.replaceable.add(limit)
+        users = self.lowered.pop(ordinal, None)
+        if present is not None and present not in self.replaceable:
+            users = present
+        if users is not None and self.may_lower and ordinal in self.wanted and users > limit:
+            self.lowered[ordinal] = users
+        elif users is not None:
+            limit = users
+        if present != limit:
+            if limit != users:
+                self.replaceable.add(limit)
             change(limit)
         if ordinal in self.wanted:
             self.limited.add(ordinal)
@@ -53,8 +68,12 @@ class _Allocator:
         return bool(self.wanted) or self.replaceable != {self.between_claims}
 
 
-_torch = _Allocator("torch", unlimited=1.0)
-_cupy = _Allocator("cupy", unlimited=0)
+_torch = _Allocator(
+    "torch",
+    unlimited=1.0,
+    is_exported=any(names.TORCH_OPTION in os.environ.get(each, "") for each in _TORCH_VARIABLES),
+)
+_cupy = _Allocator("cupy", unlimited=0, is_exported=bool(os.environ.get(names.CUPY_LIMIT)))
 _torch_update_is_queued = False
 # The back end of the GPUs that were limited last. It is still needed to lift their limits.
 _backend: Backend | None = None

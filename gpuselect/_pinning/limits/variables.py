@@ -14,18 +14,18 @@ from gpuselect._pinning.limits.amounts import (
     limits_set_by_gpuselect,
 )
 from gpuselect._pinning.limits.calls import remember_as_ours
+from gpuselect._pinning.limits.names import (
+    CUPY_LIMIT,
+    JAX_FRACTION,
+    JAX_NEW_FRACTION,
+    TORCH_CONF,
+    TORCH_CUDA_CONF,
+    TORCH_HIP_CONF,
+    TORCH_OPTION,
+)
 from gpuselect._pinning.limits.startup import _gpuselect_torch
 from gpuselect._pinning.limits.torch_version import library_folders, torch_version
 
-# PyTorch before 2.10 ignores the limit in the first variable, but fails on it in the second.
-# Where the second exists, even empty, PyTorch reads nothing else.
-_TORCH_CONF = "PYTORCH_ALLOC_CONF"
-_TORCH_CUDA_CONF = "PYTORCH_CUDA_ALLOC_CONF"
-_TORCH_OPTION = "per_process_memory_fraction"
-# JAX fails if both have a value. Every version reads the first, and scripts mostly set that one.
-_JAX_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
-_JAX_NEW_FRACTION = "XLA_CLIENT_MEM_FRACTION"
-_CUPY_LIMIT = "CUPY_GPU_MEMORY_LIMIT"
 FRACTION_VARIABLE = "GPUSELECT_MEMORY_FRACTION"
 
 
@@ -60,20 +60,29 @@ def limit_variables(
     ours: dict[str, str] = {}
 
     # A variable holds one value for all GPUs, so the lowest limit is used.
-    if environment.get(_CUPY_LIMIT) in (None, "", outer.get("cupy")):
-        variables[_CUPY_LIMIT] = ours["cupy"] = str(min(limit for _, limit in limits))
+    size = min(limit for _, limit in limits)
+    totals = [total for gpu, _ in limits if (total := cuda_total(gpu))]
+    users = _users_limit(environment, CUPY_LIMIT, outer.get("cupy"))
+    if not _is_kept(CUPY_LIMIT, users, _cupy_bytes(users, max(totals, default=0)), size):
+        variables[CUPY_LIMIT] = ours["cupy"] = str(size)
 
     fractions = [fraction_of(limit, total) for gpu, limit in limits if (total := cuda_total(gpu))]
     if fractions:
-        fraction = _as_text(min(fractions))
-        if environment.get(_JAX_FRACTION) in (None, "", outer.get("jax")):
-            if not environment.get(_JAX_NEW_FRACTION):
-                variables[_JAX_FRACTION] = ours["jax"] = fraction
-            elif environment.get(_JAX_FRACTION):
-                variables[_JAX_FRACTION] = ""
-        if not any(_TORCH_OPTION in option for option in _users_torch_options(environment)):
+        most, fraction = min(fractions), _as_text(min(fractions))
+        name = JAX_NEW_FRACTION if environment.get(JAX_NEW_FRACTION) else JAX_FRACTION
+        users = _users_limit(environment, name, outer.get("jax"))
+        if not _is_kept(name, users, _number(users), most):
+            variables[name] = ours["jax"] = fraction
+        if name != JAX_FRACTION and environment.get(JAX_FRACTION):
+            variables[JAX_FRACTION] = ""
+
+        name = _torch_variable(environment, is_amd=any(gpu.gfx_target for gpu in gpus))
+        options, users = _torch_options(environment.get(name, ""), outer.get("torch"))
+        if not _is_kept(f"{TORCH_OPTION} in {name}", users, _number(users), most):
             ours["torch"] = fraction
-        variables |= _torch_variables(ours.get("torch"), environment, command)
+            variables |= _torch_variables(name, options, fraction, environment, command)
+        elif outer.get("torch"):
+            variables[name] = ",".join([*options, f"{TORCH_OPTION}:{users}"])
     else:
         say_once(
             "the driver does not give this GPU's size, so the budget cannot be passed to PyTorch "
@@ -92,33 +101,64 @@ def _as_text(fraction: float) -> str:
     return f"{fraction:.{FRACTION_DIGITS}f}"
 
 
-def _torch_variable(environment: Mapping[str, str]) -> str:
-    return _TORCH_CUDA_CONF if _TORCH_CUDA_CONF in environment else _TORCH_CONF
+def _users_limit(environment: Mapping[str, str], name: str, outer_limit: str | None) -> str:
+    """The variable's value, unless an outer claim set it."""
+    value = environment.get(name, "")
+    return "" if value == outer_limit else value.strip()
 
 
-def _users_torch_options(environment: Mapping[str, str]) -> list[str]:
-    """The allocator's options, without the limit that an outer claim added."""
-    outer_limit = f"{_TORCH_OPTION}:{limits_set_by_gpuselect(environment).get('torch')}"
-    options = environment.get(_torch_variable(environment), "").split(",")
-    return [option for option in options if option.strip() and option != outer_limit]
+def _is_kept(name: str, text: str, users_limit: float, our_limit: float) -> bool:
+    """Of the user's limit and the budget's, the smaller binds."""
+    if text and not 0 < users_limit <= our_limit:
+        say_once(f"{name} is {text}, which is more than the budget allows, so it is lowered")
+    return 0 < users_limit <= our_limit
+
+
+def _number(text: str) -> float:
+    """Zero, which stands for no limit, if the text is no number."""
+    try:
+        return float(text)
+    except ValueError:
+        return 0.0
+
+
+def _cupy_bytes(text: str, total: int) -> float:
+    return _number(text[:-1]) / 100 * total if text.endswith("%") else _number(text)
+
+
+def _torch_variable(environment: Mapping[str, str], is_amd: bool) -> str:
+    names = (TORCH_CUDA_CONF, TORCH_HIP_CONF) if is_amd else (TORCH_CUDA_CONF,)
+    return next((name for name in names if name in environment), TORCH_CONF)
+
+
+def _torch_options(text: str, outer_limit: str | None) -> tuple[list[str], str]:
+    """The allocator's options other than its limit, and the limit if the user set one."""
+    options, limit = [], ""
+    for option in filter(str.strip, text.split(",")):
+        key, _, value = map(str.strip, option.partition(":"))
+        if key != TORCH_OPTION:
+            options.append(option)
+        elif value != outer_limit:
+            limit = value
+    return options, limit
 
 
 def _torch_variables(
-    fraction: str | None, environment: Mapping[str, str], command: Sequence[str] | None
+    name: str,
+    options: list[str],
+    fraction: str,
+    environment: Mapping[str, str],
+    command: Sequence[str] | None,
 ) -> dict[str, str]:
-    """Pass the limit on in two ways, since each reaches jobs that the other does not.
-
-    `fraction` is None where the user has set a limit, which is then the only one.
-    """
+    """Pass the limit on in two ways, since each reaches jobs that the other does not."""
     variables = {}
-    name, options = _torch_variable(environment), _users_torch_options(environment)
-    if fraction and _torch_accepts_limit_in(name, environment, command):
-        options.append(f"{_TORCH_OPTION}:{fraction}")
+    if _torch_accepts_limit_in(name, environment, command):
+        options = [*options, f"{TORCH_OPTION}:{fraction}"]
     if ",".join(options) != environment.get(name, ""):
         variables[name] = ",".join(options)
     # A shell's variables are put back when its claim ends. That would undo whatever its user had
     # added to PYTHONPATH in the meantime, so a shell's is left alone.
-    if fraction and not _is_shell(command):
+    if not _is_shell(command):
         folders = (
             environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
         )
@@ -145,10 +185,10 @@ def _torch_accepts_limit_in(
         version = imported or torch_version(tuple(sys.path))
 
     if version is None:
-        accepts = variable == _TORCH_CONF
+        accepts = variable == TORCH_CONF
         problem = (
             f"the budget will not limit PyTorch: its version is unknown, and old ones fail on "
-            f"a limit in {_TORCH_CUDA_CONF}; move your options to {_TORCH_CONF}"
+            f"a limit in {variable}; move your options to {TORCH_CONF}"
         )
     else:
         accepts = _gpuselect_torch.has_fraction_option(version)
