@@ -3,7 +3,7 @@
 The names here are the whole public interface. Each is imported when it is first used.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Importing typing for its TYPE_CHECKING would cost more than all the rest of this file.
 TYPE_CHECKING = False

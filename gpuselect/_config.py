@@ -1,6 +1,8 @@
 """Reading the settings from the site file and the environment. The environment wins."""
 
+import contextlib
 import functools
+import itertools
 import os
 import stat
 from typing import Any
@@ -20,6 +22,7 @@ VARIABLES = {
 _LARGEST_FILE = 64 * 1024
 # The time that tomllib takes over a dotted key grows with the square of its number of parts.
 _MOST_DOTS_IN_A_LINE = 100
+_MOST_LINES_TRIED = 100
 
 
 def config_file() -> str:
@@ -45,7 +48,36 @@ def load_settings(machine: str | None = None) -> Settings:
     `machine` is the value of --machine, which wins over the variable.
     """
     path = config_file()
-    settings, warnings = _parse_file(path, _read_file(path))
+    return _with_overrides(*_parse_file(path, _read_file(path)), machine)
+
+
+def load_usable_settings(machine: str | None = None) -> Settings:
+    """Like `load_settings`, but a mistake in the site file costs only its own line.
+
+    This is for looking at claims and for ending them. New claims wait until the file is mended,
+    since the broken line may be the one that keeps them off a GPU.
+    """
+    path = config_file()
+    content = _read_file(path)
+    try:
+        parsed = _parse_file(path, content)
+    except UsageError as error:
+        say_once(f"{error} (this command goes on without that line)")
+        parsed = _parse_file(path, _usable_lines(path, content))
+    return _with_overrides(*parsed, machine)
+
+
+def _usable_lines(path: str, content: bytes) -> bytes:
+    usable = b""
+    lines = (line for line in content.splitlines() if line.strip()[:1] not in (b"", b"#"))
+    for line in itertools.islice(lines, _MOST_LINES_TRIED):
+        with contextlib.suppress(UsageError):
+            _parse_file(path, usable + line)
+            usable += line + b"\n"
+    return usable
+
+
+def _with_overrides(settings: Settings, warnings: tuple[str, ...], machine: str | None) -> Settings:
     for warning in warnings:
         say_once(warning)
     overrides: dict[str, Any] = {"machine": described_machine() if machine is None else machine}

@@ -55,6 +55,9 @@ def _is_slip(typed: str, name: str) -> bool:
     shorter = min(len(typed), len(name))
     if shorter < 3 or abs(len(typed) - len(name)) > 2:
         return False
+    # `--cpus` is no slip for `--gpus`: it means another thing, which other tools do have.
+    if ("cpu" in typed and "gpu" in name) or ("gpu" in typed and "cpu" in name):
+        return False
     from difflib import SequenceMatcher
 
     shared = sum(block.size for block in SequenceMatcher(None, typed, name).get_matching_blocks())

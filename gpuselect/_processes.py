@@ -3,10 +3,12 @@
 import functools
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
 _FORKED_WITHOUT_EXEC = 0x40
+# The number is the same on every processor that has GPUs.
+_SYS_PIDFD_OPEN = 434
 
 
 class Process(NamedTuple):
@@ -71,6 +73,10 @@ def find(pid: int) -> Process | None:
     return Process(pid, stat.start, own_space())
 
 
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
 def this_process() -> Process:
     return find(os.getpid()) or Process(os.getpid(), 0, own_space())
 
@@ -92,6 +98,26 @@ def _exists(pid: int) -> bool:
     except (OSError, OverflowError):
         return False
     return pid > 0
+
+
+def open_pidfd(pid: int) -> int:
+    """A descriptor that becomes readable when the process ends. Raises OSError before Linux 5.3.
+
+    conda's and uv's builds of Python have no os.pidfd_open, so this calls the kernel itself.
+    """
+    import ctypes
+
+    descriptor: int = _libc().syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
+@functools.cache
+def _libc() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None, use_errno=True)
 
 
 def is_stopped(process: Process) -> bool:

@@ -206,6 +206,12 @@ class ClaimRecord(NamedTuple):
     skipped_queue: bool = False
     # For each GPU, the other UUID by which release 0.1 knows it. Mostly there are none.
     aliases: tuple[str, ...] = ()
+    # The request's, which applies again when a paused claim asks for its GPUs back.
+    priority: int = 0
+    # Whether --memory auto chose its size. Inner claims then note how much they ask for.
+    is_measured: bool = False
+    # An exclusive claim can let its own sweep's jobs join it. To them it is a share of this size.
+    sweep_budget: int | None = None
 
     @property
     def process(self) -> Process | None:
@@ -232,6 +238,12 @@ class ClaimRecord(NamedTuple):
 
     def largest_budget(self) -> int | None:
         return max(self.budgets) if self.budgets else None
+
+    def as_share(self) -> "ClaimRecord":
+        """The claim as the jobs of its own sweep see it."""
+        if self.sweep_budget is None:
+            return self
+        return self._replace(budgets=(self.sweep_budget,) * len(self.gpus))
 
     def with_gpus(self, uuids: tuple[str, ...]) -> "ClaimRecord":
         """The same claim on some of its GPUs, or on them in another order."""

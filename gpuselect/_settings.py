@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from gpuselect._errors import UsageError
-from gpuselect._units import Percent, Size, parse_duration, parse_size
+from gpuselect._units import Percent, Size, parse_duration, parse_gpu_names, parse_size
 
 DEFAULT_FILE = "/etc/gpuselect.toml"
 POLICIES = ("memory", "capability", "pack")
@@ -60,6 +60,10 @@ def _parse_exclude(value: object) -> tuple[str, ...]:
     entries = value if isinstance(value, list) else [value]
     if not all(isinstance(entry, int | str) for entry in entries):
         raise UsageError('exclude must list GPUs; write it like ["0", "GPU-3fa91c07"]')
+    try:
+        parse_gpu_names(map(str, entries))
+    except UsageError as error:
+        raise UsageError(f"exclude: {error}") from None
     return tuple(map(str, entries))
 
 

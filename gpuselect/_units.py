@@ -14,6 +14,7 @@ _LARGEST_SIZE = 1024 * TIB
 _LARGEST_LIST_ENTRY = 65535
 # Linux supports no more CPUs than this.
 _LONGEST_LIST = 8192
+_MOST_GPUS_NAMED = 4096
 _NUMBER = r"(?:\d{1,20}(?:\.\d*)?|\.\d+)"
 _SIZE_FACTORS = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}
 _SECONDS = {
@@ -145,3 +146,22 @@ def format_ranges(numbers: Iterable[int]) -> str:
         else:
             runs.append([number, number])
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def parse_gpu_names(texts: Iterable[str]) -> tuple[str, ...]:
+    """One word for each GPU named, in order, with ranges spelt out."""
+    words: list[str] = []
+    for text in texts:
+        for word in re.findall(r"[^\s,;\[\]]+", re.sub(r"\s*-\s*", "-", text)):
+            words += _parse_gpu_name(word)
+            if len(words) > _MOST_GPUS_NAMED:
+                raise UsageError(f"too many GPUs are named; give at most {_MOST_GPUS_NAMED}")
+    return tuple(words)
+
+
+def _parse_gpu_name(word: str) -> list[str]:
+    if re.fullmatch(r"\d{1,3}|\d{1,5}-\d{1,5}", word):
+        return [str(index) for index in parse_ranges(word)]
+    if re.fullmatch(r"\d+:\d+|(gpu|mig|ocl)-[\w/:.-]+|[0-9a-f]{4}[0-9a-f-]*", word.lower()):
+        return [word.lower()]
+    raise UsageError(f"{word!r} names no GPU; give nvidia-smi indices like 0,2-3, or UUID prefixes")

@@ -1,6 +1,7 @@
 """Every test gets its own claims folder, a clean environment, and its processes ended after it."""
 
 import os
+import re
 import shutil
 import sysconfig
 import tempfile
@@ -22,21 +23,16 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_INHERITED = (
-    "GPUSELECT_",
-    "CUDA_VISIBLE",
-    "CUDA_DEVICE_ORDER",
-    "HIP_VISIBLE",
-    "ROCR_VISIBLE",
-    "SLURM_",
-    "OMPI_COMM",
-    "LOCAL_RANK",
+# All else that the developer has exported stays out, as PYTHONUNBUFFERED would hide a buffered log.
+_KEPT = re.compile(
+    r"PATH|HOME|USER|LOGNAME|LANG|TMPDIR|PYTHONPATH|LD_LIBRARY_PATH|CUDA_(HOME|PATH)"
+    r"|(OCL|PYTEST|OMPI_MCA|PRTE_MCA|PMIX_MCA)_.*"
 )
 
 
 @pytest.fixture(autouse=True)
 def claims_dir(tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith(_INHERITED)]:
+    for name in [name for name in os.environ if not _KEPT.fullmatch(name)]:
         monkeypatch.delenv(name)
     config = tmp_path / "site.toml"
     config.touch()

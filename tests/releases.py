@@ -6,6 +6,7 @@ import tarfile
 from pathlib import Path
 
 FIRST_RELEASE = "29ce280"
+SECOND_RELEASE = "412e632"
 
 
 def extract(commit, folder):

@@ -11,6 +11,8 @@ import textwrap
 import time
 from pathlib import Path
 
+from gpuselect._processes import open_pidfd
+
 GIB = 2**30
 MIB = 2**20
 PATIENCE = 90
@@ -66,7 +68,7 @@ def mask_for(*request, **environment):
 def wait_for_exit(pid):
     """Wait for a process that need not be our child."""
     with contextlib.suppress(ProcessLookupError):
-        descriptor = os.pidfd_open(pid)
+        descriptor = open_pidfd(pid)
         ended = select.select([descriptor], [], [], PATIENCE)[0]
         os.close(descriptor)
         assert ended, f"process {pid} did not end"

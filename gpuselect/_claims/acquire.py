@@ -10,7 +10,8 @@ from gpuselect._claims import wording
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.commit import clear_leftovers, commit, finish
 from gpuselect._claims.decision import Decision, decide, join
-from gpuselect._claims.matching import Match, match_request, refuse_if_hopeless
+from gpuselect._claims.matching import Match, match_request, refuse_if_hopeless, why_hopeless
+from gpuselect._claims.needs import note_need
 from gpuselect._claims.notice import Notice
 from gpuselect._claims.place import Place, WithdrawnError, ticket_at
 from gpuselect._claims.planning import completed, read_contents
@@ -18,7 +19,7 @@ from gpuselect._claims.readings import Readings
 from gpuselect._config import refreshed
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Machine, short_name
-from gpuselect._errors import GpuBusyError
+from gpuselect._errors import DriverError, GpuBusyError, NoSuchGpuError
 from gpuselect._interrupts import interruptible, uninterrupted
 from gpuselect._messages import say
 from gpuselect._records import Waiter
@@ -38,7 +39,9 @@ _LOCK_GRACE = 10.0
 _LONGEST_LOCK_WAIT = 3.0
 _LOCK_POLL = 0.05
 _MOST_VANISHED_FOLDERS = 5
-_FULL_DISK_PAUSE = 0.5
+_STANDBY_PAUSE = 0.5
+# While no GPU is left for the request, those that failed `verify` are tried again this often.
+_SECONDS_BETWEEN_PROBES = 30.0
 
 
 def acquire(
@@ -76,6 +79,7 @@ class _Acquisition:
         self._deadline = time.monotonic() + timeout
         # For each GPU that `verify` has tried, why it failed, or "" if it works.
         self._probes: dict[str, str] = {}
+        self._probed_at = 0.0
         self._vanished_folders = 0
         self._readings = Readings(self._backend)
         # After a sleep, the waiter as it stood and how much to read. Otherwise, all is read.
@@ -86,7 +90,10 @@ class _Acquisition:
     def run(self, keeps_place: bool) -> Grant:
         try:
             while self.grant is None:
-                self._look()
+                try:
+                    self._look()
+                except DriverError as error:
+                    self._wait_for_driver(error)
             return self.grant
         finally:
             if not keeps_place:
@@ -160,18 +167,36 @@ class _Acquisition:
         match = match_request(
             self._request, self._claimant, self._settings, machine, folder, contents, failed
         )
-        refuse_if_hopeless(match, self._settings)
+        if folder and match.outer:
+            note_need(folder, match, self._request, contents.claims)
         ticket = self._place.ticket or match.waiter.ticket
-        return match._replace(
-            waiter=match.waiter._replace(ticket=ticket, requested=self._requested)
-        )
+        waiter = match.waiter._replace(ticket=ticket, requested=self._requested)
+        self._place.fault = self._find_fault(match)
+        if self._place.fault:
+            # It keeps its place, but asks for no GPU, so that none is held back for it.
+            waiter = waiter._replace(requires=waiter.requires._replace(gpus=()))
+        return match._replace(waiter=waiter)
+
+    def _find_fault(self, match: Match) -> str | None:
+        """A new request that cannot be met is refused. One with a ticket waits for the repair."""
+        try:
+            refuse_if_hopeless(match, self._settings)
+        except NoSuchGpuError as refusal:
+            # An outer claim never grows, and its job may be waiting for this very request.
+            if not self._place.ticket or match.is_over_outer_budget():
+                raise
+            if time.monotonic() - self._probed_at > _SECONDS_BETWEEN_PROBES:
+                self._probes.clear()
+            return why_hopeless(match, refusal)
+        return None
 
     def _decide(
         self, machine: Machine, folder: Folder, contents: Contents
     ) -> tuple[Match, Plan | None, Decision | None]:
         """There is no plan if the claimant needs none, and no decision if it has to wait."""
         match = self._match(machine, folder, contents)
-        if decision := join(match, self._request, self._claimant, contents.claims):
+        may_join = not self._place.fault
+        if may_join and (decision := join(match, self._request, self._claimant, contents.claims)):
             return match, None, decision
         match = match._replace(waiter=completed(match, self._claimant, contents))
         plan = self._place.plan(
@@ -189,7 +214,7 @@ class _Acquisition:
         if not self._has_news and self._readings.reused and (watch.is_front or plan.starting()):
             return
         remarks = wording.remarks(plan, waiter, match.hidden_by_mask(), match.mask_name())
-        self._give_up_if_late(lambda: [wording.why_waiting(plan, waiter), *remarks])
+        self._give_up_if_late(lambda: [place.fault or wording.why_waiting(plan, waiter), *remarks])
         if replaced := self._claimant.replaces:
             # Two shells that each kept their old claim while waiting could wait for ever.
             finish(folder, replaced)
@@ -201,11 +226,11 @@ class _Acquisition:
         place.wake_others(folder, plan, waiter, self._has_news)
         if not self._has_news and place.queue.check_oldest(folder):
             return
-        if message := wording.waiting_message(plan, waiter, watch.place):
+        if message := wording.waiting_message(plan, waiter, watch.place, place.fault):
             self._notice.show(message, remarks)
         was_woken = place.sleep(folder, watch, match.machine, self._deadline)
         self._has_news = was_woken or watch.is_front
-        if self._is_late() or (watch.is_front and not was_woken):
+        if self._is_late() or place.fault or (watch.is_front and not was_woken):
             return
         # A routine look from far back in the queue leaves the driver alone.
         self._slept = (waiter, "candidates" if was_woken else "none")
@@ -247,6 +272,14 @@ class _Acquisition:
             with interruptible():
                 time.sleep(_LOCK_POLL)
 
+    def _wait_for_driver(self, error: DriverError) -> None:
+        """A driver that is being reloaded or upgraded costs nobody their place."""
+        if not self._place.ticket or self.grant or self._is_late():
+            raise error
+        self._place.fault, self._slept = str(error), None
+        self._notice.show(f"still waiting, because {error}")
+        self._place.stand_by(min(_STANDBY_PAUSE, self._time_left()))
+
     def _survive(self, error: OSError, folder: Folder) -> None:
         """Go on after the errors that pass by themselves, and raise the others."""
         if isinstance(error, GpuBusyError) or self.grant:
@@ -260,7 +293,7 @@ class _Acquisition:
             why = f"the disk of {folder.path} is full, so no claim can be recorded"
             self._give_up_if_late(lambda: [why])
             self._notice.show(f"still waiting, because {why}; free some space on it")
-            self._place.wait_for_space(min(_FULL_DISK_PAUSE, self._time_left()))
+            self._place.stand_by(min(_STANDBY_PAUSE, self._time_left()))
             return
         raise error
 
@@ -271,6 +304,7 @@ class _Acquisition:
         for gpu in (gpu for gpu in match.machine.gpus if gpu.uuid in self._unprobed(uuids)):
             with interruptible():
                 self._probes[gpu.uuid] = reason = self._backend.probe(gpu) or ""
+            self._probed_at = time.monotonic()
             if reason:
                 say(f"passing over GPU {short_name(gpu)}: {reason}")
         return not any(self._probes.get(uuid) for uuid in uuids)

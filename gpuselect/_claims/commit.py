@@ -3,6 +3,7 @@
 import errno
 import os
 import time
+from typing import Any
 
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.decision import Decision
@@ -13,7 +14,7 @@ from gpuselect._devices.gpu import Machine
 from gpuselect._messages import say_once
 from gpuselect._records import ClaimRecord, Member, PauseNote, Unknown
 from gpuselect._scheduling.preemption import holder_obstacle
-from gpuselect._store import history
+from gpuselect._store import history, names
 from gpuselect._store.claim_files import (
     ClaimFiles,
     end_claim,
@@ -23,7 +24,7 @@ from gpuselect._store.claim_files import (
 )
 from gpuselect._store.folder import Folder, FolderLockedError
 from gpuselect._store.notes import write_pause_note
-from gpuselect._store.scan import Contents, lost_records
+from gpuselect._store.scan import Contents, lost_records, read_claim
 from gpuselect._store.waiters import QueueReader
 
 _LOCK_PATIENCE = 10.0
@@ -76,11 +77,14 @@ def _take_back(folder: Folder, claim: ClaimRecord) -> None:
         raise WithdrawnError(f"claim {claim.id} is no longer paused; see `gpuselect status`")
 
 
-def change_claim(folder: Folder, claim: ClaimRecord) -> bool:
-    """Give a live claim another process or other budgets. False if it is paused or has ended."""
+def change_claim(
+    folder: Folder, claim_id: str, patience: float = _LOCK_PATIENCE, **changes: Any
+) -> bool:
+    """Change fields of a live claim's record. False if the claim is paused or has ended."""
     try:
-        with folder.lock(_LOCK_PATIENCE):
-            return rewrite_record(folder, claim)
+        with folder.lock(patience):
+            claim = read_claim(folder, claim_id, names.CLAIM)[0]
+            return claim is not None and rewrite_record(folder, claim._replace(**changes))
     except FolderLockedError:
         raise OSError(errno.EBUSY, "another process keeps it locked", folder.path) from None
 

@@ -119,6 +119,7 @@ def _held_by(claim: ClaimRecord, match: Match, claimant: Claimant) -> ClaimRecor
         pause=None,
         rank=claimant.rank,
         sweep=waiter.sweep,
+        priority=waiter.terms.priority,
     )
 
 

@@ -15,15 +15,10 @@ from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents
 
 VARIABLE = "GPUSELECT_EARLIER_MASKS"
-# A scheduler sets its own mask, which may by chance equal ours. Its job ID shows that it did.
-_SCHEDULER_JOBS = (
-    "SLURM_JOB_ID",
-    "SLURM_STEP_ID",
-    "PBS_JOBID",
-    "LSB_JOBID",
-    "FLUX_JOB_ID",
-    "JOB_ID",
-)
+# Each holds the ID of the job that a scheduler runs: Slurm, PBS, LSF, Flux or Grid Engine.
+SCHEDULER_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID", "JOB_ID")
+# A scheduler sets its own mask, which may by chance equal ours. These show that it did.
+_SCHEDULER_JOBS = ("SLURM_JOB_ID", "SLURM_STEP_ID", *SCHEDULER_JOB_VARIABLES[1:])
 
 
 class _Change(NamedTuple):

@@ -73,7 +73,7 @@ def find_processes(*jobs: JobIdentity, since: int = 0) -> list[Process]:
         owners |= dict.fromkeys([*job.claim_ids, *job.holders], job.uid)
     children: dict[int, list[Process]] = defaultdict(list)
     pending: list[Process] = []
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+    for pid in _processes.all_pids():
         lineage = _processes.lineage(pid)
         if (process := next(lineage, None)) and process.start >= since:
             if parent := next(lineage, None):
@@ -155,27 +155,12 @@ def is_kept_by_spared(job: JobIdentity) -> bool:
 
 
 def send_signal(process: Process, number: int) -> bool:
-    """Signal this very process, and never a later one with its PID. False if that failed."""
-    try:
-        # /proc/PID stays bound to one process once it is open.
-        descriptor = os.open(f"/proc/{process.pid}", os.O_RDONLY | os.O_DIRECTORY)
-    except OSError:
-        return False
-    try:
-        if not _processes.is_running(process):
-            return False
-        try:
-            signal.pidfd_send_signal(descriptor, number)
-        except (ProcessLookupError, PermissionError):
-            raise
-        except (OSError, AttributeError):
-            # Linux before 5.1, or a Python that was built for it.
+    """Signal the process, unless its PID has since gone to another. False if that failed."""
+    with contextlib.suppress(OSError):
+        if _processes.is_running(process):
             os.kill(process.pid, number)
-    except OSError:
-        return False
-    finally:
-        os.close(descriptor)
-    return True
+            return True
+    return False
 
 
 def _belongs(process: Process, owners: dict[str | Process, int]) -> bool:

@@ -52,6 +52,9 @@ class Match(NamedTuple):
     def hidden_by_mask(self) -> list[Gpu]:
         return [gpu for gpu, reason in self.unfit.items() if reason.startswith(_HIDDEN_BY)]
 
+    def is_over_outer_budget(self) -> bool:
+        return any(reason.startswith(requirements.OUTER_BUDGET) for reason in self.unfit.values())
+
 
 def match_request(
     request: Request,
@@ -83,7 +86,7 @@ def match_request(
     )
     can_pause = claimant.holder_type in (Command, PythonCode) and not (ranks and ranks.key)
     terms = Terms(
-        request.priority,
+        paused.priority if paused else request.priority,
         reserves=claimant.duration,
         preemptible=paused.preemptible if paused else request.preemptible,
         resumes=paused is not None,
@@ -118,6 +121,7 @@ def refuse_if_hopeless(match: Match, settings: Settings) -> None:
     if have >= count:
         if waiter.terms.reserves is not None:
             requirements.refuse_long_reservation(waiter.terms.reserves, settings)
+        requirements.refuse_long_time(match.time_limit, waiter.terms, settings)
         if waiter.terms.is_limited and not (match.outer or waiter.terms.resumes):
             requirements.refuse_too_many(waiter.requires, machine.gpus, settings)
         return
@@ -134,6 +138,14 @@ def refuse_if_hopeless(match: Match, settings: Settings) -> None:
     raise NoSuchGpuError(
         f"{which} here can ever meet the request{reasons}; ask for less, or see `gpuselect pick`"
     )
+
+
+def why_hopeless(match: Match, refusal: NoSuchGpuError) -> str:
+    """The cause of a refusal, worded for a request that goes on waiting."""
+    requires = match.waiter.requires
+    if match.unfit and len(requires.gpus) < requires.gpu_count:
+        return summarize(match.unfit.items())
+    return str(refusal).rpartition("; ")[0]
 
 
 def read_fence(

@@ -48,7 +48,8 @@ class Holding(NamedTuple):
 
     def is_over_budget(self) -> bool:
         budgets = zip(self.record.gpus, self.record.budgets or (), strict=False)
-        return any((self.used[uuid] or 0) > budget for uuid, budget in budgets)
+        is_over = any((self.used[uuid] or 0) > budget for uuid, budget in budgets)
+        return is_over and self.record.sweep_budget is None
 
     def is_preemptible(self) -> bool:
         return self.record.pause.preemptible if self.record.pause else self.record.preemptible
@@ -137,7 +138,7 @@ def read_overview(settings: Settings, backend_name: str | None = None) -> Overvi
     pids, working = LivingPids(snapshot), {gpu.uuid for gpu in machine.gpus if not gpu.fault}
     holdings = []
     for claim in shown:
-        holding = _holding(claim, snapshot)._replace(
+        holding = _holding(claim.as_share(), snapshot)._replace(
             activity=activities[claim.id],
             pid=pids.of(claim),
             is_on_lost_gpu=working.isdisjoint(claim.gpus),
@@ -172,7 +173,8 @@ def _concerns(machine: Machine, uuids: Sequence[str]) -> bool:
 
     On real hardware everything is shown, since a GPU that cannot be found may have been lost.
     """
-    return machine.backend.is_real or any(gpu.uuid in ("", *uuids) for gpu in machine.gpus)
+    is_here = not uuids or any(gpu.uuid in ("", *uuids) for gpu in machine.gpus)
+    return machine.backend.is_real or is_here
 
 
 def _holding(claim: ClaimRecord, snapshot: Snapshot) -> Holding:

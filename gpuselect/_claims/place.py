@@ -46,6 +46,8 @@ class Place:
     def __init__(self, on_wait: Callable[[str], None] | None = None) -> None:
         self.on_wait = on_wait
         self.ticket: int | None = None
+        # Why the machine cannot meet the request at all for now, although it once could.
+        self.fault: str | None = None
         # By time.monotonic(). Reopening the driver takes 10 ms, which a sweep of short jobs saves.
         self.keep_driver_until = 0.0
         self.queue = QueueReader()
@@ -162,8 +164,8 @@ class Place:
             ]
             plan = make_plan(plan.snapshot._replace(waiters=waiters))
 
-    def wait_for_space(self, seconds: float) -> None:
-        """Sleep on a full disk. Nobody can start then, so nobody counts as a laggard."""
+    def stand_by(self, seconds: float) -> None:
+        """Sleep while nobody can start, as on a full disk. Nobody counts as a laggard for it."""
         self._could_start_since = {}
         if self._files:
             with contextlib.suppress(OSError):

@@ -14,6 +14,7 @@ from gpuselect._devices.watchdog import timeout_for_a_look
 from gpuselect._records import RecentUse, Waiter
 from gpuselect._scheduling.plan import Follow, Plan, Start, Wait, make_plan
 from gpuselect._scheduling.request import Request
+from gpuselect._scheduling.requirements import refuse_long_time
 from gpuselect._scheduling.snapshot import Snapshot
 from gpuselect._settings import Settings
 from gpuselect._store import clock, recent_use
@@ -118,6 +119,7 @@ def preview(request: Request, claimant: Claimant, settings: Settings) -> Preview
     machine = backend.read(timeout_for_a_look(request.timeout))
     with visit(backend, settings, machine) as (folder, contents):
         match = match_request(request, claimant, settings, machine, folder, contents)
+        refuse_long_time(match.time_limit, match.waiter.terms, settings)
         # Without its gang key, a rank is planned as if it were the first of its launch.
         waiter = completed(match, claimant, contents)._replace(id="preview", gang=None)
         waiters = [*read_waiters(folder, contents), waiter]

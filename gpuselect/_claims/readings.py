@@ -27,7 +27,8 @@ class Readings:
     ) -> Machine:
         """Read only the GPUs that the waiter might get. This keeps a hand-over short."""
         earlier = self.machine
-        exclusive = (each for each in claims if not (each.budgets or each.pause or waiter.outer))
+        unshared = (each for each in claims if not (each.budgets or each.sweep_budget))
+        exclusive = (each for each in unshared if not (each.pause or waiter.outer))
         wanted = set(waiter.requires.gpus).difference(*(claim.gpus for claim in exclusive))
         self.reused = frozenset(gpu.uuid for gpu in earlier.gpus) - wanted
         with interruptible():

@@ -72,6 +72,8 @@ def busy_reasons(plan: Plan, waiter: Waiter) -> dict[Gpu, str]:
 
 def why_waiting(plan: Plan, waiter: Waiter) -> str:
     verdict = plan.verdicts[waiter.id]
+    if not waiter.requires.gpus:
+        return "it cannot be met until a GPU is back in service, or the site file changes"
     if isinstance(verdict, Follow):
         if verdict.leader:
             return why_waiting(plan, verdict.leader)
@@ -89,7 +91,7 @@ def _limit(plan: Plan) -> str:
     return f"its user would be over the limit gpus_per_user = {most:g} in {settings.file}"
 
 
-def waiting_message(plan: Plan, waiter: Waiter, place: int) -> str | None:
+def waiting_message(plan: Plan, waiter: Waiter, place: int, fault: str | None) -> str | None:
     """None for a rank whose launch has another rank that says it."""
     from gpuselect._scheduling.forecast import start_time
 
@@ -100,7 +102,7 @@ def waiting_message(plan: Plan, waiter: Waiter, place: int) -> str | None:
     if place <= _LAST_PLACE_ESTIMATED and (starts_by := start_time(plan, waiter)):
         details += f", starts by {clock_time(starts_by)}"
     count = plural(waiter.requires.gpu_count, "GPU")
-    why = why_waiting(plan, waiter)
+    why = f"it cannot be met for now ({fault})" if fault else why_waiting(plan, waiter)
     return f"waiting for {count}, place {place} in the queue ({details}): {why}"
 
 

@@ -18,13 +18,13 @@ from collections.abc import Sequence
 from gpuselect._claims.lookup import refuse_if_not_own
 from gpuselect._claims.planning import read_waiters, visit
 from gpuselect._cli.submitted import own_folder, refuse_if_ambiguous
-from gpuselect._config import load_settings
+from gpuselect._config import load_usable_settings
 from gpuselect._devices.backend import find_backend
-from gpuselect._errors import UsageError
+from gpuselect._errors import GpuSelectError, UsageError
 from gpuselect._messages import plural, say
 from gpuselect._records import ClaimRecord, Waiter
 from gpuselect._sweeps.cancelling import cancel
-from gpuselect._sweeps.other_users import submissions_behind
+from gpuselect._sweeps.other_folders import submissions_elsewhere
 from gpuselect._sweeps.selection import Chosen, all_jobs, matching
 from gpuselect._sweeps.submission import Submission
 
@@ -40,28 +40,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     if bool(options.ids) + (options.label is not None) + options.all != 1:
         raise UsageError("cancel needs to know what to end; give one of IDs, --label and --all")
-    settings = load_settings(options.machine)
+    settings = load_usable_settings(options.machine)
     backend = find_backend(options.backend, settings.machine)
     submissions: list[Submission] = []
     # Under `sudo`, the jobs folder may be another user's. Other requests can still be cancelled.
-    with own_folder() as jobs_folder, contextlib.suppress(PermissionError):
+    with own_folder() as jobs_folder, contextlib.suppress(OSError):
         submissions = jobs_folder.submissions()
     with visit(backend, settings) as (folder, contents):
         live: list[_Live] = [*contents.claims, *contents.paused, *read_waiters(folder, contents)]
+        is_for_anyone = options.ids and os.geteuid() == 0
+        allowed = [each for each in live if is_for_anyone or each.uid == os.geteuid()]
+        known = {submission.id for submission in submissions}
+        submissions += [each for each in submissions_elsewhere(allowed) if each.id not in known]
         if options.ids:
-            if os.geteuid() == 0:
-                submissions += submissions_behind([each for each in live if each.uid])
             jobs, requests = _named(options.ids, submissions, live)
         else:
             jobs = [
                 each for each in all_jobs(submissions, options.label) if not each.job.has_ended()
             ]
-            own = (each for each in live if each.uid == os.geteuid())
-            requests = [each for each in own if options.all or each.label == options.label]
+            requests = [each for each in allowed if options.all or each.label == options.label]
         count = len({*(each.job.id for each in jobs), *(each.id for each in requests)})
         cancel(jobs, requests, folder)
+    _refuse_to_leave_sweeps(requests, submissions)
     say(f"cancelled {plural(count, 'request')}" if count else "there was nothing to cancel")
     return 0
+
+
+def _refuse_to_leave_sweeps(requests: Sequence[_Live], submissions: Sequence[Submission]) -> None:
+    sweeps = {each.sweep.id for each in requests if each.sweep and each.sweep.queued > 1}
+    if left := sweeps - {submission.id for submission in submissions}:
+        raise GpuSelectError(
+            f"the queued jobs of sweep {', '.join(sorted(left))} cannot be found from here, and "
+            "will still run; cancel them from the shell or container that submitted them"
+        )
 
 
 def _named(

@@ -10,6 +10,7 @@ examples:
 """
 
 import argparse
+import sys
 
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.planning import visit
@@ -17,9 +18,10 @@ from gpuselect._cli import flags
 from gpuselect._cli.shell_flags import add_shell_flags, read_shell
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
+from gpuselect._errors import UsageError
 from gpuselect._jobs import hook
 from gpuselect._jobs.job import context_variables, start_watcher
-from gpuselect._jobs.shell import assignments
+from gpuselect._jobs.shell import assignments, how_to_evaluate
 from gpuselect._pinning.pin import pin_variables, stale_variables
 from gpuselect._pinning.placement import bind_shell, placement_of
 from gpuselect._processes import Process
@@ -38,6 +40,11 @@ def main(options: argparse.Namespace) -> int:
     settings = load_settings(options.machine)
     request = flags.read_request(options, settings)
     shell, syntax = read_shell(options)
+    if sys.stdout.isatty() and options.pid is None:
+        raise UsageError(
+            "nothing was claimed, since env can set this shell's mask only if the shell reads its "
+            f"output; write {how_to_evaluate(sys.argv[1:], syntax)}"
+        )
     watcher = start_watcher(request, settings)
     first, undo = _own_hook(shell, settings), hook.read_undo(shell)
     # A reservation's exports stay in force: the shell's claim is then an inner one.

@@ -7,7 +7,6 @@ examples:
 """
 
 import argparse
-import contextlib
 import json
 import time
 from collections import Counter
@@ -15,12 +14,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuselect._cli.cells import duration, gibibytes
-from gpuselect._cli.submitted import own_folder, tell_of_trouble
-from gpuselect._store import names
-from gpuselect._store.folder import Folder
-from gpuselect._store.notes import read_pause_note
-from gpuselect._store.scan import read_claim
-from gpuselect._sweeps.job import Job
+from gpuselect._cli.submitted import own_folder, shown_state, tell_of_other_folders, tell_of_trouble
 from gpuselect._sweeps.progress import describe_counts
 from gpuselect._sweeps.selection import Chosen, all_jobs
 from gpuselect._tables import Column, print_long_table
@@ -63,6 +57,7 @@ def main(options: argparse.Namespace) -> int:
             "No such jobs." if submissions else "No submitted jobs. See `gpuselect submit --help`."
         )
     tell_of_trouble(submissions)
+    tell_of_other_folders()
     return 0
 
 
@@ -72,7 +67,7 @@ def _document(chosen: Chosen) -> dict[str, Any]:
     attempt = None if job.state == "queued" else job.attempt
     return {
         "id": job.id,
-        "state": "paused" if _is_paused(job) else job.state,
+        "state": shown_state(job),
         "exit_status": job.exit_status,
         "attempts": job.attempts,
         "command": job.command_line(),
@@ -82,16 +77,6 @@ def _document(chosen: Chosen) -> dict[str, Any]:
         "memory": attempt.budget if attempt else submission.order.memory,
         "memory_peak": attempt.peak if attempt else None,
     }
-
-
-def _is_paused(job: Job) -> bool:
-    if job.state != "running" or job.attempt is None:
-        return False
-    with contextlib.suppress(OSError), Folder(job.attempt.claims_folder) as folder:
-        claim = read_claim(folder, job.id, names.CLAIM)[0]
-        note = claim and read_pause_note(folder, claim)
-        return job.id + names.PAUSED in folder or bool(note and note.step)
-    return False
 
 
 def _row(chosen: Chosen, document: dict[str, Any]) -> Sequence[str]:

@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status = error._exit_status
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
-    if status and name in _EVALUATED:
+    if status and name in _EVALUATED and not sys.stdout.isatty():
         from gpuselect._jobs.shell import failure
 
         # `eval "$(...)"` does not see our exit status, so the output itself must fail.

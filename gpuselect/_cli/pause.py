@@ -12,7 +12,7 @@ import argparse
 import math
 
 from gpuselect._cli.own_claim import find_own_claim
-from gpuselect._config import load_settings
+from gpuselect._config import load_usable_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._messages import say
 from gpuselect._pausing.errors import CannotPauseError, RestoreFailedError
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    settings = load_settings(options.machine)
+    settings = load_usable_settings(options.machine)
     backend = find_backend(options.backend, settings.machine)
     keeper = ForkedKeeper(backend, settings, reports=False)
     claim = find_own_claim(options.id, "pause", backend, settings)

@@ -9,16 +9,17 @@ examples:
 """
 
 import argparse
+import sys
 
 from gpuselect._claims.lookup import find_by_id, refuse_if_not_own
 from gpuselect._claims.planning import read_waiters, visit
 from gpuselect._claims.release import release, withdraw_request
 from gpuselect._cli.shell_flags import add_shell_flags, read_shell
-from gpuselect._config import load_settings
+from gpuselect._config import load_usable_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import UsageError
 from gpuselect._jobs import hook
-from gpuselect._jobs.shell import assignments
+from gpuselect._jobs.shell import assignments, how_to_evaluate
 from gpuselect._messages import say
 from gpuselect._records import ClaimRecord, Unknown, Waiter
 from gpuselect._store.folder import Folder
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     shell, syntax = read_shell(options)
     undo = hook.read_undo(shell)
-    settings = load_settings(options.machine)
+    settings = load_usable_settings(options.machine)
     with visit(find_backend(options.backend, settings.machine), settings) as (folder, contents):
         found: ClaimRecord | Waiter | None
         if options.id is None:
@@ -56,7 +57,13 @@ def main(options: argparse.Namespace) -> int:
                 release(folder, contents, found)
     if undo and (options.id is None or (found and found.id == undo.claim_id)):
         hook.restore_cpus(undo, shell)
-        print(assignments(undo.variables, syntax), end="")
+        if sys.stdout.isatty():
+            say(
+                "the claim has ended, but this shell still has its mask, and would use those GPUs "
+                f"without a claim; to undo that, run {how_to_evaluate(['release'], syntax)}"
+            )
+        else:
+            print(assignments(undo.variables, syntax), end="")
     elif found is None:
         say("this shell holds no claim; to end another, give its ID from `gpuselect status`")
     return 0

@@ -10,6 +10,7 @@ examples:
 """
 
 import argparse
+import sys
 import time
 
 from gpuselect import _processes
@@ -84,6 +85,11 @@ def main(options: argparse.Namespace) -> int:
         f"reservation {grant.record.id}: GPU {name_gpus(grant.gpus)} until {_after(duration)}; "
         f"end it sooner with `gpuselect release {grant.record.id}`"
     )
+    if sys.stdout.isatty():
+        say(
+            "this shell is not inside it, since it did not read the lines above; paste them, or "
+            f"give your jobs --reservation {grant.record.id}"
+        )
     return 0
 
 

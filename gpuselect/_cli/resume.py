@@ -12,7 +12,7 @@ import argparse
 
 from gpuselect import _processes
 from gpuselect._cli.own_claim import find_own_claim
-from gpuselect._config import load_settings
+from gpuselect._config import load_usable_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import UsageError
 from gpuselect._messages import say
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    settings = load_settings(options.machine)
+    settings = load_usable_settings(options.machine)
     timeout = None if options.timeout is None else parse_duration(options.timeout)
     backend = find_backend(options.backend, settings.machine)
     claim = find_own_claim(options.id, "resume", backend, settings)

@@ -45,3 +45,11 @@ def prepare_streams() -> None:
             errors="backslashreplace",
             line_buffering=raw.isatty() or getattr(sys.stdout, "write_through", False),
         )
+    if sys.stderr is not None and sys.stderr is sys.__stderr__:
+        # With a buffer, a message that could not be written would make Python exit with 120.
+        sys.stderr = io.TextIOWrapper(
+            io.FileIO(2, "w", closefd=False),
+            encoding=getattr(sys.stderr, "encoding", None),
+            errors="backslashreplace",
+            write_through=True,
+        )

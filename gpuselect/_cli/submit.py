@@ -35,7 +35,8 @@ from gpuselect._records import Command
 from gpuselect._scheduling.request import Request, parse_request
 from gpuselect._settings import Settings
 from gpuselect._sweeps.command_list import MOST_JOBS, read_list, shell_for_lines
-from gpuselect._sweeps.context import context_name, read_inheritance
+from gpuselect._sweeps.context import context_name, lift_soft_limits, read_inheritance
+from gpuselect._sweeps.file_size import refuse_if_too_large
 from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_root
 from gpuselect._sweeps.logout import threat_at_logout
 from gpuselect._sweeps.selection import all_jobs
@@ -57,6 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     order = _read_order(options)
     commands = _read_commands(options)
+    refuse_if_too_large(order, commands)
+    # The order has this shell's limits, which are meant for the jobs and not for their journal.
+    lift_soft_limits()
     if threat := threat_at_logout():
         say(f"{threat.cause}; {threat.remedy}")
     with own_folder() as folder:
@@ -99,6 +103,9 @@ def _read_order(options: argparse.Namespace) -> Order:
         raise GpuSelectError("this folder has been deleted; cd to another one") from None
 
     machine = _refuse_if_hopeless(request, settings)
+    if machine.backend.is_real:
+        # While these GPUs' driver is away, the jobs must not go to another maker's GPU.
+        words["backend"] = machine.backend.name
     environment = users_environment() | context_variables(machine, settings)
     if environment.get(JOBS_VARIABLE):
         environment[JOBS_VARIABLE] = jobs_root(environment)
@@ -145,12 +152,9 @@ def _refuse_if_hopeless(request: Request, settings: Settings) -> Machine:
 def _read_commands(options: argparse.Namespace) -> Sequence[str | list[str]]:
     if options.file is None:
         command = flags.read_command(options, "submit")
-        find_command(command[0])
+        find_command(command, "echo {} | gpuselect submit -f -` or `gpuselect submit -- bash -c {}")
         warn_of_escape(command)
         return [command]
     if options.command not in ([], ["--"]):
         raise UsageError("both -f and a command were given; give one of them, not both")
-    lines = read_list(options.file)
-    # The lines of a list are nearly always alike.
-    warn_of_escape(["sh", "-c", lines[0]])
-    return lines
+    return read_list(options.file)

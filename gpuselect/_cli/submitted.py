@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import shlex
 import shutil
 import time
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,14 @@ from collections.abc import Iterator, Sequence
 from gpuselect._errors import UsageError
 from gpuselect._messages import say_once
 from gpuselect._records import ClaimRecord, Waiter
+from gpuselect._store import names
+from gpuselect._store.folder import Folder
+from gpuselect._store.notes import read_pause_note
+from gpuselect._store.scan import read_claim
 from gpuselect._sweeps.folder import KEPT_DAYS, JobsFolder
 from gpuselect._sweeps.job import Job
-from gpuselect._sweeps.location import jobs_path
+from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_path
+from gpuselect._sweeps.other_folders import own_folders_in_use
 from gpuselect._sweeps.selection import Chosen, matching
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.wake import revive_dispatchers
@@ -52,10 +58,10 @@ def _why_not_found(text: str, options: argparse.Namespace) -> str:
     from gpuselect._claims.lookup import find_by_id
     from gpuselect._claims.planning import read_waiters, visit
     from gpuselect._claims.wording import name_holder
-    from gpuselect._config import load_settings
+    from gpuselect._config import load_usable_settings
     from gpuselect._devices.backend import find_backend
 
-    settings = load_settings(options.machine)
+    settings = load_usable_settings(options.machine)
     with visit(find_backend(options.backend, settings.machine), settings) as (folder, contents):
         other = find_by_id(
             text, [*contents.claims, *contents.paused, *read_waiters(folder, contents)]
@@ -113,6 +119,24 @@ def tell_of_trouble(submissions: Sequence[Submission]) -> None:
             f"the disk of {os.path.dirname(unfinished[0].path)} is full, so jobs cannot start and "
             "their ends cannot be recorded; free some space, and they will go on"
         )
+
+
+def shown_state(job: Job) -> str:
+    """The journal calls a paused job running. Only its claim shows the difference."""
+    if job.state == "running" and job.attempt:
+        with contextlib.suppress(OSError), Folder(job.attempt.claims_folder) as folder:
+            claim = read_claim(folder, job.id, names.CLAIM)[0]
+            note = claim and read_pause_note(folder, claim)
+            if job.id + names.PAUSED in folder or (note and note.step):
+                return "paused"
+    return job.state
+
+
+def tell_of_other_folders() -> None:
+    """Another shell may have had another HOME or XDG_STATE_HOME."""
+    for path in sorted(own_folders_in_use() - {jobs_path(os.environ)}):
+        setting = f"{JOBS_VARIABLE}={shlex.quote(os.path.dirname(path))}"
+        say_once(f"you have unfinished jobs in another jobs folder; to see them, set {setting}")
 
 
 def how_it_ended(job: Job) -> str:

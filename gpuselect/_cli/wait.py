@@ -1,7 +1,8 @@
 """Wait for submitted jobs, and name those that failed.
 
-With no ID or label it waits for all of yours, or inside a submitted job for those which that job
-submitted. It exits with 0 if all succeeded, and otherwise with 1.
+With no ID or label it takes your unfinished jobs, and those that have ended unnoticed: neither an
+earlier `wait` has reported them, nor did you cancel them. Inside a submitted job or a Slurm job,
+it takes only what that job submitted. It exits with 0 if all succeeded, and otherwise with 1.
 Ctrl-C stops the waiting, not the jobs.
 
 examples:
@@ -13,11 +14,13 @@ examples:
 import argparse
 import os
 
-from gpuselect._cli.submitted import find_jobs, own_folder
+from gpuselect._claims.fence import SCHEDULER_JOB_VARIABLES
+from gpuselect._cli.submitted import find_jobs, own_folder, tell_of_other_folders
 from gpuselect._cli.wait_display import wait_for
 from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._errors import UsageError
 from gpuselect._sweeps.selection import all_jobs
+from gpuselect._sweeps.submission import Submission
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,13 +35,23 @@ def main(options: argparse.Namespace) -> int:
         submissions = folder.submissions()
         if options.ids:
             return wait_for(find_jobs(submissions, options.ids, options))
+        tell_of_other_folders()
         own_id = os.environ.get(CLAIM_VARIABLE, "")
-        if options.label is None and any(own_id in each.running for each in submissions):
-            # The other jobs may be waiting for this job's GPU, or for this job to end.
-            submissions = [
-                each for each in submissions if each.order.environment.get(CLAIM_VARIABLE) == own_id
-            ]
-        chosen = all_jobs(submissions, options.label)
-        if not chosen and options.label is not None:
+        if options.label is None:
+            chosen = all_jobs(_submitted_from_here(submissions, own_id))
+            chosen = [each for each in chosen if not each.job.is_reported]
+        elif not (chosen := all_jobs(submissions, options.label)):
             raise UsageError(f"you have no job labelled {options.label!r}; see `gpuselect jobs`")
         return wait_for([each for each in chosen if each.job.id != own_id])
+
+
+def _submitted_from_here(submissions: list[Submission], own_id: str) -> list[Submission]:
+    names = [name for name in SCHEDULER_JOB_VARIABLES if name in os.environ]
+    if any(own_id in each.running for each in submissions):
+        # The other jobs may be waiting for this job's GPU, or for this job to end.
+        names = [CLAIM_VARIABLE]
+    return [
+        submission
+        for submission in submissions
+        if all(submission.order.environment.get(name) == os.environ[name] for name in names)
+    ]

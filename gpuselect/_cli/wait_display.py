@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from gpuselect._cli.submitted import follow, how_it_ended, tell_of_trouble
+from gpuselect._cli.submitted import follow, how_it_ended, shown_state, tell_of_trouble
 from gpuselect._messages import printable, say, write_stderr
 from gpuselect._sweeps.progress import describe_counts, time_left
 from gpuselect._sweeps.selection import Chosen, by_submission
@@ -29,8 +29,8 @@ def wait_for(chosen: Sequence[Chosen]) -> int:
     try:
         with _display(len(jobs)) as show:
             for _ in follow(submissions):
-                states: Counter[str] = Counter(job.state for job in jobs)
-                left = states["queued"] + states["running"]
+                states: Counter[str] = Counter(map(shown_state, jobs))
+                left = states["queued"] + states["running"] + states["paused"]
                 text = describe_counts(states, always=("done", "failed"))
                 if (seconds := time_left(jobs, time.time())) is not None:
                     text += f", about {format_duration(seconds)} left"
@@ -43,6 +43,11 @@ def wait_for(chosen: Sequence[Chosen]) -> int:
         raise
     say(text)
     _name_failures([each for each in chosen if each.job.has_failed()])
+    news = (each for each in chosen if not each.job.is_reported)
+    for submission, own in by_submission(news).items():
+        # On a disk that cannot be written, the next `wait` just tells of them again.
+        with contextlib.suppress(OSError):
+            submission.record("reported", jobs=[job.id for job in own])
     return 0 if states["done"] == len(jobs) else 1
 
 
@@ -54,7 +59,9 @@ def _name_failures(failed: Sequence[Chosen]) -> None:
     if len(failed) > _MOST_NAMED:
         say(f"and {len(failed) - _MOST_NAMED} more, which `gpuselect jobs --failed` lists")
     if failed:
-        say("`gpuselect retry --failed` runs failed jobs again")
+        is_short = len(failed) <= _MOST_NAMED
+        ids = dict.fromkeys(each.job.id if is_short else each.submission.id for each in failed)
+        say(f"to run {'it' if len(failed) == 1 else 'them'} again: gpuselect retry {' '.join(ids)}")
 
 
 @contextlib.contextmanager

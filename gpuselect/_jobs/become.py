@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 import signal
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NoReturn
@@ -12,28 +13,46 @@ from gpuselect._errors import GpuSelectError
 
 # A job inherits the claim's files from this number on, above those that scripts redirect by hand.
 FIRST_INHERITED_DESCRIPTOR = 50
+_SHELL_BUILTINS = ("cd", "source", ".", "export", "exec", "ulimit", "module", "time", "for")
 
 
 class CommandError(GpuSelectError):
     """The command cannot be run."""
 
-    def __init__(self, name: str, error: int) -> None:
+    def __init__(self, name: str, error: int, remedy: str | None = None) -> None:
         self._exit_status = 127 if error == errno.ENOENT else 126
         super().__init__(
-            f"{name}: command not found; check its name, its #! line and PATH"
+            f"{name}: command not found; {remedy or 'check its name, its #! line and PATH'}"
             if error == errno.ENOENT
             else f"{name}: cannot be run ({os.strerror(error)}); make it an executable file"
         )
 
 
-def find_command(name: str) -> str:
-    """The path of a command. Call it before claiming, so that a typo does not cost a wait."""
+def find_command(command: Sequence[str], shell_form: str = "bash -c {}") -> str:
+    """The path of its program. Call it before claiming, so that a typo does not cost a wait.
+
+    `shell_form` says how to run a shell line, for a command that turns out to be one.
+    """
+    name = command[0]
     paths = [name] if "/" in name else [os.path.join(each, name) for each in os.get_exec_path()]
     for path in paths:
         if os.path.isfile(path) and os.access(path, os.X_OK):
             return path
-    exists = any(map(os.path.exists if "/" in name else os.path.isfile, paths))
-    raise CommandError(name, errno.EACCES if exists else errno.ENOENT)
+    if any(map(os.path.exists if "/" in name else os.path.isfile, paths)):
+        raise CommandError(name, errno.EACCES)
+    raise CommandError(name, errno.ENOENT, _remedy_for_shell_syntax(command, shell_form))
+
+
+def _remedy_for_shell_syntax(command: Sequence[str], shell_form: str) -> str | None:
+    import shlex
+
+    name = command[0]
+    if len(command) > 1 and re.match(r"\w+=", name):
+        return f"to set a variable, write `env {shlex.join(command)}` as the command"
+    if name in _SHELL_BUILTINS or re.search(r"[\s|&;<>$*]", name):
+        line = name if len(command) == 1 else shlex.join(command)
+        return f"that needs a shell, so write `{shell_form.replace('{}', shlex.quote(line))}`"
+    return None
 
 
 def users_environment() -> dict[str, str]:

@@ -40,6 +40,7 @@ _ENGINES = {
 # Programs that run the command that follows them, and their options that take a value.
 _PREFIXES = {
     "env": "-u --unset -C --chdir",
+    "export": "",
     "sudo": "-u --user -g --group -D --chdir -p --prompt",
     "doas": "-u",
     "nohup": "",
@@ -130,25 +131,12 @@ def _split_prefix(name: str, arguments: list[str]) -> tuple[list[str], list[str]
 
 def _shell_commands(arguments: list[str]) -> Iterator[list[str]]:
     """The simple commands of `sh -c SCRIPT`."""
-    import shlex
-
     flags = [at for at, word in enumerate(arguments[:-1]) if re.fullmatch(r"-[a-z]*c[a-z]*", word)]
-    if not flags:
-        return
-    lexer = shlex.shlex(arguments[flags[0] + 1], posix=True, punctuation_chars="();|&\n")
-    lexer.whitespace, lexer.whitespace_split = " \t", True
-    words: list[str] = []
-    try:
-        for word in lexer:
-            if word.strip("();|&\n{}") and word not in ("do", "then", "else"):
-                words.append(word)
-            else:
-                yield words
-                words = []
-    except ValueError:
-        # A quote is not closed, which the shell will say itself.
-        return
-    yield words
+    if flags:
+        from gpuselect._jobs.shell_syntax import pipelines
+
+        for pipeline in pipelines(arguments[flags[0] + 1]):
+            yield from pipeline.commands
 
 
 def _lost_mask(name: str, own: list[str]) -> Iterator[str]:

@@ -15,6 +15,7 @@ from gpuselect._jobs.watcher import Watcher
 from gpuselect._messages import say
 from gpuselect._pinning.pin import pin_variables, stale_variables
 from gpuselect._pinning.placement import bind_caller, placement_of
+from gpuselect._preloading import preload
 from gpuselect._processes import this_process
 from gpuselect._scheduling.request import Request
 from gpuselect._settings import Settings
@@ -42,7 +43,7 @@ def run_job(
     command: Sequence[str],
     reporter: "Reporter | None" = None,
 ) -> NoReturn:
-    path = find_command(command[0])
+    path = find_command(command)
     environment = users_environment()
     keeper = None
     if request.preemptible:
@@ -54,6 +55,8 @@ def run_job(
     watcher = start_watcher(request, settings, reporter)
     if request.preemptible:
         keeper = ForkedKeeper(find_backend(request.backend, settings.machine), settings)
+    if request.memory is not None:
+        preload()
     grant = acquire(request, claimant, settings)
     try:
         undone = environment | stale_variables(grant, claimant)

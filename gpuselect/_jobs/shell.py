@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import stat
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gpuselect import _processes
 from gpuselect._errors import UsageError
@@ -80,6 +80,12 @@ def _assignment(name: str, value: str | None, shell: str) -> str:
         # fish's `eval (...)` joins the lines with spaces.
         return f"set -e {name}; true;" if value is None else f"set -gx {name} '{quoted}';"
     return f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
+
+
+def how_to_evaluate(arguments: Sequence[str], shell: str) -> str:
+    """What to type so that the shell acts on the output of this gpuselect command."""
+    command = shlex.join(["gpuselect", *arguments])
+    return f"{command} | source" if shell == "fish" else f'eval "$({command})"'
 
 
 def failure(status: int) -> str:

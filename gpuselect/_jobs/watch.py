@@ -39,7 +39,7 @@ def watch_claim(
     kept: KeptFiles,
     meter: PeakMeter,
     duties: Sequence[Duty],
-    on_exit: Callable[[], None] = lambda: None,
+    on_exit: Callable[[], object] = lambda: None,
 ) -> None:
     """Return when the claim has ended. `on_exit` is called as soon as its own process has."""
     wakeup = Wakeup()

@@ -16,6 +16,7 @@ from gpuselect._pausing.job import Job, raise_busy
 from gpuselect._pausing.pause import pause
 from gpuselect._pausing.resume import resume
 from gpuselect._pausing.survey import survey
+from gpuselect._preloading import preload
 from gpuselect._records import Waiter
 from gpuselect._store.wakeup import Doorbell, Wakeup
 
@@ -44,13 +45,14 @@ class Keeper:
         job = self._job
         while True:
             try:
+                preload()
                 with job.control(raise_busy):
                     nap = self._check()
             except JobEndedError:
                 break
             except (BusyError, WithdrawnError):
                 nap = _SHORT_NAP
-            except (GpuSelectError, OSError) as error:
+            except (GpuSelectError, OSError, ImportError) as error:
                 self._tell(str(error))
                 nap = _NAP
             except Exception as error:

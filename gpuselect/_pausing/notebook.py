@@ -17,7 +17,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._errors import UsageError
@@ -52,14 +52,18 @@ class IdleWatch:
         # From the moment that the keeper is allowed to pause, until the GPU is known to be back.
         self._may_be_paused = False
         self._collected_garbage = gc.isenabled()
+        self._guards = contextlib.ExitStack()
 
     def start(self) -> None:
         # Unlike pre_run_cell, these events also surround silent cells and the callbacks of widgets.
         self._shell.events.register("pre_execute", self._before_cell)
         self._shell.events.register("post_execute", self._after_cell)
         self._shell.ast_transformers.append(self)
-        self._inspect = self._shell.object_inspect_mime
-        self._shell.object_inspect_mime = self._inspect_unless_paused
+        # Each of these runs the user's code outside any cell, and so may call CUDA.
+        self._guard(self._shell, "object_inspect_mime", _no_tooltip)
+        self._guard(self._shell, "user_expressions", _no_expressions)
+        self._guard(self._shell.Completer, "complete", lambda text=None, *_, **__: (text, []))
+        self._guard(self._shell.Completer, "completions", lambda *_, **__: iter(()))
         atexit.register(self._limit_exit)
 
     def stop(self) -> None:
@@ -68,8 +72,7 @@ class IdleWatch:
             self._shell.events.unregister("pre_execute", self._before_cell)
             self._shell.events.unregister("post_execute", self._after_cell)
             self._shell.ast_transformers.remove(self)
-        if self._shell.object_inspect_mime == self._inspect_unless_paused:
-            self._shell.object_inspect_mime = self._inspect
+        self._guards.close()
         atexit.unregister(self._limit_exit)
 
     # Becoming idle
@@ -176,20 +179,41 @@ class IdleWatch:
 
     # What else would hang on a paused GPU
 
-    def _inspect_unless_paused(self, name: str, *arguments: Any, **keywords: Any) -> Any:
-        """A tooltip prints the object, and so reads the GPU. Jupyter takes KeyError as "none"."""
-        if not self._may_be_paused:
-            return self._inspect(name, *arguments, **keywords)
+    def _guard(self, owner: Any, name: str, when_paused: Callable[..., Any]) -> None:
+        """Until `stop`, call `when_paused` in place of this method while the kernel is paused."""
+        method = getattr(owner, name)
 
-        with contextlib.suppress(BusyError), self._job.control(raise_busy):
-            if not self._job.note.step:
-                return self._inspect(name, *arguments, **keywords)
-        raise KeyError(name)
+        def guarded(*arguments: Any, **keywords: Any) -> Any:
+            if not self._may_be_paused:
+                return method(*arguments, **keywords)
+            with contextlib.suppress(BusyError), self._job.control(raise_busy):
+                if not self._job.note.step:
+                    result = method(*arguments, **keywords)
+                    # A generator would do its work only after a pause has become possible again.
+                    return iter(list(result)) if isinstance(result, Iterator) else result
+            return when_paused(*arguments, **keywords)
+
+        def restore() -> None:
+            if getattr(owner, name) is guarded:
+                setattr(owner, name, method)
+
+        setattr(owner, name, guarded)
+        self._guards.callback(restore)
 
     def _limit_exit(self) -> None:
         # Libraries call CUDA as they shut down. The signal ends the process if that blocks.
         if self._may_be_paused and os.getpid() == self._pid:
             signal.alarm(_EXIT_PATIENCE)
+
+
+def _no_tooltip(name: str, *_: Any, **__: Any) -> NoReturn:
+    """Jupyter takes KeyError to mean that there is none."""
+    raise KeyError(name)
+
+
+def _no_expressions(expressions: dict[str, str]) -> dict[str, Any]:
+    error = {"ename": "RuntimeError", "evalue": "the notebook is paused", "traceback": []}
+    return {name: {"status": "error", **error} for name in expressions}
 
 
 def _frames(loop: asyncio.AbstractEventLoop | None) -> Iterator[FrameType]:

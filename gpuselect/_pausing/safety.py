@@ -20,6 +20,7 @@ _HOST_MARGIN_SHARE = 0.05
 
 _SHARING = "memory that they share by IPC could not be brought back"
 ONCE_SEVERAL_PROCESSES = f"several of its processes have used CUDA together, and {_SHARING}"
+USES_NCCL = "it has an NCCL process group, whose watchdog would take a pause for a time-out"
 
 
 class GpuUse(NamedTuple):

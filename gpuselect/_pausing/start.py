@@ -111,10 +111,10 @@ def _serve(orders: int, backend: Backend, settings: Settings, reports: bool) -> 
                 Keeper(job, stderr).serve()
 
 
-def python_command(module: str, arguments: list[str]) -> list[str]:
+def python_command(module: str, arguments: list[str], program: str | None = None) -> list[str]:
     """The command that calls `main(arguments)` of this module, in a Python like this one."""
     search_path = json.dumps([os.path.abspath(entry) for entry in sys.path])
-    return [sys.executable, "-P", "-c", _PROGRAM, search_path, module, *arguments]
+    return [sys.executable, "-P", "-c", program or _PROGRAM, search_path, module, *arguments]
 
 
 def run_command(

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
+from gpuselect import _processes
 from gpuselect._claims.job_processes import send_signal
 from gpuselect._processes import Process
 
@@ -87,6 +88,10 @@ def _seize(pid: int, except_thread: int) -> None:
         if not held:
             return
         _wait_until_still(held)
+
+
+def thread_names(pid: int) -> list[str]:
+    return list(filter(None, map(_processes.program_name, _threads(pid))))
 
 
 def _threads(pid: int) -> set[int]:

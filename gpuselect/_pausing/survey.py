@@ -8,7 +8,7 @@ from gpuselect import _processes
 from gpuselect._claims.owners import find_owners
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._pausing import safety
+from gpuselect._pausing import safety, stopping
 from gpuselect._pausing.errors import CannotPauseError
 from gpuselect._pausing.host_memory import host_room
 from gpuselect._pausing.job import Job
@@ -53,6 +53,8 @@ def survey(job: Job, is_pausing: bool = False) -> GpuUse:
         raise CannotPauseError(job.claim, safety.ONCE_SEVERAL_PROCESSES)
     if obstacle := use.obstacle or _outer_obstacle(job, use, gpus):
         raise CannotPauseError(job.claim, obstacle)
+    if any(map(_has_nccl_watchdog, processes)):
+        raise CannotPauseError(job.claim, safety.USES_NCCL)
     refuse_if_host_is_full(job, use)
     return use
 
@@ -88,6 +90,10 @@ def _outer_obstacle(job: Job, use: GpuUse, gpus: Sequence[Gpu]) -> str | None:
             if count := len({each.process for each in owners if each.claims} - use.processes):
                 return safety.several_processes(count + 1)
     return None
+
+
+def _has_nccl_watchdog(process: Process) -> bool:
+    return any(name.startswith("pt_nccl_") for name in stopping.thread_names(process.pid))
 
 
 def _may_use_cuda(process: Process) -> bool:

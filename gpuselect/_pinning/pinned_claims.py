@@ -11,7 +11,7 @@ from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.outer import find_outer
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._claims.planning import visit
-from gpuselect._config import CLAIM_VARIABLE, load_settings
+from gpuselect._config import CLAIM_VARIABLE, load_usable_settings
 from gpuselect._devices.backend import all_backends, find_backend
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._errors import UsageError
@@ -120,7 +120,7 @@ def _inherited_gpus(_claim_id: str, _masks: tuple[str | None, ...]) -> tuple[Cla
 
     The arguments are only the key under which the answer is cached.
     """
-    settings = load_settings()
+    settings = load_usable_settings()
     claimant = Claimant(PythonCode, _processes.this_process(), os.environ)
     # The claim may be of another back end than the default. It has then set that one's mask.
     masked = (each.name for each in all_backends() if each.mask_names[0] in os.environ)

@@ -9,6 +9,8 @@ import contextlib
 import os
 import select
 
+from gpuselect import _processes
+
 # Each rank takes an open file, and the wrapper must have some left for its outputs.
 _MOST_RANKS = 512
 
@@ -22,7 +24,7 @@ class ExitOrder:
         """A rank that cannot be watched, as on Linux before 5.3, is left out of the order."""
         if len(self._rank_of) < _MOST_RANKS:
             with contextlib.suppress(OSError):
-                descriptor = os.pidfd_open(pid)
+                descriptor = _processes.open_pidfd(pid)
                 self._rank_of[descriptor] = rank
                 self._events.register(descriptor, select.EPOLLIN)
 

@@ -74,7 +74,7 @@ def stay_for_first_rank(claimant: Claimant, seconds: float) -> None:
     if rank is None or ranks is None or not rank.local_rank or binding(0) is None:
         return
     if first := dict(_siblings(rank.launcher, ranks.launcher)).get(0):
-        with contextlib.suppress(OSError), open(os.pidfd_open(first), "rb") as end:
+        with contextlib.suppress(OSError), open(_processes.open_pidfd(first), "rb") as end:
             select.select([end], [], [], seconds)
 
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gpuselect import _processes
 from gpuselect._errors import GpuSelectError
 from gpuselect._jobs.become import CommandError, users_environment
-from gpuselect._messages import say
+from gpuselect._messages import say, say_once
 from gpuselect._ranks.collector import Collector
 from gpuselect._ranks.exit_order import ExitOrder
 from gpuselect._ranks.monitor import Monitor
@@ -74,6 +74,15 @@ def _recipients(pid: int, number: int) -> list[int]:
     return [pid]
 
 
+@contextlib.contextmanager
+def _never_fatal() -> Iterator[None]:
+    """If the listener died, the job's stderr would be lost, and the job would hang writing it."""
+    try:
+        yield
+    except Exception as error:
+        say_once(f"the ranks' memory is not fully reported ({error!r}); the job goes on")
+
+
 class MpiJob:
     """One run of mpirun. What its ranks report goes to the monitor."""
 
@@ -121,7 +130,8 @@ class MpiJob:
                 # to pass signals to any more, so let them end the wrapper.
                 signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
                 listener.join()
-        self._monitor.note_exit_order(self._exits.finish())
+        with _never_fatal():
+            self._monitor.note_exit_order(self._exits.finish())
         return self._failure or (128 - status if status < 0 else status)
 
     def _wait(self) -> int:
@@ -155,12 +165,18 @@ class MpiJob:
                 text, news = collectors[descriptor].feed(chunk)
                 self._pass_on(text)
                 for each in news:
-                    self._note(each, is_local=descriptor == fifo)
+                    with _never_fatal():
+                        self._note(each, is_local=descriptor == fifo)
                 if not chunk:
                     del collectors[descriptor]
             return ready
 
-        while ended not in relay(self._monitor.tick(), ended):
+        def tick() -> float | None:
+            with _never_fatal():
+                return self._monitor.tick()
+            return None
+
+        while ended not in relay(tick(), ended):
             pass
         deadline = time.monotonic() + _LISTEN_AFTER_EXIT
         while (left := deadline - time.monotonic()) > 0:

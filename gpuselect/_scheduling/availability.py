@@ -33,6 +33,12 @@ class Availability:
         self.rivals = claims_inside(outer, snapshot.claims)
         self._known_processes = {owner.process for owner in snapshot.owners.values()}
         self._known_processes |= {claim.process for claim in snapshot.claims}
+        # By user and sweep, the IDs of the claims that the sweep's other jobs may join.
+        self._joinable: dict[tuple[int | None, str], frozenset[str]] = {}
+        for claim in self.rivals:
+            if claim.sweep and claim.sweep_budget:
+                key = (claim.uid, claim.sweep.id)
+                self._joinable[key] = self._joinable.get(key, frozenset()) | {claim.id}
         self._loads: dict[tuple[str, Requester], Load] = {}
         self._usable: dict[tuple[Requirements, Requester], list[str]] = {}
         self._reserved_for: dict[tuple[Requirements, Requester], float] = {}
@@ -49,14 +55,15 @@ class Availability:
     def requester(self, waiter: Waiter) -> Requester:
         """Equal for all waiters that have nothing on the GPUs, so that they share their answers."""
         process = waiter.process if waiter.process in self._known_processes else None
-        return Requester(process, None if waiter.terms.reserves is None else waiter.uid)
+        uid = None if waiter.terms.reserves is None else waiter.uid
+        joinable = waiter.sweep and self._joinable.get((waiter.uid, waiter.sweep.id))
+        return Requester(process, uid, joinable or frozenset())
 
     def kind_of(self, waiter: Waiter) -> Hashable:
         """Equal for waiters that the plan cannot tell apart, except by their place."""
-        process = waiter.process if waiter.process in self._known_processes else None
         terms = waiter.terms
         rules = (terms.enforced_time, terms.reserves, terms.preemptible, terms.is_never_paused)
-        return waiter.uid, waiter.requires, rules, waiter.is_stopped, process
+        return waiter.uid, waiter.requires, rules, waiter.is_stopped, self.requester(waiter)
 
     def load(self, waiter: Waiter, uuid: str) -> Load:
         key = (uuid, self.requester(waiter))

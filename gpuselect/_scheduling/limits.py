@@ -15,7 +15,8 @@ def is_over_limit(
     most = most_gpus(waiter, availability)
     if most == math.inf:
         return False
-    held = gpus_held(availability, beside)[waiter.uid]
+    claims = availability.rivals if beside is None else beside
+    held = gpus_held(availability, map(availability.requester(waiter).view_of, claims))[waiter.uid]
     # A request that is over the limit by itself was refused, unless its release knows no limits.
     return held > 0 and round(held + gpus_wanted(waiter, availability), 6) > most
 

@@ -15,11 +15,16 @@ _Account = Process | str
 
 
 class Requester(NamedTuple):
-    """Whose own memory is not in the way of the new claim."""
+    """Whose own memory, and which claims, are not in the way of the new claim."""
 
     process: Process | None = None
     # For a reservation, all that this user runs without a claim.
     uid: int | None = None
+    # The IDs of the exclusive claims that let it join them, because it is of their sweep.
+    may_join: frozenset[str] = frozenset()
+
+    def view_of(self, claim: ClaimRecord) -> ClaimRecord:
+        return claim.as_share() if claim.id in self.may_join else claim
 
 
 class Load(NamedTuple):
@@ -64,7 +69,7 @@ def measure_load(
     requester: Requester = Requester(),  # noqa: B008 (it is immutable)
 ) -> Load:
     """What the `outer` claim uses never counts, because an inner claim never waits for it."""
-    rivals = tuple(rival for rival in rivals if gpu.uuid in rival.gpus)
+    rivals = tuple(requester.view_of(rival) for rival in rivals if gpu.uuid in rival.gpus)
     budgets: Counter[_Account] = Counter()
     for rival in rivals:
         budgets[_account(rival)] += rival.budget(gpu.uuid) or 0

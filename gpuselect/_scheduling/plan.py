@@ -133,7 +133,7 @@ class _QueuePlanner:
         if earlier := self._earlier_waits.get(kind):
             return earlier
         candidates, obstacles, blocked = self._examine(waiter)
-        if waiter.is_stopped:
+        if waiter.is_stopped or not waiter.requires.gpus:
             return Wait(candidates, obstacles)
         wait = Wait(candidates, obstacles, watched=blocked)
         if self._is_over_limit(waiter):

@@ -99,9 +99,9 @@ def _by_turns(waiters: Iterable[Waiter], availability: Availability) -> Iterator
 
 
 def _by_user(waiters: Iterable[Waiter]) -> dict[int, list[Waiter]]:
-    """Each user's requests by priority, and then by arrival."""
+    """Each user's requests by priority, then paused jobs before new ones, and then by arrival."""
     by_user: dict[int, list[Waiter]] = {}
-    for waiter in sorted(waiters, key=lambda waiter: -waiter.terms.priority):
+    for waiter in sorted(waiters, key=lambda each: (-each.terms.priority, not each.terms.resumes)):
         by_user.setdefault(waiter.uid, []).append(waiter)
     return by_user
 

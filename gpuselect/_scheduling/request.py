@@ -201,13 +201,9 @@ def parse_request(
                 values[key] = WORDS[key].parse(value)
         except UsageError as error:
             raise UsageError(f"{spell(key)}: {error}") from None
-    never_offered(settings)
     return Request(None if count is None else parse_count(count, "the number of GPUs"), **values)
 
 
 def never_offered(settings: Settings) -> tuple[str, ...]:
     """The selectors of the GPUs that the site excludes."""
-    try:
-        return parse_selectors(settings.exclude)
-    except UsageError as error:
-        raise UsageError(f"exclude in the configuration file {settings.file}: {error}") from None
+    return parse_selectors(settings.exclude)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from gpuselect._devices.gpu import Gpu, capacity, takes_one_process
 from gpuselect._errors import NoSuchGpuError
 from gpuselect._messages import plural
-from gpuselect._records import ClaimRecord, Requirements
+from gpuselect._records import ClaimRecord, Requirements, Terms
 from gpuselect._scheduling.availability import fraction_of, least_room
-from gpuselect._scheduling.eligibility import too_small_reason, unfit_reason
+from gpuselect._scheduling.eligibility import has_name, too_small_reason, unfit_reason
 from gpuselect._scheduling.gang import LocalRanks
 from gpuselect._scheduling.rank_map import demand
 from gpuselect._scheduling.request import Request, never_offered
@@ -16,6 +16,8 @@ from gpuselect._scheduling.selectors import selected
 from gpuselect._scheduling.slices import cannot_go_together
 from gpuselect._settings import Settings
 from gpuselect._units import Percent, Size, format_duration, format_size
+
+OUTER_BUDGET = "the outer claim's budget"
 
 
 class Eligibility(NamedTuple):
@@ -45,6 +47,9 @@ def find_eligible(
         for gpu in gpus
     }
     unfit = {gpu: reason for gpu, reason in reasons.items() if reason}
+    if outer is None:
+        for gpu in _unnamed_integrated(request, gpus, ruled_out, ranks):
+            unfit.setdefault(gpu, "it is integrated, so beside a card it has to be named")
     eligible = [gpu for gpu in gpus if gpu not in unfit]
 
     count, memory = request.gpu_count or 1, request.memory
@@ -79,15 +84,31 @@ def find_eligible(
     return Eligibility(requires, unfit)
 
 
+def _unnamed_integrated(
+    request: Request, gpus: Sequence[Gpu], ruled_out: Mapping[str, str], ranks: LocalRanks | None
+) -> list[Gpu]:
+    """A mask or a `name` that leaves no card names the integrated GPUs too."""
+    integrated = [gpu for gpu in gpus if gpu._is_integrated]
+    cards = (gpu for gpu in gpus if gpu not in integrated and gpu.uuid not in ruled_out)
+    if not integrated or not any(has_name(gpu, request.name) for gpu in cards):
+        return []
+    mapped = ranks.layout.map if ranks else None
+    named = selected([*(request.only or ()), *request.prefer, *(mapped or ())], integrated)
+    return [gpu for gpu in integrated if gpu not in named]
+
+
 def time_limit(request: Request, settings: Settings, is_limited: bool) -> float | None:
-    """The request's own `time`, or else the site's. Raises if it is more than the site allows."""
-    longest = settings.limits.time if is_limited else None
-    if request.time is not None and longest is not None and request.time > longest:
+    """The request's own `time`, or else the site's."""
+    return settings.limits.time if request.time is None and is_limited else request.time
+
+
+def refuse_long_time(seconds: float | None, terms: Terms, settings: Settings) -> None:
+    longest = settings.limits.time
+    if terms.is_limited and seconds is not None and longest is not None and seconds > longest:
         raise NoSuchGpuError(
-            f"a time of {format_duration(request.time)} is more than the limit time = "
+            f"a time of {format_duration(seconds)} is more than the limit time = "
             f'"{format_duration(longest)}" in {settings.file}; ask for less'
         )
-    return longest if request.time is None else request.time
 
 
 def refuse_long_reservation(seconds: float, settings: Settings) -> None:
@@ -129,7 +150,7 @@ def _size_reason(
         return too_small_reason(gpu, memory, request.min_free)
     wanted = least_room(memory, request.min_free, capacity(gpu) or 0)
     if wanted > budget:
-        return f"the outer claim's budget is {format_size(budget)}, not {format_size(wanted)}"
+        return f"{OUTER_BUDGET} is {format_size(budget)}, not {format_size(wanted)}"
     return None
 
 

@@ -114,7 +114,7 @@ def rewrite_record(folder: Folder, claim: ClaimRecord) -> bool:
 
 def remove_files(folder: Folder, claim: ClaimRecord) -> None:
     suffixes = (names.BELL, names.CLAIM, names.PAUSED, names.TOMBSTONE)
-    for suffix in (*suffixes, names.ACTIVITY, names.PAUSE_NOTE, names.CONTROL):
+    for suffix in (*suffixes, names.ACTIVITY, names.PAUSE_NOTE, names.NEED, names.CONTROL):
         folder.remove(claim.id + suffix)
     for name in names.reserved_names(claim):
         folder.remove(name)

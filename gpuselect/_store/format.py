@@ -86,6 +86,9 @@ def encode_claim(claim: ClaimRecord) -> bytes:
         seat=claim.seat,
         sweep=_as_object(claim.sweep),
         skipped_queue=claim.skipped_queue,
+        priority=claim.priority or None,
+        measured=claim.is_measured,
+        sweep_budget=claim.sweep_budget,
     )
 
 
@@ -157,6 +160,9 @@ def decode_claim(content: bytes, claim_id: str, uid: int) -> ClaimRecord | None:
             seat=optional(fields.get("seat"), int),
             sweep=_part(fields, "sweep", _sweep),
             skipped_queue=bool(fields.get("skipped_queue")),
+            priority=_priority(fields.get("priority", 0)),
+            is_measured=bool(fields.get("measured")),
+            sweep_budget=optional(fields.get("sweep_budget"), int),
         )
     except DAMAGE:
         return None
@@ -271,12 +277,16 @@ def _requirements(fields: _Fields) -> Requirements:
     return Requirements(count, gpus, *sizes, bool(fields["idle"]))
 
 
+def _priority(value: Any) -> int:
+    if type(value) is not int:
+        raise TypeError(value)
+    return value
+
+
 def _terms(fields: _Fields) -> Terms:
-    if type(priority := fields["priority"]) is not int:
-        raise TypeError(priority)
     times = (optional(fields["enforced_time"], float), optional(fields["reserves"], float))
     flags = (fields["preemptible"], fields["resumes"], fields.get("is_never_paused"))
-    return Terms(priority, *times, *map(bool, flags))
+    return Terms(_priority(fields["priority"]), *times, *map(bool, flags))
 
 
 def typed(value: Any, kind: type[_T]) -> _T:

@@ -12,7 +12,7 @@ BELL = ".bell"
 # Says that the claim was released, although its job may still hold its files open.
 TOMBSTONE = ".ended"
 # Notes on a claim.
-ACTIVITY, PAUSE_NOTE = ".activity", ".pause"
+ACTIVITY, PAUSE_NOTE, NEED = ".activity", ".pause", ".need"
 # Locked by the process that is pausing or resuming the claim.
 CONTROL = ".control"
 # An empty file for each GPU of a reservation. Its name repeats what the record says.

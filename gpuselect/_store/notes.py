@@ -26,6 +26,18 @@ def read_activity(folder: Folder, claim: ClaimRecord) -> Activity:
     return Activity()
 
 
+def write_need(folder: Folder, claim: ClaimRecord, size: int) -> None:
+    with contextlib.suppress(OSError):
+        _write(folder, claim, names.NEED, {"memory": size})
+
+
+def read_need(folder: Folder, claim: ClaimRecord) -> int:
+    """The most memory on one GPU that a request inside this claim has asked for, or 0."""
+    with contextlib.suppress(*DAMAGE):
+        return typed(_read(folder, claim, names.NEED)["memory"], int)
+    return 0
+
+
 def write_pause_note(folder: Folder, claim: ClaimRecord, note: PauseNote) -> None:
     fields = note._asdict()
     del fields["preemptible"], fields["paused_seconds"]

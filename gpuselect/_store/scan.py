@@ -21,7 +21,8 @@ from gpuselect._store.notes import read_pause_note
 _WAITER_NAME = re.compile(r"([1-9][0-9]{0,17})-([0-9a-f]{8})\.wait")
 _OTHER_NAME = re.compile(
     r"([0-9a-f]{8})(?:\..*)?"
-    r"(\.(?:claim|paused|bell|ended|activity|pause|control|reserved|wake|turn|withdrawn|draft))"
+    r"(\.(?:claim|paused|bell|ended|activity|pause|need|control|reserved"
+    r"|wake|turn|withdrawn|draft))"
 )
 
 

@@ -130,9 +130,9 @@ class Wakeup:
     def _watch_process(self, process: Process, sources: dict[int, _Source]) -> None:
         if process in self._ended or process.space != _processes.own_space():
             return
-        # Old kernels and some builds of Python have no pidfd. The bell then has to do.
-        with contextlib.suppress(OSError, AttributeError, OverflowError):
-            sources[os.pidfd_open(process.pid)] = process
+        # Old kernels have no pidfd. The bell then has to do.
+        with contextlib.suppress(OSError):
+            sources[_processes.open_pidfd(process.pid)] = process
         if _processes.is_running(process) is False:
             self._ended.add(process)
 

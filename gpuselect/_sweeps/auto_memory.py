@@ -24,7 +24,10 @@ _PATIENCE = 60.0
 
 _OUT_OF_MEMORY = re.compile(
     rb"out.?of.?memory|RESOURCE_?EXHAUSTED|ErrorMemoryAllocation|_ALLOC_FAILED|\bOOM\b"
-    rb"|MEM_OBJECT_ALLOCATION_FAILURE|MemoryLimitError|failed to allocate|no available memory",
+    rb"|MEM_OBJECT_ALLOCATION_FAILURE|MemoryLimitError|failed to allocate|no available memory"
+    # cuDNN 9, vLLM, and a request of gpuselect 0.2 from inside the job.
+    rb"|DEVICE_ALLOCATION_FAILED|available KV cache memory|can be stored in KV cache"
+    rb"|less than desired GPU memory utilization|the outer claim's budget is",
     re.IGNORECASE,
 )
 
@@ -46,6 +49,8 @@ class Peaks:
         self.has_first_result = False
         self.has_settled_figure = False
         self._largest = 0
+        # The most that a job has asked for itself, with a claim of its own.
+        self._need = 0
         # The memory of the GPU on which the largest peak was seen.
         self._capacity: int | None = None
 
@@ -55,11 +60,14 @@ class Peaks:
         if peak and peak > self._largest:
             self._largest, self._capacity = peak, capacity
 
+    def add_need(self, need: int) -> None:
+        self._need = max(self._need, need)
+
     def budget(self, outgrown: Sequence[int] = ()) -> int | None:
         """A job's budget, or None for a whole GPU. `outgrown` were too small for that job."""
         if not self.has_settled_figure or not self._capacity or len(outgrown) >= MOST_BUDGETS:
             return None
-        budget = max([with_margin(self._largest), *(2 * each for each in outgrown)])
+        budget = max([with_margin(self._largest), self._need, *(2 * each for each in outgrown)])
         return budget if budget <= _LARGEST_SHARE * self._capacity else None
 
 

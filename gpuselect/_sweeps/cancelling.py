@@ -1,10 +1,12 @@
 """Cancelling submitted jobs, and requests of every other kind."""
 
+import contextlib
 import errno
 import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from gpuselect import _processes
 from gpuselect._claims.job_processes import (
@@ -22,9 +24,11 @@ from gpuselect._messages import say
 from gpuselect._records import ClaimRecord, Gang, Reservation, Shell, Waiter
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents, scan
+from gpuselect._sweeps.deferred import defer_cancellation
 from gpuselect._sweeps.folder import JobsFolder
 from gpuselect._sweeps.other_users import acting_as
 from gpuselect._sweeps.selection import Chosen, by_submission
+from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.wake import wake
 
 _PATIENCE = 3.0
@@ -34,7 +38,7 @@ def cancel(
     jobs: Sequence[Chosen], requests: Sequence[ClaimRecord | Waiter], folder: Folder | None
 ) -> None:
     """Waiters go first, so that none of them starts on the GPUs that the others set free."""
-    is_recorded = _record_cancellation(jobs)
+    failure = _record_cancellation(jobs)
     ids = {request.id for request in requests}
     running = [each for each in jobs if each.job.state == "running"]
     if folder:
@@ -64,32 +68,55 @@ def cancel(
     if folder:
         _end_claims(folder, ids, identities)
     # The end of a job that was filling the disk may have made room.
-    if not is_recorded and not _record_cancellation(jobs):
-        raise GpuSelectError(
-            "the running jobs were ended, but the disk of the jobs folder is too full to record "
-            "a cancellation; free some space and cancel again, or the queued jobs will still run"
+    if failure and (failure := _record_cancellation(jobs)):
+        if not failure.is_deferred:
+            raise GpuSelectError(
+                f"the running jobs were ended, but {failure.cause}; {failure.remedy} and cancel "
+                "again, or the queued jobs will still run"
+            )
+        say(
+            f"{failure.cause}, so `gpuselect jobs` shows the cancellation only later; if this "
+            f"machine restarts before then, {failure.remedy} and cancel again"
         )
-    _wait_until(lambda: all(map(_has_ended, running)))
+    else:
+        _wait_until(lambda: all(map(_has_ended, running)))
 
 
-def _record_cancellation(jobs: Sequence[Chosen]) -> bool:
-    """False if a disk is full. A job that is filling it must be ended all the same."""
-    dispatchers, is_recorded = set(), True
+class _Failure(NamedTuple):
+    cause: str
+    remedy: str
+    # Whether the cancellation waits in the claims folder instead.
+    is_deferred: bool
+
+
+def _record_cancellation(jobs: Sequence[Chosen]) -> _Failure | None:
+    """A journal that cannot be written must not keep the running jobs from being ended."""
+    dispatchers, failures = set(), []
     for submission, group in by_submission(jobs).items():
-        folder = JobsFolder(os.path.dirname(submission.path))
-        with folder.explain_failures(), acting_as(submission.uid):
+        ids, by_owner = [job.id for job in group], submission.uid == os.geteuid()
+        with acting_as(submission.uid):
             try:
-                submission.record("cancel", jobs=[job.id for job in group])
+                submission.record("cancel", jobs=ids, by_owner=by_owner)
             except OSError as error:
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-                is_recorded = False
-        dispatchers.add((submission.uid, folder.path, submission.order.context))
+                failures.append(_defer(submission, ids, by_owner, error))
+        path = os.path.dirname(submission.path)
+        dispatchers.add((submission.uid, path, submission.order.context))
     for uid, path, context in dispatchers:
-        folder, is_own = JobsFolder(path), uid == os.geteuid()
-        with folder.explain_failures(), acting_as(uid):
-            wake(folder, context, may_start=is_own and is_recorded)
-    return is_recorded
+        may_start = uid == os.geteuid() and not failures
+        # A dispatcher that cannot be told reads the journals every few seconds anyway.
+        with contextlib.suppress(OSError), acting_as(uid):
+            wake(JobsFolder(path), context, may_start)
+    return min(failures, key=lambda each: each.is_deferred, default=None)
+
+
+def _defer(submission: Submission, ids: list[str], by_owner: bool, error: OSError) -> _Failure:
+    cause = f"{submission.journal} cannot be written ({error.strerror})"
+    remedy = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "mend that"
+    try:
+        defer_cancellation(submission, ids, by_owner)
+    except OSError:
+        return _Failure(cause, remedy, is_deferred=False)
+    return _Failure(cause, remedy, is_deferred=True)
 
 
 def _withdraw(folder: Folder, ids: set[str]) -> None:

@@ -6,6 +6,7 @@ import shutil
 import sys
 
 from gpuselect._errors import UsageError
+from gpuselect._sweeps.lines import check_lines
 from gpuselect._units import KIB, MIB
 
 MOST_JOBS = 100_000
@@ -34,6 +35,7 @@ def parse_list(content: bytes, name: str) -> list[str]:
     if b"\0" in content:
         raise UsageError(f"{name} is binary or UTF-16; save it as UTF-8 text")
     commands: list[str] = []
+    numbers: list[int] = []
     unfinished = ""
     for number, raw in enumerate(content.splitlines(), 1):
         # Lists that were joined with `cat` have a byte-order mark in the middle too.
@@ -47,12 +49,14 @@ def parse_list(content: bytes, name: str) -> list[str]:
         unfinished = line[:-1] if is_continued else ""
         if line and not is_continued:
             commands.append(line.strip())
+            numbers.append(number)
         if len(commands) > MOST_JOBS:
             raise UsageError(f"{name} has more than {MOST_JOBS:,} commands; submit it in parts")
     if unfinished:
         raise UsageError(f"{name} ends in a backslash, so it may be cut short; finish the line")
     if not commands:
         raise UsageError(f"{name} holds no command; write one shell command a line")
+    check_lines(commands, numbers, name)
     return commands
 
 

@@ -8,14 +8,15 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from gpuselect import __version__
+from gpuselect import __version__, _processes
 from gpuselect._claims import fence
 from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._devices.backend import Backend
+from gpuselect._sweeps.file_size import is_unlimited
 
 _LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK")
 # These decide which GPUs, claims folder and site file the dispatcher itself sees.
-_DISPATCHER_VARIABLES = ("GPUSELECT_", "LD_", "OCL_", "NVML_", "CUDA_MPS_PIPE")
+_DISPATCHER_VARIABLES = ("GPUSELECT_", "LD_", "OCL_", "NVML_", "CUDA_MPS_PIPE", "HSA_OVERRIDE")
 # These only describe the claim from which the jobs were submitted.
 _CLAIM_VARIABLES = (CLAIM_VARIABLE, fence.VARIABLE, "GPUSELECT_UNDO", "GPUSELECT_MEMORY_FRACTION")
 
@@ -43,9 +44,12 @@ def pass_on(inheritance: Mapping[str, Any], pid: int) -> None:
     """Give a job the submitter's niceness and limits, as far as this process is allowed to."""
     with contextlib.suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, pid, inheritance["nice"])
-    for name, limits in inheritance["limits"].items():
+    # The job's shell sets the limit on file sizes itself, once it has written to the journal.
+    for name in inheritance["limits"].keys() - {"FSIZE"}:
+        stored = inheritance["limits"][name]
+        soft, hard = (resource.RLIM_INFINITY if is_unlimited(each) else each for each in stored)
         with contextlib.suppress(OSError, ValueError):
-            resource.prlimit(pid, getattr(resource, f"RLIMIT_{name}"), tuple(limits))
+            resource.prlimit(pid, getattr(resource, f"RLIMIT_{name}"), (soft, hard))
 
 
 def lift_soft_limits() -> None:
@@ -68,7 +72,8 @@ def context_name(
     started by a dispatcher from another.
     """
     facts: list[object] = [sys.executable, __version__, os.getegid(), sorted(os.getgroups())]
-    facts += [sys.getfilesystemencoding(), inheritance["nice"]]
+    # Two machines can have one name and one home folder, but never one boot ID.
+    facts += [_processes.boot_id(), sys.getfilesystemencoding(), inheritance["nice"]]
     facts += [[hard for _, hard in inheritance["limits"].values()]]
     facts += sorted(
         (name, value)

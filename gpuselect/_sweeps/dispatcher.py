@@ -16,9 +16,13 @@ import time
 
 from gpuselect import _processes
 from gpuselect._claims.job_processes import DISPATCHER_NAME
+from gpuselect._preloading import preload
+from gpuselect._sweeps import host_lock
 from gpuselect._sweeps.context import lift_soft_limits
+from gpuselect._sweeps.deferred import record_deferred_cancellation
+from gpuselect._sweeps.file_size import file_size_obstacle
 from gpuselect._sweeps.folder import JobsFolder
-from gpuselect._sweeps.messages import route_messages
+from gpuselect._sweeps.messages import report_if_bug, route_messages
 from gpuselect._sweeps.starter import Starter, choose_starters
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.supervisor import Supervisors
@@ -49,12 +53,15 @@ class _Dispatcher:
                 if callers or time.monotonic() >= next_reading:
                     next_reading = time.monotonic() + _SECONDS_BETWEEN_READINGS
                     self._read_journals()
+                if self._give_way():
+                    return
                 self._start_threads()
                 self._reap_orphans()
                 if self._retire_finished():
                     return
-            except OSError:
+            except Exception as error:
                 # A file server can be away for a while. The running jobs are still watched.
+                report_if_bug(error)
                 if not os.path.isdir(self._folder.path) and not self._supervisors:
                     return
             finally:
@@ -85,6 +92,8 @@ class _Dispatcher:
             except FileNotFoundError:
                 # The user has deleted it.
                 self._starters.pop(each).stop()
+            with contextlib.suppress(OSError):
+                record_deferred_cancellation(starter.submission)
         for each in self._own_unfinished() - self._starters.keys():
             # Under the lock, a submission that cannot be opened is not still being written.
             with self._folder.lock():
@@ -103,6 +112,19 @@ class _Dispatcher:
             starter.go()
         for starter in set(starters).difference(chosen):
             starter.stop()
+            self._supervisors.show_queued(starter.submission)
+
+    def _give_way(self) -> bool:
+        """True if `ulimit -f` blocks all the work. A dispatcher without it can then take over."""
+        submissions = [each.submission for each in self._starters.values()]
+        unfinished = [each for each in submissions if not _is_finished(each)]
+        if self._supervisors or not unfinished or not all(map(file_size_obstacle, unfinished)):
+            return False
+        for starter in self._starters.values():
+            starter.stop()
+        with self._folder.lock():
+            remove_socket(self._folder, self._context)
+        return True
 
     def _reap_orphans(self) -> None:
         # The kernel gives orphans to the main thread, which starts no process of its own.
@@ -125,6 +147,7 @@ class _Dispatcher:
             if self._starters or self._supervisors or self._own_unfinished():
                 return False
             remove_socket(self._folder, self._context)
+            host_lock.remove(self._folder, self._context)
             return True
 
 
@@ -136,11 +159,14 @@ def _is_finished(submission: Submission) -> bool:
 def serve(folder: JobsFolder, context: str) -> None:
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
         name.write(DISPATCHER_NAME)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD):
-        signal.signal(number, signal.SIG_DFL)
-    for number in (signal.SIGPIPE, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
+    # Jobs inherit the signals that are ignored here, except the two that `subprocess` resets.
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        is_ignored = number in (signal.SIGPIPE, signal.SIGXFSZ)
+        signal.signal(number, signal.SIG_IGN if is_ignored else signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, lambda *_: None)
     lift_soft_limits()
+    host_lock.hold(folder, context)
+    preload()
     # If a job's parent shell is killed, the job's exit status then comes to this process.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     route_messages()

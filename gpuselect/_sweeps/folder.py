@@ -33,10 +33,13 @@ class JobsFolder:
         except OSError as error:
             if isinstance(error, GpuSelectError):
                 raise
-            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            remedy = f"set {JOBS_VARIABLE} to another folder"
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                remedy = f"free some space, or {remedy}"
+            elif error.errno == errno.EFBIG:
+                remedy = "use a shell without the limit `ulimit -f`"
             raise GpuSelectError(
-                f"cannot use the jobs folder {self.path}: {error.strerror}; "
-                f"{'free some space, or ' if is_full else ''}set {JOBS_VARIABLE} to another folder"
+                f"cannot use the jobs folder {self.path}: {error.strerror}; {remedy}"
             ) from error
 
     def create(self) -> None:

@@ -29,6 +29,10 @@ class Attempt:
     log_offset: int
     # Whether the shell went on to execute the command.
     has_begun: bool = False
+    # Whether it did not begin for a reason that is known, and may pass.
+    is_postponed: bool = False
+    # Whether it began with whole GPUs, so that its budget only lets its sweep's jobs join it.
+    is_unlimited: bool = False
     exit_status: int | None = None
     peak: int | None = None
     ended: float | None = None
@@ -49,7 +53,11 @@ class Job:
     failures: int = 0
     # The budgets of --memory auto under which it ran out of memory.
     outgrown: list[int] = field(default_factory=list)
+    # The attempts in a row that ended before the command began, for no known reason.
+    false_starts: int = 0
     is_being_cancelled: bool = False
+    # Whether its owner knows how it ended, from `wait` or from having cancelled it.
+    is_reported: bool = False
     # The present attempt, or else the last one.
     attempt: Attempt | None = None
 

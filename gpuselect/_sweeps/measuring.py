@@ -9,9 +9,11 @@ from gpuselect._claims.claimant import Grant
 from gpuselect._claims.commit import change_claim
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._devices.backend import Backend
-from gpuselect._devices.gpu import capacity
-from gpuselect._scheduling.availability import fraction_of
+from gpuselect._records import ClaimRecord
+from gpuselect._store.folder import Folder
+from gpuselect._store.notes import read_need
 from gpuselect._sweeps import auto_memory
+from gpuselect._sweeps.file_size import file_size_obstacle
 from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.submission import Submission
 from gpuselect._units import KIB
@@ -42,18 +44,29 @@ class Measuring:
         self._settling = auto_memory.Settling(time.monotonic())
         self._has_settled = False
         # A job that had to be given a whole GPU is not asked to share it after all.
-        self._may_shrink = job.attempt.budget is None and not job.outgrown
+        self._may_be_joined = job.attempt.budget is None and not job.outgrown
         # The files to which the job's processes were seen to send their stderr.
         self._error_files: set[str] = set()
+        # The most memory that the job has asked for itself.
+        self.need = 0
 
     def peak(self) -> int | None:
         peaks = (self._attempt.peak, self._meter.peak if self._meter else None)
         return max((each for each in peaks if each is not None), default=None)
 
-    def look(self) -> bool:
+    def read_need(self, folder: Folder, claim: ClaimRecord) -> bool:
+        """Returns whether the job has asked for more than before."""
+        before = self.need
+        if self._submission.order.auto_memory:
+            with contextlib.suppress(OSError):
+                self.need = max(before, read_need(folder, claim))
+        return self.need > before
+
+    def look(self, folder: Folder, claim: ClaimRecord) -> bool:
         """Returns whether there is news, which may change the budgets of queued jobs."""
         attempt, peak = self._attempt, self.peak()
-        is_news = (peak or 0) > (attempt.peak or 0) * (1 + _NOTABLE_GROWTH)
+        is_news = self.read_need(folder, claim)
+        is_news |= (peak or 0) > (attempt.peak or 0) * (1 + _NOTABLE_GROWTH)
         if self._submission.order.auto_memory:
             self._find_error_files()
             is_settled = self._settling.has_settled(peak, time.monotonic())
@@ -64,11 +77,13 @@ class Measuring:
                 is_news = True
         else:
             is_settled = False
-        if is_news:
+        if is_news and not file_size_obstacle(self._submission):
             settled = is_settled or (self._has_settled and not peak)
-            self._submission.record_of(self._job, attempt, "memory", peak=peak, settled=settled)
-        if self._has_settled and self._may_shrink and peak:
-            self._share_gpu(peak)
+            self._submission.record_of(
+                self._job, attempt, "memory", peak=peak, settled=settled, need=self.need
+            )
+        if self._has_settled and self._may_be_joined and peak:
+            is_news |= self._let_sweep_join(peak)
         return is_news
 
     def needs_more_memory(self, was_ended_for_it: bool) -> bool:
@@ -82,26 +97,28 @@ class Measuring:
         log = self._submission.log(self._job)
         output = _last_output(log, self._attempt.log_offset)
         output += b"".join(_last_output(path, 0) for path in self._error_files - {log})
-        return was_ended_for_it or auto_memory.ran_out_of_memory(output, self.peak(), budget)
+        # A job that is not held to its budget does not fail by reaching it.
+        peak = None if self._attempt.is_unlimited else self.peak()
+        is_too_small = self.need > budget and not self._attempt.is_unlimited
+        return (
+            was_ended_for_it or is_too_small or auto_memory.ran_out_of_memory(output, peak, budget)
+        )
 
-    def _share_gpu(self, peak: int) -> None:
-        """Turn the claim on whole GPUs into a share, and keep that share above the job's use."""
-        grant, present = self._grant, self._attempt.budget
-        if grant is None or (present is not None and peak <= present):
-            return
-        if present is None:
-            budget = self._submission.peaks.budget() if self._submission.queued else None
-        else:
-            budget = auto_memory.with_margin(peak)
-        if budget is None:
-            return
-        budgets = tuple(min(budget, capacity(gpu) or budget) for gpu in grant.gpus)
-        fraction = fraction_of(grant.gpus[0], budget)
-        share = grant.record._replace(budgets=budgets, fraction=fraction)
-        if change_claim(grant.files.folder, share):
-            self._submission.record_of(
-                self._job, self._attempt, "memory", peak=peak, settled=True, budget=max(budgets)
-            )
+    def _let_sweep_join(self, peak: int) -> bool:
+        """Let the sweep's other jobs share the GPUs of this one. Returns whether they now can.
+
+        Nothing stops this job from growing, so to everyone else its claim stays exclusive.
+        """
+        budget = self._submission.peaks.budget() if self._submission.queued else None
+        if self._grant is None or budget is None:
+            return False
+        if not change_claim(self._grant.files.folder, self._job.id, sweep_budget=budget):
+            return False
+        self._submission.record_of(
+            self._job, self._attempt, "memory", peak=peak, settled=True, budget=budget
+        )
+        self._may_be_joined = False
+        return True
 
     def _find_error_files(self) -> None:
         """A line such as `python train.py > run.txt 2>&1` leaves nothing in the job's log."""

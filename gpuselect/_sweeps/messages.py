@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 
+from gpuselect._errors import GpuSelectError
 from gpuselect._sweeps.folder import create_private
 
 _of_thread = threading.local()
@@ -34,6 +35,11 @@ def messages_to(log: str | None) -> Iterator[None]:
         yield
     finally:
         _of_thread.log = before
+
+
+def report_if_bug(error: BaseException) -> None:
+    if not isinstance(error, OSError | GpuSelectError | ImportError):
+        report_bug(error)
 
 
 def report_bug(error: BaseException) -> None:

@@ -1,36 +1,8 @@
-"""Root's way to another user's submitted jobs, which it needs in order to cancel them."""
+"""Acting as another user, which root does in order to cancel their submitted jobs."""
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
-
-from gpuselect import _processes
-from gpuselect._records import ClaimRecord, Waiter
-from gpuselect._sweeps.folder import JobsFolder
-from gpuselect._sweeps.location import jobs_path
-from gpuselect._sweeps.submission import Submission
-
-
-def submissions_behind(requests: Sequence[ClaimRecord | Waiter]) -> list[Submission]:
-    """The unfinished submissions of these requests' owners.
-
-    The environment of a job, or that of its dispatcher, says where the owner's jobs are kept.
-    """
-    places = {
-        (request.uid, jobs_path(environment))
-        for request in requests
-        if request.uid and request.process and _processes.is_running(request.process)
-        for each in _processes.lineage(request.process.pid)
-        if _processes.owner(each.pid) == request.uid
-        and (environment := _processes.environment(each.pid))
-    }
-    submissions: list[Submission] = []
-    for uid, path in places:
-        with contextlib.suppress(OSError), acting_as(uid):
-            folder = JobsFolder(path)
-            folder.check_owner()
-            submissions += filter(None, map(folder.open, folder.unfinished()))
-    return submissions
+from collections.abc import Iterator
 
 
 @contextlib.contextmanager

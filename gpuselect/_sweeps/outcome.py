@@ -25,9 +25,12 @@ class Evidence(NamedTuple):
     ended_for: Literal["time", "budget", "failed restore"] | None = None
     # Whether it ran out of memory under a budget that --memory auto chose.
     needs_more_memory: bool = False
+    # As `Job.false_starts`, without this attempt.
+    false_starts: int = 0
 
 
 _KILLED_AT_SHUTDOWN = [128 + each for each in (signal.SIGHUP, signal.SIGTERM, signal.SIGKILL)]
+_MOST_FALSE_STARTS = 4
 _REASONS = {"time": "its time was up", "budget": "it stayed over its budget"}
 
 
@@ -35,7 +38,9 @@ def decide(attempt: Attempt, evidence: Evidence, retries_left: int) -> Outcome:
     status = evidence.exit_status
     # After a power cut the journal may lack its last lines, so the job may have begun after all.
     if not attempt.has_begun and not evidence.has_rebooted:
-        return Outcome("queued", rerun="never began")
+        if attempt.is_postponed or evidence.false_starts < _MOST_FALSE_STARTS:
+            return Outcome("queued", rerun="never began")
+        return Outcome("failed", status or 126, "its shell kept ending before the command began")
     if evidence.ended_for == "failed restore":
         return Outcome("failed", status, "it could not be resumed", "failed restore")
     if status is None or (evidence.has_rebooted and status in _KILLED_AT_SHUTDOWN):

@@ -1,6 +1,7 @@
 """Getting GPUs for a submission's jobs, one job after another, from one place in the queue."""
 
-import os
+import contextlib
+import errno
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -10,15 +11,18 @@ from gpuselect import _processes
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.place import Place, WithdrawnError, ticket_at
-from gpuselect._config import load_settings
+from gpuselect._claims.planning import visit
+from gpuselect._config import CLAIM_VARIABLE, load_settings, load_usable_settings
 from gpuselect._devices.backend import find_backend
-from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError
+from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError, UsageError
+from gpuselect._jobs.become import CommandError
 from gpuselect._messages import say
 from gpuselect._records import Command, Sweep
 from gpuselect._scheduling.request import Request, parse_request
 from gpuselect._settings import Settings
+from gpuselect._sweeps.file_size import file_size_obstacle
 from gpuselect._sweeps.job import Job
-from gpuselect._sweeps.messages import messages_to, report_bug
+from gpuselect._sweeps.messages import messages_to, report_if_bug
 from gpuselect._sweeps.start import start_job
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.supervisor import Supervisors
@@ -32,6 +36,8 @@ _MOST_REQUESTS = 64
 _STARTS_BEFORE_NEXT = 16
 _SECONDS_BEFORE_NEXT = 2.0
 _SECONDS_AFTER_TROUBLE = (0.1, 1.0, 5.0)
+_LONGEST_DELAY = 60.0
+_LASTING_ERRORS = (errno.E2BIG, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOEXEC)
 
 
 class NextJob(NamedTuple):
@@ -58,17 +64,36 @@ def next_job(submission: Submission) -> NextJob | None:
 
 
 def choose_starters(starters: Sequence["Starter"]) -> list["Starter"]:
-    """Those that are to stand in the queue now, in the order in which they are served."""
+    """Those that are to stand in a queue now, in the order in which they are served."""
     ranks = {
         each: (-each.priority, job.ticket)
         for each in starters
         if (job := next_job(each.submission))
     }
     wanting = sorted(ranks, key=ranks.__getitem__)
-    chosen = set(wanting[:_FIRST_IN_QUEUE])
-    first_of_each_request = {each.request_key: each for each in reversed(wanting)}
-    chosen.update(sorted(first_of_each_request.values(), key=ranks.__getitem__)[:_MOST_REQUESTS])
+    if len(wanting) <= _FIRST_IN_QUEUE:
+        return wanting
+    # Each claim has a queue of its own, and the job that holds it may be waiting for that queue.
+    live = _live_claim_ids() if any(each.outer for each in wanting) else set()
+    queues: dict[str | None, list[Starter]] = {}
+    for each in wanting:
+        queues.setdefault(each.outer if each.outer in live else None, []).append(each)
+    chosen: set[Starter] = set()
+    for queue in queues.values():
+        first_of_each_request = {each.request_key: each for each in reversed(queue)}
+        chosen.update(queue[:_FIRST_IN_QUEUE])
+        chosen.update(
+            sorted(first_of_each_request.values(), key=ranks.__getitem__)[:_MOST_REQUESTS]
+        )
     return [each for each in wanting if each in chosen]
+
+
+def _live_claim_ids() -> set[str]:
+    with contextlib.suppress(GpuSelectError):
+        settings = load_usable_settings()
+        with visit(find_backend(None, settings.machine), settings) as (_, contents):
+            return {claim.id for claim in contents.claims}
+    return set()
 
 
 class Starter:
@@ -83,11 +108,13 @@ class Starter:
         masks = [each for each in order.environment.items() if "VISIBLE_DEVICES" in each[0]]
         self.request_key = ascii((order.gpus, words, sorted(masks)))
         self.priority = int(order.request.get("priority") or 0)
+        # The ID of the claim from which the jobs were submitted.
+        self.outer = order.environment.get(CLAIM_VARIABLE)
         self._supervisors = supervisors
         self._nudge = nudge
         self._settings: Settings | None = None
         self._is_in_order = threading.Event()
-        self._place = Place(on_wait=lambda _: self._is_in_order.set())
+        self._place = Place(on_wait=self._on_wait)
         # Guards the three below, which the two threads share.
         self._lock = threading.Lock()
         self._is_running = False
@@ -122,19 +149,54 @@ class Starter:
         self._is_in_order.clear()
         self._place.withdraw()
 
+    def _on_wait(self, _message: str) -> None:
+        fault = self._place.fault
+        self._set_trouble(fault and f"{fault}; the jobs keep their place until that is mended")
+        self._is_in_order.set()
+
     def _run(self) -> None:
+        try:
+            self._serve_all()
+        except Exception as error:
+            # The main thread starts another thread, when it next reads the journals.
+            report_if_bug(error)
+            with self._lock:
+                self._is_running, self._asked_for = False, None
+                self._is_in_order.set()
+                self._place.leave()
+        else:
+            self._nudge()
+
+    def _serve_all(self) -> None:
         starts = troubles = 0
         while wanted := self._ask():
             try:
+                if (delay := self._delay()) > 0:
+                    self._stand_back(min(delay, _SECONDS_AFTER_TROUBLE[1]))
+                    continue
                 self._serve(wanted)
                 starts, troubles = starts + 1, 0
                 if starts % _STARTS_BEFORE_NEXT == 0:
                     self._is_in_order.set()
             except Exception as error:
-                self._note_trouble(error)
-                time.sleep(_SECONDS_AFTER_TROUBLE[troubles])
+                report_if_bug(error)
+                self._set_trouble(_describe(error))
+                self._stand_back(_SECONDS_AFTER_TROUBLE[troubles])
                 troubles = min(troubles + 1, len(_SECONDS_AFTER_TROUBLE) - 1)
-        self._nudge()
+
+    def _delay(self) -> float:
+        """The longer that jobs have been failing to begin, the less often the next is tried."""
+        if self.submission.false_starts is None:
+            return 0.0
+        first, last = self.submission.false_starts
+        delay = min(max((last - first) / 4, _SECONDS_AFTER_TROUBLE[0]), _LONGEST_DELAY)
+        return delay - abs(time.time() - last)
+
+    def _stand_back(self, seconds: float) -> None:
+        """Leave the queue for a while, so that no GPU is held back for a job that cannot start."""
+        self._place.leave()
+        self._is_in_order.set()
+        time.sleep(seconds)
 
     def _ask(self) -> NextJob | None:
         """The job to get GPUs for. With None, the thread has left the queue and must end."""
@@ -159,6 +221,8 @@ class Starter:
             starts_process=True,
         )
         self._place.ticket = wanted.ticket
+        if obstacle := file_size_obstacle(submission):
+            raise GpuSelectError(obstacle)
         try:
             request, settings = self._read_request(job, wanted)
             with messages_to(submission.log(job)):
@@ -168,11 +232,19 @@ class Starter:
                     with self._supervisors.starting(job):
                         if started := start_job(submission, job, grant, request, claimant):
                             self._supervisors.add(submission, job, settings, started)
-        except (NoSuchGpuError, GpuBusyError) as error:
-            with messages_to(submission.log(job)):
-                say(str(error))
-            reason = f"it did not start: {str(error).rpartition('; ')[0]}"
-            submission.record("refuse", job=job.id, status=error._exit_status, reason=reason)
+        except Exception as error:
+            if _may_pass(error):
+                raise
+            self._refuse(job, error)
+
+    def _refuse(self, job: Job, error: Exception) -> None:
+        report_if_bug(error)
+        text = _describe(error)
+        with messages_to(self.submission.log(job)):
+            say(text)
+        status = error._exit_status if isinstance(error, GpuSelectError) else 126
+        reason = f"it did not start: {text.rpartition('; ')[0]}"
+        self.submission.record("refuse", job=job.id, status=status, reason=reason)
 
     def _acquire(self, request: Request, claimant: Claimant, settings: Settings) -> Grant | None:
         try:
@@ -181,7 +253,7 @@ class Starter:
             if self._asked_for:
                 # It was not the main thread that withdrew it, but `gpuselect release`.
                 self._place.leave()
-                self.submission.record("cancel", jobs=[claimant.id])
+                self.submission.record("cancel", jobs=[claimant.id], by_owner=False)
             return None
         finally:
             with self._lock:
@@ -191,7 +263,10 @@ class Starter:
         order = self.submission.order
         # `acquire` itself follows later changes to the site file.
         settings = self._settings or load_settings()
-        request = parse_request(order.gpus, order.request, settings)
+        try:
+            request = parse_request(order.gpus, order.request, settings)
+        except UsageError as error:
+            raise NoSuchGpuError(str(error)) from None
         if self._settings is None:
             # Notices that are said only once are said here, so that they reach no job's log.
             # `submit` has shown them to the user already.
@@ -204,17 +279,28 @@ class Starter:
             request = request._replace(timeout=max(0.0, left))
         return request, settings
 
-    def _note_trouble(self, error: Exception) -> None:
-        """The cause is not the job's, and may pass. So no job fails for it."""
-        self._place.leave()
-        self._is_in_order.set()
-        text = str(error)
-        if isinstance(error, OSError) and not isinstance(error, GpuSelectError):
-            text = f"{error.filename or 'starting a job'}: {error.strerror}"
-        if text != self.submission.trouble and os.path.exists(self.submission.journal):
-            if not isinstance(error, GpuSelectError | OSError):
-                report_bug(error)
+    def _set_trouble(self, text: str | None) -> None:
+        """Note what keeps the jobs from starting, for `jobs` and `wait` to show."""
+        if text != self.submission.trouble:
             try:
                 self.submission.record("trouble", text=text)
             except OSError:
                 self.submission.trouble = text
+
+
+def _may_pass(error: Exception) -> bool:
+    """Whether the cause is not the job's own, and may go away. No job fails for such a cause."""
+    if isinstance(error, GpuSelectError):
+        return not isinstance(error, NoSuchGpuError | GpuBusyError | CommandError)
+    if isinstance(error, OSError):
+        return error.errno not in _LASTING_ERRORS
+    return isinstance(error, ImportError | MemoryError)
+
+
+def _describe(error: Exception) -> str:
+    """The cause and the remedy."""
+    if isinstance(error, GpuSelectError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{error.filename or 'starting a job'}: {error.strerror}; see `gpuselect doctor`"
+    return f"gpuselect itself failed with {error!r}; reinstall it, and see `gpuselect doctor`"

@@ -75,6 +75,8 @@ class Submission:
         # What keeps the dispatcher from starting jobs, such as a broken driver.
         self.trouble: str | None = None
         self.peaks = Peaks()
+        # The Unix times of the first and the last of the latest attempts that never began.
+        self.false_starts: tuple[float, float] | None = None
         # Hold this to see the jobs unchanged by other threads.
         self.lock = threading.RLock()
         self._offset = len(line)
@@ -125,13 +127,18 @@ class Submission:
             self.trouble = fields["text"]
         elif event == "cancel":
             for job in map(self.jobs.__getitem__, fields["jobs"]):
+                if not job.has_ended() and fields.get("by_owner", True):
+                    job.is_reported = True
                 if job.state == "queued":
                     self._move(job, "cancelled")
                 job.is_being_cancelled = job.state == "running"
         elif event == "retry":
             for job in filter(Job.has_ended, map(self.jobs.__getitem__, fields["jobs"])):
-                job.failures, job.queued_at = 0, at
+                job.failures, job.false_starts, job.queued_at, job.is_reported = 0, 0, at, False
                 self._move(job, "queued")
+        elif event == "reported":
+            for job in filter(Job.has_ended, map(self.jobs.__getitem__, fields["jobs"])):
+                job.is_reported = True
         else:
             job = self.jobs[fields["job"]]
             if job.state == "queued":
@@ -157,27 +164,43 @@ class Submission:
     ) -> None:
         if event == "begin":
             attempt.has_begun = True
+        elif event == "not begun":
+            attempt.has_begun, attempt.is_postponed, self.trouble = False, True, fields["text"]
         elif event == "exit":
             attempt.exit_status = fields["status"]
         elif event == "memory":
             self._note_peak(attempt, fields["peak"], fields["settled"])
-            attempt.budget = fields.get("budget", attempt.budget)
+            self.peaks.add_need(fields.get("need", 0))
+            if "budget" in fields:
+                attempt.budget, attempt.is_unlimited = fields["budget"], True
         elif event == "end":
-            # `outcome` is a `outcome.Outcome`.
-            state, status, reason, rerun = fields["outcome"]
-            attempt.ended = at
-            if rerun == "never began":
-                job.attempts -= 1
-            else:
-                self._note_peak(attempt, fields["peak"], settled=state == "done")
-            if rerun == "retry":
-                job.failures += 1
-            elif rerun == "more memory":
-                job.outgrown.append(attempt.budget or 0)
-            if job.is_being_cancelled:
-                state, reason = "cancelled", None
-            elif rerun:
-                state, status, job.queued_at = "queued", None, at
+            self._end(job, attempt, at, fields)
+
+    def _end(self, job: Job, attempt: Attempt, at: float, fields: dict[str, Any]) -> None:
+        # `outcome` is a `outcome.Outcome`.
+        state, status, reason, rerun = fields["outcome"]
+        attempt.ended = at
+        if rerun == "never began":
+            job.attempts -= 1
+            job.false_starts += not attempt.is_postponed
+            self.false_starts = (self.false_starts[0] if self.false_starts else at, at)
+        else:
+            job.false_starts, self.false_starts = 0, None
+            self._note_peak(attempt, fields["peak"], settled=state == "done")
+            self.peaks.add_need(fields.get("need", 0))
+        if rerun == "retry":
+            job.failures += 1
+        elif rerun == "more memory":
+            job.outgrown.append(attempt.budget or 0)
+        if job.is_being_cancelled:
+            self._move(job, "cancelled", status)
+        elif rerun == "never began":
+            self._move(job, "queued")
+            self.queued.move_to_end(job.id, last=False)
+        elif rerun:
+            job.queued_at = at
+            self._move(job, "queued", None, reason)
+        else:
             self._move(job, state, status, reason)
 
     def _note_peak(self, attempt: Attempt, peak: int | None, settled: bool) -> None:

@@ -1,30 +1,35 @@
 """Following a running job to its end, and recording what became of it."""
 
 import contextlib
+import functools
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 
 from gpuselect import _processes
+from gpuselect._claims.acquire import LOCK_PATIENCE
+from gpuselect._claims.claimant import Grant
+from gpuselect._claims.commit import change_claim
 from gpuselect._claims.job_processes import CANCEL_GRACE, JobIdentity, end_processes
 from gpuselect._claims.peak import PeakMeter
-from gpuselect._config import load_settings
+from gpuselect._config import load_usable_settings
 from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._errors import GpuSelectError
 from gpuselect._jobs.enforcer import Enforcer
 from gpuselect._jobs.watch import KeptFiles, watch_claim
 from gpuselect._messages import say
-from gpuselect._records import ClaimRecord
+from gpuselect._records import ClaimRecord, Sweep
 from gpuselect._settings import Settings
 from gpuselect._store import names
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import read_pause_note
 from gpuselect._store.scan import read_claim
+from gpuselect._sweeps.deferred import record_deferred_cancellation
+from gpuselect._sweeps.file_size import file_size_obstacle
 from gpuselect._sweeps.job import Attempt, Job
 from gpuselect._sweeps.measuring import Measuring
-from gpuselect._sweeps.messages import messages_to, report_bug
+from gpuselect._sweeps.messages import messages_to, report_if_bug
 from gpuselect._sweeps.outcome import Evidence, decide
 from gpuselect._sweeps.start import Started
 from gpuselect._sweeps.submission import Submission
@@ -66,7 +71,9 @@ class Supervisors:
         with self._lock, submission.lock:
             known = self._by_job.keys() | self._starting
             left = [job for job in submission.running.values() if job.id not in known]
-            adopted = [self._begin(_Supervisor(submission, job, self._nudge)) for job in left]
+            adopted = [_Supervisor(submission, job, self._nudge) for job in left]
+            for supervisor in (*self._by_job.values(), *adopted):
+                self._begin(supervisor)
         # The command that started this dispatcher is about to show these jobs' states.
         for supervisor in adopted:
             supervisor.has_looked.wait(1.0)
@@ -76,10 +83,25 @@ class Supervisors:
             attempts = [each.attempt for each in self._by_job.values() if each.started]
         return any(pid in (each.shell.pid, each.process.pid) for each in attempts)
 
-    def _begin(self, supervisor: "_Supervisor") -> "_Supervisor":
-        threading.Thread(target=self._run, args=[supervisor], daemon=True).start()
+    def show_queued(self, submission: Submission) -> None:
+        """While a sweep is not in the queue, `status` counts its jobs from its latest claim."""
+        with submission.lock:
+            job, queued = next(reversed(submission.running.values()), None), len(submission.queued)
+        supervisor = self._by_job.get(job.id) if job and len(submission.jobs) > 1 else None
+        if supervisor and supervisor.shown_queued != queued:
+            # A record counts its own job among the queued ones.
+            sweep = Sweep(submission.id, queued + 1)
+            with contextlib.suppress(OSError), Folder(supervisor.attempt.claims_folder) as folder:
+                if change_claim(folder, supervisor.job.id, LOCK_PATIENCE, sweep=sweep):
+                    supervisor.shown_queued = queued
+
+    def _begin(self, supervisor: "_Supervisor") -> None:
         self._by_job[supervisor.job.id] = supervisor
-        return supervisor
+        # At the limit of processes there is no new thread, and `look_after` tries again later.
+        with contextlib.suppress(RuntimeError):
+            if not supervisor.has_thread:
+                threading.Thread(target=self._run, args=[supervisor], daemon=True).start()
+                supervisor.has_thread = True
 
     def _run(self, supervisor: "_Supervisor") -> None:
         try:
@@ -87,8 +109,7 @@ class Supervisors:
                 supervisor.run()
         except Exception as error:
             # The job is still "running" in the journal, so a new thread will take it over.
-            if not isinstance(error, OSError | GpuSelectError):
-                report_bug(error)
+            report_if_bug(error)
             supervisor.has_looked.set()
             if os.path.exists(supervisor.submission.journal):
                 time.sleep(_SECONDS_AFTER_TROUBLE)
@@ -116,7 +137,11 @@ class _Supervisor:
         self.job = job
         self.attempt: Attempt = job.attempt
         self.started = started
+        self.has_thread = False
         self.has_looked = threading.Event()
+        # How many of its sweep's jobs its claim shows as queued, if that is known.
+        sweep = started.grant.record.sweep if started else None
+        self.shown_queued = sweep.queued - 1 if sweep else None
         self._nudge = nudge
         self._settings = settings
         self._measuring: Measuring | None = None
@@ -128,15 +153,16 @@ class _Supervisor:
     def run(self) -> None:
         has_rebooted = not self.attempt.process.space.startswith(_processes.boot_id())
         status = None
-        if self.started:
-            grant = self.started.grant
-            # From here on only the job holds the record's lock, so that shows whether it lasts.
-            kept = KeptFiles(grant.files.marked(), grant.files.hand_over())
-            with contextlib.closing(grant.files):
-                backend = grant.machine.backend
-                self._watch(grant.record, grant.files.folder, kept, grant.gpus, backend)
-        elif not has_rebooted:
-            self._watch_again()
+        try:
+            if self.started:
+                self._watch_from_start(self.started.grant)
+            elif not has_rebooted:
+                self._watch_again()
+        except Exception as error:
+            # Whatever keeps the job from being watched must not keep its end from being recorded.
+            if _processes.is_running(self.attempt.process):
+                raise
+            report_if_bug(error)
         # A job goes on if its claim is released.
         while _processes.is_running(self.attempt.process) or self._shell_is_still_recording():
             self.has_looked.set()
@@ -151,6 +177,12 @@ class _Supervisor:
     def _shell_is_still_recording(self) -> bool:
         return not self.started and bool(_processes.is_running(self.attempt.shell))
 
+    def _watch_from_start(self, grant: Grant) -> None:
+        # From here on only the job holds the record's lock, so that shows whether it lasts.
+        kept = KeptFiles(grant.files.marked(), grant.files.hand_over())
+        with contextlib.closing(grant.files):
+            self._watch(grant.record, grant.files.folder, kept, grant.gpus, grant.machine.backend)
+
     def _watch_again(self) -> None:
         with contextlib.suppress(FileNotFoundError), Folder(self.attempt.claims_folder) as folder:
             records = (
@@ -161,7 +193,7 @@ class _Supervisor:
                 return
             # Notices about the site and the machine are not part of this job's output.
             with messages_to(None):
-                settings = self._settings = load_settings()
+                settings = self._settings = load_usable_settings()
                 backend = find_backend(self.submission.order.request["backend"], settings.machine)
                 gpus = [gpu for gpu in backend.read().gpus if gpu.uuid in claim.gpus]
             self._watch(claim, folder, KeptFiles(), gpus, backend)
@@ -179,7 +211,7 @@ class _Supervisor:
             self.has_looked.set()
             # A full disk under the journal must not end the watching.
             with contextlib.suppress(OSError):
-                if measuring.look():
+                if measuring.look(folder, claim):
                     self._nudge()
             note = read_pause_note(folder, claim)
             if note and note.step == "failed":
@@ -189,7 +221,8 @@ class _Supervisor:
 
         meter.start(folder=folder)
         try:
-            watch_claim(claim, folder, kept, meter, [enforcer.check, look])
+            last_look = functools.partial(measuring.read_need, folder, claim)
+            watch_claim(claim, folder, kept, meter, [enforcer.check, look], on_exit=last_look)
         finally:
             meter.stop()
         enforcer.finish()
@@ -219,6 +252,7 @@ class _Supervisor:
             has_rebooted,
             "failed restore" if self._restore_has_failed else breach,
             has_failed and measuring.needs_more_memory(was_ended_for_it=breach == "budget"),
+            job.false_starts,
         )
         outcome = decide(attempt, evidence, self.submission.order.retries - job.failures)
         if outcome.rerun == "more memory" and not job.is_being_cancelled:
@@ -226,13 +260,16 @@ class _Supervisor:
             say(f"this job ran out of GPU memory with {budget}, so it will be run again with more")
         while True:
             try:
+                record_deferred_cancellation(self.submission)
                 self.submission.record_of(
-                    job, attempt, "end", outcome=outcome, peak=measuring.peak()
+                    job, attempt, "end", outcome=outcome, peak=measuring.peak(), need=measuring.need
                 )
                 return
-            except FileNotFoundError:
-                raise
             except OSError:
+                if not os.path.exists(self.submission.journal) or file_size_obstacle(
+                    self.submission
+                ):
+                    raise
                 # On a full disk the shell could not record the status either. Only we know it.
                 self.has_looked.set()
                 time.sleep(_SECONDS_BETWEEN_LOOKS)

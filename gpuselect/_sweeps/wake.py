@@ -16,7 +16,9 @@ from collections.abc import Iterator, Mapping
 from gpuselect._claims.job_processes import tag_process
 from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._errors import GpuSelectError
-from gpuselect._messages import say
+from gpuselect._messages import say_once
+from gpuselect._sweeps import host_lock
+from gpuselect._sweeps.file_size import file_size_obstacle
 from gpuselect._sweeps.folder import JobsFolder, create_private
 from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_path
 
@@ -40,20 +42,46 @@ def revive_dispatchers() -> None:
                 else:
                     wake(folder, context)
     except GpuSelectError as error:
-        say(f"your submitted jobs could not be resumed: {error}")
+        say_once(f"your submitted jobs could not be resumed: {error}")
 
 
 def wake(folder: JobsFolder, context: str, may_start: bool = True) -> None:
     """Return once the dispatcher of this context has acted on all that has been recorded."""
-    with folder.lock():
-        connection = _connect(folder, context)
-        if connection is None and may_start and context in folder.unfinished().values():
-            connection = _start(folder, context)
+    connection, is_new = _connect(folder, context), False
+    if connection is None and may_start:
+        with folder.lock():
+            connection = _connect(folder, context)
+            if is_new := connection is None and _needs_dispatcher(folder, context):
+                connection = _start(folder, context)
     if connection:
         with connection:
             poller = select.poll()
             poller.register(connection, select.POLLIN)
-            poller.poll(1000 * _PATIENCE)
+            events = poller.poll(1000 * _PATIENCE)
+        # A connection that was never accepted is reset when its listener ends.
+        if is_new and events and events[0][1] & select.POLLERR:
+            say_once(
+                f"the process that runs your submitted jobs could not start; see "
+                f"{error_log(folder)}, and your next gpuselect command will try again"
+            )
+
+
+def _needs_dispatcher(folder: JobsFolder, context: str) -> bool:
+    """Call under the folder's lock, having found none running."""
+    mine = [each for each, its in folder.unfinished().items() if its == context]
+    if mine and host_lock.is_held_elsewhere(folder, context):
+        say_once(
+            f"some of your jobs run on another machine that is also named {os.uname().nodename}; "
+            f"to keep the two apart, give each its own {JOBS_VARIABLE}"
+        )
+        return False
+    obstacle = None
+    for submission in map(folder.open, mine):
+        if submission is None or not (obstacle := file_size_obstacle(submission)):
+            return True
+    if obstacle:
+        say_once(f"no job can start for now: {obstacle}")
+    return False
 
 
 def remove_socket(folder: JobsFolder, context: str) -> None:

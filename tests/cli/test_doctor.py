@@ -75,7 +75,9 @@ def test_a_cuda_library_that_does_not_load(driver, examine, tmp_path):
 def test_unhealthy_gpus(driver, examine):
     sick = {
         "fault: GPU 0: lost": Card(fault="lost"),
-        "fault: GPU 1: it has had 2 uncorrected ECC errors": Card(ecc_errors=2),
+        "warning: GPU 1: it has had 2 uncorrected ECC errors, so it is offered last": Card(
+            ecc_errors=2
+        ),
         "fault: GPU 2: a bad memory row": Card(remapped_rows=(0, 1, 0, 1)),
         "warning: GPU 3: a memory row waits": Card(remapped_rows=(0, 1, 1, 0)),
         "warning: GPU 4: a memory page waits": Card(retired_pages_pending=True),

@@ -1,12 +1,14 @@
 """The launcher hook, in real shells."""
 
 import os
+import pty
 import shutil
 import signal
+import subprocess
 
 import pytest
 
-from tests.support import Job, cli, holder, mask_for, output, run, status, waiter
+from tests.support import PATIENCE, Job, cli, holder, mask_for, output, run, status, waiter
 
 SHOW = 'echo "${CUDA_VISIBLE_DEVICES-unset}"'
 
@@ -137,3 +139,28 @@ def test_a_claim_for_another_process_in_slurms_syntax():
     task.finish()
     assert mask_for("-g4") == "0,1,2,3"
     assert cli("env", f"--pid={task.pid}").returncode == 2
+
+
+def on_a_terminal(script):
+    """What the script prints where its stdout is a terminal."""
+    screen, terminal = pty.openpty()
+    subprocess.run(["bash", "-c", script], stdout=terminal, stderr=terminal, timeout=PATIENCE)
+    shown = os.read(screen, 65536).decode()
+    for descriptor in (screen, terminal):
+        os.close(descriptor)
+    return shown
+
+
+def test_without_eval_env_claims_nothing_and_says_what_to_type(one_gpu):
+    shown = on_a_terminal("gpuselect env -g 1; echo $?; gpuselect status --json | grep -c hook")
+    assert 'write eval "$(gpuselect env -g 1)"\r\n2\r\n' in shown
+    assert shown.endswith("\n0\r\n")
+
+
+def test_without_eval_release_says_that_the_mask_is_left_and_how_to_undo_it(one_gpu):
+    shown = on_a_terminal("""
+        eval "$(gpuselect env)"; gpuselect release; gpuselect status --json | grep -c hook
+        eval "$(gpuselect release)"; echo "${CUDA_VISIBLE_DEVICES-none}"
+    """)
+    assert 'run eval "$(gpuselect release)"' in shown
+    assert [line for line in shown.splitlines() if "gpuselect: " not in line] == ["0", "none"]

@@ -3,6 +3,7 @@ import pytest
 from gpuselect._cli.commands import command_meant_by, parser_for
 from gpuselect._errors import UsageError
 from gpuselect._messages import nearest
+from tests.support import cli
 
 WORDS = ("run", "pick", "status", "time", "exclude", "threshold", "--memory", "--min-free", "-g")
 
@@ -44,3 +45,9 @@ def test_a_mistyped_flag_or_command():
         "history",
         None,
     ]
+
+
+@pytest.mark.parametrize("flag", ["--cpus", "--cpus-per-rank", "--bind-gpu"])
+def test_cpus_and_gpus_are_not_taken_for_each_other(flag):
+    refused = cli("bind", f"{flag}=8", "--", "true")
+    assert (refused.returncode, "did you mean" in refused.stderr) == (2, False)

@@ -225,3 +225,33 @@ def test_opencl_claims_the_same_card(four):
     device = {"opencl_id": "0:0", "uuid": None, "pci_bus_id": "00000000:43:00.0"}
     (gpu,) = identify([{"name": "ROCm", "devices": [device]}], read())
     assert (gpu.uuid, gpu.opencl_id) == (B, "0:0")
+
+
+@pytest.mark.parametrize(
+    "integrated",
+    [
+        {"gfx": 100306, "vram": GIB // 2, "size": 62 * GIB},
+        {"gfx": 110003, "vram": 32 * GIB},
+        {"gfx": 130000, "vram": GIB, "size": 62 * GIB},
+    ],
+)
+def test_beside_a_card_an_integrated_gpu_is_offered_only_when_named(amd, integrated):
+    amd.add_card(0x10, **integrated, product_name="Radeon Graphics")
+    assert mask_for() == "0"
+    amd.add_card(0x03, gfx=110000, vram=24 * GIB, product_name="Radeon RX 7900 XTX")
+    assert holder().mask == "1"
+    assert (mask_for(), mask_for("--name=Radeon"), mask_for("-g2")) == (75, 75, 69)
+    named = [mask_for(each) for each in ("--only=0", "--prefer=0", "--name=Graphics")]
+    assert (named, mask_for(HIP_VISIBLE_DEVICES="0")) == (["0"] * 3, "0")
+    assert mask_for("--only=0", "--", "gpuselect", "run") == "0"
+
+
+def test_an_overridden_target_decides_which_builds_run(amd):
+    for bus in (0x03, 0x04):
+        amd.add_card(bus, gfx=100301)
+    assert mask_for("--arch=gfx1030") == 69
+    assert mask_for("--arch=gfx1030", "-g2", HSA_OVERRIDE_GFX_VERSION="10.3.0") == "0,1"
+    assert mask_for("--arch=gfx1031", HSA_OVERRIDE_GFX_VERSION="10.3.0") == 69
+    # The stand-in has two CPU nodes, so node 3 is its second GPU.
+    assert mask_for("--arch=gfx1030", HSA_OVERRIDE_GFX_VERSION_3="10.3.0") == "1"
+    assert mask_for("--arch=gfx1031", HSA_OVERRIDE_GFX_VERSION="nonsense") == "0"

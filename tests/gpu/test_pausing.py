@@ -85,11 +85,16 @@ def test_an_idle_notebook_gives_way_and_finds_its_tensors(programs):
             gpuselect.claim_best_gpu(pause_idle="1s").acquire()
             x = torch.randn(2**26, device="cuda")
             print(x.double().sum().item())
+            class Model:
+                loss = property(lambda self: x.sum().item())
+            model = Model()
         """)
         float(total)
         fill = f"{sys.executable} {programs / 'fill.py'}; read _"
         visitor = Job(*gpuselect(VISITOR, "run", "--", "sh", "-c", fill))
         visitor.line()
+        completion = kernel.client.complete("model.loss.", reply=True, timeout=20)
+        assert completion["content"]["matches"] == []
         kernel.send("print('too soon')")
         kernel.says("waiting for")
         kernel.manager.interrupt_kernel()
@@ -129,3 +134,24 @@ def test_a_job_with_managed_memory_runs_on(programs):
     assert "managed memory" in refusal.stderr
     job.tell()
     assert job.line() == "1024.0"
+
+
+def test_a_one_rank_nccl_job_is_not_paused_and_finishes(programs):
+    Path("ddp.py").write_text("""
+import datetime, os, torch, torch.distributed as dist
+dist.init_process_group("nccl", timeout=datetime.timedelta(seconds=5))
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).cuda())
+print("training", flush=True)
+while not os.path.exists("enough"):
+    model(torch.ones(8, device="cuda")).sum().backward()
+dist.destroy_process_group()
+""")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    job = Job("gpuselect", "run", "--preemptible", "--", *torchrun, "ddp.py")
+    while job.line() != "training":
+        pass
+    assert cli("run", "--timeout=8", "--", "true").returncode == 75
+    print(job.says("NCCL process group"))
+    assert "NCCL" in cli("pause", status()["claims"][0]["id"]).stderr
+    Path("enough").touch()
+    output(job.finish())

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import GIB, cli, output
+from tests.samples import run_sample, samples
+from tests.support import GIB, cli, output, run
 from tests.sweeps.helpers import jobs, submit
 
 pytestmark = pytest.mark.gpu
@@ -35,3 +36,16 @@ def test_budgets_follow_the_first_job_and_grow_for_a_larger_one(single_gpu, tmp_
     for job in like:
         assert (job["attempts"], job["memory_peak"] <= job["memory"] < 8 * GIB) == (1, True)
     assert (larger["attempts"] > 1, larger["memory_peak"] > 6 * GIB) == (True, True)
+
+
+def test_the_readmes_uses_and_its_sweep_run_as_written_and_together(single_gpu, tmp_path):
+    readme = [each.values for each in samples() if each.id.startswith("README")]
+    script, commands, launch, sweep = readme
+    # The README's `-g 2` needs a second GPU.
+    for language, code in (script, launch, ("sh", commands[1].replace(" -g 2", ""))):
+        print(output(run_sample(language, code, tmp_path)))
+    work = "    import torch, time; torch.ones(2**20, device=gpu.torch_device); time.sleep(1)"
+    (tmp_path / "train.py").write_text(f"{script[1]}{work}")
+    output(run("bash", "-ec", sweep[1], cwd=tmp_path))
+    assert [(job["attempts"], job["memory"]) for job in jobs()] == [(1, None), *[(1, 10 * GIB)] * 2]
+    assert single_gpu.name in output(cli("logs", jobs()[2]["id"]))

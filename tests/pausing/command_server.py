@@ -11,6 +11,7 @@ import json
 import os
 import signal
 import sys
+import tempfile
 
 from gpuselect._cli.main import main
 from gpuselect._devices.nvidia import cuda
@@ -18,6 +19,7 @@ from gpuselect._pausing import stopping, transfer
 from gpuselect._store import notes
 from gpuselect._store.folder import Folder
 
+FOLDER = tempfile.gettempdir()
 PRELOADED = [
     *(f"_cli.{name}" for name in ("cancel", "doctor", "pause", "resume", "run", "status.text")),
     *(f"_devices.{name}.backend" for name in ("amd", "described", "nvidia", "opencl")),
@@ -66,7 +68,7 @@ for name in ("pynvml", *(f"gpuselect.{each}" for each in PRELOADED)):
     importlib.import_module(name)
 gc.freeze()
 for line in sys.stdin:
-    outputs = [os.memfd_create(name) for name in ("stdout", "stderr")]
+    outputs = [os.open(FOLDER, os.O_RDWR | os.O_TMPFILE) for _ in ("stdout", "stderr")]
     if (child := os.fork()) == 0:
         run_command(*json.loads(line), outputs)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

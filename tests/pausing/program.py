@@ -38,6 +38,11 @@ def main(gibibytes, *traits):
         driver.cuIpcOpenMemHandle(driver.CUipcMemHandle(), 1)
     if "polling" in traits:
         threading.Thread(target=poll_free_memory, args=[context], daemon=True).start()
+    if "nccl" in traits:
+        watchdog = threading.Thread(target=threading.Event().wait, daemon=True)
+        watchdog.start()
+        with open(f"/proc/self/task/{watchdog.native_id}/comm", "w") as name:
+            name.write("pt_nccl_watchdg")
     print(os.getpid(), flush=True)
     for _ in sys.stdin:
         failures.extend(filter(None, driver.cuCtxSynchronize()))

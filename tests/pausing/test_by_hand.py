@@ -211,3 +211,10 @@ def test_a_worker_is_not_paused_apart_from_a_parent_that_uses_cuda(gpu):
     worker = SimpleNamespace(pid=int(parent.line()))
     assert "2 of its processes use CUDA" in cli("pause", id_of(worker)).stderr
     assert works(parent)
+
+
+def test_a_job_with_an_nccl_watchdog_is_left_running(gpu):
+    job = start(program=(1.25, "nccl"))
+    refused = cli("pause", id_of(job))
+    assert (refused.returncode, "NCCL" in refused.stderr) == (69, True)
+    assert (steps(gpu), works(job)) == ([], True)

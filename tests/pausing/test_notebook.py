@@ -6,7 +6,7 @@ from gpuselect import UsageError, claim_best_gpu
 from tests.pausing.helpers import mask_for, status, steps, until
 from tests.pausing.kernel import Kernel
 from tests.samples import samples
-from tests.support import holder
+from tests.support import PATIENCE, holder
 
 WORK = "print(driver.cuCtxSynchronize()[0].name, kept)"
 
@@ -51,6 +51,32 @@ def test_an_idle_notebook_gives_way_and_its_next_cell_waits(gpu, kernel):
     (sample,) = samples(needing="IPython")
     assert kernel.run(sample.values[1]) == ""
     assert mask_for("--memory=256M") == 75
+
+
+def test_completion_and_expressions_run_no_code_while_it_is_paused(gpu, kernel):
+    model = """
+        class Model:
+            @property
+            def weights(self):
+                calls.append(driver.cuCtxSynchronize())
+                return "text"
+        model, calls = Model(), []
+        get_ipython().Completer.evaluation = "unsafe"
+    """
+    assert kernel.run(model) == ""
+
+    def ask():
+        matches = kernel.client.complete("model.weights.up", reply=True, timeout=PATIENCE)
+        expression = {"user_expressions": {"a": "model.weights"}, "timeout": PATIENCE}
+        answer = kernel.client.execute("", silent=True, reply=True, **expression)["content"]
+        return bool(matches["content"]["matches"]), answer["user_expressions"]["a"]["status"]
+
+    assert ask() == (True, "ok")
+    assert kernel.run("calls.clear()") == ""
+    visitor = holder()
+    assert ask() == (False, "error")
+    visitor.finish()
+    assert kernel.run("print(calls)") == "[]"
 
 
 def test_a_notebook_is_not_idle_while_its_code_runs_in_the_background(gpu, kernel):

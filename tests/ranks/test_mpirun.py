@@ -315,3 +315,16 @@ def test_cray_pals_is_told_not_to_copy_our_python(tmp_path, folder, flags):
     options = ["--cpu-bind", "depth", "--depth", "8", "--line-buffer"]
     words = output(cli("mpirun", f"--mpirun={mpiexec}", *options, "app")).split()
     assert words[: words.index(sys.executable)] == ["false", *flags, *options]
+
+
+def test_a_bug_in_the_reports_costs_the_job_neither_its_stderr_nor_its_end(ompi, machine):
+    machine("dgx-a100")
+    program = """import sys
+from gpuselect._cli.main import main
+from gpuselect._ranks.exit_order import ExitOrder
+ExitOrder.watch = None
+sys.exit(main())"""
+    job = ["sh", "-c", "head -c 300000 /dev/zero | tr '\\0' '~' >&2"]
+    result = run(sys.executable, "-c", program, "mpirun", "--mpirun", ompi.path, "-n", 2, *job)
+    assert (result.returncode, result.stderr.count("~")) == (0, 600_000)
+    assert "not fully reported" in result.stderr

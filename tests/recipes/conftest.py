@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._processes import lineage
+from gpuselect._processes import lineage, open_pidfd
 from tests.recipes import slurm as one_node
 from tests.support import PATIENCE, Job, holder, output, status
 
@@ -66,7 +66,7 @@ def observe():
 
 
 def _calls(server, job):
-    with open(os.pidfd_open(job.pid)) as end:
+    with open(open_pidfd(job.pid)) as end:
         while server in (ready := select.select([server, end], [], [], PATIENCE)[0]):
             call = server.accept()[0]
             yield call, json.loads(call.recv(1000))

@@ -2,13 +2,14 @@
 
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
 from gpuselect._sweeps.folder import JobsFolder
 from gpuselect._sweeps.location import jobs_path
 from gpuselect._sweeps.selection import all_jobs
-from tests.support import PATIENCE, cli, output
+from tests.support import PATIENCE, cli, output, wait_for_exit
 
 # A job that runs until the test makes the file `go`.
 UNTIL_GO = "until [ -e go ]; do sleep 0.05; done"
@@ -58,3 +59,9 @@ def dispatchers():
         if os.fsencode(jobs_path(os.environ)) in arguments:
             pids.append(int(process.name))
     return pids
+
+
+def kill(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+        wait_for_exit(pid)

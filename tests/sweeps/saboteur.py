@@ -12,6 +12,7 @@ import itertools
 import os
 import signal
 import socket
+import subprocess
 import time
 from pathlib import Path
 
@@ -24,7 +25,8 @@ from tests.claims.saboteur import in_a_child, live_claims
 from tests.sweeps.helpers import lines_of, stored, until
 
 CHANGES = {
-    os: "open write pwrite mkdir mkfifo rename unlink fork posix_spawn waitpid",
+    os: "open write pwrite mkdir mkfifo rename unlink fork waitpid",
+    subprocess: "Popen",
     socket.socket: "bind listen",
 }
 # The first attempt fails, so that a retry is part of the scenario.

@@ -1,9 +1,13 @@
 """--memory auto, on a stand-in driver whose readings the test sets."""
 
+import sys
 from pathlib import Path
 
+import pytest
+
+from tests.releases import SECOND_RELEASE, extract
 from tests.standin import Card
-from tests.support import GIB, MIB, cli, output, status
+from tests.support import GIB, MIB, cli, mask_for, output, run, status
 from tests.sweeps.helpers import UNTIL_GO, jobs, lines_of, states, stored, submit, until
 
 BUDGET = 11 * GIB + 256 * MIB
@@ -47,3 +51,43 @@ def test_jobs_that_cannot_be_measured_each_get_a_whole_gpu(machine):
     submit("--memory=auto", lines=[UNTIL_GO] * 2)
     until(lambda: states() == ["running"] * 2)
     assert [job["memory"] for job in jobs()] == [None, None]
+
+
+def show_use(gpus, job_id, size):
+    gpus.cards[0].processes = [(until(lambda: stored()[job_id].attempt).process.pid, size)]
+    gpus.save()
+    until(lambda: stored()[job_id].attempt.peak == size)
+
+
+def test_the_first_job_can_grow_so_only_its_own_sweep_may_join_it(driver, tmp_path):
+    gpus = driver([Card(total=16 * GIB)])
+    first, _ = submit("--memory=auto", lines=[UNTIL_GO, "true"])
+    show_use(gpus, first, 1400 * MIB)
+    until(lambda: states() == ["running", "done"])
+    assert mask_for("--memory=12G") == 75
+    assert cli("submit", "--wait", "--timeout=0", "--memory=1G", "--", "true").returncode == 1
+    if earlier := extract(SECOND_RELEASE, tmp_path / "earlier"):
+        request = ["-m", "gpuselect", "run", "--timeout=0", "--memory=12G", "--", "true"]
+        assert run(sys.executable, *request, cwd=earlier).returncode == 75
+    show_use(gpus, first, 8 * GIB)
+    shown = output(cli("status"))
+    assert ("over budget" in shown, [claim["memory"] for claim in status()["claims"]]) == (
+        False,
+        [2040 * MIB],
+    )
+
+
+@pytest.mark.parametrize("word", ["min_free", "memory"])
+@pytest.mark.parametrize(("first_asks", "attempts"), [(True, 1), (False, 2)])
+def test_a_measured_budget_gives_way_to_what_the_job_asks_for(driver, word, first_asks, attempts):
+    gpus = driver([Card()])
+    Path("train.py").write_text(
+        f"import gpuselect\nwith gpuselect.claim_best_gpu({word}='10GiB'): open('asked', 'w')"
+    )
+    first_line = f"{'python train.py' if first_asks else 'touch asked'}; {UNTIL_GO}"
+    first, second = submit("--memory=auto", lines=[first_line, "python train.py 2>/dev/null"])
+    until(Path("asked").exists)
+    show_use(gpus, first, GIB)
+    Path("go").touch()
+    output(cli("wait"))
+    assert (stored()[second].attempts, jobs()[1]["memory"]) == (attempts, 10 * GIB)

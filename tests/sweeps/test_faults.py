@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from tests.sweeps.helpers import (
     UNTIL_GO,
     dispatchers,
     jobs,
+    kill,
     lines_of,
     states,
     stored,
@@ -23,12 +23,6 @@ from tests.sweeps.helpers import (
 )
 
 LINES = [f"echo a >>runs; {UNTIL_GO}; exit 3", "echo b >>runs"]
-
-
-def kill(*pids):
-    for pid in pids:
-        os.kill(pid, signal.SIGKILL)
-        wait_for_exit(pid)
 
 
 def start_two():

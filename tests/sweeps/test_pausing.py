@@ -8,8 +8,8 @@ import pytest
 
 from tests.pausing.helpers import PROGRAM, start, steps
 from tests.standin import GIB, MIB, Card
-from tests.support import cli, output, status
-from tests.sweeps.helpers import jobs, lines_of, states, stored, submit, until
+from tests.support import Job, cli, output, status
+from tests.sweeps.helpers import UNTIL_GO, jobs, lines_of, states, stored, submit, until
 
 
 @pytest.fixture
@@ -33,6 +33,28 @@ def test_it_resumes_by_itself(paused):
     Path("input").write_text("\n")
     until(lambda: "0" in lines_of(jobs()[0]["log"]))
     assert jobs()[0]["attempts"] == 1
+
+
+def test_wait_calls_it_paused_and_goes_on_waiting(paused):
+    waiting = Job("gpuselect", "wait")
+    assert waiting.says("done").endswith("0 done, 0 failed, 1 paused")
+    output(cli("cancel", paused[1]))
+    assert waiting.finish().returncode == 1
+
+
+@pytest.mark.parametrize("priority", [0, 5])
+def test_resuming_goes_before_the_later_jobs_of_its_sweep(driver, priority):
+    driver([Card()], live=True)
+    lines = [f"echo >>started; {UNTIL_GO.replace('go', name)}" for name in ("end", "go", *"abc")]
+    first, *_ = submit(f"--priority={priority}", lines=lines)
+    until(lambda: lines_of("started"))
+    output(cli("pause", first))
+    until(lambda: len(lines_of("started")) == 2)
+    resuming = Job("gpuselect", "resume", first)
+    resuming.says("place 1 in the queue")
+    Path("go").touch()
+    output(resuming.finish())
+    assert states() == ["running", "done", "queued", "queued", "queued"]
 
 
 def test_it_can_be_cancelled_while_paused(paused):

@@ -97,6 +97,7 @@ def test_each_host_has_its_own_folder():
         (True, Evidence(143, has_rebooted=True), 1, "lost", None),
         (True, Evidence(0, has_rebooted=True), 1, "done", None),
         (False, Evidence(0), 0, "queued", "never began"),
+        (False, Evidence(2, false_starts=4), 1, "failed", None),
         (False, Evidence(None, has_rebooted=True), 1, "lost", None),
     ],
 )
@@ -145,6 +146,9 @@ def test_use_has_settled_once_it_has_stopped_growing():
         (b"cuMemAlloc: CUDA_ERROR_OUT_OF_MEMORY", True),
         (b"BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer", True),
         (b"ValueError: No available memory for the cache blocks.", True),
+        (b"7.5 GiB is needed, which is larger than the available KV cache memory (2 GiB)", True),
+        (b"cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        (b"cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED", False),
         (b"numpy._core._exceptions._ArrayMemoryError: Unable to allocate 8 TiB", False),
         (b"FileNotFoundError: no room.txt, no zoom", False),
     ],

@@ -115,6 +115,18 @@ def test_no_more_than_the_given_number_run_at_once(machine):
     until(lambda: states() == ["done"] * 5)
 
 
+def test_status_counts_only_the_jobs_that_are_still_queued(machine):
+    machine("dgx-a100")
+    ids = submit("--jobs=2", lines=[UNTIL_GO, "true", "true", UNTIL_GO.replace("go", "on"), *"ab"])
+    until(lambda: states()[3] == "running")
+    output(cli("cancel", ids[5]))
+    assert "2 running, up to 1 queued" in output(cli("status", COLUMNS=200))
+    output(cli("cancel", ids[4]))
+    Path("on").touch()
+    until(lambda: states()[3] == "done")
+    assert "queued" not in output(cli("status", COLUMNS=200))
+
+
 def test_a_job_that_does_not_start_within_its_timeout_fails(one_gpu):
     holder()
     assert cli("submit", "--wait", "--timeout=0.1", "--", "true").returncode == 1

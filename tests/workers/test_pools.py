@@ -196,7 +196,7 @@ def test_ctrl_c_drops_the_queued_tasks(kind, script):
                 print("running")
                 first.result()
     """)
-    job = Job(*command)
+    job = Job(*command, PYTHONUNBUFFERED=1)
     job.line(), job.line()
     job.signal(signal.SIGINT)
     assert job.line() == "True"

@@ -105,7 +105,7 @@ def test_a_busy_worker_keeps_its_gpu_until_it_follows_its_killed_owner(script):
         import os, signal, gpuselect
 
         def block():
-            print(os.getpid())
+            print(os.getpid(), flush=True)
             signal.pause()
 
         if __name__ == "__main__":

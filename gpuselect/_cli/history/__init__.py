@@ -21,7 +21,7 @@ from datetime import datetime
 
 from gpuselect._cli.history.report import Report, build_report
 from gpuselect._cli.users import add_user_flag, read_user
-from gpuselect._config import load_settings
+from gpuselect._config import load_usable_settings
 from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._devices.gpu import Gpu
 from gpuselect._errors import DriverError, UsageError
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     period, uid, last = _read_period(options), read_user(options), _read_last(options)
-    settings = load_settings(options.machine)
+    settings = load_usable_settings(options.machine)
     backend = find_backend(options.backend, settings.machine)
     past, live = _read_folder(folder_path(settings, backend.subfolder))
     has_any = bool(past.claims or past.older or live)

@@ -13,7 +13,7 @@ import os
 import sys
 
 from gpuselect._claims.overview import read_overview
-from gpuselect._config import load_settings
+from gpuselect._config import load_usable_settings
 from gpuselect._errors import GpuSelectError, UsageError
 
 
@@ -30,7 +30,7 @@ def main(options: argparse.Namespace) -> int:
         raise GpuSelectError(
             f"metrics need prometheus-client ({error}); run `pip install prometheus-client`"
         ) from None
-    text = exposition(read_overview(load_settings(options.machine), options.backend))
+    text = exposition(read_overview(load_usable_settings(options.machine), options.backend))
     if options.output is None:
         sys.stdout.buffer.write(text)
     else:

@@ -12,7 +12,7 @@ import json
 from gpuselect._claims.overview import Overview, read_overview
 from gpuselect._cli.status.document import status_document
 from gpuselect._cli.users import add_user_flag, read_user
-from gpuselect._config import load_settings, refreshed
+from gpuselect._config import load_usable_settings, refreshed
 from gpuselect._errors import UsageError
 from gpuselect._units import parse_duration
 
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     interval, uid = _read_interval(options), read_user(options)
-    settings = load_settings(options.machine)
+    settings = load_usable_settings(options.machine)
 
     def read() -> Overview:
         # A watch goes on while the site file is being edited.

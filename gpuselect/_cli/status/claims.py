@@ -90,6 +90,8 @@ class ClaimsTable:
         paused = sum(job.is_paused for job in jobs)
         counts = [f"{len(jobs) - paused} running", *[f"{paused} paused"] * bool(paused)]
         yield ", ".join([*counts, *self._queued_jobs(jobs)]), "cyan"
+        if any(job.record.sweep_budget for job in jobs):
+            yield "GPU kept for the sweep", "cyan"
         if len(jobs) > 1:
             if over := sum(job.is_over_budget() for job in jobs):
                 yield f"{over} over budget", "bold red"

@@ -1,0 +1,20 @@
+"""Importing early what a long-lived process would otherwise import only when it needs it.
+
+By then an upgrade may have removed those files for a moment, or replaced them with ones that do
+not fit the rest.
+"""
+
+from importlib import import_module
+
+_IMPORTED_LATE = (
+    "gpuselect._pinning.limits.variables",
+    "gpuselect._pinning.memory_policy",
+    "gpuselect._scheduling.circles",
+    "gpuselect._scheduling.forecast",
+    "gpuselect._store.pausing",
+)
+
+
+def preload() -> None:
+    for name in _IMPORTED_LATE:
+        import_module(name)

@@ -1,0 +1,160 @@
+"""Jobs as people write them."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpuselect import UsageError
+from gpuselect._sweeps.command_list import parse_list
+from gpuselect._sweeps.lines import command_for
+from tests.support import cli, output, run
+from tests.sweeps.helpers import jobs, lines_of, states, submit, until
+
+CRASH = "sh -c 'echo loss; exit 3'"
+SPEW = f"{sys.executable} -Sc 'while 1: print(1)'"
+
+
+def run_line(line, **environment):
+    return run(*command_for(line, shutil.which("bash")), **environment)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "CRASH 2>&1 | tee run.log",
+        "CRASH |& /usr/bin/tee -a run.log  # it's the first",
+        "cd . && SEED=1 CRASH | tee run.log && touch evaluated",
+        "(CRASH | tee run.log)",
+        "for seed in 1 2; do CRASH | tee $seed.log; done",
+        "CRASH --name $(date +%s) | gzip >run.gz",
+        "CRASH | grep loss | tee run.log",
+        "CRASH | sed s/a/b/ >run.log;",
+        "yes | CRASH | tee run.log",
+        "yes | head -1 && CRASH '|' | tee run.log",
+        "echo | CRASH",
+    ],
+)
+def test_a_pipe_does_not_hide_a_crash(line):
+    assert run_line(line.replace("CRASH", CRASH)).returncode == 3
+    assert not Path("evaluated").exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "touch ran; yes | head -1",
+        "yes | head -1 && touch ran",
+        "yes | head -1 | tee log && touch ran",
+        "yes | touch ran",
+        "touch ran; SPEW | head -n 1",
+        "touch ran; SPEW | grep -q 1",
+        "touch ran; SPEW | sed 1q",
+        "touch ran; grep nothing /dev/null | wc -l",
+        "last=$(ls *.ckpt | tail -1) && touch ran | tee log",
+        'last="$(yes | head -1)" && touch ran | tee log',
+        "if yes | grep -q y; then touch ran; fi",
+        "CRASH | tee log; touch ran",
+        "CRASH | sort || true; touch ran",
+        "touch ran || CRASH | sort",
+        "touch ran; ! CRASH | false",
+        "touch ran; set +o pipefail; CRASH | tee log",
+        "case a in a|b) touch ran;; esac",
+        "[[ a =~ (a|b) ]] && echo $((1 | 2)) >|ran",
+    ],
+)
+def test_a_line_that_rightly_succeeds_in_bash_succeeds(line):
+    result = run_line(line.replace("CRASH", CRASH).replace("SPEW", SPEW))
+    assert (result.returncode, Path("ran").exists()) == (0, True)
+
+
+def test_a_crash_before_tee_is_retried(one_gpu):
+    submit("--retries=1", lines=[f"{CRASH} 2>&1 | tee run.log"])
+    assert cli("wait").returncode == 1
+    assert [(job["exit_status"], job["attempts"]) for job in jobs()] == [(3, 2)]
+
+
+@pytest.mark.parametrize(("program", "variable"), [("conda", "CONDA"), ("micromamba", "MAMBA")])
+def test_a_line_can_activate_an_environment_and_never_runs_without_it(program, variable, tmp_path):
+    # Like the real ones, it prints the function. `make test-conda` tries the real micromamba.
+    function = f'{program}() {{ [ "$2" = b ] && export CONDA_PREFIX=/envs/b; }}'
+    (fake := tmp_path / "fake").write_text(f"#!/bin/sh\necho '{function}'")
+    fake.chmod(0o755)
+    found = {f"{variable}_EXE": fake}
+    for joint in ("&&", ";"):
+        line = f"{program} activate {{}} {joint} printenv CONDA_PREFIX"
+        assert output(run_line(line.format("b"), **found, CONDA_PREFIX="/a")) == "/envs/b"
+        for name, where in (("typo", found), ("b", {f"{variable}_EXE": "/none", "PATH": "/bin"})):
+            failed = run_line(line.format(name), **where, CONDA_PREFIX="/a")
+            assert (failed.returncode != 0, failed.stdout) == (True, "")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "cd data",
+        "export SEED=1  # for all",
+        "SEED=1",
+        "export ROOT=$(pwd)",
+        'cd "my data" && export A=b;',
+        "conda activate b",
+        "source .venv/bin/activate",
+        "module load cuda",
+    ],
+)
+def test_a_line_that_only_sets_up_its_shell_is_refused_with_the_form_that_works(line):
+    with pytest.raises(UsageError, match=r"line 3 of jobs has no effect") as refusal:
+        parse_list(f"./a\n\n{line}\n./b".encode(), "jobs")
+    assert f"`{line.partition('  #')[0].rstrip(';')} && `" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "line", ["cd a && ./b", "SEED=1 ./b", "(cd a; ./b)", "export A=1; ./b", "cdo x", "./export"]
+)
+def test_a_line_that_also_does_work_is_taken(line, capsys):
+    assert parse_list(f"{line}\n./c".encode(), "jobs") == [line, "./c"]
+    assert capsys.readouterr().err == ""
+
+
+def test_every_line_is_warned_of_once(capsys):
+    lines = [
+        "./a",
+        "set -e",
+        *["CUDA_VISIBLE_DEVICES=1 ./b"] * 2,
+        "export HIP_VISIBLE_DEVICES=0; ./c",
+    ]
+    parse_list("\n".join(lines).encode(), "jobs")
+    said = capsys.readouterr().err.splitlines()
+    assert [each.split()[2] for each in said] == ["2", "3", "5"]
+    assert "CUDA_VISIBLE_DEVICES=1 replaces the mask" in said[1]
+
+
+@pytest.mark.parametrize("name", ["run", "submit"])
+@pytest.mark.parametrize(
+    ("command", "form"),
+    [
+        (["./sim > log"], "bash -c './sim > log'"),
+        (["--", "SEED=1", "./sim"], "`env SEED=1 ./sim`"),
+        (["--", "source", "job.sh"], "bash -c 'source job.sh'"),
+    ],
+)
+def test_shell_syntax_as_a_command_gets_the_form_that_works(one_gpu, name, command, form):
+    refused = cli(name, *command)
+    assert (refused.returncode, form in refused.stderr, states()) == (127, True, [])
+
+
+def test_pythons_prints_reach_the_log_at_once_and_outlast_a_cancel(one_gpu):
+    assert "PYTHONUNBUFFERED" not in os.environ
+    (job_id,) = submit("--", "python", "-c", "import signal; print('epoch 1'); signal.pause()")
+    until(lambda: lines_of(jobs()[0]["log"]))
+    output(cli("cancel", job_id))
+    assert output(cli("logs", job_id)).startswith("epoch 1")
+
+
+@pytest.mark.parametrize("function", [{}, {"BASH_FUNC_f%%": "() { :; }"}])
+def test_a_variable_that_a_shell_refuses_costs_no_other(one_gpu, function):
+    odd = {"OPTIND": "abc", "SHELLOPTS": "x", "BASHPID": "y", **function, "LAST": "kept"}
+    (job_id,) = submit("--wait", "--", "printenv", "LAST", "CUDA_VISIBLE_DEVICES", **odd)
+    assert output(cli("logs", job_id)).split() == ["kept", "0"]
