@@ -169,7 +169,7 @@ def _container(name: str, arguments: list[str]) -> Iterator[str]:
         )
         yield (
             f"{cause}; keep it in the foreground and pass the mask in: "
-            f"gpuselect run --ids uuid -- {name} run {_ENGINES[name]} -e {_MASK} IMAGE"
+            f"gpuselect run --ids uuid -- {name} run --init {_ENGINES[name]} -e {_MASK} IMAGE"
         )
 
 

@@ -22,7 +22,7 @@ def warning_for(line):
         ("/usr/bin/screen -dmS name job", "screen -dm gpuselect run -- JOB"),
         ("systemd-run --user job", "systemd-run --user gpuselect run"),
         ("env A=1 -u B nohup nice -n 5 timeout -k 1 2h setsid tmux new job", "tmux hands"),
-        ("sudo -u me docker run --gpus all image", "docker run --gpus all -e CUDA_VISIBLE_DEVICES"),
+        ("sudo -u me docker run --gpus all image", "run --init --gpus all -e CUDA_VISIBLE_DEV"),
         ("taskset -c 0,2-3 podman run image", "--device nvidia.com/gpu=all"),
         ("docker run -e CUDA_VISIBLE_DEVICES=0 image", "does not inherit the mask"),
         ("docker run -dit -e CUDA_VISIBLE_DEVICES image", "detached"),

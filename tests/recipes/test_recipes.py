@@ -1,5 +1,6 @@
 """Runs the code blocks of docs/recipes.md as they stand."""
 
+import ast
 import json
 import os
 import re
@@ -13,6 +14,7 @@ import pytest
 
 from tests.recipes.docker import stand_in_daemon
 from tests.samples import ROOT
+from tests.standin.amd import AmdMachine
 from tests.support import GIB, Job, holder, output, run, status
 
 pytestmark = pytest.mark.recipe
@@ -63,7 +65,9 @@ def test_dask(observe):
     assert (len(used), set(used)) == (4, {2, 3})
 
 
-def test_ray(observe, project, monkeypatch):
+@pytest.fixture
+def ray_recipe(project, monkeypatch):
+    """The command that runs it."""
     # Even with its statistics off, Ray asks clouds' metadata servers where it runs, unless it
     # finds this file.
     saved("max_workers: 0", "ray_bootstrap_config.yaml")
@@ -75,8 +79,38 @@ def test_ray(observe, project, monkeypatch):
     # The paths of its sockets would be too long in the test's own folder.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:
         monkeypatch.setenv("RAY_TMPDIR", short)
-        used = observe(*offline(sys.executable, saved(BLOCKS["Ray"][0])))
+        yield offline(sys.executable, saved(BLOCKS["Ray"][0] + "    print(losses)"))
+
+
+def test_ray(observe, ray_recipe):
+    used = observe(*ray_recipe)
     assert (len(used), set(used)) == (4, {2, 3})
+
+
+# Ray counts AMD's GPUs through this package.
+AMDSMI = """
+from unittest.mock import Mock
+AmdSmiInitFlags = AmdSmiMemoryType = amdsmi_init = amdsmi_shut_down = Mock()
+AmdSmiLibraryException = Exception
+amdsmi_get_processor_handles = lambda: [0, 1, 2, 3]
+"""
+MASKS = """
+import os
+train = lambda *_: [os.environ.get(f"{each}_VISIBLE_DEVICES") for each in ("HIP", "CUDA")]
+"""
+
+
+def test_a_ray_worker_on_amd_has_only_hips_mask(ray_recipe, project, sysroot, monkeypatch):
+    amd = AmdMachine(sysroot)
+    for bus in range(1, 5):
+        amd.add_card(bus)
+    monkeypatch.delenv("GPUSELECT_MACHINE")
+    holder("--only=0,1", "-g2")
+    saved(AMDSMI, "amdsmi.py")
+    saved(MASKS, "mycode.py")
+    masks = ast.literal_eval(output(run(*ray_recipe, PYTHONPATH=project)).splitlines()[-1])
+    assert len(masks) == 4
+    assert set(map(tuple, masks)) <= {("2", None), ("3", None)}
 
 
 @pytest.mark.parametrize("claim_in_script", [False, True])
@@ -132,6 +166,7 @@ def test_dockers_client_asks_for_the_claimed_gpus(project):
         run("sh", "-c", BLOCKS["Docker"][0], DOCKER_CONFIG=project, **environment)
     (asked,) = containers[0]["HostConfig"]["DeviceRequests"]
     assert asked["DeviceIDs"] == [gpu["uuid"] for gpu in status()["gpus"][2:]]
+    assert containers[0]["HostConfig"]["Init"] is True
 
 
 def test_tmux(observe, project, monkeypatch):

@@ -53,7 +53,7 @@ def mask_variables(
     # A card's partitions can share one UUID, so only an index tells them apart.
     if ids != "uuid" or any(name == _NO_UUID or rocm_uuids.count(name) > 1 for name in names):
         names = [str(indices.get(gpu.uuid, -1)) for gpu in chosen]
-    # Ray and vLLM refuse to run where the two differ.
+    # Programs read either one, and vLLM refuses to run where the two differ.
     return dict.fromkeys((HIP_MASK, CUDA_MASK), ",".join(names))
 
 
