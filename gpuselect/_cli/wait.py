@@ -39,7 +39,9 @@ def main(options: argparse.Namespace) -> int:
         own_id = os.environ.get(CLAIM_VARIABLE, "")
         if options.label is None:
             chosen = all_jobs(_submitted_from_here(submissions, own_id))
-            chosen = [each for each in chosen if not each.job.is_reported]
+            chosen = [
+                each for each in chosen if not (each.job.is_reported and each.job.has_ended())
+            ]
         elif not (chosen := all_jobs(submissions, options.label)):
             raise UsageError(f"you have no job labelled {options.label!r}; see `gpuselect jobs`")
         return wait_for([each for each in chosen if each.job.id != own_id])
