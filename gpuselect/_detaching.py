@@ -1,24 +1,81 @@
-"""Cutting a forked process loose from the job that it serves."""
+"""Starting a helper process that outlives the caller, and keeps nothing of it."""
 
 import contextlib
+import gc
+import json
 import os
 import signal
+import sys
+from collections.abc import Callable, Collection, Sequence
+
+from gpuselect import _processes
+
+_PROGRAM = (
+    "import importlib, json, sys; sys.path[:] = json.loads(sys.argv[1]);"
+    "sys.exit(importlib.import_module(sys.argv[2]).main(sys.argv[3:]))"
+)
 
 
-def detach(keep: list[int], name: str) -> None:
-    """Close all but these descriptors, leave the working directory, and take this name in `ps`."""
+def detach(
+    name: str, serve: Callable[[], object], keep: Collection[int], as_child: bool = False
+) -> int:
+    """Call `serve` in a fork that has this name in `ps`, and only these descriptors.
+
+    Returns the child to `reap`. Unless `as_child`, that child only forks again and ends, so that a
+    job which the caller becomes does not find a child that it never started.
+    """
+    if child := os.fork():
+        return child
+    try:
+        os.setsid()
+        if as_child or os.fork() == 0:
+            _leave_caller(keep)
+            take_name(name)
+            serve()
+    finally:
+        os._exit(0)
+
+
+def reap(child: int) -> None:
+    # SIGCHLD may be ignored, and then there is nothing to wait for.
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(child, 0)
+
+
+def _leave_caller(keep: Collection[int]) -> None:
+    # The caller's garbage would close its files again, whatever has their numbers by then.
+    gc.freeze()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.chdir("/")
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            if descriptor not in (*keep, null) and not _is_drivers(descriptor):
-                os.dup2(null, descriptor) if descriptor <= 2 else os.close(descriptor)
+    for descriptor, target in _processes.open_files("self").items():
+        # NVML closes what it has inherited when it is started again.
+        if target and descriptor not in keep and not target.startswith("/dev/nvidia"):
+            os.close(descriptor)
+    # This fills the places of stdin, stdout and stderr.
+    while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(null, True)
+    os.close(null)
+
+
+def take_name(name: str) -> None:
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as comm:
         comm.write(name)
 
 
-def _is_drivers(descriptor: int) -> bool:
-    """NVML closes what it has inherited when it is started again, whatever has that number then."""
-    return os.readlink(f"/proc/self/fd/{descriptor}").startswith("/dev/nvidia")
+def show_command_line(text: str) -> None:
+    """A fork has its parent's command line, so a `pkill -f` for the parent would end it too."""
+    import ctypes
+
+    # These two fields say where the arguments lie in memory. Python has its own copy of them.
+    bounds = _processes.read("self", "stat").rpartition(")")[2].split()[45:47]
+    if len(bounds) == 2 and (size := int(bounds[1]) - int(bounds[0])) > 0:
+        ctypes.memmove(int(bounds[0]), text.encode()[: size - 1].ljust(size, b"\0"), size)
+
+
+def python_command(module: str, arguments: Sequence[str]) -> list[str]:
+    """The command that calls `main(arguments)` of this module, in a Python like this one."""
+    search_path = json.dumps([os.path.abspath(entry) for entry in sys.path])
+    return [sys.executable, "-P", "-c", _PROGRAM, search_path, module, *arguments]

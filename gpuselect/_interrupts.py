@@ -1,7 +1,7 @@
 """Holding off Ctrl-C and Ctrl-Z during steps that must not be left half done."""
 
 import contextlib
-import functools
+import ctypes
 import os
 import signal
 import threading
@@ -9,6 +9,10 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from gpuselect._processes import libc
+
+# No processor's `struct sigaction` is larger. Its first member is the handler.
+_ACTION_WORDS = 32
 _STOP_SIGNALS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
@@ -35,6 +39,20 @@ def _ctrl_c_handler() -> Any:
     return signal.getsignal(signal.SIGINT) if on_main_thread else None
 
 
+def _action(number: int) -> Any:
+    """What the kernel does with this signal. Python does not know of a C library's handler."""
+    action = (ctypes.c_void_p * _ACTION_WORDS)()
+    libc().sigaction(number, None, action)
+    return action
+
+
+def _change_handler(number: int, handler: Callable[[int, FrameType | None], Any]) -> None:
+    """Replace one Python handler by another, and leave the kernel's action as it is."""
+    action = _action(number)
+    signal.signal(number, handler)
+    libc().sigaction(number, action, None)
+
+
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """A Ctrl-C takes effect as the outermost such block ends, or in an `interruptible` block."""
@@ -43,11 +61,11 @@ def uninterrupted() -> Iterator[None]:
         yield
         return
     ctrl_c = _CtrlC(handler)
-    signal.signal(signal.SIGINT, ctrl_c)
+    _change_handler(signal.SIGINT, ctrl_c)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        _change_handler(signal.SIGINT, handler)
         if ctrl_c.is_pending:
             handler(signal.SIGINT, None)
 
@@ -74,41 +92,18 @@ def raise_held_off_interrupt() -> None:
         pass
 
 
-# Signal handlers belong to the whole process, so its threads change them one at a time.
-_stop_handlers_lock = threading.RLock()
-os.register_at_fork(
-    before=_stop_handlers_lock.acquire,
-    after_in_parent=_stop_handlers_lock.release,
-    after_in_child=_stop_handlers_lock._at_fork_reinit,  # type: ignore[attr-defined]
-)
-
-
-@functools.cache
-def _libc() -> Any:
-    import ctypes
-
-    libc = ctypes.CDLL(None)
-    libc.signal.argtypes, libc.signal.restype = (ctypes.c_int, ctypes.c_void_p), ctypes.c_void_p
-    return libc
-
-
 @contextlib.contextmanager
 def unstoppable() -> Iterator[None]:
-    """A Ctrl-Z takes effect as the block ends. This works from any thread.
-
-    Blocking the signal is not enough, since the kernel would give it to another thread, and
-    Python can set a handler only from the main thread. So the handler is C's `sigignore`, which
-    leaves the signal ignored, and that shows afterwards that it came.
-    """
-    libc = _libc()
-    with _stop_handlers_lock:
-        stopping = [each for each in _STOP_SIGNALS if signal.getsignal(each) == signal.SIG_DFL]
-        handlers = {each: libc.signal(each, libc.sigignore) for each in stopping}
-        try:
-            yield
-        finally:
-            came = [
-                each for each in stopping if libc.signal(each, handlers[each]) == signal.SIG_IGN
-            ]
-            if came:
-                os.kill(os.getpid(), came[0])
+    """On the main thread, a Ctrl-Z takes effect as the block ends."""
+    came: list[int] = []
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    stopping = [each for each in _STOP_SIGNALS if on_main_thread and _action(each)[0] is None]
+    for each in stopping:
+        signal.signal(each, lambda number, _: came.append(number))
+    try:
+        yield
+    finally:
+        for each in stopping:
+            signal.signal(each, signal.SIG_DFL)
+        if came:
+            os.kill(os.getpid(), came[0])

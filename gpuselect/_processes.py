@@ -1,7 +1,9 @@
-"""Other processes, as /proc shows them."""
+"""Processes, as /proc shows them. Whatever cannot be read there comes back empty."""
 
+import contextlib
 import functools
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ _HOST_PID_NAMESPACE = "pid:[4026531836]"
 _FORKED_WITHOUT_EXEC = 0x40
 # The number is the same on every processor that has GPUs.
 _SYS_PIDFD_OPEN = 434
+_SHELL = r"(r?ba|da|a|z|k|mk|ya|tc|c|fi)?sh([-\d.].*| \(deleted\))?|busybox"
 
 
 class Process(NamedTuple):
@@ -20,28 +23,65 @@ class Process(NamedTuple):
     space: str
 
 
-class _Stat(NamedTuple):
+class Stat(NamedTuple):
+    name: str
+    # The letter that `ps` shows.
     state: str
     parent: int
     flags: int
+    user_ticks: int
+    system_ticks: int
     threads: int
     start: int
 
 
-def _read(pid: int, name: str) -> bytes | None:
+def read(pid: int | str, name: str) -> str:
+    """One of a process's files. `pid` may be "self"."""
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.read()
+            return os.fsdecode(file.read())
     except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return None
+        return ""
 
 
-def _stat(pid: int) -> _Stat | None:
-    text = _read(pid, "stat")
-    if not text:
+def link(pid: int | str, name: str) -> str:
+    """Where one of a process's links leads, such as "exe" or "fd/2"."""
+    try:
+        return os.readlink(f"/proc/{pid}/{name}")
+    except OSError:
+        return ""
+
+
+def stat(pid: int | str) -> Stat | None:
+    name, _, rest = read(pid, "stat").partition("(")[2].rpartition(")")
+    if not (fields := rest.split()):
         return None
-    fields = text.rpartition(b")")[2].split()
-    return _Stat(fields[0].decode(), *(int(fields[at]) for at in (1, 6, 17, 19)))
+    return Stat(name, fields[0], *(int(fields[at]) for at in (1, 6, 11, 12, 17, 19)))
+
+
+def values(pid: int, file: str, key: str) -> list[str]:
+    """The words after `key` on its line of a file such as "status"."""
+    return read(pid, file).partition(f"\n{key}")[2].partition("\n")[0].split()
+
+
+def _numbered(folder: str) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(folder) if name.isdigit()]
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return []
+
+
+def all_pids() -> list[int]:
+    return _numbered("/proc")
+
+
+def threads(pid: int | str) -> list[int]:
+    return _numbered(f"/proc/{pid}/task")
+
+
+def open_files(pid: int | str) -> dict[int, str]:
+    """What each of its descriptors leads to."""
+    return {each: link(pid, f"fd/{each}") for each in _numbered(f"/proc/{pid}/fd")}
 
 
 @functools.cache
@@ -65,16 +105,12 @@ def in_host_namespace() -> bool:
 
 def find(pid: int) -> Process | None:
     """The running process with this PID."""
-    stat = _stat(pid)
+    found = stat(pid)
     # A process shows as a zombie once its main thread has ended. While it has other threads, it
     # is still running, or still freeing its GPU memory.
-    if stat is None or (stat.state in "ZX" and stat.threads <= 1):
+    if found is None or (found.state in "ZX" and found.threads <= 1):
         return None
-    return Process(pid, stat.start, own_space())
-
-
-def all_pids() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    return Process(pid, found.start, own_space())
 
 
 def this_process() -> Process:
@@ -87,7 +123,7 @@ def is_running(process: Process) -> bool | None:
         return None if process.space.startswith(boot_id()) else False
     if found := find(process.pid):
         return found == process
-    return None if _stat(process.pid) is None and _exists(process.pid) else False
+    return None if stat(process.pid) is None and _exists(process.pid) else False
 
 
 def _exists(pid: int) -> bool:
@@ -100,6 +136,21 @@ def _exists(pid: int) -> bool:
     return pid > 0
 
 
+def send_signal(process: Process, number: int) -> bool:
+    """Signal the process, unless its PID has since gone to another. False if that failed."""
+    with contextlib.suppress(OSError):
+        if is_running(process):
+            os.kill(process.pid, number)
+            return True
+    return False
+
+
+def has_signal(pid: int, number: int, *masks: str) -> bool:
+    """Whether any of these masks in the process's status, such as "SigCgt", has this signal."""
+    found = (each for mask in masks for each in values(pid, "status", f"{mask}:"))
+    return any(int(each, 16) >> (number - 1) & 1 for each in found)
+
+
 def open_pidfd(pid: int) -> int:
     """A descriptor that becomes readable when the process ends. Raises OSError before Linux 5.3.
 
@@ -107,62 +158,70 @@ def open_pidfd(pid: int) -> int:
     """
     import ctypes
 
-    descriptor: int = _libc().syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
+    descriptor: int = libc().syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
 
 
 @functools.cache
-def _libc() -> Any:
+def libc() -> Any:
     import ctypes
 
     return ctypes.CDLL(None, use_errno=True)
 
 
 def is_stopped(process: Process) -> bool:
-    stat = _stat(process.pid) if process.space == own_space() else None
-    return stat is not None and stat.state == "T"
+    found = stat(process.pid) if process.space == own_space() else None
+    return found is not None and found.state == "T"
 
 
 def is_bare_fork(pid: int) -> bool:
     """Whether it has forked and never exec'd, as a subshell has."""
-    stat = _stat(pid)
-    return stat is not None and bool(stat.flags & _FORKED_WITHOUT_EXEC)
+    found = stat(pid)
+    return found is not None and bool(found.flags & _FORKED_WITHOUT_EXEC)
+
+
+def is_shell(pid: int) -> bool:
+    return bool(re.fullmatch(_SHELL, os.path.basename(link(pid, "exe"))))
 
 
 def lineage(pid: int) -> Iterator[Process]:
     """The process and then its ancestors, nearest first."""
-    while pid > 0 and (stat := _stat(pid)):
-        yield Process(pid, stat.start, own_space())
-        pid = stat.parent
+    while pid > 0 and (found := stat(pid)):
+        yield Process(pid, found.start, own_space())
+        pid = found.parent
 
 
 def children(pid: int, thread: int | None = None) -> list[int]:
     """The children of one thread, or of them all."""
-    try:
-        threads = [str(thread)] if thread else os.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return []
-    lists = (_read(pid, f"task/{name}/children") or b"" for name in threads)
+    lists = (read(pid, f"task/{each}/children") for each in ([thread] if thread else threads(pid)))
     return [int(child) for text in lists for child in text.split()]
 
 
 def environment(pid: int) -> dict[str, str]:
     """The variables that a process started with; none if it is another user's."""
-    entries = os.fsdecode(_read(pid, "environ") or b"").split("\0")
+    entries = read(pid, "environ").split("\0")
     return dict(entry.split("=", 1) for entry in entries if "=" in entry)
 
 
 def program_name(pid: int) -> str | None:
-    return os.fsdecode(_read(pid, "comm") or b"").strip() or None
+    return read(pid, "comm").strip() or None
 
 
 def owner(pid: int) -> int | None:
-    try:
-        return os.stat(f"/proc/{pid}").st_uid
-    except OSError:
-        return None
+    """The user who started it, even if its program is setuid."""
+    return next(map(int, values(pid, "status", "Uid:")), None)
+
+
+def lock_holder(inode: int) -> Process | None:
+    """The process that has a `flock` on this file."""
+    with contextlib.suppress(OSError, ValueError), open("/proc/locks") as locks:
+        for line in locks:
+            _, kind, _, _, pid, place = line.split()[:6]
+            if kind == "FLOCK" and place.rpartition(":")[2] == str(inode):
+                return find(int(pid))
+    return None
 
 
 def user_name(uid: int) -> str:

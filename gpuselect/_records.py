@@ -148,9 +148,7 @@ class PauseNote(NamedTuple):
     # The step that was begun last. None while the job runs.
     step: Step | None = None
     host_memory: int | None = None
-    # All the time spent paused until the note was read. It too is worked out on reading.
-    paused_seconds: float = 0.0
-    # The Unix times of the pauses that are over, and the start of the present one.
+    # The pauses that are over, and the start of the present one, by `ClaimRecord.clock`.
     pauses: tuple[tuple[float, float], ...] = ()
     paused_since: float | None = None
     # The process that pauses it for others, and whether a notebook forbids that for now.
@@ -212,6 +210,10 @@ class ClaimRecord(NamedTuple):
     is_measured: bool = False
     # An exclusive claim can let its own sweep's jobs join it. To them it is a share of this size.
     sweep_budget: int | None = None
+    # `started`, on a clock that cannot be set as well. Releases before 0.3 do not record it.
+    began: Moment | None = None
+    # From when to when it or a claim around it was paused, until the record was read.
+    pauses: tuple[tuple[float, float], ...] = ()
 
     @property
     def process(self) -> Process | None:
@@ -230,8 +232,20 @@ class ClaimRecord(NamedTuple):
         """When its reservation or its time limit runs out. Time spent paused does not count."""
         if isinstance(self.holder, Reservation):
             return self.holder.expires
-        paused_seconds = self.pause.paused_seconds if self.pause else 0
-        return self.time_limit.ends.plus(paused_seconds) if self.time_limit else None
+        return self.time_limit.ends.plus(self.paused_seconds) if self.time_limit else None
+
+    @property
+    def paused_seconds(self) -> float:
+        return sum(end - start for start, end in self.pauses)
+
+    def clock(self, now: Moment) -> float:
+        """The Unix time, as it would be if nobody had set the clock since the claim began."""
+        anchor = self.began or (self.time_limit.ends if self.time_limit else now)
+        return anchor.wall + anchor.seconds_until(now)
+
+    def running_time(self, until: float) -> float:
+        """The seconds for which it has held its GPUs, up to this time of its `clock`."""
+        return max(0.0, until - (self.started or until) - self.paused_seconds)
 
     def budget(self, uuid: str) -> int | None:
         return None if self.budgets is None else self.budgets[self.gpus.index(uuid)]
@@ -345,8 +359,7 @@ class RecentUse(NamedTuple):
         # A job that is tried again keeps its ID, so the start time tells the attempts apart.
         if (claim.id, claim.started) in self.starts:
             return self
-        paused_seconds = claim.pause.paused_seconds if claim.pause else 0
-        used = max(0.0, ended - claim.started - paused_seconds) * claim.fraction * len(claim.gpus)
+        used = claim.running_time(ended) * claim.fraction * len(claim.gpus)
         at = max(self.at, ended)
         starts = (*self.starts, (claim.id, claim.started))[-_STARTS_KEPT:]
         return RecentUse(self.as_of(at) + RecentUse(used, ended).as_of(at), at, starts)

@@ -8,6 +8,7 @@ import threading
 import time
 
 from gpuselect._records import Activity, ClaimRecord
+from gpuselect._store import clock
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import write_activity
 
@@ -34,7 +35,10 @@ class ActivityWriter:
         pause = 0 if has_news else min((now - self._began) / 10, _LONGEST_PAUSE)
         if now - self._written_at < max(pause, SHORTEST_PAUSE):
             return
-        self._written, self._written_at = Activity(time.time(), self._idle_since, peak), now
+        self._written, self._written_at = (
+            Activity(clock.time_of(self._record), self._idle_since, peak),
+            now,
+        )
         with self._lock:
             if not self._is_closed:
                 write_activity(self._folder, self._record, self._written)

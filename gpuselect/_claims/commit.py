@@ -2,7 +2,6 @@
 
 import errno
 import os
-import time
 from typing import Any
 
 from gpuselect._claims.claimant import Claimant, Grant
@@ -92,7 +91,7 @@ def change_claim(
 def finish(folder: Folder, claim: ClaimRecord) -> None:
     """End a claim that another process may still hold open."""
     end_claim(folder, claim)
-    history.append(folder, claim, time.time())
+    history.note_end(folder, claim)
 
 
 def clear_leftovers(folder: Folder, contents: Contents, queue: QueueReader) -> None:

@@ -114,6 +114,7 @@ def _held_by(claim: ClaimRecord, match: Match, claimant: Claimant) -> ClaimRecor
         label=waiter.label,
         requested=waiter.requested,
         started=now.wall,
+        began=now,
         time_limit=limit,
         preemptible=waiter.terms.preemptible,
         pause=None,

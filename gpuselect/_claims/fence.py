@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuselect import _processes
+from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents
 
@@ -63,6 +64,12 @@ def without_stale_masks(
         restored = {**environment, **undone, VARIABLE: json.dumps(changes)}
         environment = {name: value for name, value in restored.items() if value is not None}
     return environment
+
+
+def claims_named_in(environment: Mapping[str, str]) -> set[str]:
+    """The IDs of the claims under which this environment was made."""
+    earlier = _changes(environment) if VARIABLE in environment else []
+    return {environment.get(CLAIM_VARIABLE, ""), *(each.claim_id for each in earlier)} - {""}
 
 
 def differences(earlier: Mapping[str, str], later: Mapping[str, str]) -> dict[str, str | None]:

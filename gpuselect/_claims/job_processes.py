@@ -1,203 +1,190 @@
-"""Finding all the processes of a job, and ending them.
+"""The one rule for which processes belong to a job.
 
-A process belongs to a job if it is one of the job's first processes, carries the job's tag, has
-the job's claim in its environment, or descends from such a process. The tag finds those that have
-left the session, lost their parent and cleared their environment.
+A process belongs to a claim if it holds the claim, carries the claim's tag, has the claim in its
+environment, or descends from such a process. It then belongs to the claims around that one too.
+Two kinds of process belong to no job: gpuselect's own helpers, and a tmux server.
 """
 
 import contextlib
 import os
 import resource
-import signal
-import time
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from gpuselect import _processes
-from gpuselect._config import CLAIM_VARIABLE
+from gpuselect._claims.fence import claims_named_in
+from gpuselect._devices.gpu import Gpu
 from gpuselect._processes import Process
 from gpuselect._records import ClaimRecord
+from gpuselect._scheduling.snapshot import Owner
 
-WATCHER_NAME = "gpuselect-watch"
-DISPATCHER_NAME = "gpuselect-jobs"
-# The seconds between SIGTERM and SIGKILL when a job is cancelled.
-CANCEL_GRACE = 10.0
+# Release 0.2 spares its helpers by these names too.
+SUPERVISOR_NAME, DISPATCHER_NAME = "gpuselect-watch", "gpuselect-jobs"
+TMUX_SERVER = "tmux: server"
 
 # The tag is kept in the limit on file locks. Every child inherits that limit, and Linux has not
 # enforced it since 2.4, so its value has no effect on the job.
 _RLIMIT_LOCKS = 10
-_TAG_BASE = 2**62
-# A killed process can stay for a while in the driver, or for ever on a dead file server.
-_KILL_PATIENCE = 30.0
-_TMUX_SERVER = "tmux: server"
-# A tmux server starts its first pane within this many seconds of its own start.
-_FIRST_PANE_DELAY = 2
+# A tag is 2**62, plus 30 bits of the outermost claim's ID, plus the 32 bits of the claim's own.
+_TAGGED, _ID_BITS, _OUTERMOST = 2**62, 32, 2**30 - 1
 
 
-class JobIdentity(NamedTuple):
-    """What a job's processes are recognized by."""
+def tag_process(pid: int, claim: ClaimRecord | None) -> Callable[[], None]:
+    """Tag a process and its future children, or with None untag it. Returns the undoing."""
 
-    uid: int
-    # The ID of its claim, and those of the claims inside it.
-    claim_ids: frozenset[str]
-    # The processes that hold those claims.
-    holders: frozenset[Process]
+    def replace(change: Callable[[int, int], int]) -> int | None:
+        # Under a lower hard limit there is no tag, and the environment and ancestry have to do.
+        with contextlib.suppress(OSError, ValueError):
+            soft, hard = resource.prlimit(pid, _RLIMIT_LOCKS)
+            resource.prlimit(pid, _RLIMIT_LOCKS, (change(soft, hard), hard))
+            return soft
+        return None
 
+    def tag(inherited: int, unlimited: int) -> int:
+        if claim is None:
+            return unlimited
+        # The outermost claim stays in the tag, so that it finds what an inner one leaves behind.
+        around = [each for each in claim.outer if _has_tag(inherited, each)]
+        outermost = int(around[-1], 16) & _OUTERMOST if around else 0
+        return _TAGGED | outermost << _ID_BITS | int(claim.id, 16)
 
-def identify_job(claim: ClaimRecord, claims: Iterable[ClaimRecord]) -> JobIdentity:
-    """The job that holds this claim. `claims` are all the live ones."""
-    uid = os.geteuid() if claim.uid is None else claim.uid
-    own = [claim, *(each for each in claims if claim.id in each.outer and each.uid == uid)]
-    holders = frozenset(each.process for each in own if each.process)
-    return JobIdentity(uid, frozenset(each.id for each in own), holders)
+    def undo() -> None:
+        if claim and before is not None:
+            earlier = before
+            replace(lambda present, _: earlier if _has_tag(present, claim.id) else present)
 
-
-def tag_process(pid: int, claim_id: str | None) -> None:
-    """Tag a process and its future children as a claim's. None takes the tag off."""
-    # Under a lower hard limit there is no tag, and the environment and ancestry have to do.
-    with contextlib.suppress(OSError, ValueError):
-        hard = resource.prlimit(pid, _RLIMIT_LOCKS)[1]
-        soft = hard if claim_id is None else _TAG_BASE + int(claim_id, 16)
-        resource.prlimit(pid, _RLIMIT_LOCKS, (soft, hard))
-
-
-def find_processes(*jobs: JobIdentity, since: int = 0) -> list[Process]:
-    """The running processes of these jobs, parents before their children.
-
-    The caller is never among them, and neither is a watcher or a dispatcher. To save time,
-    processes are passed over if their `start` is before `since`.
-    """
-    owners: dict[str | Process, int] = {}
-    for job in jobs:
-        owners |= dict.fromkeys([*job.claim_ids, *job.holders], job.uid)
-    children: dict[int, list[Process]] = defaultdict(list)
-    pending: list[Process] = []
-    for pid in _processes.all_pids():
-        lineage = _processes.lineage(pid)
-        if (process := next(lineage, None)) and process.start >= since:
-            if parent := next(lineage, None):
-                children[parent.pid].append(process)
-            if _belongs(process, owners):
-                pending.append(process)
-    found: set[Process] = set()
-    while pending:
-        process = pending.pop()
-        is_ours = _processes.program_name(process.pid) in (WATCHER_NAME, DISPATCHER_NAME)
-        if process not in found and process.pid != os.getpid() and not is_ours:
-            found.add(process)
-            pending += children[process.pid]
-    return sorted(_running(found), key=lambda process: (process.start, process.pid))
+    before = replace(tag)
+    return undo
 
 
-def end_processes(jobs: Iterable[JobIdentity], grace: float) -> list[Process]:
-    """Send SIGTERM, and SIGKILL to what is left after `grace` seconds. Returns any survivors.
-
-    A tmux server with later panes is spared together with those, and is not a survivor.
-    """
-    jobs = list(jobs)
-    holders = {holder for job in jobs for holder in job.holders}
-    found = find_processes(*jobs)
-    shared_servers = _shared_tmux_servers(found)
-    own_roots = holders | set(filter(None, shared_servers.values()))
-
-    def without_spared(processes: list[Process]) -> list[Process]:
-        if not shared_servers:
-            return processes
-        roots = own_roots | shared_servers.keys()
-
-        def nearest_root(process: Process) -> Process | None:
-            return next((each for each in _processes.lineage(process.pid) if each in roots), None)
-
-        return [each for each in processes if nearest_root(each) not in shared_servers]
-
-    left = without_spared(found)
-    # A stopped or paused process acts on SIGTERM only once it is continued.
-    for number in (signal.SIGTERM, signal.SIGCONT):
-        for process in left:
-            send_signal(process, number)
-    kill_at, pause = time.monotonic() + grace, 0.002
-    while left and time.monotonic() < kill_at + _KILL_PATIENCE:
-        is_late = time.monotonic() >= kill_at
-        if is_late or not _running(left):
-            # Look again, for children that were started meanwhile. Those that were found before
-            # are kept, since they may have been recognized only by a parent that has now ended.
-            left = list({*_running(left), *without_spared(find_processes(*jobs, *_as_jobs(left)))})
-        if is_late and not [each for each in left if send_signal(each, signal.SIGKILL)]:
-            break
-        if left:
-            time.sleep(pause)
-            pause = min(2 * pause, 0.1)
-    return _running(left)
-
-
-def _shared_tmux_servers(processes: Iterable[Process]) -> dict[Process, Process | None]:
-    """The tmux servers that may serve more than the job, each with the pane that is the job's.
-
-    One server runs all of a user's sessions, and they inherit the tag of the job that happened to
-    start it. Only the first pane is sure to be that job's, and it may have ended.
-    """
-    shared: dict[Process, Process | None] = {}
-    for server in processes:
-        if _processes.program_name(server.pid) == _TMUX_SERVER:
-            panes = list(filter(None, map(_processes.find, _processes.children(server.pid))))
-            latest_start = server.start + _FIRST_PANE_DELAY * os.sysconf("SC_CLK_TCK")
-            first = panes[0] if panes and panes[0].start <= latest_start else None
-            if any(pane != first for pane in panes):
-                shared[server] = first
-    return shared
-
-
-def is_kept_by_spared(job: JobIdentity) -> bool:
-    """Whether the caller or a tmux server, which `end_processes` spared, may keep the claim."""
-    names = (_processes.program_name(each.pid) for each in find_processes(job))
-    return _tag_of(os.getpid()) in job.claim_ids or _TMUX_SERVER in names
-
-
-def send_signal(process: Process, number: int) -> bool:
-    """Signal the process, unless its PID has since gone to another. False if that failed."""
-    with contextlib.suppress(OSError):
-        if _processes.is_running(process):
-            os.kill(process.pid, number)
-            return True
-    return False
-
-
-def _belongs(process: Process, owners: dict[str | Process, int]) -> bool:
-    """Anyone can write a claim that names another's process, so the owner must match as well."""
-    uid = _real_uid(process.pid)
-    if uid is None or uid not in owners.values():
+def _has_tag(tag: int, claim_id: str) -> bool:
+    if tag // _TAGGED != 1 or len(claim_id) != 8 or claim_id.strip("0123456789abcdef"):
         return False
-    return (
-        owners.get(process) == uid
-        or owners.get(_tag_of(process.pid)) == uid
-        or owners.get(_processes.environment(process.pid).get(CLAIM_VARIABLE, "")) == uid
-    )
+    outermost, own = divmod(tag - _TAGGED, 1 << _ID_BITS)
+    return own == int(claim_id, 16) or 0 < outermost == int(claim_id, 16) & _OUTERMOST
 
 
-def _tag_of(pid: int) -> str:
-    limit = first_value(pid, "limits", "Max file locks")
-    return f"{int(limit) - _TAG_BASE:08x}" if limit.isdigit() else ""
+class _Descent(NamedTuple):
+    """What a process has from its ancestors, and passes on to its children."""
+
+    claims: frozenset[str] = frozenset()
+    # The claims whose tags and variables came from a tmux server, and so mean nothing.
+    from_tmux: frozenset[str] = frozenset()
+    is_tmux_server: bool = False
+    # When the nearest helper of gpuselect above it started.
+    helper_start: int = 0
 
 
-def _real_uid(pid: int) -> int | None:
-    uid = first_value(pid, "status", "Uid:")
-    return int(uid) if uid else None
+class Membership:
+    """Applies the rule for these claims. It remembers its answers, so make one for each look."""
+
+    def __init__(self, claims: Iterable[ClaimRecord]) -> None:
+        self._claims = list(claims)
+        # No process of a job is older than the one that made its claim.
+        self._oldest = min(map(_holder_start, self._claims), default=float("inf"))
+        self._known: dict[int, _Descent] = {}
+
+    def claims_of(self, pid: int) -> frozenset[str]:
+        """The IDs of the claims that this process belongs to."""
+        unknown = []
+        while pid not in self._known:
+            found = _processes.stat(pid)
+            self._known[pid] = _Descent()
+            if found and found.start >= self._oldest:
+                unknown.append((pid, found))
+                pid = found.parent
+        descent = self._known[pid]
+        for each, found in reversed(unknown):
+            descent = self._known[each] = self._descend(each, found, descent)
+        return descent.claims
+
+    def _descend(self, pid: int, found: _processes.Stat, above: _Descent) -> _Descent:
+        if found.name in (SUPERVISOR_NAME, DISPATCHER_NAME):
+            return _Descent(helper_start=found.start)
+        environment = _processes.environment(pid)
+        if above.is_tmux_server and environment.get("TMUX_PANE") == "%0":
+            # The server's first pane is that of the job which started it. Later ones are not.
+            above = above._replace(claims=above.from_tmux, from_tmux=frozenset())
+        process = Process(pid, found.start, _processes.own_space())
+        own = [
+            claim
+            for claim in self._held_or_named(process, claims_named_in(environment), above)
+            if claim.id not in above.claims and _may_own(claim, pid, found.parent)
+        ]
+        claims = above.claims.union(*([claim.id, *claim.outer] for claim in own))
+        if found.name == TMUX_SERVER:
+            return _Descent(frozenset(), claims | above.from_tmux, True, above.helper_start)
+        return above._replace(claims=claims, is_tmux_server=False)
+
+    def _held_or_named(
+        self, process: Process, named: set[str], above: _Descent
+    ) -> Iterable[ClaimRecord]:
+        limit = "".join(_processes.values(process.pid, "limits", "Max file locks")[:1])
+        tag = int(limit) if limit.isdigit() else 0
+        for claim in self._claims:
+            if claim.process == process:
+                yield claim
+            elif (claim.id in named or _has_tag(tag, claim.id)) and claim.id not in above.from_tmux:
+                # All attempts of a submitted job have one ID. An earlier one's processes are older
+                # than this one's holder, and a later one's are below a younger supervisor.
+                start = _holder_start(claim)
+                if not start or above.helper_start <= start <= process.start:
+                    yield claim
 
 
-def first_value(pid: int, file: str, key: str) -> str:
-    """The word after `key` in one of a process's files in /proc, or "" if there is none."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/{file}", errors="replace") as lines:
-        return next((line[len(key) :].split()[0] for line in lines if line.startswith(key)), "")
-    return ""
+def _holder_start(claim: ClaimRecord) -> int:
+    return claim.process.start if claim.process else 0
 
 
-def _as_jobs(processes: Iterable[Process]) -> list[JobIdentity]:
-    uids = ((each, _real_uid(each.pid)) for each in _running(processes))
-    return [
-        JobIdentity(uid, frozenset(), frozenset([each])) for each, uid in uids if uid is not None
-    ]
+def _may_own(claim: ClaimRecord, pid: int, parent: int) -> bool:
+    """Anyone can write a claim that names another user's process, so the owners must match."""
+    uid, owner = os.geteuid() if claim.uid is None else claim.uid, _processes.owner(pid)
+    # sudo makes itself root's.
+    return uid in (0, owner) or (owner == 0 and _processes.owner(parent) == uid)
 
 
-def _running(processes: Iterable[Process]) -> list[Process]:
-    return [process for process in processes if _processes.is_running(process)]
+def processes_by_job(
+    jobs: Sequence[ClaimRecord], claims: Iterable[ClaimRecord] = ()
+) -> dict[str, list[Process]]:
+    """By ID, each job's running processes but the caller, parents before their children.
+
+    The claims that the jobs have made inside their own are looked for among `claims`.
+    """
+    uids = {job.id: job.uid for job in jobs}
+    inner = [claim for claim in claims if any(uids.get(o, -1) == claim.uid for o in claim.outer)]
+    membership = Membership([*jobs, *inner])
+    found: dict[str, list[Process]] = {job.id: [] for job in jobs}
+    for pid in set(_processes.all_pids()) - {os.getpid()}:
+        if (ids := membership.claims_of(pid) & found.keys()) and (process := _processes.find(pid)):
+            for each in ids:
+                found[each].append(process)
+    return {key: sorted(each, key=lambda p: (p.start, p.pid)) for key, each in found.items()}
+
+
+def processes_of(job: ClaimRecord, claims: Iterable[ClaimRecord] = ()) -> list[Process]:
+    return processes_by_job([job], claims)[job.id]
+
+
+def is_kept_by_spared(job: ClaimRecord) -> bool:
+    """Whether the caller or a tmux server, which are never ended, may have the claim's files."""
+    membership = Membership([job])
+    servers = [pid for pid in _processes.all_pids() if _processes.program_name(pid) == TMUX_SERVER]
+    named = (claims_named_in(_processes.environment(pid)) for pid in servers)
+    return job.id in membership.claims_of(os.getpid()).union(*named)
+
+
+def find_owners(
+    gpus: Sequence[Gpu], claims: Sequence[ClaimRecord], described: bool
+) -> dict[int, Owner]:
+    """Whose the driver's processes are, by PID. One that is not known to be running is left out."""
+    if described:
+        return {process.pid: Owner() for gpu in gpus for process in gpu.processes or ()}
+    membership = Membership(claims)
+    owners: dict[int, Owner] = {}
+    for pids in ({each.pid for each in gpu.processes or ()} for gpu in gpus):
+        # In a container, one PID that does not exist here shows that they are all the host's PIDs.
+        if _processes.in_host_namespace() or all(map(_processes.stat, pids)):
+            for process in filter(None, map(_processes.find, pids - owners.keys())):
+                pid = process.pid
+                owners[pid] = Owner(process, membership.claims_of(pid), _processes.owner(pid))
+    return owners

@@ -4,13 +4,11 @@ The PID in a record may have ended, leaving a child to keep the claim. Or it may
 own number, which here belongs to some other process.
 """
 
-import contextlib
 import functools
-import os
 
 from gpuselect import _processes
-from gpuselect._claims.job_processes import JobIdentity, find_processes
-from gpuselect._records import ClaimRecord, Process, Waiter
+from gpuselect._claims.job_processes import processes_of
+from gpuselect._records import ClaimRecord, Process, Unknown, Waiter
 from gpuselect._scheduling.snapshot import Snapshot
 
 
@@ -31,9 +29,9 @@ class LivingPids:
                 return process.pid
         elif pid := self._pid_outside_container(process):
             return pid
-        job = JobIdentity(request.uid, frozenset([request.id]), frozenset())
+        job = ClaimRecord(request.id, request.uid, Unknown(process), ())
         on_gpus = (pid for pid, owner in self._owners.items() if request.id in owner.claims)
-        return next(on_gpus, None) or next((each.pid for each in find_processes(job)), None)
+        return next(on_gpus, None) or next((each.pid for each in processes_of(job)), None)
 
     def _pid_outside_container(self, process: Process) -> int | None:
         started_together = self._pids_by_start.get(process.start, ())
@@ -43,19 +41,15 @@ class LivingPids:
     @functools.cached_property
     def _pids_by_start(self) -> dict[int, list[int]]:
         pids: dict[int, list[int]] = {}
-        for name in filter(str.isdigit, os.listdir("/proc")):
-            if process := _processes.find(int(name)):
-                pids.setdefault(process.start, []).append(process.pid)
+        for process in filter(None, map(_processes.find, _processes.all_pids())):
+            pids.setdefault(process.start, []).append(process.pid)
         return pids
 
 
 def _is_same_process(pid: int, process: Process) -> bool:
+    # This gives the PID in our namespace, and then in each namespace further in.
+    inner = _processes.values(pid, "status", "NSpid:")[1:]
     # Only root and the process's owner may read its namespace.
-    with contextlib.suppress(OSError):
-        if not process.space.endswith(os.readlink(f"/proc/{pid}/ns/pid")):
-            return False
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
-        # The line gives the PID in our namespace, and then in each namespace further in.
-        inner = next((line.split()[2:] for line in status if line.startswith(b"NSpid:")), [])
-        return inner[-1:] == [b"%d" % process.pid]
-    return False
+    return inner[-1:] == [str(process.pid)] and process.space.endswith(
+        _processes.link(pid, "ns/pid")
+    )

@@ -85,6 +85,9 @@ def match_request(
         request, machine.gpus, ruled_out, outer, ranks, settings, claimant.duration is not None
     )
     can_pause = claimant.holder_type in (Command, PythonCode) and not (ranks and ranks.key)
+    if can_pause and request.preemptible:
+        eligible = [gpu for gpu in machine.gpus if gpu.uuid in requires.gpus]
+        can_pause = not machine.backend.pause_obstacle(eligible)
     terms = Terms(
         paused.priority if paused else request.priority,
         reserves=claimant.duration,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuselect import _processes
 from gpuselect._claims.activity import SHORTEST_PAUSE, ActivityWriter
-from gpuselect._claims.owners import find_owners
+from gpuselect._claims.job_processes import find_owners
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu, capacity, short_name
 from gpuselect._devices.rest import DriverRest
@@ -130,6 +130,10 @@ class PeakMeter:
             # A job that may start no more threads still runs, only unwatched.
             with contextlib.suppress(RuntimeError):
                 threading.Thread(target=run, name="gpuselect-peak", daemon=True).start()
+
+    def pids(self) -> set[int]:
+        """All the processes that the driver listed at the last sample."""
+        return set(self._owners)
 
     def suspend(self) -> None:
         """Leave the driver alone until `carry_on`, because this idle process may be paused."""

@@ -14,6 +14,7 @@ from gpuselect._records import ClaimRecord, Waiter
 from gpuselect._scheduling.plan import Plan, Start, Wait, make_plan
 from gpuselect._scheduling.watching import Watch
 from gpuselect._settings import Settings
+from gpuselect._store import names
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents
 from gpuselect._store.waiters import LONGEST_NAP, QueueReader, WaiterFiles
@@ -69,7 +70,7 @@ class Place:
         with self._files_lock:
             self._is_withdrawn = True
             if self._files:
-                ring_doorbell(self._files.folder, self._files.waiter.id)
+                ring_doorbell(self._files.folder, self._files.waiter.id + names.DOORBELL)
 
     def undo_withdrawal(self) -> None:
         """Make the place usable for another request, after `withdraw` has ended the last."""
@@ -187,7 +188,7 @@ class Place:
             rung |= {each.id for each in plan.snapshot.waiters if each.gang == waiter.gang}
         self._front_seen, self._watched_seen = plan.front, watched
         for request_id in (rung | plan.pauses.keys()) - {waiter.id}:
-            ring_doorbell(folder, request_id)
+            ring_doorbell(folder, request_id + names.DOORBELL)
 
     def note_idle_gpus(self) -> None:
         if self._files:
@@ -222,7 +223,7 @@ class Place:
             min(nap, wake_at - time.monotonic()),
             waiters=watch.waiters,
             processes=watch.strangers,
-            doorbell=doorbell,
+            doorbells=[doorbell] if doorbell else [],
             has_changed=memory_was_freed if watch.short_of_memory else None,
         )
         if doorbell:

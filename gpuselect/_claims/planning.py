@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.job_processes import find_owners
 from gpuselect._claims.matching import Match, match_request
 from gpuselect._claims.outer import claims_of_ancestors
-from gpuselect._claims.owners import find_owners
 from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._devices.gpu import Machine
 from gpuselect._devices.watchdog import timeout_for_a_look
@@ -76,7 +76,7 @@ def take_snapshot(
         # A job that has only just ended may not have been counted yet.
         for claim in contents.ended:
             if claim.uid is not None and claim.id in contents.marked:
-                use[claim.uid] = use.get(claim.uid, RecentUse()).with_claim(claim, now.wall)
+                use[claim.uid] = use.get(claim.uid, RecentUse()).with_claim(claim, claim.clock(now))
     owners = find_owners(machine.gpus, contents.claims, not machine.backend.is_real)
     return Snapshot(machine, contents.claims, waiters, settings, now, owners, use)
 

@@ -60,7 +60,7 @@ def main(options: argparse.Namespace) -> int:
             ]
             requests = [each for each in allowed if options.all or each.label == options.label]
         count = len({*(each.job.id for each in jobs), *(each.id for each in requests)})
-        cancel(jobs, requests, folder)
+        cancel(jobs, requests, folder, backend, settings)
     _refuse_to_leave_sweeps(requests, submissions)
     say(f"cancelled {plural(count, 'request')}" if count else "there was nothing to cancel")
     return 0

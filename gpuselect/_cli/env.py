@@ -13,6 +13,7 @@ import argparse
 import sys
 
 from gpuselect._claims.acquire import acquire
+from gpuselect._claims.job_processes import tag_process
 from gpuselect._claims.planning import visit
 from gpuselect._cli import flags
 from gpuselect._cli.shell_flags import add_shell_flags, read_shell
@@ -20,7 +21,7 @@ from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import UsageError
 from gpuselect._jobs import hook
-from gpuselect._jobs.job import context_variables, start_watcher
+from gpuselect._jobs.job import context_variables
 from gpuselect._jobs.shell import assignments, how_to_evaluate
 from gpuselect._pinning.pin import pin_variables, stale_variables
 from gpuselect._pinning.placement import bind_shell, placement_of
@@ -29,6 +30,7 @@ from gpuselect._ranks.identity import identify
 from gpuselect._records import ClaimRecord, Shell
 from gpuselect._scheduling.rank_map import Layout
 from gpuselect._settings import Settings
+from gpuselect._supervisor.start import NewSupervisor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +47,7 @@ def main(options: argparse.Namespace) -> int:
             "nothing was claimed, since env can set this shell's mask only if the shell reads its "
             f"output; write {how_to_evaluate(sys.argv[1:], syntax)}"
         )
-    watcher = start_watcher(request, settings)
+    supervisor = NewSupervisor(find_backend(request.backend, settings.machine), settings)
     first, undo = _own_hook(shell, settings), hook.read_undo(shell)
     # A reservation's exports stay in force: the shell's claim is then an inner one.
     undo = undo if undo and undo.is_hook else None
@@ -68,7 +70,8 @@ def main(options: argparse.Namespace) -> int:
         variables = stale_variables(grant, claimant) | context_variables(grant.machine, settings)
         variables |= pin_variables(grant, request, claimant, ())
         variables |= placement.variables
-        watcher.watch(grant)
+        supervisor.supervise(grant)
+        tag_process(shell.pid, grant.record)
         exports = hook.entering(variables, grant.record, shell, undo, cpus)
         print(assignments(exports, syntax), end="", flush=True)
     except BaseException:

@@ -19,8 +19,8 @@ from gpuselect._pausing.errors import CannotPauseError, RestoreFailedError
 from gpuselect._pausing.job import Job, open_job
 from gpuselect._pausing.pause import pause
 from gpuselect._pausing.resume import bring_back
-from gpuselect._pausing.start import ForkedKeeper
 from gpuselect._pausing.takeover import take_over
+from gpuselect._supervisor.start import supervised
 from gpuselect._units import format_size
 
 
@@ -31,9 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     settings = load_usable_settings(options.machine)
     backend = find_backend(options.backend, settings.machine)
-    keeper = ForkedKeeper(backend, settings, reports=False)
     claim = find_own_claim(options.id, "pause", backend, settings)
-    with open_job(claim.id, backend, settings) as job, take_over(job):
+    with (
+        open_job(claim, backend, settings) as job,
+        supervised(claim, backend, settings),
+        take_over(job),
+    ):
         if job.note.step == "failed":
             raise RestoreFailedError(claim.id)
         if job.is_set_aside and job.note.step is None:
@@ -48,8 +51,6 @@ def main(options: argparse.Namespace) -> int:
         else:
             is_notebook = job.note.resumed_by == "cell"
             job.write(step="paused", resumed_by="cell" if is_notebook else "owner")
-        if job.note.resumed_by == "owner":
-            keeper.guard(job)
         size = format_size(job.note.host_memory or 0)
     say(f"paused, with {size} in host memory; bring it back with `gpuselect resume {claim.id}`")
     return 0

@@ -10,7 +10,6 @@ examples:
 
 import argparse
 
-from gpuselect import _processes
 from gpuselect._cli.own_claim import find_own_claim
 from gpuselect._config import load_usable_settings
 from gpuselect._devices.backend import find_backend
@@ -18,8 +17,8 @@ from gpuselect._errors import UsageError
 from gpuselect._messages import say
 from gpuselect._pausing.job import open_job
 from gpuselect._pausing.resume import resume
-from gpuselect._pausing.start import ForkedKeeper
 from gpuselect._pausing.takeover import take_over
+from gpuselect._supervisor.start import supervised
 from gpuselect._units import parse_duration
 
 
@@ -35,15 +34,14 @@ def main(options: argparse.Namespace) -> int:
     timeout = None if options.timeout is None else parse_duration(options.timeout)
     backend = find_backend(options.backend, settings.machine)
     claim = find_own_claim(options.id, "resume", backend, settings)
-    old_keeper = claim.pause and claim.pause.keeper
-    needs_keeper = old_keeper and _processes.is_running(old_keeper) is False
-    new_keeper = ForkedKeeper(backend, settings, reports=False) if needs_keeper else None
-    with open_job(claim.id, backend, settings) as job, take_over(job, timeout):
+    with (
+        open_job(claim, backend, settings) as job,
+        supervised(claim, backend, settings),
+        take_over(job, timeout),
+    ):
         if job.is_set_aside and job.note.step is None:
             outer = claim.outer[-1]
             raise UsageError(f"claim {claim.id} is paused with claim {outer}; resume that one")
-        if new_keeper and job.note.keeper == old_keeper:
-            new_keeper.keep(job, job.note.is_in_use)
         if job.note.step is None:
             say(f"claim {claim.id} is not paused")
             return 0

@@ -18,6 +18,7 @@ from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.matching import match_request, refuse_if_hopeless
 from gpuselect._claims.planning import visit
+from gpuselect._claims.wording import cannot_be_paused
 from gpuselect._cli import flags
 from gpuselect._cli.streams import OutputError
 from gpuselect._cli.submitted import own_folder
@@ -143,9 +144,9 @@ def _refuse_if_hopeless(request: Request, settings: Settings) -> Machine:
         match = match_request(request, claimant, settings, machine, folder, contents)
     refuse_if_hopeless(match, settings)
     if request.preemptible:
-        from gpuselect._jobs.preemptible import warn_if_never_paused
-
-        warn_if_never_paused(machine, match.waiter.requires.gpus)
+        eligible = [gpu for gpu in machine.gpus if gpu.uuid in match.waiter.requires.gpus]
+        if obstacle := machine.backend.pause_obstacle(eligible):
+            say(cannot_be_paused(obstacle))
     return machine
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from gpuselect._devices.gpu import Gpu, Machine
+from gpuselect._devices.gpu import Gpu, Machine, short_name
 from gpuselect._errors import UsageError
 
 if TYPE_CHECKING:
@@ -154,8 +154,15 @@ class Backend(ABC):
 
     # Pausing
 
-    def pause_obstacle(self) -> str | None:
-        """Why jobs on its GPUs cannot be paused, or None if they can."""
+    def pause_obstacle(self, gpus: Sequence[Gpu]) -> str | None:
+        """Why a job could be paused on none of these GPUs, if that is so."""
+        if gpus and all(gpu.mps or gpu.mig_index is not None for gpu in gpus):
+            kind = "shared through MPS" if gpus[0].mig_index is None else "a MIG slice"
+            return f"GPU {short_name(gpus[0])} is {kind}"
+        return self.driver_obstacle()
+
+    def driver_obstacle(self) -> str | None:
+        """Why its driver cannot pause jobs, or None if it can."""
         return f"the {self.name} backend cannot pause jobs"
 
     def checkpointer(self, gpus: Sequence[Gpu]) -> "Checkpointer":

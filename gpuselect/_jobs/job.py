@@ -11,7 +11,6 @@ from gpuselect._config import FILE_VARIABLE, MACHINE_VARIABLE
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Machine
 from gpuselect._jobs.become import become, find_command, users_environment
-from gpuselect._jobs.watcher import Watcher
 from gpuselect._messages import say
 from gpuselect._pinning.pin import pin_variables, stale_variables
 from gpuselect._pinning.placement import bind_caller, placement_of
@@ -19,6 +18,7 @@ from gpuselect._preloading import preload
 from gpuselect._processes import this_process
 from gpuselect._scheduling.request import Request
 from gpuselect._settings import Settings
+from gpuselect._supervisor.start import NewSupervisor
 
 if TYPE_CHECKING:
     from gpuselect._ranks.reporter import Reporter
@@ -45,16 +45,12 @@ def run_job(
 ) -> NoReturn:
     path = find_command(command)
     environment = users_environment()
-    keeper = None
     if request.preemptible:
-        from gpuselect._pausing.start import ForkedKeeper
         from gpuselect._pausing.tmux import leave_parent_for_tmux
 
         leave_parent_for_tmux()
         claimant = claimant._replace(process=this_process())
-    watcher = start_watcher(request, settings, reporter)
-    if request.preemptible:
-        keeper = ForkedKeeper(find_backend(request.backend, settings.machine), settings)
+    supervisor = NewSupervisor(find_backend(request.backend, settings.machine), settings, reporter)
     if request.memory is not None:
         preload()
     grant = acquire(request, claimant, settings)
@@ -69,18 +65,8 @@ def run_job(
         environment |= placement.variables
         if reporter:
             reporter.send_start(grant, placement)
-        watcher.watch(grant)
-        if keeper:
-            keeper.keep_own_job(grant.record.id)
-        tag_process(os.getpid(), grant.record.id)
+        supervisor.supervise(grant)
+        tag_process(os.getpid(), grant.record)
         become(path, command, environment, grant.files.descriptors())
     finally:
         grant.files.release()
-
-
-def start_watcher(
-    request: Request, settings: Settings, reporter: "Reporter | None" = None
-) -> Watcher:
-    # The driver's modules are imported once for both processes. Each starts it after the fork.
-    find_backend(request.backend, settings.machine).prepare()
-    return Watcher(settings, reporter)

@@ -1,47 +1,30 @@
-"""Submitted jobs that are preemptible. Each starts its keeper, and then becomes its command."""
+"""What a dispatcher of release 0.2 imports, if it is still running when this release is installed.
+
+It starts a preemptible job through `main`. This release's own dispatcher never comes here.
+"""
 
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from gpuselect import _config
-from gpuselect._claims.claimant import Grant
-from gpuselect._claims.wording import cannot_be_paused
-from gpuselect._devices.backend import find_backend
-from gpuselect._devices.gpu import Machine
-from gpuselect._errors import GpuSelectError
-from gpuselect._jobs.become import CommandError, become, find_command, users_environment
 from gpuselect._messages import say
-from gpuselect._pausing.errors import JobEndedError
-from gpuselect._pausing.safety import hardware_obstacle
-from gpuselect._pausing.start import ForkedKeeper, python_command
 
 
-def warn_if_never_paused(machine: Machine, uuids: Sequence[str]) -> None:
-    """Say at submission if the job could be paused on none of the GPUs that it may get."""
-    obstacles = [hardware_obstacle([gpu]) for gpu in machine.gpus if gpu.uuid in uuids]
-    if obstacle := machine.backend.pause_obstacle() or (
-        all(obstacles) and next(iter(obstacles), None)
-    ):
-        say(cannot_be_paused(obstacle))
+def wrap_command(command: Sequence[str], grant: Any) -> list[str]:
+    path = f"import sys; sys.path[:] = {list(map(os.path.abspath, sys.path))!r}"
+    program = f"{path}; from {__name__} import main; sys.exit(main(*sys.argv[1:]))"
+    return [sys.executable, "-c", program, grant.record.id, grant.machine.backend.name, *command]
 
 
-def wrap_command(command: Sequence[str], grant: Grant, program: str | None = None) -> list[str]:
-    # If Python itself is being replaced, this raises, and the job stays queued.
-    os.stat(sys.executable)
-    arguments = [grant.record.id, grant.machine.backend.name, *command]
-    return python_command(__name__, arguments, program)
+def main(claim_id: str, backend_name: str, *command: str) -> int:
+    from gpuselect._jobs.become import CommandError, become, find_command, users_environment
+    from gpuselect._supervisor import start
 
-
-def main(arguments: list[str]) -> int:
-    claim_id, backend_name, *command = arguments
     try:
         path, environment = find_command(command), users_environment()
-        settings = _config.load_usable_settings()
-        ForkedKeeper(find_backend(backend_name, settings.machine), settings).keep_own_job(claim_id)
+        start.main([claim_id, "--backend", backend_name])
         become(path, command, environment, ())
-    except (CommandError, JobEndedError) as error:
+    except CommandError as error:
         say(str(error))
         return error._exit_status
-    except GpuSelectError as error:
-        raise OSError(str(error)) from None

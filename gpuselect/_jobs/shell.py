@@ -1,17 +1,14 @@
 """Shells: which one will evaluate our output, and how to write for it."""
 
-import contextlib
 import os
 import re
 import shlex
-import stat
 from collections.abc import Mapping, Sequence
 
 from gpuselect import _processes
 from gpuselect._errors import UsageError
 
 SHELLS = ("sh", "fish", "slurm")
-_SHELL_PROGRAM = re.compile(r"(r?ba|da|a|z|k|mk|ya|tc|c|fi)?sh([-\d.].*| \(deleted\))?|busybox")
 
 
 def evaluating_shell() -> int:
@@ -21,39 +18,21 @@ def evaluating_shell() -> int:
     `$(timeout 5 gpuselect env)` another program.
     """
     parent = os.getppid()
-    pipes = {_target(os.getpid(), "1")}
+    pipes = {_processes.link("self", "fd/1")}
     for ancestor in _processes.lineage(parent):
         if _reads_any(ancestor.pid, pipes):
-            return ancestor.pid if _is_shell(ancestor.pid) else parent
+            return ancestor.pid if _processes.is_shell(ancestor.pid) else parent
         if _processes.is_bare_fork(ancestor.pid):
             # A subshell may pass our output on through its own, as in `$(gpuselect env | tee log)`.
-            pipes.add(_target(ancestor.pid, "1"))
+            pipes.add(_processes.link(ancestor.pid, "fd/1"))
     return parent
 
 
-def _target(pid: int, descriptor: str) -> str:
-    try:
-        return os.readlink(f"/proc/{pid}/fd/{descriptor}")
-    except OSError:
-        return ""
-
-
 def _reads_any(pid: int, pipes: set[str]) -> bool:
-    with contextlib.suppress(OSError):
-        for descriptor in os.listdir(f"/proc/{pid}/fd"):
-            target = _target(pid, descriptor)
-            # The link's own mode shows which end of the pipe it is.
-            is_ours = target.startswith("pipe:") and target in pipes
-            if is_ours and not os.lstat(f"/proc/{pid}/fd/{descriptor}").st_mode & stat.S_IWUSR:
-                return True
-    return False
-
-
-def _is_shell(pid: int) -> bool:
-    try:
-        return bool(_SHELL_PROGRAM.fullmatch(os.path.basename(os.readlink(f"/proc/{pid}/exe"))))
-    except OSError:
-        return False
+    files = _processes.open_files(pid).items()
+    ours = (each for each, target in files if target.startswith("pipe:") and target in pipes)
+    flags = (word for each in ours for word in _processes.values(pid, f"fdinfo/{each}", "flags:"))
+    return any(int(word, 8) & os.O_ACCMODE == os.O_RDONLY for word in flags)
 
 
 def parse_shell(name: str | None, pid: int) -> str:

@@ -3,25 +3,28 @@
 import contextlib
 import functools
 import os
+import subprocess
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpuselect import _processes
-from gpuselect._claims.job_processes import find_processes, identify_job
+from gpuselect._claims.job_processes import processes_of
 from gpuselect._claims.planning import read_plan, uuids_of
-from gpuselect._config import refreshed
+from gpuselect._config import MACHINE_VARIABLE, refreshed
+from gpuselect._detaching import python_command
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.checkpointer import Checkpointer
 from gpuselect._devices.gpu import Gpu
 from gpuselect._errors import GpuSelectError
 from gpuselect._pausing import stopping
 from gpuselect._pausing.errors import BusyError, CannotPauseError, JobEndedError
+from gpuselect._pausing.tmux import tmux_obstacle
 from gpuselect._pausing.transfer import Transfer
-from gpuselect._records import ClaimRecord, PauseNote, Process, Step, Unknown
+from gpuselect._records import ClaimRecord, PauseNote, Process, Step
 from gpuselect._scheduling.plan import Plan
 from gpuselect._settings import Settings
-from gpuselect._store import notes, pausing
+from gpuselect._store import clock, names, notes, pausing
 from gpuselect._store.folder import Folder, FolderLockedError, explain_failures, folder_path
 from gpuselect._store.scan import scan
 from gpuselect._store.wakeup import ring_doorbell
@@ -36,8 +39,8 @@ def raise_busy() -> None:
 
 
 class Job:
-    def __init__(self, claim_id: str, folder: Folder, backend: Backend, settings: Settings):
-        self.claim = ClaimRecord(claim_id, None, Unknown(), ())
+    def __init__(self, claim: ClaimRecord, folder: Folder, backend: Backend, settings: Settings):
+        self.claim = claim
         self.folder = folder
         self.backend = backend
         self.settings = settings
@@ -48,7 +51,6 @@ class Job:
         self.inner: list[ClaimRecord] = []
         # All other claims on the machine.
         self.others: list[ClaimRecord] = []
-        self.refresh()
 
     def refresh(self) -> None:
         """Read the folder again. Raises JobEndedError if the claim is gone."""
@@ -58,7 +60,7 @@ class Job:
             claims = {each.id: each for each in (*contents.claims, *contents.paused)}
             claim = claims.pop(self.claim.id, None)
             # A submitted job that is run again has the same ID, and another start.
-            if claim and self.claim.started in (None, claim.started):
+            if claim and self.claim.started == claim.started:
                 self.claim, self.note = claim, claim.pause or PauseNote()
                 self.is_set_aside = claim in contents.paused
                 self.inner = [
@@ -84,7 +86,7 @@ class Job:
         self.write(step=step, worker=_processes.this_process(), **changes)
 
     def end_pause(self) -> None:
-        pauses = self.note.spans(time.time())
+        pauses = self.note.spans(clock.time_of(self.claim))
         if len(pauses) > _MOST_PAUSES:
             # The note must stay small, so the oldest two become one of the same total length.
             (began, ended), (next_began, next_ended), *rest = pauses
@@ -151,7 +153,7 @@ class Job:
         """Have the queue plan again, after a change that no waiter would hear of."""
         plan = self.read_plan()
         for waiter in plan.front if plan else ():
-            ring_doorbell(self.folder, waiter.id)
+            ring_doorbell(self.folder, waiter.id + names.DOORBELL)
 
     def read_plan(self) -> Plan | None:
         """None if nobody waits."""
@@ -161,22 +163,41 @@ class Job:
         machine = self.backend.read()
         return read_plan(machine, self.settings, self.folder, scan(self.folder, uuids_of(machine)))
 
+    def start_python(
+        self, module: str, arguments: list[str], stderr: int | None = None
+    ) -> "subprocess.Popen[str]":
+        """Start another Python that sees the same claims. Ctrl-C does not reach it by itself."""
+        claims = {
+            "GPUSELECT_DIR": self.settings.dir,
+            MACHINE_VARIABLE: self.backend.description or "",
+        }
+        return subprocess.Popen(
+            python_command(module, [*arguments, "--backend", self.backend.name]),
+            env=os.environ | claims,
+            stdin=subprocess.DEVNULL,
+            stderr=stderr,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+
     # Its processes
 
     def processes(self) -> list[Process]:
-        identity = identify_job(self.claim, self.inner)
-        # None of them is older than the processes that made its claims.
-        since = min((each.start for each in identity.holders), default=0)
-        return find_processes(identity, since=since)
+        return processes_of(self.claim, self.inner)
 
     def stoppable_processes(self) -> list[Process]:
-        return [each for each in self.processes() if not self._keeps_running(each)]
+        processes = (each for each in self.processes() if each not in self.unstopped())
+        return [each for each in processes if not tmux_obstacle(each)]
 
     def stop(self, but: Process | None = None) -> None:
         stopping.stop(lambda: [each for each in self.stoppable_processes() if each != but])
 
-    def _keeps_running(self, process: Process) -> bool:
-        return self.note.resumed_by == "cell" and process == self.claim.process
+    def unstopped(self) -> set[Process | None]:
+        """A notebook's kernel is never stopped, because it has to receive the next cell."""
+        is_idle_notebook = self.note.keeper and not (self.claim.preemptible or self.note.is_in_use)
+        by_cell = self.note.resumed_by == "cell" if self.note.step else is_idle_notebook
+        return {self.claim.process} if by_cell else set()
 
     # Its GPUs
 
@@ -189,7 +210,7 @@ class Job:
         return [self.backend.read_again(gpu) for gpu in self.gpus]
 
     def transfer(self, process: Process) -> Transfer:
-        return Transfer(self._checkpointer, process, self._keeps_running(process))
+        return Transfer(self._checkpointer, process, process in self.unstopped())
 
     @functools.cached_property
     def _checkpointer(self) -> Checkpointer:
@@ -197,7 +218,7 @@ class Job:
 
 
 @contextlib.contextmanager
-def open_job(claim_id: str, backend: Backend, settings: Settings) -> Iterator[Job]:
+def open_job(claim: ClaimRecord, backend: Backend, settings: Settings) -> Iterator[Job]:
     path = folder_path(settings, backend.subfolder)
     with explain_failures(path), Folder(path) as folder:
-        yield Job(claim_id, folder, backend, settings._replace(dir=os.path.abspath(settings.dir)))
+        yield Job(claim, folder, backend, settings._replace(dir=os.path.abspath(settings.dir)))

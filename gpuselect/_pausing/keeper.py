@@ -1,23 +1,31 @@
-"""What the keeper does: it pauses one preemptible job when the plan says so, and resumes it."""
+"""The supervisor's part in pausing.
+
+It pauses a preemptible job when the plan says so, and resumes it. It also keeps a job that was
+paused by hand stopped, although `fg`, `bg` or `kill -CONT` continues it.
+"""
 
 import contextlib
-import os
-import select
+import math
 import time
+from collections.abc import Callable
 
 from gpuselect import _processes
 from gpuselect._claims.place import WithdrawnError
 from gpuselect._claims.wording import cannot_be_paused, name_holder
+from gpuselect._devices.backend import Backend
 from gpuselect._errors import GpuSelectError
-from gpuselect._messages import printable
-from gpuselect._pausing import stopping
+from gpuselect._pausing import guard, stopping
 from gpuselect._pausing.errors import BusyError, CannotPauseError, JobEndedError
 from gpuselect._pausing.job import Job, raise_busy
 from gpuselect._pausing.pause import pause
 from gpuselect._pausing.resume import resume
-from gpuselect._pausing.survey import survey
+from gpuselect._pausing.survey import obstacle_at_start, survey
+from gpuselect._pausing.tmux import tmux_obstacle
 from gpuselect._preloading import preload
-from gpuselect._records import Waiter
+from gpuselect._records import ClaimRecord, Process, Waiter
+from gpuselect._settings import Settings
+from gpuselect._store import names
+from gpuselect._store.folder import Folder
 from gpuselect._store.wakeup import Doorbell, Wakeup
 
 # Seconds between checks: while the job runs, and while it is up to another process to resume it.
@@ -29,47 +37,85 @@ _LEAST_QUIET, _MOST_QUIET = 1.0, 60.0
 
 
 class Keeper:
-    def __init__(self, job: Job, stderr: int | None) -> None:
-        self._job = job
-        # The job's stderr.
-        self._stderr = stderr
+    def __init__(
+        self,
+        claim: ClaimRecord,
+        folder: Folder,
+        backend: Backend,
+        settings: Settings,
+        tell: Callable[[str], None],
+    ) -> None:
+        self._job = Job(claim, folder, backend, settings)
+        self._tell_job = tell
         self._last_told: str | None = None
-        self._wakeup = Wakeup()
+        # Waiters ring this when the plan says that the job is to be paused.
         self._doorbell: Doorbell | None = None
         self._quiet_time = _LEAST_QUIET
-        # After a refusal, no pause is tried until this moment of time.monotonic().
+        # By time.monotonic(): the next check, and until when no pause is tried after a refusal.
+        self._next_check = 0.0
         self._refuses_until = 0.0
+        # While the job is paused by hand, its processes that must stay stopped.
+        self._stopped: list[Process] = []
+        preload()
 
-    def serve(self) -> None:
-        """Returns when the claim has ended."""
+    def begin(self, is_in_use: bool) -> None:
         job = self._job
-        while True:
+        with contextlib.suppress(JobEndedError), job.control():
+            if any(each.preemptible and each.id in job.claim.outer for each in job.others):
+                # It is paused together with that outer claim.
+                return
+            if job.note.keeper and _processes.is_running(job.note.keeper) is not False:
+                return
+            obstacle = obstacle_at_start(job.claim, job.gpus, job.backend)
+            # A notebook's kernel is never stopped, so tmux is no obstacle to it.
+            if job.claim.preemptible:
+                obstacle = obstacle or tmux_obstacle(job.claim.process)
+            if not obstacle:
+                job.write(keeper=_processes.this_process(), is_in_use=is_in_use)
+            elif not job.note.refusal:
+                job.write(refusal=obstacle)
+                self._tell(cannot_be_paused(obstacle))
+
+    def doorbells(self) -> list[Doorbell]:
+        return [self._doorbell] if self._doorbell else []
+
+    def look(self, has_news: bool) -> float:
+        """Returns the seconds until the next look."""
+        job = self._job
+        has_news |= bool(self._doorbell and self._doorbell.answer())
+        if self._stopped and not has_news and not guard.needs_attention(self._stopped):
+            return guard.POLL_PERIOD
+        if has_news or time.monotonic() >= self._next_check:
+            nap, self._stopped = math.inf, []
             try:
-                preload()
-                with job.control(raise_busy):
-                    nap = self._check()
-            except JobEndedError:
-                break
-            except (BusyError, WithdrawnError):
+                if job.claim.id + names.PAUSE_NOTE in job.folder:
+                    with job.control(raise_busy):
+                        nap = self._check()
+            except (BusyError, WithdrawnError, JobEndedError):
                 nap = _SHORT_NAP
             except (GpuSelectError, OSError, ImportError) as error:
                 self._tell(str(error))
                 nap = _NAP
-            except Exception as error:
-                self._tell(f"its keeper has failed ({error!r}); run `gpuselect doctor`")
-                raise
-            self._sleep(nap)
+            self._next_check = time.monotonic() + nap
+        return self._next_check - time.monotonic()
+
+    def close(self) -> None:
         if self._doorbell:
-            self._doorbell.remove(job.folder)
-        if job.note.step:
+            self._doorbell.remove(self._job.folder)
+        if self._job.note.step:
             # The job's remaining processes cannot exit while they are stopped.
-            stopping.carry_on(job.processes())
+            stopping.carry_on(self._job.processes())
 
     def _check(self) -> float:
         """Pause or resume the job if that is due. Returns the seconds until the next check."""
         job, note = self._job, self._job.note
         if note.step == "failed":
             return _NAP
+        if note.step and note.resumed_by == "owner" and job.is_set_aside:
+            self._stopped = guard.stop_again(job)
+            return guard.POLL_PERIOD
+        if note.keeper != _processes.this_process():
+            return _SHORT_NAP if note.step else math.inf
         if note.step:
             # The keeper resumes only what it has paused itself, or what a killed process has left
             # halfway. A job of the second kind still holds its GPUs.
@@ -90,6 +136,8 @@ class Keeper:
                 job.write(refusal=error.obstacle)
                 job.tell_waiters()
             return _NAP
+        finally:
+            job.backend.close()
 
     def _pause_if_wanted(self) -> float:
         job = self._job
@@ -125,33 +173,15 @@ class Keeper:
                 return True
             if (left := deadline - time.monotonic()) <= 0:
                 return False
-            self._sleep(left)
+            Wakeup().sleep(self._job.folder, [], left, doorbells=self.doorbells())
 
     def _listen(self) -> None:
         # A new one each time, because waiting in the queue replaces it by one of the same name.
         if self._doorbell:
             self._doorbell.close()
-        self._doorbell = Doorbell(self._job.folder, self._job.claim.id)
-
-    def _sleep(self, seconds: float) -> None:
-        job, process = self._job, self._job.claim.process
-        job.backend.close()
-        if self._stderr is not None and not (process and _processes.is_running(process)):
-            # Whoever reads the job's output waits until this is closed.
-            os.close(self._stderr)
-            self._stderr = None
-        if self._doorbell and self._doorbell.answer():
-            return
-        processes = [process] if process else []
-        self._wakeup.sleep(job.folder, [], seconds, processes=processes, doorbell=self._doorbell)
+        self._doorbell = Doorbell(self._job.folder, self._job.claim.id + names.DOORBELL)
 
     def _tell(self, message: str) -> None:
-        if self._stderr is None or message == self._last_told:
-            return
-        self._last_told = message
-        poller = select.poll()
-        poller.register(self._stderr, select.POLLOUT)
-        # A full pipe must not keep the keeper from its work.
-        if poller.poll(0):
-            with contextlib.suppress(OSError):
-                os.write(self._stderr, f"gpuselect: {printable(message)}\n".encode())
+        if message != self._last_told:
+            self._last_told = message
+            self._tell_job(message)

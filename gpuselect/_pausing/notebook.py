@@ -1,7 +1,7 @@
 """`pause_idle`: letting an idle IPython kernel be paused, and resuming it for its next cell.
 
-The keeper does the pausing, and `gpuselect resume` the resuming. The kernel itself makes no call to
-the driver, because in a paused process that would block.
+The supervisor does the pausing, and `gpuselect resume` the resuming. The kernel itself makes no
+call to the driver, because in a paused process that would block.
 """
 
 import ast
@@ -25,7 +25,7 @@ from gpuselect._interrupts import interruptible, uninterrupted
 from gpuselect._messages import say, write_stderr
 from gpuselect._pausing.errors import BusyError, JobEndedError
 from gpuselect._pausing.job import Job, raise_busy
-from gpuselect._pausing.start import run_command
+from gpuselect._store import names
 from gpuselect._store.wakeup import ring_doorbell
 
 _SHORTEST_RECHECK = 1.0
@@ -111,7 +111,7 @@ class IdleWatch:
             try:
                 with self._job.control(raise_busy):
                     self._job.write(is_in_use=False)
-                ring_doorbell(self._job.folder, self._job.claim.id)
+                ring_doorbell(self._job.folder, self._job.claim.id + names.DOORBELL)
             except BusyError:
                 self._start_timer(_SHORTEST_RECHECK)
 
@@ -154,8 +154,8 @@ class IdleWatch:
             return self._job.note.step is not None
 
     def _resume(self) -> None:
-        command = run_command(
-            self._job, "gpuselect._cli.main", ["resume", self._job.claim.id], stderr=subprocess.PIPE
+        command = self._job.start_python(
+            "gpuselect._cli.main", ["resume", self._job.claim.id], stderr=subprocess.PIPE
         )
         try:
             with interruptible():

@@ -14,6 +14,7 @@ from gpuselect._pausing.survey import is_on_gpu, refuse_if_host_is_full, survey
 from gpuselect._pausing.tmux import tmux_obstacle
 from gpuselect._pausing.transfer import LOCK_TIMEOUT
 from gpuselect._records import Process, ResumedBy
+from gpuselect._store import clock
 
 # How long the driver may go on listing a process after its checkpoint.
 _FREEING_TIME = 5.0
@@ -30,7 +31,7 @@ def pause(job: Job, resumed_by: ResumedBy) -> None:
         raise CannotPauseError(job.claim, obstacle)
     use = survey(job)
     with uninterrupted():
-        job.begin("pausing", resumed_by=resumed_by, paused_since=time.time())
+        job.begin("pausing", resumed_by=resumed_by, paused_since=clock.time_of(job.claim))
         try:
             _move_out(job, use)
             job.set_aside()

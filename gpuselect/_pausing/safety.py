@@ -33,15 +33,6 @@ class GpuUse(NamedTuple):
     obstacle: str | None
 
 
-def hardware_obstacle(gpus: Sequence[Gpu]) -> str | None:
-    for gpu in gpus:
-        if gpu.mig_index is not None:
-            return f"GPU {short_name(gpu)} is a MIG slice"
-        if gpu.mps:
-            return f"GPU {short_name(gpu)} is shared through MPS"
-    return None
-
-
 def judge_gpu_use(
     job: Sequence[Process],
     claimed: Sequence[str],

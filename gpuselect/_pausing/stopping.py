@@ -5,20 +5,16 @@ is stopped with SIGSTOP. The driver cannot work in a stopped process, however, s
 moves, every thread but the driver's is held with ptrace instead.
 """
 
-import contextlib
 import ctypes
-import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterable
 
 from gpuselect import _processes
-from gpuselect._claims.job_processes import send_signal
-from gpuselect._processes import Process
+from gpuselect._processes import Process, send_signal
 
 _PTRACE_SEIZE, _PTRACE_INTERRUPT = 0x4206, 0x4207
-_PR_SET_PTRACER = 0x59616D61
 # The states of a thread that runs no code: stopped, held by a tracer, or dead.
 _STILL = frozenset("TtZX")
 # A thread that waits for a disk stops only afterwards, but it runs none of the job's code before.
@@ -31,18 +27,13 @@ def stop(find: Callable[[], Iterable[Process]]) -> None:
     while running := [process for process in find() if process not in stopped]:
         stopped.update(running)
         pids = [process.pid for process in running if send_signal(process, signal.SIGSTOP)]
-        _wait_until_still([(pid, thread) for pid in pids for thread in _threads(pid)])
+        _wait_until_still([(pid, thread) for pid in pids for thread in _processes.threads(pid)])
 
 
 def carry_on(processes: list[Process]) -> None:
     # Children come first, so that a shell inside the job never finds its child stopped.
     for process in reversed(processes):
         send_signal(process, signal.SIGCONT)
-
-
-def let_hold_threads(pid: int) -> None:
-    """Allow this process to hold the caller's threads where Yama restricts ptrace, as on Ubuntu."""
-    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
 
 
 class ThreadHold:
@@ -70,7 +61,7 @@ class ThreadHold:
     def release(self) -> None:
         self._is_over.set()
         # Thread.join returns a moment before the kernel has ended the thread.
-        while os.path.exists(f"/proc/self/task/{self._tracer.native_id}"):
+        while self._tracer.native_id in _processes.threads("self"):
             time.sleep(0.001)
 
 
@@ -78,7 +69,7 @@ def _seize(pid: int, except_thread: int) -> None:
     ptrace = ctypes.CDLL(None).ptrace
     ptrace.argtypes = [ctypes.c_long] * 4
     tried = {except_thread}
-    while threads := _threads(pid) - tried:
+    while threads := set(_processes.threads(pid)) - tried:
         tried |= threads
         held = [
             (pid, thread)
@@ -90,16 +81,6 @@ def _seize(pid: int, except_thread: int) -> None:
         _wait_until_still(held)
 
 
-def thread_names(pid: int) -> list[str]:
-    return list(filter(None, map(_processes.program_name, _threads(pid))))
-
-
-def _threads(pid: int) -> set[int]:
-    with contextlib.suppress(OSError):
-        return set(map(int, os.listdir(f"/proc/{pid}/task")))
-    return set()
-
-
 def _wait_until_still(threads: list[tuple[int, int]]) -> None:
     deadline = time.monotonic() + _PATIENCE
     for pid, thread in threads:
@@ -109,31 +90,24 @@ def _wait_until_still(threads: list[tuple[int, int]]) -> None:
 
 def thread_state(pid: int, thread: int) -> str:
     """The letter that `ps` shows."""
-    return (_stat(f"{pid}/task/{thread}") or ["X"])[0]
+    found = _processes.stat(f"{pid}/task/{thread}")
+    return found.state if found else "X"
 
 
 def has_stopped_thread(pid: int) -> bool:
-    return any(thread_state(pid, thread) == "T" for thread in _threads(pid))
+    return any(thread_state(pid, thread) == "T" for thread in _processes.threads(pid))
 
 
 def cpu_ticks(pid: int) -> int:
-    return sum(map(int, _stat(str(pid))[11:13]))
-
-
-def _stat(path: str) -> list[str]:
-    with contextlib.suppress(OSError), open(f"/proc/{path}/stat", "rb") as file:
-        return file.read().rpartition(b")")[2].decode().split()
-    return []
+    found = _processes.stat(pid)
+    return found.user_ticks + found.system_ticks if found else 0
 
 
 def has_fatal_signal(pid: int) -> bool:
     """Whether a signal that asks a stopped process to end is waiting for it to be continued."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:
-        lines = dict(line.split(b":", 1) for line in file)
+    return any(
+        _processes.has_signal(pid, each, "ShdPnd")
         # A handler might need the GPU, so its signal has to wait for the resume.
-        handled = int(lines[b"SigCgt"], 16) | int(lines[b"SigIgn"], 16) | int(lines[b"SigBlk"], 16)
-        fatal = int(lines[b"ShdPnd"], 16) & ~handled
-        return any(
-            fatal >> (each - 1) & 1 for each in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-        )
-    return False
+        and not _processes.has_signal(pid, each, "SigCgt", "SigIgn", "SigBlk")
+        for each in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    )

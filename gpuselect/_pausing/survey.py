@@ -1,18 +1,18 @@
 """Reading what `safety` needs in order to judge a job."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 
 from gpuselect import _processes
-from gpuselect._claims.owners import find_owners
+from gpuselect._claims.job_processes import find_owners
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._pausing import safety, stopping
+from gpuselect._pausing import safety
 from gpuselect._pausing.errors import CannotPauseError
 from gpuselect._pausing.host_memory import host_room
 from gpuselect._pausing.job import Job
 from gpuselect._pausing.safety import GpuUse
+from gpuselect._pausing.tmux import tmux_obstacle
 from gpuselect._records import ClaimRecord, Process, Reservation, Shell
 from gpuselect._scheduling.preemption import holder_obstacle
 
@@ -20,7 +20,8 @@ _NO_USE = GpuUse(frozenset(), {}, None)
 
 
 def obstacle_at_start(claim: ClaimRecord, gpus: Sequence[Gpu], backend: Backend) -> str | None:
-    return holder_obstacle(claim) or safety.hardware_obstacle(gpus) or backend.pause_obstacle()
+    of_gpus = (backend.pause_obstacle([gpu]) for gpu in gpus)
+    return holder_obstacle(claim) or next(filter(None, of_gpus), None)
 
 
 def survey(job: Job, is_pausing: bool = False) -> GpuUse:
@@ -55,6 +56,8 @@ def survey(job: Job, is_pausing: bool = False) -> GpuUse:
         raise CannotPauseError(job.claim, obstacle)
     if any(map(_has_nccl_watchdog, processes)):
         raise CannotPauseError(job.claim, safety.USES_NCCL)
+    if obstacle := next(filter(None, map(tmux_obstacle, use.processes - job.unstopped())), None):
+        raise CannotPauseError(job.claim, obstacle)
     refuse_if_host_is_full(job, use)
     return use
 
@@ -93,10 +96,10 @@ def _outer_obstacle(job: Job, use: GpuUse, gpus: Sequence[Gpu]) -> str | None:
 
 
 def _has_nccl_watchdog(process: Process) -> bool:
-    return any(name.startswith("pt_nccl_") for name in stopping.thread_names(process.pid))
+    names = map(_processes.program_name, _processes.threads(process.pid))
+    return any(name and name.startswith("pt_nccl_") for name in names)
 
 
 def _may_use_cuda(process: Process) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/{process.pid}/maps", "rb") as maps:
-        return b"/libcuda.so" in maps.read()
-    return True
+    libraries = _processes.read(process.pid, "maps")
+    return not libraries or "/libcuda.so" in libraries

@@ -5,12 +5,13 @@ import os
 import signal
 
 from gpuselect import _processes
+from gpuselect._claims.job_processes import TMUX_SERVER
 from gpuselect._processes import Process
 
 
 def tmux_obstacle(process: Process | None) -> str | None:
     parent = process and next(itertools.islice(_processes.lineage(process.pid), 1, None), None)
-    if parent and _processes.program_name(parent.pid) == "tmux: server":
+    if parent and _processes.program_name(parent.pid) == TMUX_SERVER:
         return "it is the first process of a tmux window, and tmux does not let that one stop"
     return None
 

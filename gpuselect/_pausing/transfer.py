@@ -9,11 +9,10 @@ from threading import Thread
 from typing import TypeVar
 
 from gpuselect import _processes
-from gpuselect._claims.job_processes import send_signal
 from gpuselect._devices.checkpointer import Checkpointer, ProcessState
 from gpuselect._errors import CudaError
 from gpuselect._pausing import stopping
-from gpuselect._processes import Process
+from gpuselect._processes import Process, send_signal
 
 _T = TypeVar("_T")
 

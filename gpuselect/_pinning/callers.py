@@ -1,6 +1,7 @@
 """Who is calling: a thread, or an asyncio task in it. Each is a separate claimant."""
 
 import contextlib
+import inspect
 import sys
 import threading
 from collections.abc import Iterator
@@ -12,8 +13,6 @@ if TYPE_CHECKING:
 
 # These run each cell in a task, but to their users all cells are one program.
 _NOTEBOOK_PACKAGES = ("ipykernel", "IPython")
-_CLAIM_FUNCTIONS = {"claim_best_gpu", "claim_gpus", "claim_rank_gpu"}
-
 _ignores_tasks = ContextVar("gpuselect_ignores_tasks", default=False)
 
 
@@ -49,22 +48,22 @@ def as_whole_thread() -> Iterator[None]:
 
 
 def expects_other_claims(task: "Task[Any]") -> bool:
-    """Whether another task is likely to claim a GPU too.
+    """Whether other tasks were started together with this one, and so may claim GPUs too.
 
-    It is if it runs the same function, or has yet to start a function that names a claim.
+    Those are the tasks that run the same function, and the program's own that have yet to begin.
     """
-    import inspect
-
     own_code = getattr(task.get_coro(), "cr_code", None)
-    for other in sys.modules["asyncio"].all_tasks(task.get_loop()) - {task}:
-        coroutine = other.get_coro()
-        if not inspect.iscoroutine(coroutine):
-            continue
-        is_new = inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED
-        names = coroutine.cr_code.co_names if is_new else ()
-        if coroutine.cr_code is own_code or not _CLAIM_FUNCTIONS.isdisjoint(names):
-            return True
-    return False
+    others = sys.modules["asyncio"].all_tasks(task.get_loop()) - {task}
+    return any(
+        each.cr_code is own_code
+        or (inspect.getcoroutinestate(each) == inspect.CORO_CREATED and _package(each) != "asyncio")
+        for each in filter(inspect.iscoroutine, (other.get_coro() for other in others))
+    )
+
+
+def _package(coroutine: object) -> str:
+    frame = getattr(coroutine, "cr_frame", None)
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0] if frame else ""
 
 
 def _current_task() -> "Task[Any] | None":
@@ -77,6 +76,4 @@ def _current_task() -> "Task[Any] | None":
         return None
     if task is None or _ignores_tasks.get():
         return None
-    frame = getattr(task.get_coro(), "cr_frame", None)
-    package = frame.f_globals.get("__name__", "").partition(".")[0] if frame else ""
-    return None if package in _NOTEBOOK_PACKAGES else task
+    return None if _package(task.get_coro()) in _NOTEBOOK_PACKAGES else task

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from gpuselect import _processes
 from gpuselect._claims.claimant import Grant
 from gpuselect._devices import sysfs
 from gpuselect._devices.gpu import Gpu, Machine, name_gpus
@@ -126,7 +127,7 @@ def bind_caller(
     thread = threading.get_native_id()
 
     def move(source: Collection[int], target: Collection[int]) -> None:
-        for each in map(int, os.listdir("/proc/self/task")) if all_threads else [thread]:
+        for each in _processes.threads("self") if all_threads else [thread]:
             with contextlib.suppress(OSError):
                 if os.sched_getaffinity(each) == source:
                     os.sched_setaffinity(each, target)

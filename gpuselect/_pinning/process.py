@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from gpuselect._claims import fence
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
+from gpuselect._claims.job_processes import tag_process
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._devices.gpu import Gpu, Machine, name_gpus
 from gpuselect._errors import GpuBusyError
@@ -115,7 +116,7 @@ def _start_watching(held: PinnedClaim, request: Request, settings: Settings) -> 
     report = None if request.memory is None else excess_reporter(held)
     held.meter.start(on_sample=report, folder=held.grant.files.folder)
     if request.preemptible or request.pause_idle is not None:
-        from gpuselect._pausing.python_claim import allow_pausing
+        from gpuselect._supervisor.python_claim import allow_pausing
 
         held.undo.append(allow_pausing(held.grant, request, settings, _meters))
 
@@ -141,6 +142,7 @@ def _pin(held: PinnedClaim, request: Request, claimant: Claimant, others_wait: b
             )
     elif held.caller.is_on_main_thread:
         shown = own_mask
+        held.undo.append(tag_process(os.getpid(), grant.record))
         variables = pin.stale_variables(grant, claimant)
         variables |= pin.pin_variables(grant, request, claimant)
         too_late = () if seen is None else (*backend.mask_names, fence.VARIABLE)

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import os
 import threading
-import time
 from collections.abc import Sequence
 
 from gpuselect._interrupts import uninterrupted
@@ -44,7 +43,7 @@ def _record_unreleased_claims() -> None:
 
 def _add_to_history(held: PinnedClaim) -> None:
     # A peak of zero may only mean that the claim ended before its first sample.
-    history.append(held.grant.files.folder, held.grant.record, time.time(), held.meter.peak or None)
+    history.note_end(held.grant.files.folder, held.grant.record, held.meter.peak or None)
 
 
 def _unpin(held: PinnedClaim) -> None:

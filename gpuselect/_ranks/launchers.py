@@ -152,10 +152,8 @@ def _in_pty_shell(environment: Mapping[str, str]) -> bool:
     if task == os.getpid() or (_processes.program_name(task) or "").startswith("slurmstepd"):
         return False
     # A step that was started from that shell inherits SLURM_PTY_PORT, but not the terminal.
-    try:
-        return os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
-    except OSError:
-        return True
+    stdin = _processes.link(task, "fd/0")
+    return not stdin or stdin.startswith("/dev/pts/")
 
 
 def _local_size(launcher: Launcher, environment: Mapping[str, str]) -> int | None:

@@ -27,7 +27,6 @@ _FORWARDED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2}
 _SENT_BY_THE_TERMINAL = 0x80
 # As large as a pipe can be, so that one read takes all that mpirun has left in it.
 _PIPE_SIZE = 2**20
-_SHELLS = ("sh", "dash", "bash", "ksh", "zsh")
 # How long to go on listening after mpirun has ended. An ssh connection that it opened may keep
 # its stderr open for much longer.
 _LISTEN_AFTER_EXIT = 1.0
@@ -67,10 +66,9 @@ def _recipients(pid: int, number: int) -> list[int]:
     Intel's mpirun, like that of many sites, is a shell script. If only the shell got the signal,
     it would end and leave the job running.
     """
-    with contextlib.suppress(OSError):
-        if os.path.basename(os.readlink(f"/proc/{pid}/exe")) in _SHELLS:
-            inner = [each for c in _processes.children(pid) for each in _recipients(c, number)]
-            return inner if number in (signal.SIGUSR1, signal.SIGUSR2) else [pid, *inner]
+    if _processes.is_shell(pid):
+        inner = [each for c in _processes.children(pid) for each in _recipients(c, number)]
+        return inner if number in (signal.SIGUSR1, signal.SIGUSR2) else [pid, *inner]
     return [pid]
 
 

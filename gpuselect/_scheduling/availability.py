@@ -62,7 +62,13 @@ class Availability:
     def kind_of(self, waiter: Waiter) -> Hashable:
         """Equal for waiters that the plan cannot tell apart, except by their place."""
         terms = waiter.terms
-        rules = (terms.enforced_time, terms.reserves, terms.preemptible, terms.is_never_paused)
+        rules = (
+            terms.enforced_time,
+            terms.reserves,
+            terms.preemptible,
+            terms.is_never_paused,
+            terms.resumes,
+        )
         return waiter.uid, waiter.requires, rules, waiter.is_stopped, self.requester(waiter)
 
     def load(self, waiter: Waiter, uuid: str) -> Load:

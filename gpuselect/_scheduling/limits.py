@@ -51,8 +51,12 @@ def sure_to_stay_within(waiting: Sequence[Waiter], availability: Availability) -
 def most_gpus(waiter: Waiter, availability: Availability) -> float:
     """The limit that applies to this waiter. Inner claims add nothing to what their user holds."""
     limit = availability.snapshot.settings.limits.gpus_per_user
-    is_exempt = availability.outer or not waiter.terms.is_limited
-    return math.inf if limit is None or is_exempt else limit
+    if limit is None or availability.outer:
+        return math.inf
+    # Once one of a user's preemptible jobs cannot give way, the next one probably cannot either.
+    own = (each for each in availability.rivals if each.uid == waiter.uid and each.preemptible)
+    is_doubtful = not waiter.terms.resumes and any(map(_cannot_be_paused, own))
+    return limit if waiter.terms.is_limited or is_doubtful else math.inf
 
 
 def gpus_held(

@@ -53,12 +53,16 @@ class ClaimFiles:
     def bell(self) -> int | None:
         return self._bell
 
-    def hand_over(self) -> int | None:
-        """Leave the record's lock to a job that has inherited it. The caller gets the bell."""
-        lock, bell, self._lock, self._bell = self._lock, self._bell, None, None
+    def take_bell(self) -> int | None:
+        """The caller closes the bell from now on."""
+        bell, self._bell = self._bell, None
+        return bell
+
+    def close_lock(self) -> None:
+        """Leave the record's lock to the processes that have inherited it."""
+        lock, self._lock = self._lock, None
         if lock is not None:
             os.close(lock)
-        return bell
 
     def release(self) -> None:
         """End the claim for everyone, forked children included."""
@@ -114,7 +118,14 @@ def rewrite_record(folder: Folder, claim: ClaimRecord) -> bool:
 
 def remove_files(folder: Folder, claim: ClaimRecord) -> None:
     suffixes = (names.BELL, names.CLAIM, names.PAUSED, names.TOMBSTONE)
-    for suffix in (*suffixes, names.ACTIVITY, names.PAUSE_NOTE, names.NEED, names.CONTROL):
+    for suffix in (
+        *suffixes,
+        names.ACTIVITY,
+        names.PAUSE_NOTE,
+        names.NEED,
+        names.CONTROL,
+        names.WATCH,
+    ):
         folder.remove(claim.id + suffix)
     for name in names.reserved_names(claim):
         folder.remove(name)
@@ -153,6 +164,14 @@ def ring_bell(folder: Folder, claim_id: str) -> None:
     if opened := folder.open(claim_id + names.BELL, os.O_RDWR, stat.S_IFIFO):
         _ring(opened[0])
         os.close(opened[0])
+
+
+def is_bell_held(folder: Folder, claim_id: str) -> bool:
+    """Whether a process still has the claim's files open, and the claim has not been released."""
+    if opened := folder.open(claim_id + names.BELL, kind=stat.S_IFIFO):
+        with open(opened[0], "rb", buffering=0) as bell:
+            return bell.read(1) is None
+    return False
 
 
 def note_seat_taken(folder: Folder, gang: ClaimRecord, seat: int) -> None:

@@ -3,7 +3,7 @@
 import time
 
 from gpuselect import _processes
-from gpuselect._records import Moment
+from gpuselect._records import ClaimRecord, Moment
 
 
 def now() -> Moment:
@@ -12,3 +12,8 @@ def now() -> Moment:
 
 def seconds_until(moment: Moment) -> float:
     return now().seconds_until(moment)
+
+
+def time_of(claim: ClaimRecord) -> float:
+    """The present, by which a claim's pauses, limit and end are timed."""
+    return claim.clock(now())

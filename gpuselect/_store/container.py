@@ -44,10 +44,9 @@ def mount_of(path: str) -> Mount:
 
 def _mounts(pid: str) -> list[Mount]:
     mounts = []
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/mountinfo", errors="replace") as lines:
-        for line in lines:
-            device, root, point = (field.replace("\\040", " ") for field in line.split()[2:5])
-            mounts.append(Mount(point, root, line.partition(" - ")[2].split()[0], device))
+    for line in filter(None, _processes.read(pid, "mountinfo").split("\n")):
+        device, root, point = (field.replace("\\040", " ") for field in line.split(" ")[2:5])
+        mounts.append(Mount(point, root, line.partition(" - ")[2].split()[0], device))
     return mounts
 
 

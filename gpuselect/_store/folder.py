@@ -219,12 +219,8 @@ class Folder:
             descriptor = os.open(".", _DIRECTORY, dir_fd=self.descriptor)
             _lock_descriptors.add(descriptor)
             try:
-                deadline, pause = time.monotonic() + patience, 0.0003
-                while not try_lock(descriptor):
-                    if time.monotonic() > deadline:
-                        raise FolderLockedError
-                    time.sleep(pause)
-                    pause = min(pause * 1.5, 0.03)
+                if not wait_for_lock(descriptor, patience):
+                    raise FolderLockedError
                 yield
             finally:
                 _lock_descriptors.discard(descriptor)
@@ -237,13 +233,7 @@ class Folder:
         return True
 
     def lock_holder(self) -> _processes.Process | None:
-        inode = str(self.identity[1])
-        with contextlib.suppress(OSError, ValueError), open("/proc/locks") as locks:
-            for line in locks:
-                _, kind, _, _, pid, place = line.split()[:6]
-                if kind == "FLOCK" and place.rpartition(":")[2] == inode:
-                    return _processes.find(int(pid))
-        return None
+        return _processes.lock_holder(self.identity[1])
 
 
 def publish(descriptor: int, mode: int = 0o644) -> None:
@@ -272,6 +262,17 @@ def try_lock(descriptor: int, shared: bool = False) -> bool:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    return True
+
+
+def wait_for_lock(descriptor: int, patience: float) -> bool:
+    """False if someone else keeps the lock for longer than `patience` seconds."""
+    deadline, pause = time.monotonic() + patience, 0.0003
+    while not try_lock(descriptor):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.03)
     return True
 
 

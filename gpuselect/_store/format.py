@@ -89,6 +89,7 @@ def encode_claim(claim: ClaimRecord) -> bytes:
         priority=claim.priority or None,
         measured=claim.is_measured,
         sweep_budget=claim.sweep_budget,
+        began=_as_object(claim.began),
     )
 
 
@@ -163,6 +164,7 @@ def decode_claim(content: bytes, claim_id: str, uid: int) -> ClaimRecord | None:
             priority=_priority(fields.get("priority", 0)),
             is_measured=bool(fields.get("measured")),
             sweep_budget=optional(fields.get("sweep_budget"), int),
+            began=_part(fields, "began", _moment),
         )
     except DAMAGE:
         return None

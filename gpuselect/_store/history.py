@@ -2,17 +2,17 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuselect._records import ClaimRecord, Gang, Unknown
-from gpuselect._store import history_files, recent_use
+from gpuselect._store import clock, history_files, recent_use
 from gpuselect._store.folder import Folder
 from gpuselect._store.format import kind_name
 from gpuselect._store.hourly_totals import HourlyTotals
-from gpuselect._store.notes import read_activity, read_pause_note
+from gpuselect._store.notes import read_activity
 from gpuselect._store.past_claim import PastClaim, encode_line, merged
+from gpuselect._store.scan import with_pauses
 
 
 class History(NamedTuple):
@@ -39,7 +39,7 @@ def as_past(record: ClaimRecord, ended: float | None = None, peak: int | None = 
         ended,
         peak,
         record.fraction if record.fraction < 1 else None,
-        record.pause.spans(ended or time.time()) if record.pause else (),
+        record.pauses,
     )
 
 
@@ -54,6 +54,11 @@ def is_worth_keeping(record: ClaimRecord) -> bool:
     return not isinstance(record.holder, Gang | Unknown)
 
 
+def note_end(folder: Folder, record: ClaimRecord, peak: int | None = None) -> None:
+    """Log a claim that is ending now."""
+    append(folder, record, clock.time_of(record), peak)
+
+
 def append(
     folder: Folder, record: ClaimRecord, ended: float | None, peak: int | None = None
 ) -> None:
@@ -63,7 +68,7 @@ def append(
         uid = os.geteuid() or record.uid or 0
         # The caller may have read the record before the claim was ever paused.
         with contextlib.suppress(OSError):
-            record = record._replace(pause=read_pause_note(folder, record) or record.pause)
+            record = with_pauses(folder, record)
         with contextlib.suppress(OSError):
             past = _as_last_seen(folder, record) if ended is None else as_past(record, ended, peak)
             if past.ended is not None:

@@ -15,6 +15,8 @@ TOMBSTONE = ".ended"
 ACTIVITY, PAUSE_NOTE, NEED = ".activity", ".pause", ".need"
 # Locked by the process that is pausing or resuming the claim.
 CONTROL = ".control"
+# A FIFO on which the claim's supervisor listens, if it has one.
+WATCH = ".watch"
 # An empty file for each GPU of a reservation. Its name repeats what the record says.
 RESERVED = ".reserved"
 # A waiter's record. Its name begins with the ticket.

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import time
 from typing import Any, get_args
 
 from gpuselect import _processes
@@ -40,7 +39,7 @@ def read_need(folder: Folder, claim: ClaimRecord) -> int:
 
 def write_pause_note(folder: Folder, claim: ClaimRecord, note: PauseNote) -> None:
     fields = note._asdict()
-    del fields["preemptible"], fields["paused_seconds"]
+    del fields["preemptible"]
     _write(folder, claim, names.PAUSE_NOTE, fields)
 
 
@@ -51,10 +50,8 @@ def read_pause_note(folder: Folder, claim: ClaimRecord) -> PauseNote | None:
         return None
     has_keeper = note.keeper is not None and _is_at_work(note.keeper)
     is_stuck = note.step == "failed" or (note.worker and _processes.is_stopped(note.worker))
-    return note._replace(
-        preemptible=has_keeper and not (is_stuck or note.is_in_use or note.refusal),
-        paused_seconds=sum(end - start for start, end in note.spans(time.time())),
-    )
+    is_ready = has_keeper and not (is_stuck or note.is_in_use or note.refusal)
+    return note._replace(preemptible=is_ready)
 
 
 def _is_at_work(process: Process) -> bool:

@@ -8,12 +8,13 @@ import re
 from collections.abc import Iterable
 
 from gpuselect._records import ClaimRecord, RecentUse
-from gpuselect._store.folder import Folder, try_lock
+from gpuselect._store.folder import Folder, wait_for_lock
 from gpuselect._store.format import DAMAGE, typed
 
 NAME = re.compile(r"recent-[0-9]+\.json")
 # The file is overwritten in place and never shrinks, so a reader never finds it empty.
 _SIZE = 2048
+_LOCK_PATIENCE = 0.5
 
 
 def add(folder: Folder, claim: ClaimRecord, ended: float) -> None:
@@ -27,7 +28,8 @@ def add(folder: Folder, claim: ClaimRecord, ended: float) -> None:
         if opened := folder.open(name, os.O_RDWR):
             with open(opened[0], "r+b", buffering=0) as file:
                 # Losing one update is better than waiting for a process that was stopped here.
-                try_lock(opened[0])
+                if not wait_for_lock(opened[0], _LOCK_PATIENCE):
+                    return
                 use = _decode(file.read(_SIZE)).with_claim(claim, ended)
                 os.pwrite(opened[0], json.dumps(use._asdict()).ljust(_SIZE).encode(), 0)
 

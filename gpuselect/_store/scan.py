@@ -21,7 +21,7 @@ from gpuselect._store.notes import read_pause_note
 _WAITER_NAME = re.compile(r"([1-9][0-9]{0,17})-([0-9a-f]{8})\.wait")
 _OTHER_NAME = re.compile(
     r"([0-9a-f]{8})(?:\..*)?"
-    r"(\.(?:claim|paused|bell|ended|activity|pause|need|control|reserved"
+    r"(\.(?:claim|paused|bell|ended|activity|pause|need|control|watch|reserved"
     r"|wake|turn|withdrawn|draft))"
 )
 
@@ -59,8 +59,8 @@ def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
         claim = claim or _damaged_reservation(folder, claim_id, own.get(names.RESERVED, ()))
         if claim is None:
             continue
-        if names.PAUSE_NOTE in own:
-            claim = claim._replace(pause=read_pause_note(folder, claim))
+        if any(names.PAUSE_NOTE in files.get(each, ()) for each in (claim_id, *claim.outer)):
+            claim = with_pauses(folder, claim)
         if isinstance(claim.holder, Gang):
             gangs.append((claim, claim.holder))
         elif not is_alive(claim, is_locked, claim_id in marked):
@@ -122,6 +122,30 @@ def read_claim(folder: Folder, claim_id: str, suffix: str) -> tuple[ClaimRecord 
     if file is None:
         return None, False
     return decode_claim(file.content, claim_id, file.uid), file.is_locked
+
+
+def read_record(folder: Folder, claim_id: str) -> tuple[ClaimRecord | None, bool]:
+    """Like `read_claim`, whether or not the claim is paused."""
+    # A record that is being renamed may be missed under both names once.
+    found = (read_claim(folder, claim_id, each) for each in (names.CLAIM, names.PAUSED) * 2)
+    return next((each for each in found if each[0]), (None, False))
+
+
+def with_pauses(folder: Folder, claim: ClaimRecord) -> ClaimRecord:
+    """The claim with its pause note, and with its pauses. It is paused with its outer claims."""
+    now, note = clock.now(), read_pause_note(folder, claim) or claim.pause
+    spans = [*claim.pauses, *(note.spans(claim.clock(now)) if note else ())]
+    for outer_id in (each for each in claim.outer if f"{each}{names.PAUSE_NOTE}" in folder):
+        if (outer := read_record(folder, outer_id)[0]) and (its := read_pause_note(folder, outer)):
+            shift = claim.clock(now) - outer.clock(now)
+            spans += [(start + shift, end + shift) for start, end in its.spans(outer.clock(now))]
+    pauses: list[tuple[float, float]] = []
+    for start, end in sorted((max(start, claim.started or 0), end) for start, end in spans):
+        if pauses and start <= pauses[-1][1]:
+            pauses[-1] = (pauses[-1][0], max(end, pauses[-1][1]))
+        elif end > start:
+            pauses.append((start, end))
+    return claim._replace(pause=note, pauses=tuple(pauses))
 
 
 def is_alive(claim: ClaimRecord, is_locked: bool, is_marked: bool) -> bool:

@@ -35,7 +35,7 @@ class WaiterFiles:
         try:
             name = names.waiter_name(waiter.ticket, waiter.id)
             self._lock = folder.create_locked(name, encode_waiter(waiter))
-            self.doorbell = Doorbell(self.folder, waiter.id)
+            self.doorbell = Doorbell(self.folder, waiter.id + names.DOORBELL)
         except BaseException:
             self.remove()
             raise
@@ -78,7 +78,7 @@ def remove_waiter_files(folder: Folder, ticket: int, waiter_id: str) -> None:
 def withdraw(folder: Folder, waiter: Waiter) -> None:
     """Ask a waiter to leave the queue. Those of release 0.1 do not listen for this."""
     folder.touch(waiter.id + names.WITHDRAWN, waiter.uid)
-    ring_doorbell(folder, waiter.id)
+    ring_doorbell(folder, waiter.id + names.DOORBELL)
 
 
 class QueueReader:

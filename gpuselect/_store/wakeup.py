@@ -23,11 +23,11 @@ _Source = str | Process
 
 
 class Doorbell:
-    """A FIFO through which anyone can wake the process that serves this ID."""
+    """A FIFO through which anyone can wake the process that made it."""
 
-    def __init__(self, folder: Folder, request_id: str) -> None:
+    def __init__(self, folder: Folder, name: str) -> None:
         # Without one, the process still looks by itself every few seconds.
-        self._name = request_id + names.DOORBELL
+        self._name = name
         self.descriptor = folder.make_fifo(self._name, 0o666)
 
     def answer(self) -> bool:
@@ -48,13 +48,13 @@ class Doorbell:
             os.close(descriptor)
 
 
-def ring_doorbell(folder: Folder, request_id: str) -> bool:
+def ring_doorbell(folder: Folder, name: str) -> bool:
     """False if no process listens there."""
     with contextlib.suppress(OSError):
         # Opening it for reading too means that writing can never raise SIGPIPE.
-        if listened := folder.open(request_id + names.DOORBELL, os.O_WRONLY, stat.S_IFIFO):
+        if listened := folder.open(name, os.O_WRONLY, stat.S_IFIFO):
             os.close(listened[0])
-            if opened := folder.open(request_id + names.DOORBELL, os.O_RDWR, stat.S_IFIFO):
+            if opened := folder.open(name, os.O_RDWR, stat.S_IFIFO):
                 with open(opened[0], "wb", buffering=0) as doorbell:
                     doorbell.write(b"\n")
                 return True
@@ -76,7 +76,7 @@ class Wakeup:
         *,
         waiters: Iterable[Waiter] = (),
         processes: Iterable[Process] = (),
-        doorbell: Doorbell | None = None,
+        doorbells: Iterable[Doorbell] = (),
         has_changed: Callable[[], bool] | None = None,
     ) -> bool:
         """Sleep until any of these may have ended. Returns False if only the time ran out.
@@ -115,8 +115,9 @@ class Wakeup:
             for descriptor, source in sources.items():
                 # What is written to another waiter's doorbell is not meant for this process.
                 poller.register(descriptor, 0 if source in hangups else select.POLLIN)
-            if doorbell and doorbell.descriptor is not None:
-                poller.register(doorbell.descriptor, select.POLLIN)
+            for doorbell in doorbells:
+                if doorbell.descriptor is not None:
+                    poller.register(doorbell.descriptor, select.POLLIN)
             outlived = {name for name, claim in bells.items() if _process_of(claim) in running}
             return self._wait(poller, sources, outlived, seconds, has_changed)
         finally:

@@ -5,27 +5,25 @@ import errno
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpuselect import _processes
-from gpuselect._claims.job_processes import (
-    CANCEL_GRACE,
-    JobIdentity,
-    end_processes,
-    first_value,
-    identify_job,
-    is_kept_by_spared,
-)
+from gpuselect._claims.job_processes import is_kept_by_spared
 from gpuselect._claims.planning import read_waiters
 from gpuselect._claims.release import release, withdraw_request
+from gpuselect._devices.backend import Backend
 from gpuselect._errors import GpuSelectError
 from gpuselect._messages import say
 from gpuselect._records import ClaimRecord, Gang, Reservation, Shell, Waiter
+from gpuselect._settings import Settings
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents, scan
+from gpuselect._supervisor.ending import CANCEL_GRACE, as_job, end_jobs
+from gpuselect._supervisor.paused import ready_to_end
 from gpuselect._sweeps.deferred import defer_cancellation
 from gpuselect._sweeps.folder import JobsFolder
+from gpuselect._sweeps.job import Attempt
 from gpuselect._sweeps.other_users import acting_as
 from gpuselect._sweeps.selection import Chosen, by_submission
 from gpuselect._sweeps.submission import Submission
@@ -35,30 +33,32 @@ _PATIENCE = 3.0
 
 
 def cancel(
-    jobs: Sequence[Chosen], requests: Sequence[ClaimRecord | Waiter], folder: Folder | None
+    jobs: Sequence[Chosen],
+    requests: Sequence[ClaimRecord | Waiter],
+    folder: Folder | None,
+    backend: Backend,
+    settings: Settings,
 ) -> None:
     """Waiters go first, so that none of them starts on the GPUs that the others set free."""
     failure = _record_cancellation(jobs)
-    ids = {request.id for request in requests}
-    running = [each for each in jobs if each.job.state == "running"]
+    # A submitted job is known by its attempt, since `retry` may give its ID to a later one.
+    running = [
+        (submission, job.id, job.attempt)
+        for submission, job in jobs
+        if job.attempt and job.state == "running" and (failure or job.is_being_cancelled)
+    ]
+    targets = {key: attempt.as_claim(key, submission.uid) for submission, key, attempt in running}
+    ids = {request.id for request in requests} - {each.job.id for each in jobs}
     if folder:
-        _withdraw(folder, ids - {each.job.id for each in jobs})
-    ids |= {each.job.id for each in running}
+        _withdraw(folder, ids)
     contents = scan(folder) if folder else Contents()
     claims = [*contents.claims, *contents.paused]
-
-    identities = {each.job.id: _identify_submitted(each) for each in running}
-    paused = set()
-    for claim in (each for each in claims if each.id in ids):
-        if not _is_only_released(claim):
-            identities[claim.id] = identify_job(claim, claims)
-        if claim in contents.paused or (claim.pause and claim.pause.step):
-            paused.add(claim.id)
-    # A paused job could not act on SIGTERM, since its calls to the GPU would block.
-    survivors = end_processes([each for key, each in identities.items() if key in paused], 0)
-    survivors += end_processes(
-        [each for key, each in identities.items() if key not in paused], CANCEL_GRACE
-    )
+    named = [
+        c for c in claims if c.id in ids or (c.id in targets and c.process == targets[c.id].process)
+    ]
+    targets |= {claim.id: claim for claim in named if not _is_only_released(claim)}
+    with ready_to_end([each for each in named if each.id in targets], claims, backend, settings):
+        survivors = end_jobs(list(targets.values()), CANCEL_GRACE, claims)
     if survivors:
         pids = ", ".join(str(each.pid) for each in survivors[:10])
         raise GpuSelectError(
@@ -66,7 +66,7 @@ def cancel(
             "sudo, or stuck in a driver or a file system, see `ps -o pid,user,stat,wchan`"
         )
     if folder:
-        _end_claims(folder, ids, identities)
+        _end_claims(folder, named)
     # The end of a job that was filling the disk may have made room.
     if failure and (failure := _record_cancellation(jobs)):
         if not failure.is_deferred:
@@ -79,7 +79,9 @@ def cancel(
             f"machine restarts before then, {failure.remedy} and cancel again"
         )
     else:
-        _wait_until(lambda: all(map(_has_ended, running)))
+        _wait_until(
+            lambda: all(_has_ended(submission, attempt) for submission, _, attempt in running)
+        )
 
 
 class _Failure(NamedTuple):
@@ -126,27 +128,26 @@ def _withdraw(folder: Folder, ids: set[str]) -> None:
     for waiter in waiters:
         if waiter.is_fifo_only and waiter.process:
             # A waiter of release 0.1 does not listen for a withdrawal.
-            end_processes([JobIdentity(waiter.uid, frozenset(), frozenset([waiter.process]))], 1)
+            end_jobs([as_job(waiter.process)._replace(uid=waiter.uid)], 1)
         else:
             withdraw_request(folder, contents, waiter)
     awake = {each.id for each in waiters if not each.is_stopped}
     _wait_until(lambda: not any(each.id in awake for each in read_waiters(folder, scan(folder))))
 
 
-def _end_claims(folder: Folder, ids: set[str], jobs: Mapping[str, JobIdentity]) -> None:
+def _end_claims(folder: Folder, claims: Sequence[ClaimRecord]) -> None:
     """Release the claims that do not end with a process, and check that the others have ended."""
+    named = {(claim.id, claim.started) for claim in claims}
     contents = scan(folder)
-    for claim in (each for each in contents.claims if each.id in ids):
+    for claim in (each for each in contents.claims if (each.id, each.started) in named):
         if _is_only_released(claim):
             say(f"{claim.id} was released; what was started under it goes on")
             release(folder, contents, claim)
-        elif isinstance(claim.holder, Gang) or (
-            claim.id in jobs and is_kept_by_spared(jobs[claim.id])
-        ):
+        elif isinstance(claim.holder, Gang) or is_kept_by_spared(claim):
             release(folder, contents, claim)
 
     def left() -> list[str]:
-        return [claim.id for claim in scan(folder).claims if claim.id in ids]
+        return [each.id for each in scan(folder).claims if (each.id, each.started) in named]
 
     if not _wait_until(lambda: not left()) and (names := ", ".join(left())):
         raise GpuSelectError(
@@ -165,21 +166,13 @@ def _is_only_released(claim: ClaimRecord) -> bool:
 
 def _is_interactive(pid: int) -> bool:
     """A shell with job control ignores Ctrl-Z itself."""
-    ignored = first_value(pid, "status", "SigIgn:") or "0"
-    return bool(int(ignored, 16) >> (signal.SIGTSTP - 1) & 1)
+    return _processes.has_signal(pid, signal.SIGTSTP, "SigIgn")
 
 
-def _identify_submitted(chosen: Chosen) -> JobIdentity:
-    """From the journal alone, as the job's claim may be in another folder or released."""
-    attempt = chosen.job.attempt
-    holders = frozenset([attempt.process] if attempt else [])
-    return JobIdentity(chosen.submission.uid, frozenset([chosen.job.id]), holders)
-
-
-def _has_ended(chosen: Chosen) -> bool:
-    with acting_as(chosen.submission.uid):
-        chosen.submission.refresh()
-    return chosen.job.state != "running"
+def _has_ended(submission: Submission, attempt: Attempt) -> bool:
+    with acting_as(submission.uid):
+        submission.refresh()
+    return attempt.ended is not None
 
 
 def _wait_until(condition: Callable[[], bool]) -> bool:

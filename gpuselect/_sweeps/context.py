@@ -1,19 +1,23 @@
 """What a job takes over from the process that submitted it, besides folder and environment."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import resource
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpuselect import __version__, _processes
 from gpuselect._claims import fence
 from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._devices.backend import Backend
-from gpuselect._sweeps.file_size import is_unlimited
+from gpuselect._sweeps.file_size import file_size_obstacle, is_unlimited
+from gpuselect._sweeps.submission import Submission
 
+_CAP_SYS_NICE, _CAP_SYS_RESOURCE = 23, 24
 _LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK")
 # These decide which GPUs, claims folder and site file the dispatcher itself sees.
 _DISPATCHER_VARIABLES = ("GPUSELECT_", "LD_", "OCL_", "NVML_", "CUDA_MPS_PIPE", "HSA_OVERRIDE")
@@ -47,9 +51,42 @@ def pass_on(inheritance: Mapping[str, Any], pid: int) -> None:
     # The job's shell sets the limit on file sizes itself, once it has written to the journal.
     for name in inheritance["limits"].keys() - {"FSIZE"}:
         stored = inheritance["limits"][name]
-        soft, hard = (resource.RLIM_INFINITY if is_unlimited(each) else each for each in stored)
+        limits = stored if _may_raise(_CAP_SYS_RESOURCE) else _within_own(name, stored)
+        soft, hard = (resource.RLIM_INFINITY if is_unlimited(each) else each for each in limits)
         with contextlib.suppress(OSError, ValueError):
             resource.prlimit(pid, getattr(resource, f"RLIMIT_{name}"), (soft, hard))
+
+
+def obstacle_to_starting(submission: Submission) -> str | None:
+    """Why this process must not start these jobs: they would get its niceness or its limits."""
+    if obstacle := file_size_obstacle(submission):
+        return obstacle
+    inheritance = submission.order.inheritance
+    # Some limits come out differently at each boot, so after one the jobs take what there is.
+    if submission.order.submitted < time.time() - time.clock_gettime(time.CLOCK_BOOTTIME):
+        return None
+    remedy = (
+        "run `gpuselect wait` in a shell like the one that submitted them, or submit them again"
+    )
+    if os.getpriority(os.PRIO_PROCESS, 0) > inheritance["nice"] and not _may_raise(_CAP_SYS_NICE):
+        return f"the jobs would get the lower priority of this command; {remedy}"
+    for name, (soft, _) in inheritance["limits"].items():
+        if _within_own(name, [soft]) != [soft] and not _may_raise(_CAP_SYS_RESOURCE):
+            return f"the jobs would get the lower limit RLIMIT_{name} of this command; {remedy}"
+    return None
+
+
+def _within_own(name: str, limits: Sequence[int]) -> list[int]:
+    most = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))[1]
+    if is_unlimited(most):
+        return list(limits)
+    return [most if is_unlimited(each) else min(each, most) for each in limits]
+
+
+@functools.cache
+def _may_raise(capability: int) -> bool:
+    masks = _processes.values(os.getpid(), "status", "CapEff:")
+    return any(int(each, 16) >> capability & 1 for each in masks)
 
 
 def lift_soft_limits() -> None:
@@ -81,13 +118,6 @@ def context_name(
         if name.startswith(_DISPATCHER_VARIABLES) and name not in _CLAIM_VARIABLES
     )
     facts += [environment.get(name) for name in backend.masks_that_limit_reading()]
-    with contextlib.suppress(OSError):
-        facts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("mnt", "pid", "net")]
-    facts.append(own_cgroups())
+    facts += [_processes.link("self", f"ns/{kind}") for kind in ("mnt", "pid", "net")]
+    facts.append(_processes.read("self", "cgroup"))
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:12]
-
-
-def own_cgroups() -> str:
-    with contextlib.suppress(OSError), open("/proc/self/cgroup", errors="replace") as file:
-        return file.read()
-    return ""

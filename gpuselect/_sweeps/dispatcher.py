@@ -1,12 +1,11 @@
 """The process that runs a user's submitted jobs. It is started on demand, and ends with them.
 
-Its main thread compares the journals with what is going on, and starts threads to match: a
-`Starter` for each submission whose next job wants GPUs, and a `Supervisor` for each running job.
-It keeps nothing that is not in the journals, so a new dispatcher can take over at any point.
+It only queues and starts. Each submission whose next job wants GPUs has a `Starter` thread, which
+forks a supervisor for each job that is granted them. It keeps nothing that is not in the journals,
+so a new dispatcher can take over at any point.
 """
 
 import contextlib
-import ctypes
 import os
 import select
 import signal
@@ -14,23 +13,23 @@ import socket
 import sys
 import time
 
-from gpuselect import _processes
 from gpuselect._claims.job_processes import DISPATCHER_NAME
+from gpuselect._detaching import take_name
 from gpuselect._preloading import preload
 from gpuselect._sweeps import host_lock
-from gpuselect._sweeps.context import lift_soft_limits
+from gpuselect._sweeps.context import lift_soft_limits, obstacle_to_starting
 from gpuselect._sweeps.deferred import record_deferred_cancellation
-from gpuselect._sweeps.file_size import file_size_obstacle
 from gpuselect._sweeps.folder import JobsFolder
 from gpuselect._sweeps.messages import report_if_bug, route_messages
 from gpuselect._sweeps.starter import Starter, choose_starters
 from gpuselect._sweeps.submission import Submission
-from gpuselect._sweeps.supervisor import Supervisors
+from gpuselect._sweeps.supervisors import Supervisors
 from gpuselect._sweeps.wake import LISTENER, remove_socket
 
 # Commands report their changes. This is for one that was killed before it could.
 _SECONDS_BETWEEN_READINGS = 5.0
-_PR_SET_CHILD_SUBREAPER = 36
+# The supervisors that an earlier dispatcher forked have no pipe to this one.
+_SECONDS_BETWEEN_LOOKS = 0.2
 
 
 class _Dispatcher:
@@ -48,28 +47,37 @@ class _Dispatcher:
     def run(self) -> None:
         next_reading = 0.0
         while True:
-            callers = self._accept_callers()
+            callers, has_others = self._accept_callers(), False
             try:
                 if callers or time.monotonic() >= next_reading:
                     next_reading = time.monotonic() + _SECONDS_BETWEEN_READINGS
                     self._read_journals()
+                for starter in self._starters.values():
+                    if starter.submission.running:
+                        has_others |= self._supervisors.look_after(starter.submission)
                 if self._give_way():
                     return
                 self._start_threads()
-                self._reap_orphans()
                 if self._retire_finished():
                     return
             except Exception as error:
-                # A file server can be away for a while. The running jobs are still watched.
+                # A file server can be away for a while.
                 report_if_bug(error)
-                if not os.path.isdir(self._folder.path) and not self._supervisors:
+                if not os.path.isdir(self._folder.path):
                     return
             finally:
                 for caller in callers:
                     caller.close()
-            seconds = max(0.0, next_reading - time.monotonic())
-            if self._nudges in select.select([LISTENER, self._nudges], [], [], seconds)[0]:
-                os.read(self._nudges, 65536)
+            self._sleep(_SECONDS_BETWEEN_LOOKS if has_others else next_reading - time.monotonic())
+
+    def _sleep(self, seconds: float) -> None:
+        poller = select.poll()
+        for descriptor in (LISTENER, self._nudges, *self._supervisors.pipes()):
+            poller.register(descriptor, select.POLLIN)
+        ready = dict(poller.poll(1000 * max(0.0, seconds)))
+        if self._nudges in ready:
+            os.read(self._nudges, 65536)
+        self._supervisors.listen(ready)
 
     def _nudge(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -104,9 +112,6 @@ class _Dispatcher:
 
     def _start_threads(self) -> None:
         starters = list(self._starters.values())
-        for starter in starters:
-            if starter.submission.running:
-                self._supervisors.look_after(starter.submission)
         chosen = choose_starters(starters)
         for starter in chosen:
             starter.go()
@@ -115,23 +120,15 @@ class _Dispatcher:
             self._supervisors.show_queued(starter.submission)
 
     def _give_way(self) -> bool:
-        """True if `ulimit -f` blocks all the work. A dispatcher without it can then take over."""
-        submissions = [each.submission for each in self._starters.values()]
-        unfinished = [each for each in submissions if not _is_finished(each)]
-        if self._supervisors or not unfinished or not all(map(file_size_obstacle, unfinished)):
+        """True if this process can start none of the jobs. A better one can then take over."""
+        queued = [each.submission for each in self._starters.values() if each.submission.queued]
+        if not queued or not all(map(obstacle_to_starting, queued)):
             return False
         for starter in self._starters.values():
             starter.stop()
         with self._folder.lock():
             remove_socket(self._folder, self._context)
         return True
-
-    def _reap_orphans(self) -> None:
-        # The kernel gives orphans to the main thread, which starts no process of its own.
-        for pid in _processes.children(os.getpid(), os.getpid()):
-            if not self._supervisors.waits_for(pid):
-                with contextlib.suppress(ChildProcessError):
-                    os.waitpid(pid, os.WNOHANG)
 
     def _retire_finished(self) -> bool:
         """Let go of finished submissions. True if none is left, and this process must end."""
@@ -144,7 +141,7 @@ class _Dispatcher:
                 if _is_finished(starter.submission):
                     self._folder.mark_finished(self._context, starter.submission.id)
                     del self._starters[starter.submission.id]
-            if self._starters or self._supervisors or self._own_unfinished():
+            if self._starters or self._own_unfinished():
                 return False
             remove_socket(self._folder, self._context)
             host_lock.remove(self._folder, self._context)
@@ -157,8 +154,7 @@ def _is_finished(submission: Submission) -> bool:
 
 
 def serve(folder: JobsFolder, context: str) -> None:
-    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
-        name.write(DISPATCHER_NAME)
+    take_name(DISPATCHER_NAME)
     # Jobs inherit the signals that are ignored here, except the two that `subprocess` resets.
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         is_ignored = number in (signal.SIGPIPE, signal.SIGXFSZ)
@@ -167,8 +163,6 @@ def serve(folder: JobsFolder, context: str) -> None:
     lift_soft_limits()
     host_lock.hold(folder, context)
     preload()
-    # If a job's parent shell is killed, the job's exit status then comes to this process.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     route_messages()
     _Dispatcher(folder, context).run()
 

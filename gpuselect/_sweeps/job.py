@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpuselect._processes import Process
+from gpuselect._records import ClaimRecord, Command, Process
 
 State = Literal["queued", "running", "done", "failed", "cancelled", "lost"]
 
@@ -29,13 +29,17 @@ class Attempt:
     log_offset: int
     # Whether the shell went on to execute the command.
     has_begun: bool = False
-    # Whether it did not begin for a reason that is known, and may pass.
-    is_postponed: bool = False
     # Whether it began with whole GPUs, so that its budget only lets its sweep's jobs join it.
     is_unlimited: bool = False
     exit_status: int | None = None
     peak: int | None = None
     ended: float | None = None
+    # Release 0.2 has none.
+    supervisor: Process | None = None
+
+    def as_claim(self, job_id: str, uid: int) -> ClaimRecord:
+        """What names the job's processes, even if its claim has been released."""
+        return ClaimRecord(job_id, uid, Command(self.process), ())
 
 
 @dataclass(slots=True)
@@ -53,7 +57,7 @@ class Job:
     failures: int = 0
     # The budgets of --memory auto under which it ran out of memory.
     outgrown: list[int] = field(default_factory=list)
-    # The attempts in a row that ended before the command began, for no known reason.
+    # The attempts in a row that ended before the command began.
     false_starts: int = 0
     is_being_cancelled: bool = False
     # Whether its owner knows how it ended, from `wait` or from having cancelled it.

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 
 from gpuselect._errors import UsageError
-from gpuselect._jobs.escapes import escapes
-from gpuselect._jobs.shell_syntax import Pipeline, is_assignment, pipelines
+from gpuselect._jobs.escapes import escape_warning
 from gpuselect._messages import say
+from gpuselect._sweeps.shell_syntax import Pipeline, is_assignment, pipelines
 
 # These change only the shell that runs them.
 _SETS_UP = re.compile(
@@ -61,8 +61,8 @@ def check_lines(lines: Sequence[str], numbers: Sequence[int], name: str) -> None
                 warnings.setdefault(
                     "it has no effect on the others, which are separate jobs", number
                 )
-        found = (text for part in parts for each in part.commands for text in escapes(each))
-        if warning := next(found, None):
+        found = (escape_warning(each) for part in parts for each in part.commands)
+        if warning := next(filter(None, found), None):
             warnings.setdefault(warning, number)
     for warning, number in list(warnings.items())[:_MOST_WARNINGS]:
         say(f"line {number} of {name}: {warning}")

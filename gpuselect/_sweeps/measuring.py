@@ -5,8 +5,8 @@ import os
 import time
 
 from gpuselect import _processes
-from gpuselect._claims.claimant import Grant
 from gpuselect._claims.commit import change_claim
+from gpuselect._claims.job_processes import processes_of
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._devices.backend import Backend
 from gpuselect._records import ClaimRecord
@@ -20,35 +20,29 @@ from gpuselect._units import KIB
 
 _NOTABLE_GROWTH = 0.02
 _LAST_OUTPUT = 64 * KIB
-_MOST_PROCESSES_SEARCHED = 64
 
 
 class Measuring:
-    """There is no meter for a job that ended unwatched, and no grant for one that was adopted."""
-
-    def __init__(
-        self,
-        submission: Submission,
-        job: Job,
-        meter: PeakMeter | None = None,
-        backend: Backend | None = None,
-        grant: Grant | None = None,
-    ) -> None:
+    def __init__(self, submission: Submission, job: Job) -> None:
         assert job.attempt
         self._submission = submission
         self._job = job
         self._attempt = job.attempt
-        self._meter = meter
-        self._grant = grant
-        self._can_be_measured = bool(backend and backend.is_real)
+        # There is no meter for a job that ended unwatched.
+        self._meter: PeakMeter | None = None
+        self._can_be_measured = False
         self._settling = auto_memory.Settling(time.monotonic())
         self._has_settled = False
         # A job that had to be given a whole GPU is not asked to share it after all.
         self._may_be_joined = job.attempt.budget is None and not job.outgrown
         # The files to which the job's processes were seen to send their stderr.
         self._error_files: set[str] = set()
+        self._next_search = 0.0
         # The most memory that the job has asked for itself.
         self.need = 0
+
+    def follow(self, meter: PeakMeter, backend: Backend) -> None:
+        self._meter, self._can_be_measured = meter, backend.is_real
 
     def peak(self) -> int | None:
         peaks = (self._attempt.peak, self._meter.peak if self._meter else None)
@@ -68,7 +62,7 @@ class Measuring:
         is_news = self.read_need(folder, claim)
         is_news |= (peak or 0) > (attempt.peak or 0) * (1 + _NOTABLE_GROWTH)
         if self._submission.order.auto_memory:
-            self._find_error_files()
+            self._find_error_files(claim)
             is_settled = self._settling.has_settled(peak, time.monotonic())
             if (is_settled or not self._can_be_measured) and not self._has_settled:
                 self._has_settled = is_news = True
@@ -83,7 +77,7 @@ class Measuring:
                 self._job, attempt, "memory", peak=peak, settled=settled, need=self.need
             )
         if self._has_settled and self._may_be_joined and peak:
-            is_news |= self._let_sweep_join(peak)
+            is_news |= self._let_sweep_join(folder, peak)
         return is_news
 
     def needs_more_memory(self, was_ended_for_it: bool) -> bool:
@@ -104,15 +98,13 @@ class Measuring:
             was_ended_for_it or is_too_small or auto_memory.ran_out_of_memory(output, peak, budget)
         )
 
-    def _let_sweep_join(self, peak: int) -> bool:
+    def _let_sweep_join(self, folder: Folder, peak: int) -> bool:
         """Let the sweep's other jobs share the GPUs of this one. Returns whether they now can.
 
         Nothing stops this job from growing, so to everyone else its claim stays exclusive.
         """
         budget = self._submission.peaks.budget() if self._submission.queued else None
-        if self._grant is None or budget is None:
-            return False
-        if not change_claim(self._grant.files.folder, self._job.id, sweep_budget=budget):
+        if budget is None or not change_claim(folder, self._job.id, sweep_budget=budget):
             return False
         self._submission.record_of(
             self._job, self._attempt, "memory", peak=peak, settled=True, budget=budget
@@ -120,16 +112,14 @@ class Measuring:
         self._may_be_joined = False
         return True
 
-    def _find_error_files(self) -> None:
+    def _find_error_files(self, claim: ClaimRecord) -> None:
         """A line such as `python train.py > run.txt 2>&1` leaves nothing in the job's log."""
-        pids = [self._attempt.process.pid]
-        for pid in pids:
-            if len(pids) < _MOST_PROCESSES_SEARCHED:
-                pids += _processes.children(pid)
-            with contextlib.suppress(OSError):
-                # With `2>&1 | tee run.txt`, tee passes the output on to the log as well.
-                if os.path.isfile(link := f"/proc/{pid}/fd/2"):
-                    self._error_files.add(os.readlink(link))
+        if time.monotonic() >= self._next_search:
+            self._next_search = time.monotonic() + max(
+                0.4, (time.time() - self._attempt.started) / 20
+            )
+            targets = (_processes.link(each.pid, "fd/2") for each in processes_of(claim))
+            self._error_files.update(filter(os.path.isfile, targets))
 
 
 def _last_output(path: str, offset: int) -> bytes:

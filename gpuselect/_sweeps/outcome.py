@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from gpuselect._sweeps.job import Attempt, State
 
+EndedFor = Literal["time", "budget", "failed restore"]
 Rerun = Literal["retry", "more memory", "failed restore", "never began"]
 
 
@@ -22,7 +23,7 @@ class Evidence(NamedTuple):
     exit_status: int | None
     has_rebooted: bool = False
     # Why gpuselect itself ended the job.
-    ended_for: Literal["time", "budget", "failed restore"] | None = None
+    ended_for: EndedFor | None = None
     # Whether it ran out of memory under a budget that --memory auto chose.
     needs_more_memory: bool = False
     # As `Job.false_starts`, without this attempt.
@@ -38,7 +39,7 @@ def decide(attempt: Attempt, evidence: Evidence, retries_left: int) -> Outcome:
     status = evidence.exit_status
     # After a power cut the journal may lack its last lines, so the job may have begun after all.
     if not attempt.has_begun and not evidence.has_rebooted:
-        if attempt.is_postponed or evidence.false_starts < _MOST_FALSE_STARTS:
+        if evidence.false_starts < _MOST_FALSE_STARTS:
             return Outcome("queued", rerun="never began")
         return Outcome("failed", status or 126, "its shell kept ending before the command began")
     if evidence.ended_for == "failed restore":

@@ -3,7 +3,7 @@
 The shell needs nothing of gpuselect once the job runs, so the status is kept even if the
 dispatcher has been killed. The job's process first waits for its script on a pipe. That lets the
 dispatcher put its PID into the claim and the journal before anything of the job has run. If the
-dispatcher dies meanwhile, the pipe closes and the command is never executed.
+supervisor dies meanwhile, the pipe closes and the command is never executed.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ exit $status"""
 # The limit on file sizes comes after the line in the journal, which may be larger than that.
 _JOB = r"""{{
 printf '\n{{"event":"begin","job":"%s","shell":%s}}\n' "$1" $$ >&3 || exit
-exec </dev/null >&2 {close_journal}
+exec </dev/null >&2 3>&-
 ulimit -S -f {file_blocks} 2>/dev/null
 cd -P {directory} 2>/dev/null || {{ printf '%s\n' {no_directory}; exit 126; }}
 umask {umask:03o}
@@ -92,17 +92,7 @@ class ParentShell:
 
     def abandon(self) -> None:
         self._send(b"")
-        self.wait()
-
-    def wait(self) -> int | None:
-        """Wait for the job's process, and give its exit status as a shell would."""
-        if (status := self._shell.wait()) >= 0:
-            return status
-        # The shell was killed, so the job has become a child of the dispatcher.
-        with contextlib.suppress(ChildProcessError):
-            status = os.waitstatus_to_exitcode(os.waitpid(self.process.pid, 0)[1])
-            return status if status >= 0 else 128 - status
-        return None
+        self._shell.wait()
 
     def _send(self, script: bytes) -> None:
         assert self._shell.stdin
@@ -147,8 +137,6 @@ def _script(
     )
     file_size = order.inheritance["limits"]["FSIZE"][0]
     script = _JOB.format(
-        # What starts a preemptible job may have to write to the journal, and closes it itself.
-        close_journal="" if order.request.get("preemptible") else "3>&-",
         file_blocks="unlimited" if is_unlimited(file_size) else file_size // block_size,
         no_directory=shlex.quote(
             f"gpuselect: cannot enter {order.directory}, where this job was submitted; "

@@ -1,20 +1,22 @@
-"""Starting a submitted job that has been granted its GPUs."""
+"""Starting a submitted job on the GPUs that it was granted. Its new supervisor does this."""
 
 import contextlib
 import os
-from typing import NamedTuple
 
+from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.commit import change_claim
 from gpuselect._claims.job_processes import tag_process
 from gpuselect._devices.gpu import capacity, name_gpus
-from gpuselect._jobs.preemptible import wrap_command
 from gpuselect._messages import say
 from gpuselect._pinning.pin import pin_variables
 from gpuselect._pinning.placement import bind_caller, placement_of
 from gpuselect._records import Command
 from gpuselect._scheduling.request import Request
-from gpuselect._sweeps import host_lock
+from gpuselect._settings import Settings
+from gpuselect._supervisor.loop import KeptFiles
+from gpuselect._sweeps import failures, host_lock
+from gpuselect._sweeps.attempts import RunningAttempt
 from gpuselect._sweeps.auto_memory import framework_variables
 from gpuselect._sweeps.context import pass_on, take_cpus
 from gpuselect._sweeps.deferred import record_deferred_cancellation
@@ -22,65 +24,95 @@ from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.lines import command_for
 from gpuselect._sweeps.parent_shell import ParentShell
 from gpuselect._sweeps.submission import Submission
+from gpuselect._sweeps.supervisor import JobSupervisor, supervise
 
-# gpuselect may be missing for a moment, as during an upgrade. This program then tells the journal,
-# which is descriptor 3, that the job has not begun, so that the dispatcher tries it again later.
-_PREEMPTIBLE_START = """\
-import importlib, json, os, sys
-sys.path[:] = json.loads(sys.argv[1])
-os.set_inheritable(3, False)
-try:
-    sys.exit(importlib.import_module(sys.argv[2]).main(sys.argv[3:]))
-except (ImportError, SyntaxError, OSError) as error:
-    text = f"a preemptible job could not be set up ({error}); it will be tried again"
-    event = {"event": "not begun", "job": sys.argv[3], "shell": os.getppid(), "text": text}
-    os.write(3, ("\\n" + json.dumps(event) + "\\n").encode())
-    sys.exit(75)
-"""
+_PR_SET_CHILD_SUBREAPER = 36
 
 
-class Started(NamedTuple):
-    grant: Grant
-    shell: ParentShell
+def run_job(
+    submission: Submission,
+    job: Job,
+    grant: Grant,
+    request: Request,
+    claimant: Claimant,
+    settings: Settings,
+    dispatcher: int,
+) -> None:
+    """The first line that goes to the dispatcher is empty, or says why the job has to wait."""
+    # The job's orphans then become this process's children, and so does the job if its shell dies.
+    _processes.libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    try:
+        shell = _start(submission, job, grant, request, claimant)
+    except Exception as error:
+        if failures.may_pass(error):
+            os.write(dispatcher, failures.describe(error).encode(errors="replace"))
+        else:
+            failures.refuse(submission, job, error)
+        return
+    if shell is None:
+        return
+    attempt, files = RunningAttempt(submission, job, dispatcher, is_own=True), grant.files
+    os.set_blocking(dispatcher, False)
+
+    def begin() -> JobSupervisor:
+        kept, backend = KeptFiles(files.marked(), files.take_bell()), grant.machine.backend
+        supervisor = JobSupervisor(
+            attempt,
+            grant.record,
+            files.folder,
+            kept,
+            grant.gpus,
+            backend,
+            settings,
+            files.close_lock,
+        )
+        if request.preemptible:
+            supervisor.offer_to_pause()
+        return supervisor
+
+    if job.attempts > 1:
+        say(f"attempt {job.attempts} begins")
+    shell.run()
+    attempt.tell_dispatcher()
+    supervise(attempt, begin)
 
 
-def start_job(
+def _start(
     submission: Submission, job: Job, grant: Grant, request: Request, claimant: Claimant
-) -> Started | None:
-    """None if the job was cancelled meanwhile. Unless it has started, the claim is released.
+) -> ParentShell | None:
+    """None if the job was cancelled first. Unless it starts, its claim is released.
 
     The start is in the journal before the command is let go, so no job can ever run twice.
     """
     order = submission.order
-    command = command_for(job.command, order.shell) if isinstance(job.command, str) else job.command
     with contextlib.ExitStack() as undo:
         undo.callback(grant.files.release)
         record_deferred_cancellation(submission)
+        is_line = isinstance(job.command, str)
+        command = command_for(job.command_line(), order.shell) if is_line else job.command
         # Python would keep what the job prints from its log, and lose it if the job is ended.
         environment = {"PYTHONUNBUFFERED": "1", **grant.environment}
         if order.auto_memory:
             is_last_resort = bool(job.outgrown) and request.memory is None
             environment |= framework_variables(environment, is_last_resort)
         environment |= pin_variables(grant, request, claimant, command)
-        if request.preemptible:
-            command = wrap_command(command, grant, _PREEMPTIBLE_START)
-        # The job inherits its CPUs and its memory policy from this thread.
+        # The job inherits its CPUs and its memory policy from this process.
         take_cpus(order.inheritance)
         placement = placement_of(grant, request, tell=say)
         environment |= placement.variables
+        bind_caller(placement, tell=say)
         kept_open = [*grant.files.descriptors(), *host_lock.held]
-        with contextlib.ExitStack() as unbind:
-            unbind.callback(bind_caller(placement, tell=say))
-            shell = ParentShell(submission, job, command, environment, kept_open)
+        shell = ParentShell(submission, job, command, environment, kept_open)
         undo.callback(shell.abandon)
         pass_on(order.inheritance, shell.process.pid)
-        tag_process(shell.process.pid, job.id)
+        tag_process(shell.process.pid, grant.record)
         holder = Command(shell.process)
         grant.files.record = grant.record._replace(holder=holder)
         change_claim(grant.files.folder, job.id, holder=holder, is_measured=order.auto_memory)
         submission.record(
             "start",
             job=job.id,
+            by=_processes.this_process(),
             process=shell.process,
             parent=shell.shell,
             claims_folder=grant.files.folder.path,
@@ -90,10 +122,7 @@ def start_job(
             capacity=min(filter(None, map(capacity, grant.gpus)), default=None),
             log_offset=os.path.getsize(submission.log(job)),
         )
-        if job.attempt is None or job.attempt.shell != shell.shell:
+        if job.state != "running" or job.attempt is None or job.attempt.shell != shell.shell:
             return None
         undo.pop_all()
-    if job.attempts > 1:
-        say(f"attempt {job.attempts} begins")
-    shell.run()
-    return Started(grant, shell)
+    return shell

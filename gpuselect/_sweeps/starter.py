@@ -1,7 +1,7 @@
 """Getting GPUs for a submission's jobs, one job after another, from one place in the queue."""
 
 import contextlib
-import errno
+import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,18 +14,17 @@ from gpuselect._claims.place import Place, WithdrawnError, ticket_at
 from gpuselect._claims.planning import visit
 from gpuselect._config import CLAIM_VARIABLE, load_settings, load_usable_settings
 from gpuselect._devices.backend import find_backend
-from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError, UsageError
-from gpuselect._jobs.become import CommandError
-from gpuselect._messages import say
+from gpuselect._errors import GpuSelectError, NoSuchGpuError, UsageError
 from gpuselect._records import Command, Sweep
 from gpuselect._scheduling.request import Request, parse_request
 from gpuselect._settings import Settings
-from gpuselect._sweeps.file_size import file_size_obstacle
+from gpuselect._sweeps import failures
+from gpuselect._sweeps.context import obstacle_to_starting
 from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.messages import messages_to, report_if_bug
-from gpuselect._sweeps.start import start_job
+from gpuselect._sweeps.start import run_job
 from gpuselect._sweeps.submission import Submission
-from gpuselect._sweeps.supervisor import Supervisors
+from gpuselect._sweeps.supervisors import Supervisors
 
 # Every waiter costs all the others time. So only the first few submissions stand in the queue,
 # and beyond those the first of each different request, which may fit where the others do not.
@@ -37,7 +36,6 @@ _STARTS_BEFORE_NEXT = 16
 _SECONDS_BEFORE_NEXT = 2.0
 _SECONDS_AFTER_TROUBLE = (0.1, 1.0, 5.0)
 _LONGEST_DELAY = 60.0
-_LASTING_ERRORS = (errno.E2BIG, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOEXEC)
 
 
 class NextJob(NamedTuple):
@@ -180,7 +178,7 @@ class Starter:
                     self._is_in_order.set()
             except Exception as error:
                 report_if_bug(error)
-                self._set_trouble(_describe(error))
+                self._set_trouble(failures.describe(error))
                 self._stand_back(_SECONDS_AFTER_TROUBLE[troubles])
                 troubles = min(troubles + 1, len(_SECONDS_AFTER_TROUBLE) - 1)
 
@@ -221,30 +219,33 @@ class Starter:
             starts_process=True,
         )
         self._place.ticket = wanted.ticket
-        if obstacle := file_size_obstacle(submission):
+        if obstacle := obstacle_to_starting(submission):
             raise GpuSelectError(obstacle)
         try:
             request, settings = self._read_request(job, wanted)
             with messages_to(submission.log(job)):
                 grant = self._acquire(request, claimant, settings)
-                if grant:
-                    self._place.keep_driver_until = time.monotonic() + 1
-                    with self._supervisors.starting(job):
-                        if started := start_job(submission, job, grant, request, claimant):
-                            self._supervisors.add(submission, job, settings, started)
         except Exception as error:
-            if _may_pass(error):
+            if failures.may_pass(error):
                 raise
-            self._refuse(job, error)
+            failures.refuse(submission, job, error)
+            return
+        if grant:
+            self._place.keep_driver_until = time.monotonic() + 1
+            self._hand_over(job, grant, request, claimant, settings)
 
-    def _refuse(self, job: Job, error: Exception) -> None:
-        report_if_bug(error)
-        text = _describe(error)
-        with messages_to(self.submission.log(job)):
-            say(text)
-        status = error._exit_status if isinstance(error, GpuSelectError) else 126
-        reason = f"it did not start: {text.rpartition('; ')[0]}"
-        self.submission.record("refuse", job=job.id, status=status, reason=reason)
+    def _hand_over(
+        self, job: Job, grant: Grant, request: Request, claimant: Claimant, settings: Settings
+    ) -> None:
+        submission, before = self.submission, job.attempt
+        serve = functools.partial(run_job, submission, job, grant, request, claimant, settings)
+        self._supervisors.note_queued(job, grant.record.sweep)
+        try:
+            trouble = self._supervisors.fork(submission, job, grant.files.descriptors(), serve)
+        finally:
+            grant.files.close()
+        if job.state == "queued" and job.attempt is before:
+            raise GpuSelectError(trouble or "a job's supervisor ended; see `gpuselect doctor`")
 
     def _acquire(self, request: Request, claimant: Claimant, settings: Settings) -> Grant | None:
         try:
@@ -286,21 +287,3 @@ class Starter:
                 self.submission.record("trouble", text=text)
             except OSError:
                 self.submission.trouble = text
-
-
-def _may_pass(error: Exception) -> bool:
-    """Whether the cause is not the job's own, and may go away. No job fails for such a cause."""
-    if isinstance(error, GpuSelectError):
-        return not isinstance(error, NoSuchGpuError | GpuBusyError | CommandError)
-    if isinstance(error, OSError):
-        return error.errno not in _LASTING_ERRORS
-    return isinstance(error, ImportError | MemoryError)
-
-
-def _describe(error: Exception) -> str:
-    """The cause and the remedy."""
-    if isinstance(error, GpuSelectError):
-        return str(error)
-    if isinstance(error, OSError):
-        return f"{error.filename or 'starting a job'}: {error.strerror}; see `gpuselect doctor`"
-    return f"gpuselect itself failed with {error!r}; reinstall it, and see `gpuselect doctor`"

@@ -153,6 +153,7 @@ class Submission:
             processes = (Process(*fields["process"]), Process(*fields["parent"]))
             details = ("claims_folder", "gpus", "gpu_names", "budget", "capacity", "log_offset")
             job.attempt = Attempt(*processes, at, *(fields[name] for name in details))
+            job.attempt.supervisor = Process(*fields["by"]) if "by" in fields else None
             job.attempts += 1
             self.trouble = None
             self._move(job, "running")
@@ -164,8 +165,8 @@ class Submission:
     ) -> None:
         if event == "begin":
             attempt.has_begun = True
-        elif event == "not begun":
-            attempt.has_begun, attempt.is_postponed, self.trouble = False, True, fields["text"]
+        elif event == "adopted":
+            attempt.supervisor = Process(*fields["by"])
         elif event == "exit":
             attempt.exit_status = fields["status"]
         elif event == "memory":
@@ -182,7 +183,7 @@ class Submission:
         attempt.ended = at
         if rerun == "never began":
             job.attempts -= 1
-            job.false_starts += not attempt.is_postponed
+            job.false_starts += 1
             self.false_starts = (self.false_starts[0] if self.false_starts else at, at)
         else:
             job.false_starts, self.false_starts = 0, None

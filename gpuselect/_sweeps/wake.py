@@ -8,17 +8,17 @@ them. A socket that refuses the connection shows that its dispatcher has died.
 import contextlib
 import os
 import select
-import signal
 import socket
 import sys
 from collections.abc import Iterator, Mapping
 
-from gpuselect._claims.job_processes import tag_process
+from gpuselect._claims.job_processes import DISPATCHER_NAME, tag_process
 from gpuselect._config import CLAIM_VARIABLE
+from gpuselect._detaching import detach, reap
 from gpuselect._errors import GpuSelectError
 from gpuselect._messages import say_once
 from gpuselect._sweeps import host_lock
-from gpuselect._sweeps.file_size import file_size_obstacle
+from gpuselect._sweeps.context import obstacle_to_starting
 from gpuselect._sweeps.folder import JobsFolder, create_private
 from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_path
 
@@ -77,7 +77,9 @@ def _needs_dispatcher(folder: JobsFolder, context: str) -> bool:
         return False
     obstacle = None
     for submission in map(folder.open, mine):
-        if submission is None or not (obstacle := file_size_obstacle(submission)):
+        if not (submission and submission.queued) or not (
+            obstacle := obstacle_to_starting(submission)
+        ):
             return True
     if obstacle:
         say_once(f"no job can start for now: {obstacle}")
@@ -126,33 +128,28 @@ def _start(folder: JobsFolder, context: str) -> socket.socket | None:
             listener.bind(address)
         os.chmod(os.path.join(folder.path, f"{context}.socket"), 0o600)
         listener.listen(_BACKLOG)
-        if child := os.fork():
-            # SIGCHLD may be ignored, and then there is nothing to wait for.
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(child, 0)
-            return _connect(folder, context)
-        try:
-            # The second fork keeps it from being a child of a job that the caller becomes.
-            os.setsid()
-            if os.fork() == 0:
-                _become_dispatcher(folder, context, listener.fileno(), environment)
-        finally:
-            os._exit(0)
+        keep, path = [listener.fileno()], os.pathsep.join(map(os.path.abspath, sys.path))
+        reap(
+            detach(
+                DISPATCHER_NAME,
+                lambda: _become_dispatcher(folder, context, keep[0], environment, path),
+                keep,
+            )
+        )
+        return _connect(folder, context)
 
 
 def _become_dispatcher(
-    folder: JobsFolder, context: str, listener: int, submitted: Mapping[str, str]
+    folder: JobsFolder, context: str, listener: int, submitted: Mapping[str, str], search_path: str
 ) -> None:
-    """Keep nothing of the caller: neither its terminal and pipes, nor a claim that it is in."""
+    """Keep nothing of a claim that the caller is in."""
     os.dup2(listener, LISTENER)
     log = create_private(error_log(folder), os.O_WRONLY | os.O_APPEND)
     for descriptor in (1, 2):
         os.dup2(log, descriptor)
     for descriptor in (LISTENER, 1, 2):
         os.set_inheritable(descriptor, True)
-    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
     tag_process(0, None)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     environment = {
         name: value
         for name, value in submitted.items()
@@ -160,9 +157,8 @@ def _become_dispatcher(
     }
     # It runs on this process's Python, which need not be the one that submitted the jobs.
     environment |= {name: os.environ[name] for name in os.environ.keys() & _PYTHON_VARIABLES}
-    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    environment["PYTHONPATH"] = search_path
     environment[JOBS_VARIABLE] = os.path.dirname(folder.path)
-    os.chdir("/")
     # A new program, so that `ps` does not show the submitted command for as long as this runs.
     arguments = [sys.executable, "-P", "-m", "gpuselect._sweeps.dispatcher", folder.path, context]
     with contextlib.suppress(OSError):

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -81,7 +80,7 @@ class PoolClaim:
             if self._meter.finish() and self._has_threads:
                 free_leftovers(grant, self._meter)
         finally:
-            history.append(grant.files.folder, grant.record, time.time(), self._meter.peak or None)
+            history.note_end(grant.files.folder, grant.record, self._meter.peak or None)
             grant.files.release()
 
     def _assign(self, seats: tuple[Seat, ...], seat: Seat) -> Assignment:

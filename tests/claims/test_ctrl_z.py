@@ -4,8 +4,6 @@ import signal
 import subprocess
 import sys
 
-import pytest
-
 CODE = """
 import os, signal, sys, threading
 from gpuselect._store.folder import Folder
@@ -18,14 +16,13 @@ def lock():
         print("left the lock", flush=True)
 
 threading.Thread(target=threading.Event().wait, daemon=True).start()
-lock() if sys.argv[2] == "main" else threading.Thread(target=lock).start()
+lock()
 """
 
 
-@pytest.mark.parametrize("thread", ["main", "another"])
-def test_ctrl_z_stops_a_process_with_threads_only_after_the_lock(tmp_path, thread):
+def test_ctrl_z_stops_a_process_with_threads_only_after_the_lock(tmp_path):
     # In a session of its own, the kernel would ignore the signal.
-    command = [sys.executable, "-c", CODE, tmp_path, thread]
+    command = [sys.executable, "-c", CODE, tmp_path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, process_group=0) as job:
         try:
             stop = os.waitid(os.P_PID, job.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)

@@ -30,9 +30,9 @@ def test_a_fault_at_each_file_operation_in_turn(driver, claims_dir, scenario, fa
     holder("--only=0")
     steps = output(run(sys.executable, Path(__file__).with_name("saboteur.py"), scenario, fault))
     assert int(steps) > 30
-    expected = [".bell", ".claim", ".json", ".jsonl"]
+    expected = [".bell", ".claim", ".json", ".jsonl", ".watch"]
     left = (path.suffix for path in claims_dir.glob("*.*"))
-    # The holder's watcher writes its note when it chooses.
+    # The holder's supervisor writes its note when it chooses.
     assert sorted(each for each in left if each not in (".activity", ".draft")) == expected
 
 

@@ -24,7 +24,7 @@ PRELOADED = [
     *(f"_cli.{name}" for name in ("cancel", "doctor", "pause", "resume", "run", "status.text")),
     *(f"_devices.{name}.backend" for name in ("amd", "described", "nvidia", "opencl")),
     *(f"_devices.nvidia.{name}" for name in ("cards", "checkpoint", "topology")),
-    "_jobs.watcher_main",
+    "_supervisor.briefed",
 ]
 ACTIONS = [
     (cuda, "call"),

@@ -1,8 +1,8 @@
 """Submits jobs again and again, and kills gpuselect before its first, second, third... change.
 
-The dispatcher is forked from `submit` without an exec, so the count of changes runs on in it. Only
-calls that change something are counted: a kill before any other call leaves what a kill before the
-next change would.
+The dispatcher is forked from `submit` without an exec, so the count of changes runs on in it and
+in its supervisors. Only calls that change something are counted: a kill before any other call
+leaves what a kill before the next change would.
 """
 
 import contextlib
@@ -16,8 +16,8 @@ import subprocess
 import time
 from pathlib import Path
 
-import gpuselect._sweeps.dispatcher  # noqa: F401
 from gpuselect._cli.main import main as gpuselect_main
+from gpuselect._sweeps import dispatcher, starter, supervisors
 from gpuselect._sweeps.folder import JobsFolder
 from gpuselect._sweeps.location import has_unfinished_jobs, jobs_path
 from gpuselect._sweeps.wake import revive_dispatchers
@@ -86,6 +86,8 @@ def refuse_to_exec(*_):
 
 if __name__ == "__main__":
     os.execve = refuse_to_exec
+    supervisors._SECONDS_BETWEEN_ADOPTIONS = dispatcher._SECONDS_BETWEEN_LOOKS = 0.01
+    starter._SECONDS_AFTER_TROUBLE = (0.01,) * 3
     # Load everything once, and not in each child.
     gpuselect_main(["submit", "--wait", "--", "true"])
     print(next(step for step in itertools.count(1) if not attempt(step)))

@@ -42,12 +42,21 @@ def test_a_kill_before_each_change_in_turn(one_gpu):
     [
         ("dispatcher", ("failed", 3)),
         ("shell", ("failed", 3)),
-        ("dispatcher and shell", ("lost", None)),
+        ("supervisor", ("failed", 3)),
+        ("dispatcher and shell", ("failed", 3)),
+        ("dispatcher and supervisor", ("failed", 3)),
+        ("supervisor and shell", ("lost", None)),
     ],
 )
 def test_a_running_job_goes_on_and_keeps_its_gpu(one_gpu, victims, end):
     attempt = start_two()
-    kill(*dispatchers() * ("dispatcher" in victims), *[attempt.shell.pid] * ("shell" in victims))
+    (dispatcher,) = dispatchers()
+    pids = {
+        "dispatcher": dispatcher,
+        "shell": attempt.shell.pid,
+        "supervisor": attempt.supervisor.pid,
+    }
+    kill(*(pids[each] for each in victims.split(" and ")))
     assert (mask_for(), states()) == (75, ["running", "queued"])
     Path("go").touch()
     until(lambda: states()[1] == "done")
@@ -61,15 +70,15 @@ def test_an_exit_status_is_kept_while_no_dispatcher_runs(one_gpu):
     attempt = start_two()
     kill(*dispatchers())
     Path("go").touch()
-    wait_for_exit(attempt.shell.pid)
-    assert states() == ["running", "queued"]
+    wait_for_exit(attempt.supervisor.pid)
+    assert states() == ["failed", "queued"]
     assert jobs()[0]["exit_status"] == 3
     until(lambda: states() == ["failed", "done"])
 
 
 def test_after_a_reboot_running_jobs_are_lost_and_can_be_retried(one_gpu):
     attempt = start_two()
-    kill(*dispatchers(), attempt.shell.pid, attempt.process.pid)
+    kill(*dispatchers(), attempt.supervisor.pid, attempt.shell.pid, attempt.process.pid)
     (journal,) = Path(jobs_path(os.environ)).glob("*/journal.jsonl")
     journal.write_text(journal.read_text().replace(attempt.process.space[:36], "an-earlier-boot"))
     Path("go").touch()

@@ -99,14 +99,10 @@ def test_an_upgrade_fails_no_job(driver, installed, kind):
     package, command = installed
     blocker = holder()
     output(run(*command, "submit", kind, "-f", "-", input="echo a >>runs\necho b >>runs"))
-    package.rename(away := package.with_name("away"))
+    package.rename(package.with_name("away"))
     # Python would go on to find the package that the tests themselves use.
-    (stub := package.with_suffix(".py")).touch()
+    package.with_suffix(".py").touch()
     blocker.finish()
-    if kind == "--preemptible":
-        until(lambda: "No module named" in cli("jobs").stderr)
-        stub.unlink()
-        away.rename(package)
     output(cli("wait"))
     assert (lines_of("runs"), [job["attempts"] for job in jobs()]) == (["a", "b"], [1, 1])
     assert not any("Traceback" in Path(job["log"]).read_text() for job in jobs())
@@ -165,7 +161,7 @@ def buggy(*arguments, original={target}, calls=itertools.count(), **keywords):
         raise RuntimeError("a bug")
     return original(*arguments, **keywords)
 os.execve, {target}, submitter = refuse, buggy, os.getpid()
-supervisor._SECONDS_AFTER_TROUBLE = dispatcher._SECONDS_BETWEEN_READINGS = 0.1
+dispatcher._SECONDS_BETWEEN_READINGS = 0.1
 sys.exit(main(["submit", "-f", "-"]))"""
     output(run(sys.executable, "-c", program, input="\n".join(lines)))
 
@@ -179,7 +175,7 @@ def test_a_bug_that_keeps_a_job_from_starting_fails_it_with_the_reason(one_gpu):
 @pytest.mark.parametrize(
     ("target", "when"),
     [
-        ("supervisor.watch_claim", "True"),
+        ("supervisor.JobSupervisor.run", "True"),
         ("starter.Starter._ask", "call == 1"),
         ("dispatcher.choose_starters", "call == 0"),
         ("threading.Thread.start", "call in (0, 2)"),

@@ -7,13 +7,10 @@ import sys
 import pytest
 
 from gpuselect import _processes
-from gpuselect._claims.job_processes import (
-    JobIdentity,
-    end_processes,
-    find_processes,
-    send_signal,
-    tag_process,
-)
+from gpuselect._claims.job_processes import processes_of, tag_process
+from gpuselect._processes import send_signal
+from gpuselect._records import ClaimRecord, Command
+from gpuselect._supervisor.ending import end_jobs
 from tests.support import Job
 
 REPORT = "sh -c 'echo $$; exec sleep 600'"
@@ -26,42 +23,42 @@ ESCAPES = {
 
 
 def start(script):
-    """A tagged job that runs the script, with its identity."""
+    """A tagged job that runs the script, with its claim."""
     job, claim_id = Job("sh", "-c", f"read _; {script}\nread _"), os.urandom(4).hex()
-    tag_process(job.pid, claim_id)
+    claim = ClaimRecord(claim_id, os.getuid(), Command(_processes.find(job.pid)), ())
+    tag_process(job.pid, claim)
     job.tell()
-    holders = frozenset([_processes.find(job.pid)])
-    return job, JobIdentity(os.getuid(), frozenset([claim_id]), holders)
+    return job, claim
 
 
 @pytest.mark.parametrize("script", ESCAPES.values(), ids=ESCAPES)
 def test_every_process_is_ended_and_no_other(script):
-    (job, identity), (other, others_identity) = start(script), start(script)
+    (job, claim), (other, others_claim) = start(script), start(script)
     escaped, bystander = int(job.line()), int(other.line())
-    assert {job.pid, escaped} <= {each.pid for each in find_processes(identity)}
-    assert end_processes([identity], grace=0.05) == []
+    assert {job.pid, escaped} <= {each.pid for each in processes_of(claim)}
+    assert end_jobs([claim], grace=0.05) == []
     assert (_processes.find(job.pid), _processes.find(escaped)) == (None, None)
     assert _processes.find(other.pid) and _processes.find(bystander)
-    end_processes([others_identity], grace=0)
+    end_jobs([others_claim], grace=0)
 
 
 def test_a_stopped_job_gets_to_handle_sigterm():
     code = "import signal as s; s.signal(15, lambda *_: exit(7)); print(flush=True); input()"
-    job, identity = start(f'exec {sys.executable} -c "{code}"')
+    job, claim = start(f'exec {sys.executable} -c "{code}"')
     job.line()
     job.stop()
-    end_processes([identity], grace=60)
+    end_jobs([claim], grace=60)
     assert job.finish().returncode == 7
 
 
 def test_a_claim_cannot_name_the_process_of_another_user():
-    _, identity = start("")
-    assert find_processes(identity._replace(uid=os.getuid() + 1)) == []
+    _, claim = start("")
+    assert processes_of(claim._replace(uid=os.getuid() + 1)) == []
 
 
 def test_a_later_process_with_the_same_pid_is_not_signalled():
-    job, identity = start("")
-    (process,) = identity.holders
+    job, claim = start("")
+    process = claim.process
     assert not send_signal(process._replace(start=process.start - 1), signal.SIGKILL)
     job.tell()
     assert job.finish().returncode == 0

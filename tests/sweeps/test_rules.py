@@ -8,12 +8,12 @@ import pytest
 from gpuselect._devices.backend import find_backend
 from gpuselect._pinning.limits.amounts import allocator_limit
 from gpuselect._processes import Process
+from gpuselect._sweeps import logout
 from gpuselect._sweeps.auto_memory import Peaks, Settling, ran_out_of_memory, with_margin
 from gpuselect._sweeps.context import context_name, read_inheritance
 from gpuselect._sweeps.folder import KEPT_DAYS, JobsFolder
 from gpuselect._sweeps.job import Attempt, Job
 from gpuselect._sweeps.location import jobs_path
-from gpuselect._sweeps.logout import judge, read_logind_settings
 from gpuselect._sweeps.outcome import Evidence, decide
 from gpuselect._sweeps.progress import time_left
 from gpuselect._sweeps.submission import Order
@@ -166,33 +166,31 @@ def test_the_time_left():
 
 SESSION = "0::/user.slice/user-1000.slice/session-3.scope\n"
 USER_SCOPE = "0::/user.slice/user-1000.slice/user@1000.service/app.slice/run-r1.scope\n"
-KILLING = {"killuserprocesses": "yes"}
 
 
 @pytest.mark.parametrize(
-    ("user", "cgroups", "logind", "lingers", "remedy"),
+    ("cgroups", "kills", "lingers", "remedy"),
     [
-        ("ada", SESSION, {}, False, None),
-        ("ada", SESSION, KILLING, False, "systemd-run"),
-        ("ada", SESSION, KILLING, True, "systemd-run"),
-        ("root", SESSION, KILLING, False, None),
-        ("ada", SESSION, KILLING | {"killexcludeusers": "bob ada"}, False, None),
-        ("ada", SESSION, KILLING | {"killonlyusers": "bob"}, False, None),
-        ("ada", USER_SCOPE, {}, False, "enable-linger"),
-        ("ada", USER_SCOPE, KILLING, True, None),
-        ("ada", "0::/system.slice/slurmstepd.scope/job_7/step_0\n", {}, True, "allocation"),
+        (SESSION, "false", False, None),
+        (SESSION, "true", False, "systemd-run"),
+        (SESSION, "true", True, "systemd-run"),
+        (USER_SCOPE, "false", False, "enable-linger"),
+        (USER_SCOPE, "true", True, None),
+        ("0::/system.slice/slurmstepd.scope/job_7/step_0\n", "false", True, "allocation"),
     ],
 )
-def test_whether_logging_out_kills_the_jobs(user, cgroups, logind, lingers, remedy):
-    threat = judge(user, cgroups, logind, lingers)
+def test_whether_logging_out_kills_the_jobs(tmp_path, monkeypatch, cgroups, kills, lingers, remedy):
+    (busctl := tmp_path / "busctl").write_text(f"#!/bin/sh\necho b {kills}")
+    busctl.chmod(0o755)
+    if lingers:
+        (tmp_path / "54321").touch()
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(logout, "_LINGER_FOLDER", tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(logout._processes, "read", lambda *_: cgroups)
+        patch.setattr(os, "geteuid", lambda: 54321)
+        threat = logout.threat_at_logout()
     assert (threat is None) if remedy is None else (remedy in threat.remedy)
-
-
-def test_a_drop_in_overrides_the_main_logind_file(tmp_path):
-    (tmp_path / "logind.conf").write_text("[Login]\n#KillOnlyUsers=\nKillUserProcesses=no\n")
-    (tmp_path / "logind.conf.d").mkdir()
-    (tmp_path / "logind.conf.d/site.conf").write_text("[Login]\nKillUserProcesses = yes\n")
-    assert read_logind_settings((str(tmp_path),)) == KILLING
 
 
 @pytest.mark.parametrize(("backend", "dispatchers"), [("cuda", 1), ("opencl", 2)])

@@ -1,9 +1,9 @@
 """HIP in this process. gpuselect never loads it, and so goes by what it can see of it."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 
+from gpuselect import _processes
 from gpuselect._devices import sysfs
 
 
@@ -34,8 +34,4 @@ class HipRuntime:
 def _has_kfd_open() -> bool:
     """ROCm opens /dev/kfd as it starts, and keeps it open."""
     kfd = {"/dev/kfd", os.path.realpath(sysfs.path("dev/kfd"))}
-    for descriptor in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{descriptor}") in kfd:
-                return True
-    return False
+    return not kfd.isdisjoint(_processes.open_files("self").values())

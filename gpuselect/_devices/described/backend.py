@@ -63,7 +63,7 @@ class DescribedBackend(Backend):
     ) -> dict[str, str]:
         return self._imitated.mask_variables(gpus, machine, ids, environment)
 
-    def pause_obstacle(self) -> str | None:
+    def driver_obstacle(self) -> str | None:
         # No job holds memory on a described GPU, so stopping it is enough.
         return None
 

@@ -124,10 +124,10 @@ class NvidiaBackend(Backend):
     def set_current(self, ordinal: int) -> None:
         current.set_device(ordinal)
 
-    def pause_obstacle(self) -> str | None:
-        from gpuselect._devices.nvidia.checkpoint import driver_obstacle
+    def driver_obstacle(self) -> str | None:
+        from gpuselect._devices.nvidia import checkpoint, nvml
 
-        return driver_obstacle()
+        return nvml.WATCHDOG.call(checkpoint.driver_obstacle)
 
     def checkpointer(self, gpus: Sequence[Gpu]) -> "Checkpointer":
         from gpuselect._devices.nvidia.checkpoint import CudaCheckpointer

@@ -4,6 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
+from gpuselect import _processes
 from gpuselect._devices import sysfs
 from gpuselect._devices.architectures import is_integrated
 from gpuselect._devices.gpu import Gpu, GpuProcess, capacity
@@ -76,8 +77,8 @@ def _is_mps_server(pid: int) -> bool:
     if pid in _ordinary_pids:
         return False
     # NVML names a process by its first argument, which may be a path.
-    names = (sysfs.read_text(f"/proc/{pid}/comm"), optional("nvmlSystemGetProcessName", pid))
-    if any(mps.is_server_name(name or sysfs.read_text(f"/proc/{pid}/cmdline")) for name in names):
+    names = (_processes.program_name(pid), optional("nvmlSystemGetProcessName", pid))
+    if any(mps.is_server_name(name or _processes.read(pid, "cmdline")) for name in names):
         return True
     if len(_ordinary_pids) >= _MOST_REMEMBERED:
         _ordinary_pids.clear()

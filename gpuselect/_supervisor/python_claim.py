@@ -5,23 +5,22 @@ import signal
 from collections.abc import Callable
 
 from gpuselect._claims.claimant import Grant
-from gpuselect._claims.job_processes import send_signal
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._claims.wording import cannot_be_paused
 from gpuselect._messages import say
-from gpuselect._pausing import start
 from gpuselect._pausing.errors import JobEndedError
 from gpuselect._pausing.job import Job, open_job
 from gpuselect._pausing.notebook import IdleWatch
-from gpuselect._pausing.stopping import let_hold_threads
+from gpuselect._processes import send_signal
 from gpuselect._scheduling.request import Request
 from gpuselect._settings import Settings
+from gpuselect._supervisor import start
 
 
 def allow_pausing(
     grant: Grant, request: Request, settings: Settings, meters: Callable[[], list[PeakMeter]]
 ) -> Callable[[], None]:
-    """Start the claim's keeper, and return what to call before the claim is released.
+    """Start the claim's supervisor, and return what to call before the claim is released.
 
     `meters` returns this process's memory meters, which must rest while a notebook may be paused.
     """
@@ -36,12 +35,12 @@ def allow_pausing(
             )
         return lambda: None
     with contextlib.ExitStack() as undo:
-        job = undo.enter_context(open_job(claim.id, grant.machine.backend, settings))
-        undo.callback(_end_keeper, job)
-        start.run_command(job, start.__name__, [claim.id]).wait()
+        job = undo.enter_context(open_job(claim, grant.machine.backend, settings))
+        undo.callback(_end_supervisor, job)
+        job.start_python(start.__name__, [claim.id]).wait()
         job.refresh()
         if job.note.keeper:
-            let_hold_threads(job.note.keeper.pid)
+            start.let_hold_threads(job.note.keeper.pid)
         if job.note.keeper and request.pause_idle is not None and not request.preemptible:
             watch = IdleWatch(job, request.pause_idle, meters)
             watch.start()
@@ -49,7 +48,7 @@ def allow_pausing(
         return undo.pop_all().close
 
 
-def _end_keeper(job: Job) -> None:
+def _end_supervisor(job: Job) -> None:
     # If a pause has just begun, this waits until the job has been resumed.
     with contextlib.suppress(JobEndedError, OSError), job.control():
         if job.note.keeper:

@@ -1,24 +1,21 @@
-"""What the watcher does once it has been forked. The job's own start never imports this."""
+"""What a `NewSupervisor` does once it has been forked. The job's own start never imports this."""
 
 import array
 import contextlib
 import json
 import os
-import signal
 import threading
 import time
 from _socket import CMSG_LEN, socket
 from typing import TYPE_CHECKING
 
-from gpuselect._claims.peak import PeakMeter
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._jobs.enforcer import Enforcer
-from gpuselect._jobs.watch import KeptFiles, watch_claim
 from gpuselect._messages import printable
 from gpuselect._settings import Settings
-from gpuselect._store.folder import Folder
+from gpuselect._store.folder import Folder, folder_path
 from gpuselect._store.format import decode_claim
+from gpuselect._supervisor.loop import KeptFiles, Supervisor
 
 if TYPE_CHECKING:
     from gpuselect._ranks.reporter import Reporter
@@ -28,7 +25,7 @@ _WRITE_PATIENCE = 0.5
 
 
 class _JobStderr:
-    """The watcher's copy of the job's stderr. Whoever reads that waits until this is closed."""
+    """The supervisor's copy of the job's stderr. Whoever reads that waits until this is closed."""
 
     def __init__(self, descriptor: int | None) -> None:
         self.descriptor = descriptor
@@ -54,7 +51,6 @@ class _JobStderr:
 
 
 def serve(connection: socket, settings: Settings, reporter: "Reporter | None") -> None:
-    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     message, attachments, _, _ = connection.recvmsg(_LARGEST_BRIEF, CMSG_LEN(64))
     if not message:
         return
@@ -64,24 +60,29 @@ def serve(connection: socket, settings: Settings, reporter: "Reporter | None") -
     claim = decode_claim(brief["record"].encode(), brief["id"], os.geteuid())
     if claim is None or claim.process is None:
         return
-    descriptors = array.array("i", attachments[0][2])
+    descriptors = array.array("i", attachments[0][2] if attachments else b"")
     stderr = _JobStderr(descriptors.pop() if brief["has_stderr"] else None)
     kept = KeptFiles(descriptors[: brief["marks"]], *descriptors[brief["marks"] :])
-    folder = Folder(f"/proc/self/fd/{kept.marked[0]}/.")
+    backend = find_backend(*brief["backend"])
+    path = folder_path(settings, backend.subfolder)
+    folder = Folder(f"/proc/self/fd/{kept.marked[0]}/." if kept.marked else path)
+    folder.path = path
     gpus = [Gpu(uuid=uuid, index=at, mig_index=mig, name="") for uuid, at, mig in brief["gpus"]]
-    meter = PeakMeter(claim, gpus, find_backend(*brief["backend"]))
-    meter.start(on_sample=reporter.on_growth(meter) if reporter else None, folder=folder)
-
     # The ranks of a launch share one stderr, so each message says which rank it is about.
     who = f"rank {claim.rank.world_rank} on {os.uname().nodename}: " if claim.rank else ""
-    enforcer = Enforcer(claim, folder, meter, settings, lambda text: stderr.tell(who + text))
-    checks = [enforcer.check] if brief["has_limits"] else []
 
-    def on_exit() -> None:
-        # A launcher waits for these to close, and must not have to wait for the job's children.
-        stderr.close()
-        if reporter:
-            reporter.close()
+    class OfRunningJob(Supervisor):
+        def after_exit(self) -> None:
+            # A launcher waits for these to close, and must not have to wait for the job's children.
+            stderr.close()
+            if reporter:
+                reporter.close()
 
-    watch_claim(claim, folder, kept, meter, checks, on_exit)
-    enforcer.finish()
+    supervisor = OfRunningJob(
+        claim, folder, kept, gpus, backend, settings, lambda text: stderr.tell(who + text)
+    )
+    if brief["pauses"]:
+        supervisor.offer_to_pause(brief.get("in_use", False))
+        with contextlib.suppress(OSError):
+            connection.send(b"%d" % os.getpid())
+    supervisor.run(reporter.on_growth(supervisor.meter) if reporter else None)

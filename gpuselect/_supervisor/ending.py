@@ -1,0 +1,117 @@
+"""The one way to end a job: SIGTERM in the right order, and SIGKILL after the grace time.
+
+A program that saves its work on SIGTERM still needs its helpers, such as loader workers, or the
+`tee` that it writes to. So it gets the signal first, and they get it once it has ended.
+"""
+
+import signal
+import time
+from collections.abc import Iterable, Sequence
+
+from gpuselect import _processes
+from gpuselect._claims.job_processes import processes_by_job
+from gpuselect._processes import Process, send_signal
+from gpuselect._records import ClaimRecord, Command
+
+# The seconds between SIGTERM and SIGKILL when a job is cancelled.
+CANCEL_GRACE = 10.0
+# A killed process can stay for a while in the driver, or for ever on a dead file server.
+_KILL_PATIENCE = 30.0
+# A process that reads the job's output gets this long to write out the rest.
+_FLUSH_TIME = 1.0
+# PyTorch's loader workers handle SIGTERM, but only in order to die of it.
+_LOADER_WORKER = "pt_data_worker"
+
+
+def end_jobs(
+    jobs: Sequence[ClaimRecord], grace: float, claims: Sequence[ClaimRecord] = ()
+) -> list[Process]:
+    """Returns the processes that could not be ended. `claims` has those inside the jobs."""
+    found = processes_by_job(jobs, claims)
+    orders = [_Order(processes) for processes in found.values()]
+    left = list({each for processes in found.values() for each in processes})
+    kill_at, nap = time.monotonic() + grace, 0.002
+    # A stopped process acts on SIGTERM only once it is continued.
+    stopped = left
+    while left and time.monotonic() < kill_at + _KILL_PATIENCE:
+        if time.monotonic() < kill_at:
+            for order in orders:
+                order.advance(left)
+            for process in stopped:
+                send_signal(process, signal.SIGCONT)
+            stopped = []
+        elif not [each for each in left if send_signal(each, signal.SIGKILL)]:
+            return _running(left)
+        time.sleep(nap)
+        nap = min(2 * nap, 0.05)
+        # Those that were found before are kept, as they may have been known only by a parent.
+        found = processes_by_job([*jobs, *map(as_job, _running(left))], claims)
+        left = list({each for processes in found.values() for each in processes})
+    return left
+
+
+def as_job(process: Process) -> ClaimRecord:
+    """A job that consists of this process and its descendants."""
+    return ClaimRecord(f"pid {process.pid}", _processes.owner(process.pid), Command(process), ())
+
+
+def has_program(processes: Sequence[Process]) -> bool:
+    """Whether any of these may want to save its work."""
+    return any(_processes.has_signal(each.pid, signal.SIGTERM, "SigCgt") for each in processes)
+
+
+class _Order:
+    """Sends SIGTERM to one job's processes, each in its turn."""
+
+    def __init__(self, processes: Sequence[Process]) -> None:
+        self._waiting = set(processes)
+        self._readers = _pipe_readers(processes)
+        self._programs: list[Process] = []
+        self._signalled: list[Process] = []
+        self._last_busy = time.monotonic()
+
+    def advance(self, running: Sequence[Process]) -> None:
+        if _running(self._signalled):
+            self._last_busy = time.monotonic()
+        if not self._waiting or _running(self._programs):
+            return
+        # What a signalled process starts is part of its cleaning up, and is not disturbed.
+        lineages = {each: set(_processes.lineage(each.pid)) for each in running}
+        waiting = [each for each in running if self._waiting & lineages[each]]
+        due = [each for each in waiting if each not in self._readers]
+        if not any(map(_is_program, due)) and not self._signalled:
+            # As in `cat data | python train.py`.
+            due += filter(_is_program, self._readers)
+        if time.monotonic() - self._last_busy > _FLUSH_TIME:
+            due = waiting
+        programs = set(filter(_is_program, due))
+        self._programs = [each for each in programs if lineages[each] & programs == {each}]
+        if self._programs:
+            # A shell would go on to its next command, so it does not wait for its turn.
+            shells = (each for each in due if _processes.is_shell(each.pid))
+            due = self._programs + [each for each in shells if not lineages[each] & programs]
+        self._waiting = set(waiting).difference(due)
+        # Parents come first, so that none of them acts on the death of its child.
+        for process in sorted(due, key=lambda each: len(lineages[each])):
+            send_signal(process, signal.SIGTERM)
+            self._signalled.append(process)
+
+
+def _is_program(process: Process) -> bool:
+    """Whether it handles SIGTERM. A shell that does so still waits for its child to end first."""
+    pid = process.pid
+    handles = _processes.has_signal(pid, signal.SIGTERM, "SigCgt", "SigBlk")
+    return (
+        handles and not _processes.is_shell(pid) and _processes.program_name(pid) != _LOADER_WORKER
+    )
+
+
+def _pipe_readers(processes: Sequence[Process]) -> set[Process]:
+    """Those whose stdin is the stdout or stderr of another of them."""
+    outputs = {_processes.link(each.pid, f"fd/{at}") for each in processes for at in (1, 2)}
+    pipes = {each for each in outputs if each.startswith("pipe:")}
+    return {each for each in processes if _processes.link(each.pid, "fd/0") in pipes}
+
+
+def _running(processes: Iterable[Process]) -> list[Process]:
+    return [process for process in processes if _processes.is_running(process)]

@@ -1,0 +1,170 @@
+"""The supervisor's loop, which is the same however the job began.
+
+If a supervisor is killed, its job and its claim go on. Only its limits are then not enforced, and
+its end and peak may be missing from the history.
+"""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from gpuselect import _processes
+from gpuselect._claims.job_processes import SUPERVISOR_NAME, is_kept_by_spared
+from gpuselect._claims.peak import PeakMeter
+from gpuselect._detaching import show_command_line
+from gpuselect._devices.backend import Backend
+from gpuselect._devices.gpu import Gpu
+from gpuselect._records import ClaimRecord, Command, Process, Shell
+from gpuselect._settings import Settings
+from gpuselect._store import history, marks, names
+from gpuselect._store.claim_files import end_claim, remove_files, ring_bell, was_released
+from gpuselect._store.folder import Folder
+from gpuselect._store.scan import read_record, scan, with_pauses
+from gpuselect._store.wakeup import Doorbell, Wakeup
+from gpuselect._supervisor.ending import end_jobs
+from gpuselect._supervisor.limits import Breach, Limits
+
+if TYPE_CHECKING:
+    from gpuselect._pausing.keeper import Keeper
+
+_LONGEST_NAP = 30.0
+# Short jobs do without the code for pausing. Others load it now, before an upgrade can replace it.
+_SECONDS_BEFORE_LOADING = 2.0
+
+
+class KeptFiles(NamedTuple):
+    """The descriptors of a claim that are kept open on the job's behalf.
+
+    The marks show other containers that the claim lasts, even if the job closes its own files.
+    """
+
+    marked: Sequence[int] = ()
+    bell: int | None = None
+
+
+class Supervisor:
+    """Follows one claim to its end. `tell` writes to the job's stderr, and must not block."""
+
+    def __init__(
+        self,
+        claim: ClaimRecord,
+        folder: Folder,
+        kept: KeptFiles,
+        gpus: Sequence[Gpu],
+        backend: Backend,
+        settings: Settings,
+        tell: Callable[[str], None],
+    ) -> None:
+        self.claim = claim
+        self.folder = folder
+        self.backend = backend
+        self.meter = PeakMeter(claim, gpus, backend)
+        self.tell = tell
+        # Why the supervisor has ended the job, if it has.
+        self.breach: Breach | None = None
+        self._kept = kept
+        self._settings = settings
+        self._limits = Limits(settings, tell)
+        self._keeper: Keeper | None = None
+        self._load_at = time.monotonic() + _SECONDS_BEFORE_LOADING
+        self._wakeup = Wakeup()
+        self._doorbell = Doorbell(folder, claim.id + names.WATCH)
+        show_command_line(f"{SUPERVISOR_NAME} {claim.id}")
+
+    def offer_to_pause(self, is_in_use: bool = False) -> None:
+        """Become the one who pauses the job for others, or tell the job why nobody will."""
+        self._load_keeper().begin(is_in_use)
+
+    def run(self, on_sample: Callable[[], None] | None = None) -> None:
+        # Python code samples itself, from a thread.
+        if isinstance(self.claim.holder, Command | Shell):
+            self.meter.start(on_sample=on_sample, folder=self.folder)
+        try:
+            self.watch_while(self.runs)
+        finally:
+            # The job's children may go on. From here on the bell must hang up when they end.
+            if self._kept.bell is not None:
+                os.close(self._kept.bell)
+        self.after_exit()
+        self.watch_while(self._is_locked)
+        self._record_end()
+
+    def runs(self) -> bool:
+        is_running = self.claim.process and _processes.is_running(self.claim.process)
+        return bool(is_running) and not was_released(self.folder, self.claim.id)
+
+    def after_exit(self) -> None:
+        """Called once the job's own process has ended, or its claim has been released."""
+
+    def look(self) -> float:
+        """Do what is due. Returns the seconds until something else will be."""
+        now, is_rung = time.monotonic(), self._doorbell.answer()
+        with contextlib.suppress(ImportError):
+            if is_rung or now >= self._load_at:
+                self._load_at = math.inf
+                self._load_keeper()
+        seconds = min(self._load_at - now, self._keeper.look(is_rung) if self._keeper else math.inf)
+        self.claim = with_pauses(self.folder, self.claim)
+        if self.breach:
+            return seconds
+        if breach := self._limits.check(self.claim, self.meter.excess):
+            self.end(breach)
+            return 0.0
+        return min(seconds, self._limits.seconds_to_next_check(self.claim))
+
+    def end(self, breach: Breach) -> None:
+        self.breach = breach
+        self.tell(breach.message)
+        survivors = end_jobs([self.claim], breach.grace, self.other_claims())
+        with contextlib.suppress(OSError):
+            if not survivors and is_kept_by_spared(self.claim) and self._is_locked():
+                end_claim(self.folder, self.claim)
+
+    def other_claims(self) -> list[ClaimRecord]:
+        with contextlib.suppress(OSError):
+            contents = scan(self.folder)
+            return [c for c in (*contents.claims, *contents.paused) if c.id != self.claim.id]
+        return []
+
+    def watch_while(self, condition: Callable[[], object], also: Sequence[Process] = ()) -> None:
+        """The condition is checked again when the claim or one of `also` may have ended."""
+        while condition():
+            seconds = min(self.look(), _LONGEST_NAP)
+            doorbells = [self._doorbell, *(self._keeper.doorbells() if self._keeper else ())]
+            self._wakeup.sleep(
+                self.folder, [self.claim], seconds, processes=also, doorbells=doorbells
+            )
+
+    def _load_keeper(self) -> "Keeper":
+        from gpuselect._pausing.keeper import Keeper
+
+        self._keeper = self._keeper or Keeper(
+            self.claim, self.folder, self.backend, self._settings, self.tell
+        )
+        return self._keeper
+
+    def _is_locked(self) -> bool:
+        record, is_locked = read_record(self.folder, self.claim.id)
+        return is_locked and not self._is_later_attempt(record)
+
+    def _is_later_attempt(self, record: ClaimRecord | None) -> bool:
+        return record is not None and record.started != self.claim.started
+
+    def _record_end(self) -> None:
+        folder, claim = self.folder, self.claim
+        self.meter.stop()
+        if self._keeper:
+            self._keeper.close()
+        self._doorbell.remove(folder)
+        if self._is_later_attempt(read_record(folder, claim.id)[0]):
+            return
+        history.note_end(folder, claim, self.meter.peak)
+        # If the record was deleted, the marks are all that shows the claim of the job's children.
+        if claim.id + names.CLAIM in folder or was_released(folder, claim.id):
+            for descriptor in self._kept.marked:
+                marks.clear(descriptor)
+        ring_bell(folder, claim.id)
+        remove_files(folder, claim)

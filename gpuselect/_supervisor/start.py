@@ -1,0 +1,147 @@
+"""Starting a supervisor for a job that is not its child: that of `run`, the hook or Python."""
+
+import array
+import contextlib
+import json
+import os
+import sys
+
+# The full socket module would add 3 ms to the start of every job.
+from _socket import AF_UNIX, SCM_RIGHTS, SOCK_SEQPACKET, SOL_SOCKET, socketpair
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from gpuselect import _processes
+from gpuselect._claims.claimant import Grant
+from gpuselect._claims.job_processes import SUPERVISOR_NAME
+from gpuselect._config import load_usable_settings
+from gpuselect._detaching import detach, reap
+from gpuselect._devices.backend import Backend, find_backend
+from gpuselect._devices.gpu import Gpu
+from gpuselect._records import ClaimRecord, Command
+from gpuselect._settings import Settings
+from gpuselect._store import names
+from gpuselect._store.folder import Folder, folder_path
+from gpuselect._store.format import encode_claim
+from gpuselect._store.scan import read_record
+from gpuselect._store.wakeup import ring_doorbell
+
+if TYPE_CHECKING:
+    from gpuselect._ranks.reporter import Reporter
+
+_PR_SET_PTRACER = 0x59616D61
+
+
+class NewSupervisor:
+    """A supervisor that waits to be given its job, and ends if it is given none.
+
+    Create it before this process starts CUDA, which does not survive a fork. Starting the job then
+    costs only one message.
+    """
+
+    def __init__(
+        self, backend: Backend, settings: Settings, reporter: "Reporter | None" = None
+    ) -> None:
+        # The driver's modules are imported once for both processes. Each starts it after the fork.
+        backend.prepare()
+        self._backend = backend
+        self._socket, theirs = socketpair(AF_UNIX, SOCK_SEQPACKET)
+        # The supervisor leaves the working directory.
+        settings = settings._replace(dir=os.path.abspath(settings.dir))
+
+        def serve() -> None:
+            os.environ["GPUSELECT_DIR"] = settings.dir
+            from gpuselect._supervisor.briefed import serve
+
+            serve(theirs, settings, reporter)
+
+        keep = [theirs.fileno(), *([reporter.descriptor] if reporter else [])]
+        self._child: int | None = None
+        # It is better to run a job without a supervisor than not to run it.
+        with contextlib.suppress(OSError):
+            self._child = detach(SUPERVISOR_NAME, serve, keep)
+        theirs.close()
+
+    def supervise(self, grant: Grant) -> None:
+        """Hand over a new claim. If it is preemptible, the caller is about to become its job."""
+        claim, files = grant.record, grant.files
+        # Whoever reads the job's stderr waits for every copy of it, so only a supervisor that may
+        # have something to say gets one.
+        speaks = bool(
+            claim.budgets
+            or (isinstance(claim.holder, Command) and (claim.time_limit or claim.preemptible))
+        )
+        kept = [*files.marked(), *filter(None, [files.bell()])]
+        pauses = claim.preemptible and isinstance(claim.holder, Command) and claim.seat is None
+        brief = {"marks": len(files.marked()), "pauses": pauses}
+        if pid := self._send(claim, grant.gpus, kept, speaks, brief):
+            let_hold_threads(pid)
+
+    def attach(self, claim: ClaimRecord, speaks: bool = False, is_new: bool = False) -> None:
+        """Hand over a running claim. `is_new` means one that Python code has made to be paused."""
+        pauses = is_new or bool(claim.pause and claim.pause.keeper)
+        is_in_use = not claim.preemptible if is_new else bool(claim.pause and claim.pause.is_in_use)
+        gpus = [gpu for gpu in self._backend.read().gpus if gpu.uuid in claim.gpus]
+        self._send(claim, gpus, [], speaks, {"marks": 0, "pauses": pauses, "in_use": is_in_use})
+
+    def _send(
+        self,
+        claim: ClaimRecord,
+        gpus: Sequence[Gpu],
+        kept: list[int],
+        speaks: bool,
+        brief: dict[str, int],
+    ) -> int | None:
+        """A supervisor that is to pause the job is waited for, and its PID is returned."""
+        stderr = [2] if speaks and sys.__stderr__ else []
+        message = {
+            **brief,
+            "id": claim.id,
+            "record": encode_claim(claim).decode(),
+            "gpus": [(gpu.uuid, gpu.index, gpu.mig_index) for gpu in gpus],
+            "backend": [self._backend.name, self._backend.description],
+            "has_stderr": bool(stderr),
+        }
+        files = [(SOL_SOCKET, SCM_RIGHTS, array.array("i", kept + stderr))]
+        answer = b""
+        with contextlib.suppress(OSError):
+            self._socket.sendmsg([json.dumps(message).encode()], files * bool(kept + stderr))
+            answer = self._socket.recv(32) if brief["pauses"] else b""
+        self._socket.close()
+        if self._child:
+            reap(self._child)
+        return int(answer) if answer else None
+
+
+def let_hold_threads(pid: int) -> None:
+    """Allow this process to hold the caller's threads where Yama restricts ptrace, as on Ubuntu."""
+    import ctypes
+
+    _processes.libc().prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
+
+
+@contextlib.contextmanager
+def supervised(claim: ClaimRecord, backend: Backend, settings: Settings) -> Iterator[None]:
+    """For pausing or resuming by hand. Afterwards the claim's supervisor looks at it.
+
+    A claim that has none gets one: that of Python code or of release 0.2, or one that lost its own.
+    """
+    with Folder(folder_path(settings, backend.subfolder)) as folder:
+        doorbell = claim.id + names.WATCH
+        new = None if ring_doorbell(folder, doorbell) else NewSupervisor(backend, settings)
+        try:
+            yield
+        finally:
+            if not ring_doorbell(folder, doorbell) and new:
+                new.attach(claim)
+
+
+def main(arguments: list[str]) -> None:
+    """Start the supervisor of a Python claim, whose own process may have started CUDA."""
+    claim_id, _, backend_name = arguments
+    settings = load_usable_settings()
+    backend = find_backend(backend_name, settings.machine)
+    supervisor = NewSupervisor(backend, settings)
+    with Folder(folder_path(settings, backend.subfolder)) as folder:
+        if claim := read_record(folder, claim_id)[0]:
+            supervisor.attach(claim, speaks=True, is_new=True)
