@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks.timing import Rows
-from gpuselect._store.past_claim import PastClaim, encode_line
+from gpuselect._store.history import PastClaim, encode_line
 
 _CLAIMS = 100_000
 

@@ -37,3 +37,7 @@ class CudaError(DriverError):
 
 class MemoryLimitError(GpuSelectError):
     """An allocation would pass a limit or a budget."""
+
+
+class WithdrawnError(GpuSelectError):
+    """The request was taken out of the queue before it got its GPUs."""

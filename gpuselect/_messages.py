@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 
 def printable(text: str) -> str:
@@ -30,6 +31,13 @@ say_once = functools.cache(say)
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def in_columns(rows: Sequence[Sequence[str]], is_right: Sequence[bool]) -> Iterator[str]:
+    """The lines of a plain table, for where rich would be too slow: long tables and launches."""
+    widths = (max(len(row[at]) for row in rows) for at in range(len(is_right)))
+    layout = "  ".join(f"{{:{'<>'[r]}{width}}}" for r, width in zip(is_right, widths, strict=True))
+    return (layout.format(*row).rstrip() for row in rows)
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
@@ -67,3 +75,25 @@ def _is_slip(typed: str, name: str) -> bool:
     # Short words are often two letters apart by chance, as `tier` and `time` are.
     one_wrong = len(typed) == len(name) == 4 and sum(map(str.__ne__, typed, name)) == 1
     return shorter >= 5 or one_wrong or sorted(typed) == sorted(name)
+
+
+_OURS = ("gpuselect.", "contextlib")
+
+
+def warn_caller(message: str) -> None:
+    warning_for_caller()(message)
+
+
+def warning_for_caller() -> Callable[[str], None]:
+    """A function that warns about the present line, even later and from another thread."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OURS):
+        frame = frame.f_back
+    return functools.partial(
+        warnings.warn_explicit,
+        category=RuntimeWarning,
+        filename=frame.f_code.co_filename,
+        lineno=frame.f_lineno,
+        module=frame.f_globals.get("__name__", "<string>"),
+        registry=frame.f_globals.setdefault("__warningregistry__", {}),
+    )

@@ -7,10 +7,15 @@ not fit the rest.
 from importlib import import_module
 
 _IMPORTED_LATE = (
+    "gpuselect._claims.lookup",
+    "gpuselect._claims.needs",
     "gpuselect._pinning.limits.variables",
     "gpuselect._pinning.memory_policy",
+    "gpuselect._pinning.placement",
     "gpuselect._scheduling.circles",
     "gpuselect._scheduling.forecast",
+    "gpuselect._scheduling.gang",
+    "gpuselect._scheduling.preemption",
     "gpuselect._store.pausing",
 )
 

@@ -265,6 +265,17 @@ class ClaimRecord(NamedTuple):
         return self._replace(gpus=uuids, budgets=budgets)
 
 
+def holder_obstacle(claim: ClaimRecord) -> str | None:
+    """Why a claim of this kind is never paused, if it is not."""
+    if claim.seat is not None or isinstance(claim.holder, Gang):
+        return "the ranks of a launch depend on each other"
+    if isinstance(claim.holder, Member):
+        return f"its GPUs belong to claim {claim.outer[0]}"
+    if not isinstance(claim.holder, Command | PythonCode):
+        return "it is a shell, a pool or a reservation, and not a single job"
+    return None
+
+
 # Waiters
 
 

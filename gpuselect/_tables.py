@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from gpuselect._messages import printable
+from gpuselect._messages import in_columns, printable
 
 Cell = str | Text
 # A pipe has no width to fit, and a reader such as grep wants every row whole.
@@ -52,13 +52,8 @@ def print_long_table(columns: Sequence[Column], rows: Iterable[Sequence[Cell]], 
     """Quick for any number of rows, because it uses no styles and ignores the terminal's width."""
     lines = [tuple(column.heading for column in columns)]
     lines += (tuple(sys.intern(printable(str(cell))) for cell in row) for row in rows)
-    widths = (max(len(line[at]) for line in lines) for at in range(len(columns)))
-    layout = "  ".join(
-        f"{{:{'>' if column.right else '<'}{width}}}"
-        for column, width in zip(columns, widths, strict=True)
-    )
     print(title)
-    sys.stdout.writelines(layout.format(*line).rstrip() + "\n" for line in lines)
+    sys.stdout.writelines(f"{line}\n" for line in in_columns(lines, [c.right for c in columns]))
 
 
 def is_ascii(output: Console) -> bool:

@@ -7,18 +7,14 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from gpuselect import _processes
 from gpuselect._api.claim_object import Claim
-from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.claimant import Claimant, find_claimant
 from gpuselect._config import load_settings
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._errors import UsageError
-from gpuselect._pinning.callers import this_caller
-from gpuselect._pinning.pinned_claims import PinnedClaim
+from gpuselect._pinning.pinned_claims import PinnedClaim, this_caller
 from gpuselect._pinning.process import hold, shares_thread
-from gpuselect._ranks.identity import identify
-from gpuselect._records import PythonCode
-from gpuselect._scheduling.rank_map import Layout, parse_layout
-from gpuselect._scheduling.request import RequestOptions, parse_request
-from gpuselect._scheduling.selectors import Selectors
+from gpuselect._records import Process, PythonCode
+from gpuselect._scheduling.request import RequestOptions, Selectors, parse_request
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm
@@ -34,14 +30,14 @@ def claim_best_gpu(
         raise UsageError(
             "claim_best_gpu takes keywords only; write @claim_best_gpu(), or claim_gpus(2) for two"
         )
-    return _claim(None, request, Layout(), _first, optional)
+    return _claim(None, request, functools.partial(find_claimant, is_alone=False), _first, optional)
 
 
 def claim_gpus(
     count: int = 1, /, *, optional: bool = False, **request: Unpack[RequestOptions]
 ) -> Claim[Sequence[ClaimedGpu]]:
     """Claim several GPUs, all or none."""
-    return _claim(count, request, None, tuple, optional)
+    return _claim(count, request, functools.partial(find_claimant, is_alone=True), tuple, optional)
 
 
 def claim_rank_gpu(
@@ -59,10 +55,14 @@ def claim_rank_gpu(
 
     It gives one GPU or, with `gpus_per_rank` above 1, a sequence of them.
     """
+    from gpuselect._ranks.identity import identify
+    from gpuselect._scheduling.rank_map import parse_layout
+
     layout = functools.partial(parse_layout, gpus_per_rank, ranks_per_gpu, map, mask)
     present = _first if gpus_per_rank == 1 else tuple
     if comm is None:
-        return _claim(None, request, layout(), present, optional, local_size)
+        as_rank = functools.partial(identify, layout=layout(), local_size=local_size)
+        return _claim(None, request, as_rank, present, optional)
     from gpuselect._ranks.collective import hold_collectively
 
     # Checked inside the collective call, so that one rank's mistake reaches them all.
@@ -78,10 +78,9 @@ def _first(gpus: tuple[ClaimedGpu, ...]) -> ClaimedGpu:
 def _claim(
     count: int | None,
     options: Mapping[str, object],
-    layout: Layout | None,
+    identify: Callable[[type[PythonCode], Process, Mapping[str, str]], Claimant],
     present: Callable[[tuple[ClaimedGpu, ...]], _Result],
     optional: bool,
-    local_size: int | None = None,
 ) -> Claim[_Result]:
     request = parse_request(count, options, load_settings())
     if request.pause_idle is not None:
@@ -91,7 +90,7 @@ def _claim(
         find_shell()
 
     def claimant() -> Claimant:
-        found = identify(PythonCode, _processes.this_process(), os.environ, layout, local_size)
+        found = identify(PythonCode, _processes.this_process(), os.environ)
         # A rank may join its parent's claim, but its threads and tasks compete for its GPUs.
         caller = this_caller()
         is_whole_rank = caller.is_on_main_thread and not shares_thread(caller)

@@ -13,9 +13,8 @@ from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._errors import UsageError
 from gpuselect._interrupts import raise_held_off_interrupt, uninterrupted
 from gpuselect._messages import say_once
-from gpuselect._pinning.callers import this_caller
-from gpuselect._pinning.pinned_claims import PinnedClaim, enclosing
-from gpuselect._pinning.undoing import let_go
+from gpuselect._pinning.pinned_claims import PinnedClaim, enclosing, this_caller
+from gpuselect._pinning.process import let_go
 
 _Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., Any])

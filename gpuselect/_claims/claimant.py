@@ -1,7 +1,9 @@
 """Who asks for a claim, and what they get."""
 
+import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from gpuselect._devices.gpu import Gpu, Machine
 from gpuselect._records import (
@@ -15,8 +17,13 @@ from gpuselect._records import (
     Shell,
     Sweep,
 )
-from gpuselect._scheduling.gang import GangClaim, LocalRanks
 from gpuselect._store.claim_files import ClaimFiles
+
+if TYPE_CHECKING:
+    from gpuselect._scheduling.gang import GangClaim, LocalRanks
+
+# Every launcher gives its ranks their local number in a variable with such a name.
+RANK_VARIABLE = re.compile(r"LOCAL_?(RANK|ID)")
 
 HolderType = type[PythonCode | Command | Shell | Pool | Reservation]
 
@@ -36,7 +43,7 @@ class Claimant(NamedTuple):
     inside: str | None = None
     rank: RankId | None = None
     # The ranks or workers that it claims together with.
-    ranks: LocalRanks | None = None
+    ranks: "LocalRanks | None" = None
     # Whether a request for just what the outer claim has makes it a member of that claim.
     may_join: bool = False
     # A claim that ends as this one begins.
@@ -50,6 +57,17 @@ class Claimant(NamedTuple):
     starts_process: bool = False
 
 
+def find_claimant(
+    holder_type: HolderType, process: Process, environment: Mapping[str, str], is_alone: bool
+) -> Claimant:
+    """Who is asking. Unless `is_alone`, a rank claims together with the other ranks on its node."""
+    if not RANK_VARIABLE.search(" ".join(environment)):
+        return Claimant(holder_type, process, environment)
+    identity = import_module("gpuselect._ranks.identity")
+    layout = None if is_alone else identity.Layout()
+    return cast(Claimant, identity.identify(holder_type, process, environment, layout))
+
+
 class Grant(NamedTuple):
     files: ClaimFiles
     machine: Machine
@@ -58,7 +76,7 @@ class Grant(NamedTuple):
     fence: list[Gpu]
     environment: Mapping[str, str]
     outer: ClaimRecord | None = None
-    gang: GangClaim | None = None
+    gang: "GangClaim | None" = None
 
     @property
     def record(self) -> ClaimRecord:

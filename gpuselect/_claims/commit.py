@@ -7,12 +7,10 @@ from typing import Any
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.decision import Decision
 from gpuselect._claims.matching import Match
-from gpuselect._claims.place import WithdrawnError
-from gpuselect._claims.wording import lost_record_warning
 from gpuselect._devices.gpu import Machine
+from gpuselect._errors import WithdrawnError
 from gpuselect._messages import say_once
-from gpuselect._records import ClaimRecord, Member, PauseNote, Unknown
-from gpuselect._scheduling.preemption import holder_obstacle
+from gpuselect._records import ClaimRecord, Member, PauseNote, Unknown, holder_obstacle
 from gpuselect._store import history, names
 from gpuselect._store.claim_files import (
     ClaimFiles,
@@ -24,9 +22,10 @@ from gpuselect._store.claim_files import (
 from gpuselect._store.folder import Folder, FolderLockedError
 from gpuselect._store.notes import write_pause_note
 from gpuselect._store.scan import Contents, lost_records, read_claim
-from gpuselect._store.waiters import QueueReader
 
-_LOCK_PATIENCE = 10.0
+# Readings age while the folder's lock is awaited, so after this long they are taken again.
+LOCK_PATIENCE = 0.25
+_LONG_PATIENCE = 10.0
 
 
 def commit(folder: Folder, decision: Decision, match: Match, claimant: Claimant) -> Grant:
@@ -77,7 +76,7 @@ def _take_back(folder: Folder, claim: ClaimRecord) -> None:
 
 
 def change_claim(
-    folder: Folder, claim_id: str, patience: float = _LOCK_PATIENCE, **changes: Any
+    folder: Folder, claim_id: str, patience: float = _LONG_PATIENCE, **changes: Any
 ) -> bool:
     """Change fields of a live claim's record. False if the claim is paused or has ended."""
     try:
@@ -94,7 +93,7 @@ def finish(folder: Folder, claim: ClaimRecord) -> None:
     history.note_end(folder, claim)
 
 
-def clear_leftovers(folder: Folder, contents: Contents, queue: QueueReader) -> None:
+def clear_leftovers(folder: Folder, contents: Contents) -> None:
     """Call it with the folder's lock. The folder is sticky, so each user clears only their own."""
     for claim in contents.ended:
         # A claim that is still marked has a watcher, which knows more about it and will log it.
@@ -102,8 +101,9 @@ def clear_leftovers(folder: Folder, contents: Contents, queue: QueueReader) -> N
         if is_ours and claim.id not in contents.marked:
             history.append(folder, claim, None)
             remove_files(folder, claim)
-    queue.remove_dead(folder)
     for path in lost_records(folder, contents):
+        from gpuselect._claims.wording import lost_record_warning
+
         say_once(lost_record_warning(path))
     for name in contents.litter:
         folder.remove(name)

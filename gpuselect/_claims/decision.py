@@ -1,41 +1,38 @@
 """From the GPUs that the plan grants to the records that make the claim."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from gpuselect._claims import wording
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.matching import Match
-from gpuselect._devices.gpu import capacity
+from gpuselect._devices.gpu import capacity, short_name
 from gpuselect._records import (
     ClaimRecord,
     Command,
-    Gang,
     Holder,
     Member,
     Pool,
     PythonCode,
     Reservation,
-    Seat,
     Shell,
     TimeLimit,
+    Waiter,
+    holder_obstacle,
 )
-from gpuselect._scheduling import gang as gangs
-from gpuselect._scheduling.availability import fraction_of
-from gpuselect._scheduling.gang import GangClaim, LocalRanks
+from gpuselect._scheduling.availability import Availability, fraction_of
 from gpuselect._scheduling.plan import Plan
-from gpuselect._scheduling.preemption import holder_obstacle
-from gpuselect._scheduling.rank_map import seat_ranks
 from gpuselect._scheduling.request import Request
 from gpuselect._store import clock
-from gpuselect._store.names import new_id
-from gpuselect._units import size_in_bytes
+from gpuselect._units import format_size, size_in_bytes
+
+if TYPE_CHECKING:
+    from gpuselect._scheduling.gang import GangClaim
 
 
 class Decision(NamedTuple):
     claim: ClaimRecord
     # The gang in which the claim takes a seat, and its record if that has to be written first.
-    gang: GangClaim | None = None
+    gang: "GangClaim | None" = None
     new_gang: ClaimRecord | None = None
     # What to tell the user once the claim is made.
     notices: Sequence[str] = ()
@@ -46,23 +43,18 @@ def decide(
 ) -> Decision:
     if claimant.resumes:
         return Decision(claimant.resumes)
-    notices = wording.stranger_warnings(plan, match.waiter, granted)
-    claim, ranks = _held_by(granted, match, claimant), match.ranks
+    notices = _stranger_warnings(plan, match.waiter, granted)
+    claim, ranks = held_by(granted, match, claimant), match.ranks
     as_held = claim._replace(seat=ranks.position) if ranks and ranks.key else claim
     if claim.preemptible and (obstacle := holder_obstacle(as_held)):
-        notices.append(wording.cannot_be_paused(obstacle))
+        from gpuselect._claims.wording import cannot_be_paused
+
+        notices.append(cannot_be_paused(obstacle))
     if ranks is None:
         return Decision(claim, notices=notices)
-    seats = map_ranks(granted.gpus, match, ranks, request)
-    if isinstance(claim.holder, Pool):
-        return Decision(claim._replace(holder=Pool(claimant.process, seats)), notices=notices)
-    if ranks.key is None:
-        return Decision(claim.with_gpus(seats[0].gpus), notices=notices)
-    name = gangs.gang_name(match.waiter, request, ranks)
-    holder = Gang(name, ranks.launcher, seats, clock.now().plus(gangs.LATEST_RANK))
-    gang = claim._replace(id=new_id(), holder=holder, rank=None)
-    seated = _take_seat(GangClaim(gang, holder), match, ranks, claimant)
-    return seated._replace(new_gang=gang, notices=[*notices, *seated.notices])
+    from gpuselect._claims.seats import seat_ranks_of
+
+    return seat_ranks_of(claim, match, ranks, request, claimant, notices)
 
 
 def join(
@@ -74,22 +66,12 @@ def join(
     ranks = match.ranks
     if ranks is None or ranks.key is None:
         return None
-    gang = gangs.gang_to_join(match.waiter, request, ranks, claims)
-    if gang is None or gangs.occupant(gang, ranks.position, claims):
-        return None
-    return _take_seat(gang, match, ranks, claimant)
+    from gpuselect._claims.seats import join_gang
+
+    return join_gang(match, ranks, request, claimant, claims)
 
 
-def map_ranks(
-    uuids: Sequence[str], match: Match, ranks: LocalRanks, request: Request
-) -> tuple[Seat, ...]:
-    gpus = {gpu.uuid: gpu for gpu in match.machine.gpus}
-    bindings = ranks.read_bindings() if ranks.read_bindings else [None] * ranks.size
-    claimed = [gpus[uuid] for uuid in uuids]
-    return seat_ranks(ranks.layout, claimed, match.machine.topology, bindings, request.bind_cpu)
-
-
-def _held_by(claim: ClaimRecord, match: Match, claimant: Claimant) -> ClaimRecord:
+def held_by(claim: ClaimRecord, match: Match, claimant: Claimant) -> ClaimRecord:
     """The claim as this claimant's own, beginning now."""
     now, waiter, process = clock.now(), match.waiter, claimant.process
     if claimant.starts_process:
@@ -124,18 +106,6 @@ def _held_by(claim: ClaimRecord, match: Match, claimant: Claimant) -> ClaimRecor
     )
 
 
-def _take_seat(gang: GangClaim, match: Match, ranks: LocalRanks, claimant: Claimant) -> Decision:
-    seat = gang.seat(ranks.position)
-    claim = _held_by(gangs.seat_claim(gang.record, gang.gang.seats, seat), match, claimant)
-    claim = claim._replace(outer=(gang.record.id, *gang.record.outer), seat=ranks.position)
-    if claim.time_limit and gang.record.time_limit:
-        # Others count on the whole gang ending on time, however late a rank has started.
-        claim = claim._replace(time_limit=min(claim.time_limit, gang.record.time_limit))
-    notice = gangs.check_seat(gang, ranks, [g for g in match.machine.gpus if g.uuid in seat.gpus])
-    notices = (notice, gangs.hidden_peers_notice(ranks, match.fence))
-    return Decision(claim, gang, notices=[each for each in notices if each])
-
-
 def _as_member(match: Match, outer: ClaimRecord, claimant: Claimant) -> ClaimRecord:
     requires, by_uuid = match.waiter.requires, {gpu.uuid: gpu for gpu in match.machine.gpus}
     gpus = [by_uuid[uuid] for uuid in outer.gpus if uuid in requires.gpus]
@@ -144,4 +114,22 @@ def _as_member(match: Match, outer: ClaimRecord, claimant: Claimant) -> ClaimRec
     if (memory := requires.memory) is not None:
         budgets = tuple(size_in_bytes(memory, capacity(gpu) or 0) for gpu in gpus)
         claim = claim._replace(budgets=budgets, fraction=fraction_of(gpus[0], memory))
-    return _held_by(claim, match, claimant)._replace(holder=holder)
+    return held_by(claim, match, claimant)._replace(holder=holder)
+
+
+def _stranger_warnings(plan: Plan, waiter: Waiter, granted: ClaimRecord) -> list[str]:
+    """An exclusive claim keeps other claims off its GPU, but not programs that never ask."""
+    if granted.budgets or granted.outer:
+        return []
+    warnings, before = [], Availability(plan.snapshot, None)
+    for load in (before.load(waiter, uuid) for uuid in granted.gpus):
+        gpu = load.gpu
+        if load.has_strangers or (load.has_hidden_user() and gpu.utilization):
+            use = format_size(load.stranger_memory or None)
+            busy = f", utilization: {gpu.utilization}%" if gpu.utilization else ""
+            warnings.append(
+                f"GPU {short_name(gpu)} is already in use by a program without a claim (memory: "
+                f"{use}{busy}); to wait for a GPU that nobody uses, add --idle "
+                "(in Python, idle=True)"
+            )
+    return warnings

@@ -7,7 +7,7 @@ The variables that hold a budget's limits are noted and undone together with the
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gpuselect import _processes
@@ -20,6 +20,9 @@ VARIABLE = "GPUSELECT_EARLIER_MASKS"
 SCHEDULER_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID", "JOB_ID")
 # A scheduler sets its own mask, which may by chance equal ours. These show that it did.
 _SCHEDULER_JOBS = ("SLURM_JOB_ID", "SLURM_STEP_ID", *SCHEDULER_JOB_VARIABLES[1:])
+
+# Variables to set, and with None to unset.
+Changes = dict[str, str | None]
 
 
 class _Change(NamedTuple):
@@ -40,7 +43,7 @@ def note_masks(
     environment: Mapping[str, str],
 ) -> dict[str, str]:
     """The variable to set together with these masks and limits."""
-    before = {name: environment.get(name) for name in (*masks, *limits)}
+    before = values_in(environment, [*masks, *limits])
     change = _Change(claim_id, _context(folder, environment), dict(masks), before, dict(limits))
     return {VARIABLE: json.dumps([*_changes(environment), change], separators=(",", ":"))}
 
@@ -58,11 +61,9 @@ def without_stale_masks(
         limits = [name for name, each in change.limits.items() if environment.get(name) == each]
         if any(environment.get(name) != each for name, each in change.written.items()):
             # Someone has set this mask on purpose, but the budget has still ended.
-            kept = {**environment, **{name: change.before.get(name) for name in limits}}
-            return {name: value for name, value in kept.items() if value is not None}
-        undone = {name: change.before.get(name) for name in (*change.written, *limits)}
-        restored = {**environment, **undone, VARIABLE: json.dumps(changes)}
-        environment = {name: value for name, value in restored.items() if value is not None}
+            return changed(environment, values_in(change.before, limits))
+        undone = values_in(change.before, [*change.written, *limits])
+        environment = changed(environment, undone | {VARIABLE: json.dumps(changes)})
     return environment
 
 
@@ -72,12 +73,21 @@ def claims_named_in(environment: Mapping[str, str]) -> set[str]:
     return {environment.get(CLAIM_VARIABLE, ""), *(each.claim_id for each in earlier)} - {""}
 
 
-def differences(earlier: Mapping[str, str], later: Mapping[str, str]) -> dict[str, str | None]:
-    """What to set, or with None to unset, to turn one environment into the other."""
+def values_in(environment: Mapping[str, str | None], names: Iterable[str]) -> Changes:
+    """The changes that bring these variables back to what they are in this environment."""
+    return {name: environment.get(name) for name in names}
+
+
+def changed(environment: Mapping[str, str], changes: Changes) -> dict[str, str]:
+    return {name: value for name, value in {**environment, **changes}.items() if value is not None}
+
+
+def differences(earlier: Mapping[str, str], later: Mapping[str, str]) -> Changes:
+    """The changes that turn one environment into the other."""
     if earlier is later:
         return {}
     names = (name for name in (*earlier, *later) if earlier.get(name) != later.get(name))
-    return {name: later.get(name) for name in names}
+    return values_in(later, names)
 
 
 def _context(folder: Folder, environment: Mapping[str, str]) -> str:

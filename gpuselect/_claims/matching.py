@@ -2,26 +2,26 @@
 
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.fence import without_stale_masks
 from gpuselect._claims.outer import find_outer
-from gpuselect._claims.wording import summarize
-from gpuselect._devices.gpu import Gpu, Machine, capacity
-from gpuselect._devices.slurm import no_gpu_remedy
+from gpuselect._devices.backend import no_gpu_remedy
+from gpuselect._devices.gpu import Gpu, Machine, capacity, summarize
 from gpuselect._errors import NoSuchGpuError
 from gpuselect._messages import say_once
 from gpuselect._records import ClaimRecord, Command, Pool, Preferences, PythonCode, Terms, Waiter
 from gpuselect._scheduling import requirements
-from gpuselect._scheduling.gang import LocalRanks, digest
-from gpuselect._scheduling.request import Request
-from gpuselect._scheduling.selectors import selected
+from gpuselect._scheduling.request import Request, selected
 from gpuselect._scheduling.snapshot import outer_claim
 from gpuselect._settings import Settings
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents
 from gpuselect._units import Percent, Size
+
+if TYPE_CHECKING:
+    from gpuselect._scheduling.gang import LocalRanks
 
 _HIDDEN_BY = "hidden by "
 
@@ -41,7 +41,7 @@ class Match(NamedTuple):
     environment: Mapping[str, str]
     # Why each of the other GPUs can never meet the request.
     unfit: dict[Gpu, str]
-    ranks: LocalRanks | None
+    ranks: "LocalRanks | None"
     # Whether the claimant becomes a member of its outer claim, and so need not queue.
     joins_outer: bool
     time_limit: float | None
@@ -108,7 +108,7 @@ def match_request(
         terms._replace(enforced_time=time_limit) if claimant.holder_type is Command else terms,
         outer=(outer.id, *outer.outer) if outer else (),
         label=paused.label if paused else request.label,
-        gang=_gang_key(ranks, fence, outer) if ranks and ranks.key else None,
+        gang=ranks.gang_key(os.geteuid(), fence, outer) if ranks else None,
         seat=ranks.position if ranks and ranks.key else None,
         sweep=claimant.sweep,
     )
@@ -195,7 +195,7 @@ def _budget_of(paused: ClaimRecord, machine: Machine) -> Size | None:
     )
 
 
-def _ranks(claimant: Claimant, fence: list[Gpu], outer: ClaimRecord | None) -> LocalRanks | None:
+def _ranks(claimant: Claimant, fence: list[Gpu], outer: ClaimRecord | None) -> "LocalRanks | None":
     """Those that the claimant claims together with. None if it claims alone."""
     ranks = claimant.ranks
     if ranks is None or ranks.key is None:
@@ -208,12 +208,6 @@ def _ranks(claimant: Claimant, fence: list[Gpu], outer: ClaimRecord | None) -> L
         # If other ranks turn out to see the same ones, they join its gang and share them.
         return ranks._replace(size=min(ranks.size, layout.ranks_per_gpu or 1), read_bindings=None)
     return ranks
-
-
-def _gang_key(ranks: LocalRanks, fence: list[Gpu], outer: ClaimRecord | None) -> str:
-    """Only ranks that see the same GPUs can agree on a map of them."""
-    uuids = sorted(gpu.uuid for gpu in fence)
-    return digest((os.geteuid(), ranks.key, outer and outer.id, uuids), 24)
 
 
 def _joins(claimant: Claimant, gpu_count: int, outer: ClaimRecord | None) -> bool:

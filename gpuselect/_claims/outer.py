@@ -5,11 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant
-from gpuselect._claims.wording import name_holder
 from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._devices.gpu import Gpu
-from gpuselect._errors import NoSuchGpuError
-from gpuselect._records import ClaimRecord, Command, Member, PythonCode, Reservation, Shell
+from gpuselect._records import ClaimRecord, Command, Member, PythonCode, Shell
 
 
 def find_outer(
@@ -31,7 +29,9 @@ def find_outer(
     around = [claim for claim in around if not _is_another_tasks(claim, claimant)]
     around = _without_unrelated_tasks(around, claimant, fence)
     if reservation_id is not None:
-        reservation = _own_reservation(reservation_id, claims)
+        from gpuselect._claims.lookup import find_reservation
+
+        reservation = find_reservation(reservation_id, claims)
         around = [claim for claim in around if reservation.id in claim.outer] + [reservation]
     enclosing = {each for claim in around for each in claim.outer}
     return next((claim for claim in around if claim.id not in enclosing), None)
@@ -42,23 +42,6 @@ def claims_of_ancestors(claimant: Claimant, claims: Sequence[ClaimRecord]) -> li
     own = [claim for claim in claims if claim.uid == os.geteuid()]
     ancestors = list(_processes.lineage(claimant.process.pid))[1:] if own else []
     return [claim for claim in own if claim.process in ancestors]
-
-
-def _own_reservation(prefix: str, claims: Sequence[ClaimRecord]) -> ClaimRecord:
-    named = [each for each in claims if prefix and each.id.startswith(prefix)]
-    reservations = [each for each in named if isinstance(each.holder, Reservation)]
-    found = [each for each in reservations if each.uid == os.geteuid()]
-    if len(found) > 1:
-        ids = " and ".join(each.id for each in found)
-        raise NoSuchGpuError(f"{prefix!r} could be your reservation {ids}; give more of the ID")
-    if found:
-        return found[0]
-    problem = f"you have no reservation {prefix!r}"
-    if reservations:
-        problem += f", because that one belongs to {name_holder(reservations[0])}"
-    elif named:
-        problem += f", because that is the ID of a claim held by {name_holder(named[0])}"
-    raise NoSuchGpuError(f"{problem}; see `gpuselect status` for live ones")
 
 
 def _is_another_tasks(claim: ClaimRecord, claimant: Claimant) -> bool:

@@ -15,8 +15,7 @@ from gpuselect._records import Activity, ClaimRecord, Gang, Reservation, Waiter
 from gpuselect._scheduling.forecast import start_times
 from gpuselect._scheduling.load import Load, measure_load, memory_used_by
 from gpuselect._scheduling.plan import Plan, Start, Wait
-from gpuselect._scheduling.request import never_offered
-from gpuselect._scheduling.selectors import selected
+from gpuselect._scheduling.request import never_offered, selected
 from gpuselect._scheduling.snapshot import Snapshot, claims_inside, outer_claim
 from gpuselect._settings import Settings
 from gpuselect._store.clock import seconds_until

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpuselect import _processes
-from gpuselect._claims.activity import SHORTEST_PAUSE, ActivityWriter
 from gpuselect._claims.job_processes import find_owners
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu, capacity, short_name
@@ -19,6 +18,7 @@ from gpuselect._records import ClaimRecord
 from gpuselect._scheduling.load import memory_used_by
 from gpuselect._scheduling.snapshot import Owner
 from gpuselect._store.folder import Folder
+from gpuselect._store.notes import SHORTEST_PAUSE, ActivityWriter
 from gpuselect._units import MIB, format_size
 
 # Short enough to catch a peak of 100 ms, even when the thread wakes a little late.
@@ -66,6 +66,7 @@ class PeakMeter:
         # The peak of everyone's use together, for when the driver does not say whose is whose.
         self.device_peak: int | None = None
         self.excess: Excess | None = None
+        self.on_sample: Callable[[], None] | None = None
         self._record = record
         self._gpus = gpus if backend.is_real else ()
         self._backend = backend
@@ -96,12 +97,7 @@ class PeakMeter:
             self.device_peak = _most(self.device_peak, *map(_in_use, self._gpus))
             self.excess = self._find_excess()
 
-    def start(
-        self,
-        period: float = _PERIOD,
-        on_sample: Callable[[], None] | None = None,
-        folder: Folder | None = None,
-    ) -> None:
+    def start(self, period: float = _PERIOD, folder: Folder | None = None) -> None:
         """Sample in a thread until `stop`, and call `on_sample` once every period.
 
         Given the claims folder, the thread also keeps the claim's activity note there.
@@ -109,7 +105,7 @@ class PeakMeter:
         self._activity = ActivityWriter(folder, self._record) if folder else None
         if not self._gpus:
             # A described machine has nothing to sample, but its claims have notes too.
-            period, on_sample = SHORTEST_PAUSE, None
+            period, self.on_sample = SHORTEST_PAUSE, None
 
         def run() -> None:
             # A plain sleep costs half of what waiting on an Event does.
@@ -122,8 +118,8 @@ class PeakMeter:
                         rest.after_look(self._gpus)
                 if self._activity:
                     self._activity.update(self._is_idle, self.peak or None)
-                if on_sample:
-                    on_sample()
+                if self.on_sample:
+                    self.on_sample()
                 time.sleep(period)
 
         if self._gpus or folder:

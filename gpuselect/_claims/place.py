@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from gpuselect._claims.planning import take_snapshot, uuids_of
 from gpuselect._devices.gpu import Machine
-from gpuselect._errors import DriverError, GpuSelectError
+from gpuselect._errors import DriverError
 from gpuselect._interrupts import interruptible, uninterrupted
 from gpuselect._records import ClaimRecord, Waiter
 from gpuselect._scheduling.plan import Plan, Start, Wait, make_plan
@@ -27,10 +27,6 @@ _NOTABLE_MEMORY = 64 * MIB
 # A waiter that could start, and has not after this long, must see things differently: it may have
 # another site file. It is then passed over, so that no two waiters defer to each other for ever.
 _START_PATIENCE = 15.0
-
-
-class WithdrawnError(GpuSelectError):
-    """The request was taken out of the queue before it got its GPUs."""
 
 
 def ticket_at(moment: float) -> int:

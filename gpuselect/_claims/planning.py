@@ -20,7 +20,6 @@ from gpuselect._settings import Settings
 from gpuselect._store import clock, recent_use
 from gpuselect._store.folder import Folder, explain_failures, folder_path
 from gpuselect._store.scan import Contents, scan
-from gpuselect._store.waiters import QueueReader
 
 
 @contextlib.contextmanager
@@ -56,6 +55,8 @@ def uuids_of(machine: Machine) -> list[str]:
 
 def read_waiters(folder: Folder | None, contents: Contents) -> list[Waiter]:
     """The live waiters, in the order of arrival."""
+    from gpuselect._store.waiters import QueueReader
+
     reader = QueueReader()
     if folder:
         reader.read(folder, contents)

@@ -6,17 +6,16 @@ from collections.abc import Iterable, Sequence
 
 from gpuselect import _processes
 from gpuselect._claims.pause_trouble import pause_trouble
-from gpuselect._devices.gpu import Gpu, name_gpus, short_name
+from gpuselect._devices.gpu import Gpu, name_gpus, summarize
 from gpuselect._messages import plural
 from gpuselect._records import ClaimRecord, Reservation, Waiter
-from gpuselect._scheduling.availability import Availability, Obstacle
+from gpuselect._scheduling.availability import Obstacle
 from gpuselect._scheduling.plan import Follow, Plan, Wait
 from gpuselect._scheduling.queue import claims_held_by
 from gpuselect._store.folder import Folder
-from gpuselect._units import format_duration, format_size
+from gpuselect._units import format_duration
 
 _MOST_HOLDERS = 2
-_MOST_REASONS = 4
 _LONGEST_LABEL = 40
 # Every waiter works out its own estimate at each look, which in a long queue would fill a core.
 _LAST_PLACE_ESTIMATED = 100
@@ -47,17 +46,6 @@ def name_holders(requests: Sequence[ClaimRecord | Waiter]) -> str:
 
 def explain(obstacle: Obstacle) -> str:
     return f"{obstacle.reason} {name_holders(obstacle.holders)}".strip()
-
-
-def summarize(reasons: Iterable[tuple[Gpu, str]]) -> str:
-    """One line, in which GPUs with the same reason stand together."""
-    groups: dict[str, list[Gpu]] = {}
-    for gpu, reason in reasons:
-        groups.setdefault(reason, []).append(gpu)
-    parts = [f"GPU {name_gpus(gpus)}: {reason}" for reason, gpus in groups.items()]
-    if len(parts) > _MOST_REASONS:
-        parts[_MOST_REASONS - 1 :] = [f"and {len(parts) - _MOST_REASONS + 1} more"]
-    return "; ".join(parts)
 
 
 def busy_reasons(plan: Plan, waiter: Waiter) -> dict[Gpu, str]:
@@ -152,24 +140,6 @@ def cannot_be_paused(obstacle: str) -> str:
 def timeout_message(timeout: float | None, reasons: Iterable[str]) -> str:
     waited = f"still busy after {format_duration(timeout)}" if timeout else "busy"
     return f"{waited} ({'; '.join(reasons)}); allow a longer timeout, or ask for less"
-
-
-def stranger_warnings(plan: Plan, waiter: Waiter, granted: ClaimRecord) -> list[str]:
-    """An exclusive claim keeps other claims off its GPU, but not programs that never ask."""
-    if granted.budgets or granted.outer:
-        return []
-    warnings, before = [], Availability(plan.snapshot, None)
-    for load in (before.load(waiter, uuid) for uuid in granted.gpus):
-        gpu = load.gpu
-        if load.has_strangers or (load.has_hidden_user() and gpu.utilization):
-            use = format_size(load.stranger_memory or None)
-            busy = f", utilization: {gpu.utilization}%" if gpu.utilization else ""
-            warnings.append(
-                f"GPU {short_name(gpu)} is already in use by a program without a claim (memory: "
-                f"{use}{busy}); to wait for a GPU that nobody uses, add --idle "
-                "(in Python, idle=True)"
-            )
-    return warnings
 
 
 def lost_record_warning(path: str) -> str:

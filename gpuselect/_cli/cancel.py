@@ -15,9 +15,9 @@ import contextlib
 import os
 from collections.abc import Sequence
 
-from gpuselect._claims.lookup import refuse_if_not_own
+from gpuselect._claims.lookup import matching_id, refuse_if_not_own
 from gpuselect._claims.planning import read_waiters, visit
-from gpuselect._cli.submitted import own_folder, refuse_if_ambiguous
+from gpuselect._cli.submitted import own_folder
 from gpuselect._config import load_usable_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuSelectError, UsageError
@@ -25,7 +25,7 @@ from gpuselect._messages import plural, say
 from gpuselect._records import ClaimRecord, Waiter
 from gpuselect._sweeps.cancelling import cancel
 from gpuselect._sweeps.other_folders import submissions_elsewhere
-from gpuselect._sweeps.selection import Chosen, all_jobs, matching
+from gpuselect._sweeps.selection import Chosen, all_jobs, jobs_with_id, submitted_ids
 from gpuselect._sweeps.submission import Submission
 
 _Live = ClaimRecord | Waiter
@@ -81,24 +81,22 @@ def _named(
     """Every ID is checked before anything is cancelled."""
     jobs: list[Chosen] = []
     requests: list[_Live] = []
+    others: dict[str, list[_Live]] = {}
+    for each in live:
+        for name in filter(None, (each.id, each.sweep and each.sweep.id)):
+            others.setdefault(name, []).append(each)
     for text in ids:
-        prefix, submitted = text.strip().lower(), matching(submissions, text)
-        others: dict[str, list[_Live]] = {}
-        for each in live:
-            for name in (each.id, each.sweep and each.sweep.id):
-                if prefix and name and name.startswith(prefix) and name not in submitted:
-                    others.setdefault(name, []).append(each)
-        refuse_if_ambiguous(text, [*submitted, *others])
-        if not submitted and not others:
+        found = matching_id(text, others, *submitted_ids(submissions))
+        if found is None:
             raise UsageError(
                 f"there is no job, claim or waiting request {text!r}; it may have ended, "
                 "see `gpuselect status` and `gpuselect jobs`"
             )
-        for name, group in submitted.items():
-            jobs += (unfinished := [each for each in group if not each.job.has_ended()])
-            if not unfinished:
-                say(f"{name} has already ended")
-        for request in (each for group in others.values() for each in group):
+        submitted = jobs_with_id(submissions, found)
+        jobs += (unfinished := [each for each in submitted if not each.job.has_ended()])
+        if submitted and not unfinished:
+            say(f"{found} has already ended")
+        for request in () if submitted else others[found]:
             refuse_if_not_own(request, "cancel")
             requests.append(request)
     return jobs, requests

@@ -13,6 +13,7 @@ import argparse
 import sys
 
 from gpuselect._claims.acquire import acquire
+from gpuselect._claims.claimant import find_claimant
 from gpuselect._claims.job_processes import tag_process
 from gpuselect._claims.planning import visit
 from gpuselect._cli import flags
@@ -26,9 +27,7 @@ from gpuselect._jobs.shell import assignments, how_to_evaluate
 from gpuselect._pinning.pin import pin_variables, stale_variables
 from gpuselect._pinning.placement import bind_shell, placement_of
 from gpuselect._processes import Process
-from gpuselect._ranks.identity import identify
 from gpuselect._records import ClaimRecord, Shell
-from gpuselect._scheduling.rank_map import Layout
 from gpuselect._settings import Settings
 from gpuselect._supervisor.start import NewSupervisor
 
@@ -51,10 +50,8 @@ def main(options: argparse.Namespace) -> int:
     first, undo = _own_hook(shell, settings), hook.read_undo(shell)
     # A reservation's exports stay in force: the shell's claim is then an inner one.
     undo = undo if undo and undo.is_hook else None
-    layout = Layout() if request.gpu_count is None else None
-    claimant = identify(Shell, shell, hook.environment_without(undo), layout)._replace(
-        replaces=first
-    )
+    environment, is_alone = hook.environment_without(undo), request.gpu_count is not None
+    claimant = find_claimant(Shell, shell, environment, is_alone)._replace(replaces=first)
     try:
         grant = acquire(request, claimant, settings)
     except BaseException:

@@ -2,12 +2,14 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpuselect._errors import UsageError
-from gpuselect._scheduling.rank_map import Layout, parse_layout
 from gpuselect._scheduling.request import WORDS, Request, Word, parse_request
 from gpuselect._settings import Settings
+
+if TYPE_CHECKING:
+    from gpuselect._scheduling.rank_map import Layout
 
 _GPUS_OF_A_JOB = "how many GPUs, all or none (default: 1)"
 GPUS_OF_A_LAUNCH = "the most GPUs on each node (default: as many as its ranks need)"
@@ -71,7 +73,9 @@ def read_request(options: argparse.Namespace, settings: Settings) -> Request:
     return parse_request(options.gpus, request_words(options), settings, flag)
 
 
-def read_layout(options: argparse.Namespace) -> Layout:
+def read_layout(options: argparse.Namespace) -> "Layout":
+    from gpuselect._scheduling.rank_map import parse_layout
+
     return parse_layout(options.gpus_per_rank, options.ranks_per_gpu, options.map, options.mask)
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from gpuselect._claims.lookup import find_by_id
+from gpuselect._claims.lookup import find_by_id, matching_id
 from gpuselect._claims.planning import read_waiters, visit
 from gpuselect._claims.wording import name_holder
 from gpuselect._devices.backend import Backend
@@ -28,14 +28,13 @@ def find_own_claim(typed: str, action: str, backend: Backend, settings: Settings
 
 
 def _why_not_found(typed: str, action: str) -> str:
-    from gpuselect._cli.submitted import own_folder, refuse_if_ambiguous
-    from gpuselect._sweeps.selection import matching
+    from gpuselect._cli.submitted import own_folder
+    from gpuselect._sweeps.selection import submitted_ids
 
     with own_folder() as folder:
-        found = matching(folder.submissions(), typed)
-    refuse_if_ambiguous(typed, list(found))
-    for found_id, ((_, job), *_) in found.items():
-        if found_id != job.id:
-            return f"{found_id} is a sweep; {action} its jobs, whose IDs `gpuselect jobs` lists"
-        return f"{job.id} is a submitted job that has no claim now; see `gpuselect jobs`"
+        submissions = folder.submissions()
+    if found := matching_id(typed, *submitted_ids(submissions)):
+        if any(found in each.jobs for each in submissions):
+            return f"{found} is a submitted job that has no claim now; see `gpuselect jobs`"
+        return f"{found} is a sweep; {action} its jobs, whose IDs `gpuselect jobs` lists"
     return f"there is no claim {typed!r}; it may have ended, see `gpuselect status`"

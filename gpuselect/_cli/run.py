@@ -13,13 +13,12 @@ import argparse
 import os
 
 from gpuselect import _processes
+from gpuselect._claims.claimant import find_claimant
 from gpuselect._cli import flags
 from gpuselect._config import load_settings
 from gpuselect._jobs.escapes import warn_of_escape
 from gpuselect._jobs.job import run_job
-from gpuselect._ranks.identity import identify
 from gpuselect._records import Command
-from gpuselect._scheduling.rank_map import Layout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +31,6 @@ def main(options: argparse.Namespace) -> int:
     request = flags.read_request(options, settings)
     command = flags.read_command(options, "run")
     warn_of_escape(command)
-    layout = Layout() if request.gpu_count is None else None
-    claimant = identify(Command, _processes.this_process(), os.environ, layout)
+    is_alone = request.gpu_count is not None
+    claimant = find_claimant(Command, _processes.this_process(), os.environ, is_alone)
     run_job(request, claimant, settings, command)

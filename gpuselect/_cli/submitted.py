@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Iterator, Sequence
 
+from gpuselect._claims.lookup import find_by_id, matching_id
 from gpuselect._errors import UsageError
 from gpuselect._messages import say_once
 from gpuselect._records import ClaimRecord, Waiter
@@ -19,7 +20,7 @@ from gpuselect._sweeps.folder import KEPT_DAYS, JobsFolder
 from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_path
 from gpuselect._sweeps.other_folders import own_folders_in_use
-from gpuselect._sweeps.selection import Chosen, matching
+from gpuselect._sweeps.selection import Chosen, jobs_with_id, submitted_ids
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.wake import revive_dispatchers
 
@@ -40,22 +41,13 @@ def find_jobs(
     """The jobs that these IDs or prefixes stand for, each once."""
     chosen: dict[str, Chosen] = {}
     for text in ids:
-        found = matching(submissions, text)
-        refuse_if_ambiguous(text, list(found))
-        if not found:
+        if not (found := jobs_with_id(submissions, matching_id(text, *submitted_ids(submissions)))):
             raise UsageError(_why_not_found(text, options))
-        chosen |= {each.job.id: each for group in found.values() for each in group}
+        chosen |= {each.job.id: each for each in found}
     return list(chosen.values())
 
 
-def refuse_if_ambiguous(text: str, ids: Sequence[str]) -> None:
-    if len(ids) > 1:
-        some = ", ".join(sorted(ids)[:5])
-        raise UsageError(f"{text!r} is the start of several IDs ({some}); give more of it")
-
-
 def _why_not_found(text: str, options: argparse.Namespace) -> str:
-    from gpuselect._claims.lookup import find_by_id
     from gpuselect._claims.planning import read_waiters, visit
     from gpuselect._claims.wording import name_holder
     from gpuselect._config import load_usable_settings
@@ -78,15 +70,14 @@ def _why_not_found(text: str, options: argparse.Namespace) -> str:
 
 def refuse_if_submitted(text: str, live: Sequence[ClaimRecord | Waiter], wanted: str) -> None:
     """For a command that has found no claim with this ID, and needs one of the `wanted` kind."""
-    prefix, submissions = text.strip().lower(), []
+    submissions = []
     with own_folder() as folder, contextlib.suppress(PermissionError):
         submissions = folder.submissions()
-    sweeps = [each.sweep.id for each in live if each.sweep]
-    sweeps = [each for each in sweeps if prefix and each.startswith(prefix)]
-    if found := sweeps or list(matching(submissions, text)):
+    sweeps = {each.sweep.id for each in live if each.sweep}
+    if found := matching_id(text, sweeps, *submitted_ids(submissions)):
         raise UsageError(
-            f"{found[0]} is {'a sweep' if sweeps else 'a submitted job'}, not {wanted}; "
-            f"see `gpuselect jobs`, or end it with `gpuselect cancel {found[0]}`"
+            f"{found} is {'a sweep' if found in sweeps else 'a submitted job'}, not {wanted}; "
+            f"see `gpuselect jobs`, or end it with `gpuselect cancel {found}`"
         )
 
 

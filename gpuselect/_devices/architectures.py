@@ -1,6 +1,6 @@
 """What a compute capability says about a GPU: its architecture, cores and features."""
 
-from gpuselect._devices.capability import Capability
+from gpuselect._devices.gpu import Capability
 from gpuselect._errors import UsageError
 
 # The name and the FP32 cores of one SM, where they are known.

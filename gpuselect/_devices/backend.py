@@ -4,11 +4,13 @@ To add one, write a folder with a subclass of `Backend`, and add its row to `_BA
 """
 
 import functools
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from gpuselect._devices import sysfs
 from gpuselect._devices.gpu import Gpu, Machine, short_name
 from gpuselect._errors import UsageError
 
@@ -17,11 +19,12 @@ if TYPE_CHECKING:
     from gpuselect._devices.properties import Query
     from gpuselect._findings import Finding
 
-# Each name, with its folder and class. Without --backend, the first that is present is used.
+# Each name, with its folder, its class, and a folder in sysfs that shows its driver. The first is
+# the default, unless only another's GPUs are present.
 _BACKENDS = {
-    "cuda": ("nvidia", "NvidiaBackend"),
-    "amd": ("amd", "AmdBackend"),
-    "opencl": ("opencl", "OpenClBackend"),
+    "cuda": ("nvidia", "NvidiaBackend", None),
+    "amd": ("amd", "AmdBackend", "sys/class/kfd"),
+    "opencl": ("opencl", "OpenClBackend", None),
 }
 BACKEND_NAMES = tuple(_BACKENDS)
 
@@ -217,7 +220,9 @@ def all_backends() -> list[Backend]:
 
 def _choose() -> Backend:
     # The first is also the default, so it is asked only when another back end is present.
-    first, *others = all_backends()
+    first = _load(BACKEND_NAMES[0])
+    signs = ((name, sign) for name, (*_, sign) in _BACKENDS.items() if sign)
+    others = (_load(name) for name, sign in signs if os.path.isdir(sysfs.path(sign)))
     other = next((backend for backend in others if backend.is_present()), None)
     return first if other is None or first.is_present() else other
 
@@ -225,7 +230,7 @@ def _choose() -> Backend:
 # Back ends are imported by name, so that pure code can import this module.
 @functools.cache
 def _load(name: str) -> Backend:
-    folder, class_name = _BACKENDS[name]
+    folder, class_name, _ = _BACKENDS[name]
     backend: Backend = getattr(import_module(f"{__package__}.{folder}.backend"), class_name)()
     return backend
 
@@ -234,3 +239,10 @@ def _described(machine: str, imitated: Backend | None) -> Backend:
     module = import_module(f"{__package__}.described.backend")
     backend: Backend = module.DescribedBackend(machine, imitated)
     return backend
+
+
+def no_gpu_remedy(mask: str | None, environment: Mapping[str, str]) -> str | None:
+    """The remedy if Slurm set this mask. Unsetting it would only lead to other jobs' GPUs."""
+    if mask == "NoDevFiles" or (mask == "" and "SLURM_JOB_ID" in environment):
+        return "Slurm gave this job no GPU, so ask it for one, as with --gres=gpu:1"
+    return None

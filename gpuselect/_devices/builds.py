@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from gpuselect._devices.architectures import TEGRA
-from gpuselect._devices.capability import Capability, CapabilityLike, parse_capability
+from gpuselect._devices.gpu import Capability, CapabilityLike, parse_capability
 from gpuselect._errors import UsageError
 
 Kind = Literal["cubin", "ptx"]

@@ -1,11 +1,35 @@
 """Readings of a GPU and of a machine, as plain data that never changes."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
-from gpuselect._devices.capability import Capability
+from gpuselect._errors import UsageError
 from gpuselect._units import format_ranges
+
+CapabilityLike = str | int | float | tuple[int, int]
+
+
+class Capability(NamedTuple):
+    major: int
+    minor: int
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}"
+
+
+def parse_capability(value: CapabilityLike) -> Capability:
+    """Read 8.0, 8, 80, sm_80 or (8, 0)."""
+    text = ".".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+    text = re.sub(r"^(sm|compute|cc)[_ -]?", "", text.strip().lower())
+    if match := re.fullmatch(r"(\d{1,2})[.,](\d)0?|([2-9]|\d\d)(\d)[af]?", text):
+        return Capability(int(match[1] or match[3]), int(match[2] or match[4]))
+    # 10 to 19 are majors: no supported GPU has capability 1.x.
+    if re.fullmatch(r"1?\d", text):
+        return Capability(int(text), 0)
+    raise UsageError(f"{value!r} is not a compute capability; write it like 8.0, 80 or sm_80")
+
 
 if TYPE_CHECKING:
     from gpuselect._devices.backend import Backend
@@ -15,6 +39,7 @@ ComputeMode = Literal["default", "exclusive-process", "prohibited"]
 # The names of `nvidia-smi topo -m`, nearest first. A distance is a place in this tuple.
 PCIE_PATHS = ("BOARD", "PIX", "PXB", "PHB", "NODE", "SYS")
 FARTHEST = len(PCIE_PATHS) - 1
+_MOST_REASONS = 4
 
 
 class GpuProcess(NamedTuple):
@@ -66,6 +91,9 @@ class Gpu:
     # Whether a process that uses it can use no other GPU, as with MIG before driver R570.
     solitary: bool = field(default=False, repr=False)
 
+    def __hash__(self) -> int:
+        return hash(self.uuid)
+
     @property
     def architecture(self) -> str:
         """Such as "Ampere" or "gfx90a", or "unknown"."""
@@ -89,9 +117,18 @@ class ClaimedGpu(Gpu):
     # None for an exclusive claim.
     memory_budget: int | None = None
 
+    __hash__ = Gpu.__hash__
+
     @property
     def torch_device(self) -> str:
         return "cpu" if self.ordinal is None else f"cuda:{self.ordinal}"
+
+
+def with_readings(gpu: Gpu, **readings: object) -> Gpu:
+    """Like dataclasses.replace, which takes ten times as long."""
+    copy = object.__new__(type(gpu))
+    vars(copy).update(vars(gpu), **readings)
+    return copy
 
 
 def short_name(gpu: Gpu) -> str:
@@ -105,6 +142,17 @@ def name_gpus(gpus: Iterable[Gpu]) -> str:
     if any(gpu.mig_index is not None for gpu in gpus):
         return ",".join(map(short_name, gpus))
     return format_ranges(gpu.index for gpu in gpus)
+
+
+def summarize(reasons: Iterable[tuple[Gpu, str]]) -> str:
+    """One line, in which GPUs with the same reason stand together."""
+    groups: dict[str, list[Gpu]] = {}
+    for gpu, reason in reasons:
+        groups.setdefault(reason, []).append(gpu)
+    parts = [f"GPU {name_gpus(gpus)}: {reason}" for reason, gpus in groups.items()]
+    if len(parts) > _MOST_REASONS:
+        parts[_MOST_REASONS - 1 :] = [f"and {len(parts) - _MOST_REASONS + 1} more"]
+    return "; ".join(parts)
 
 
 def uuid_key(uuid: str) -> str:
@@ -134,6 +182,14 @@ def takes_one_process(gpu: Gpu) -> bool:
 def gpu_instance(gpu: Gpu) -> str | None:
     """The MIG GPU instance that a slice lies in. All slices of one instance share its memory."""
     return gpu.mig_path and gpu.mig_path.rpartition("/")[0]
+
+
+def sharing_memory_with(gpu: Gpu, gpus: Iterable[Gpu]) -> list[Gpu]:
+    """The other compute instances of this slice's GPU instance."""
+    instance = gpu_instance(gpu)
+    if instance is None:
+        return []
+    return [each for each in gpus if each.uuid != gpu.uuid and gpu_instance(each) == instance]
 
 
 class Topology(Protocol):

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Sequence
 
+from gpuselect._devices.backend import no_gpu_remedy
 from gpuselect._devices.gpu import Gpu, name_gpus
-from gpuselect._devices.slurm import no_gpu_remedy
 from gpuselect._findings import Finding, fault, ok, warning
 
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gpuselect._devices import architectures
-from gpuselect._devices.capability import Capability
-from gpuselect._devices.gpu import ComputeMode, Gpu
+from gpuselect._devices.gpu import Capability, ComputeMode, Gpu
 
 Unit = Literal["", "bytes", "kHz", "bits", "flag", "extent"]
 Extent = tuple[int, ...]

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuselect import _processes
+from gpuselect._claims.fence import changed, values_in
 from gpuselect._processes import Process
 from gpuselect._records import ClaimRecord, Shell, Unknown
 from gpuselect._store.scan import Contents
@@ -39,8 +40,7 @@ def read_undo(shell: Process) -> Undo | None:
 def environment_without(undo: Undo | None) -> dict[str, str]:
     """The shell's environment as it would be after `undo`."""
     inherited = _processes.environment(os.getpid()) or os.environ
-    merged = {**inherited, **(undo.variables if undo else {})}
-    return {name: value for name, value in merged.items() if value is not None}
+    return changed(inherited, undo.variables if undo else {})
 
 
 def entering(
@@ -51,8 +51,7 @@ def entering(
     cpus: set[int] | None = None,
 ) -> dict[str, str | None]:
     """The variables that put the shell inside a claim, and undo what `earlier` had set."""
-    original = environment_without(earlier)
-    before = {name: original.get(name) for name in (*variables, _UNDO_VARIABLE)}
+    before = values_in(environment_without(earlier), [*variables, _UNDO_VARIABLE])
     undo = json.dumps(
         [
             shell.pid,

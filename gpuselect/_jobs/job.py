@@ -1,11 +1,12 @@
 """Claiming for a command, and becoming it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from gpuselect._claims.acquire import acquire
-from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.claimant import Claimant, Grant
+from gpuselect._claims.fence import changed
 from gpuselect._claims.job_processes import tag_process
 from gpuselect._config import FILE_VARIABLE, MACHINE_VARIABLE
 from gpuselect._devices.backend import find_backend
@@ -13,8 +14,6 @@ from gpuselect._devices.gpu import Machine
 from gpuselect._jobs.become import become, find_command, users_environment
 from gpuselect._messages import say
 from gpuselect._pinning.pin import pin_variables, stale_variables
-from gpuselect._pinning.placement import bind_caller, placement_of
-from gpuselect._preloading import preload
 from gpuselect._processes import this_process
 from gpuselect._scheduling.request import Request
 from gpuselect._settings import Settings
@@ -51,22 +50,26 @@ def run_job(
         leave_parent_for_tmux()
         claimant = claimant._replace(process=this_process())
     supervisor = NewSupervisor(find_backend(request.backend, settings.machine), settings, reporter)
-    if request.memory is not None:
-        preload()
     grant = acquire(request, claimant, settings)
     try:
-        undone = environment | stale_variables(grant, claimant)
-        environment = {name: value for name, value in undone.items() if value is not None}
+        environment = changed(environment, stale_variables(grant, claimant))
         environment |= context_variables(grant.machine, settings)
         environment |= pin_variables(grant, request, claimant, command)
-        tell = reporter.tell if reporter else say
-        placement = placement_of(grant, request, tell=tell)
-        bind_caller(placement, tell=tell)
-        environment |= placement.variables
-        if reporter:
-            reporter.send_start(grant, placement)
+        if reporter or request.asks_for_placement():
+            environment |= _place(grant, request, reporter)
         supervisor.supervise(grant)
         tag_process(os.getpid(), grant.record)
         become(path, command, environment, grant.files.descriptors())
     finally:
         grant.files.release()
+
+
+def _place(grant: Grant, request: Request, reporter: "Reporter | None") -> Mapping[str, str]:
+    from gpuselect._pinning.placement import bind_caller, placement_of
+
+    tell = reporter.tell if reporter else say
+    placement = placement_of(grant, request, tell=tell)
+    bind_caller(placement, tell=tell)
+    if reporter:
+        reporter.send_start(grant, placement)
+    return placement.variables

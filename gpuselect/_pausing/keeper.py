@@ -10,10 +10,9 @@ import time
 from collections.abc import Callable
 
 from gpuselect import _processes
-from gpuselect._claims.place import WithdrawnError
 from gpuselect._claims.wording import cannot_be_paused, name_holder
 from gpuselect._devices.backend import Backend
-from gpuselect._errors import GpuSelectError
+from gpuselect._errors import GpuSelectError, WithdrawnError
 from gpuselect._pausing import guard, stopping
 from gpuselect._pausing.errors import BusyError, CannotPauseError, JobEndedError
 from gpuselect._pausing.job import Job, raise_busy

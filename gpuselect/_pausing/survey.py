@@ -13,8 +13,7 @@ from gpuselect._pausing.host_memory import host_room
 from gpuselect._pausing.job import Job
 from gpuselect._pausing.safety import GpuUse
 from gpuselect._pausing.tmux import tmux_obstacle
-from gpuselect._records import ClaimRecord, Process, Reservation, Shell
-from gpuselect._scheduling.preemption import holder_obstacle
+from gpuselect._records import ClaimRecord, Process, Reservation, Shell, holder_obstacle
 
 _NO_USE = GpuUse(frozenset(), {}, None)
 

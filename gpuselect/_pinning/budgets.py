@@ -10,12 +10,23 @@ from collections.abc import Callable
 from gpuselect._claims.peak import BUDGET_SLACK
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._messages import say
+from gpuselect._pinning import pin
 from gpuselect._pinning import pinned_claims as registry
 from gpuselect._pinning.limits.calls import apply_limits
 from gpuselect._pinning.pinned_claims import PinnedClaim
+from gpuselect._scheduling.request import Request
 
 
-def enforce_budgets() -> None:
+def attach(held: PinnedClaim, request: Request, *_: object) -> None:
+    """A budget that is only inherited is enforced and watched by the claim that asked for it."""
+    with registry.lock:
+        held.enforced = pin.is_enforced(held.grant, request)
+        held.after_unpinning.append(_enforce_budgets)
+        _enforce_budgets()
+    held.meter.on_sample = _excess_reporter(held)
+
+
+def _enforce_budgets() -> None:
     """Limit the frameworks. An inner claim's budget takes the place of its outer claim's."""
     enforced = [held for held in registry.active if held.enforced]
     records = [held.grant.record for held in enforced]
@@ -30,7 +41,7 @@ def enforce_budgets() -> None:
     apply_limits(list(totals.values()))
 
 
-def excess_reporter(held: PinnedClaim) -> Callable[[], None]:
+def _excess_reporter(held: PinnedClaim) -> Callable[[], None]:
     """A function to call after each sample. It says once that the process is over its budget."""
     has_told = False
 

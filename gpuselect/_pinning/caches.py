@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from gpuselect._devices.backend import backend_of
 from gpuselect._devices.gpu import Gpu
 from gpuselect._errors import GpuSelectError
-from gpuselect._pinning.callers import on_main_thread
 from gpuselect._pinning.limits.calls import cupy_device
+from gpuselect._pinning.pinned_claims import on_main_thread
 
 
 class Cache(NamedTuple):

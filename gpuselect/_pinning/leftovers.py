@@ -8,9 +8,9 @@ import threading
 from gpuselect._claims.claimant import Grant
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._devices.gpu import Gpu, short_name
+from gpuselect._messages import warning_for_caller
 from gpuselect._pinning import pinned_claims as registry
 from gpuselect._pinning.caches import return_idle_memory
-from gpuselect._pinning.warning import warning_for_caller
 from gpuselect._units import GIB, format_size
 
 # Well above a CUDA context with its libraries, which stays for as long as the process does.

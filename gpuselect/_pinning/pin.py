@@ -7,7 +7,6 @@ from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.fence import differences, note_masks
 from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._devices.gpu import ClaimedGpu, Gpu
-from gpuselect._scheduling.rank_map import rank_mask
 from gpuselect._scheduling.request import Request
 
 _GPU_FIELDS = [field.name for field in dataclasses.fields(Gpu)]
@@ -21,11 +20,8 @@ def gpus_to_show(grant: Grant, claimant: Claimant) -> list[Gpu]:
     if grant.gang is None:
         # An outer claim of this same rank has set its mask already.
         return grant.fence
-    seats = grant.gang.gang.seats
     by_uuid = {gpu.uuid: gpu for gpu in grant.fence}
-    return [
-        by_uuid[uuid] for uuid in rank_mask(seats, ranks.position % len(seats), ranks.layout.mask)
-    ]
+    return [by_uuid[uuid] for uuid in grant.gang.mask(ranks.position, ranks.layout.mask)]
 
 
 def as_claimed(gpu: Gpu, ordinal: int | None, budget: int | None) -> ClaimedGpu:

@@ -1,13 +1,18 @@
-"""The claims that this process holds, and which of them is the caller's."""
+"""The claims that this process holds, and which of them is the calling thread's or task's."""
 
+import contextlib
 import functools
+import inspect
 import os
+import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant, Grant
+from gpuselect._claims.fence import Changes, changed, values_in
 from gpuselect._claims.outer import find_outer
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._claims.planning import visit
@@ -15,9 +20,78 @@ from gpuselect._config import CLAIM_VARIABLE, load_usable_settings
 from gpuselect._devices.backend import all_backends, find_backend
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._errors import UsageError
-from gpuselect._pinning.callers import Caller, this_caller
 from gpuselect._pinning.pin import as_claimed, ordinals_in
 from gpuselect._records import PythonCode
+
+if TYPE_CHECKING:
+    from asyncio import Task
+
+# These run each cell in a task, but to their users all cells are one program.
+_NOTEBOOK_PACKAGES = ("ipykernel", "IPython")
+_ignores_tasks = ContextVar("gpuselect_ignores_tasks", default=False)
+
+
+class Caller(NamedTuple):
+    thread: threading.Thread
+    task: "Task[Any] | None" = None
+
+    @property
+    def is_on_main_thread(self) -> bool:
+        return self.thread is threading.main_thread()
+
+    @property
+    def is_running_task(self) -> bool:
+        return self.task is not None and not self.task.done()
+
+
+def this_caller() -> Caller:
+    return Caller(threading.current_thread(), _current_task())
+
+
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
+def as_whole_thread() -> Iterator[None]:
+    """Claims made in this block belong to the thread, even if a task makes them."""
+    token = _ignores_tasks.set(True)
+    try:
+        yield
+    finally:
+        _ignores_tasks.reset(token)
+
+
+def expects_other_claims(task: "Task[Any]") -> bool:
+    """Whether other tasks were started together with this one, and so may claim GPUs too.
+
+    Those are the tasks that run the same function, and the program's own that have yet to begin.
+    """
+    own_code = getattr(task.get_coro(), "cr_code", None)
+    others = sys.modules["asyncio"].all_tasks(task.get_loop()) - {task}
+    return any(
+        each.cr_code is own_code
+        or (inspect.getcoroutinestate(each) == inspect.CORO_CREATED and _package(each) != "asyncio")
+        for each in filter(inspect.iscoroutine, (other.get_coro() for other in others))
+    )
+
+
+def _package(coroutine: object) -> str:
+    frame = getattr(coroutine, "cr_frame", None)
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0] if frame else ""
+
+
+def _current_task() -> "Task[Any] | None":
+    # Importing asyncio is slow, and a program that has not done so runs no tasks.
+    find = getattr(sys.modules.get("asyncio"), "current_task", None)
+    try:
+        task: Task[Any] | None = find() if find else None
+    except RuntimeError:
+        # No loop runs in this thread.
+        return None
+    if task is None or _ignores_tasks.get():
+        return None
+    return None if _package(task.get_coro()) in _NOTEBOOK_PACKAGES else task
 
 
 class PinnedClaim:
@@ -33,7 +107,22 @@ class PinnedClaim:
         self.previous_variables: dict[str, str | None] = {}
         # Makes the device that was current before this claim current again.
         self.restore_device: Callable[[], None] | None = None
+        # What features have to do as the claim ends: before it is unpinned, and after.
         self.undo: list[Callable[[], object]] = []
+        self.after_unpinning: list[Callable[[], object]] = []
+
+    def set_variables(self, variables: Changes) -> None:
+        """Change the environment until the claim ends. Call it with `lock`."""
+        self.previous_variables = values_in(os.environ, variables) | self.previous_variables
+        change_environment(variables)
+
+
+def change_environment(variables: Changes) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 # Oldest first. The lock also keeps a thread from starting CUDA under a mask that the main thread
@@ -92,10 +181,8 @@ def innermost() -> PinnedClaim | None:
 
 def environment_without(claims: Sequence[PinnedClaim]) -> dict[str, str]:
     """A copy of the environment as it would be if these claims had not changed it."""
-    environment: dict[str, str | None] = dict(os.environ)
-    for held in reversed(claims):
-        environment |= held.previous_variables
-    return {name: value for name, value in environment.items() if value is not None}
+    undoing = (held.previous_variables for held in reversed(claims))
+    return functools.reduce(changed, undoing, dict(os.environ))
 
 
 def held_gpus() -> tuple[ClaimedGpu, ...]:

@@ -1,30 +1,45 @@
-"""Claiming for this process, and pinning the process, the calling thread or the calling task."""
+"""Claiming for this process, pinning it or its calling thread or task, and undoing that."""
 
+import atexit
+import contextlib
 import functools
 import math
 import os
+import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+from types import ModuleType
 
 from gpuselect._claims import fence
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.job_processes import tag_process
-from gpuselect._claims.peak import PeakMeter
 from gpuselect._devices.gpu import Gpu, Machine, name_gpus
 from gpuselect._errors import GpuBusyError
 from gpuselect._interrupts import uninterrupted
+from gpuselect._messages import warn_caller
 from gpuselect._pinning import pin
 from gpuselect._pinning import pinned_claims as registry
-from gpuselect._pinning.budgets import enforce_budgets, excess_reporter
-from gpuselect._pinning.callers import Caller, expects_other_claims, this_caller
-from gpuselect._pinning.pinned_claims import PinnedClaim
-from gpuselect._pinning.python_placement import place_caller
-from gpuselect._pinning.undoing import let_go
-from gpuselect._pinning.warning import warn_caller
-from gpuselect._scheduling.rank_map import Seat
+from gpuselect._pinning.pinned_claims import Caller, PinnedClaim, expects_other_claims, this_caller
+from gpuselect._records import Seat
 from gpuselect._scheduling.request import Request
 from gpuselect._settings import Settings
+from gpuselect._store import history
+
+# Each module has `attach(held, request, settings, seat)`, and is imported only for such requests.
+_FEATURES: dict[str, Callable[[Request], bool]] = {
+    "_pinning.budgets": lambda request: request.memory is not None,
+    "_pinning.python_placement": Request.asks_for_placement,
+    "_supervisor.python_claim": lambda request: (
+        request.preemptible or request.pause_idle is not None
+    ),
+}
+
+
+def features_of(request: Request) -> list[ModuleType]:
+    names = (name for name, is_wanted in _FEATURES.items() if is_wanted(request))
+    return [import_module(f"gpuselect.{name}") for name in names]
 
 
 def gpus_in_sight(machine: Machine, through_cuda: bool) -> list[Gpu] | None:
@@ -59,6 +74,8 @@ def hold(
 
     To be safe from Ctrl-C, call it and store its result inside `uninterrupted()`.
     """
+    # They are imported before the wait, during which an upgrade could replace them.
+    features_of(request)
     while True:
         asker = from_this_thread(claimant)
         grant = acquire_blocking(request, asker, settings)
@@ -103,26 +120,13 @@ def adopt(
             if not is_pinned:
                 let_go(held)
                 return None
-            place_caller(held, request, seat)
-            _start_watching(held, request, settings)
+            for feature in features_of(request):
+                feature.attach(held, request, settings, seat)
+            held.meter.start(folder=grant.files.folder)
         return held
     except BaseException:
         let_go(held)
         raise
-
-
-def _start_watching(held: PinnedClaim, request: Request, settings: Settings) -> None:
-    # A budget that is only inherited is watched by the claim that asked for it.
-    report = None if request.memory is None else excess_reporter(held)
-    held.meter.start(on_sample=report, folder=held.grant.files.folder)
-    if request.preemptible or request.pause_idle is not None:
-        from gpuselect._supervisor.python_claim import allow_pausing
-
-        held.undo.append(allow_pausing(held.grant, request, settings, _meters))
-
-
-def _meters() -> list[PeakMeter]:
-    return [held.meter for held in registry.active]
 
 
 def _pin(held: PinnedClaim, request: Request, claimant: Claimant, others_wait: bool) -> bool:
@@ -137,8 +141,8 @@ def _pin(held: PinnedClaim, request: Request, claimant: Claimant, others_wait: b
     if held.caller.is_on_main_thread and (others_wait or shares_thread(held.caller)):
         if seen is None and backend.has_ordinals:
             shown = _mask_for_several_tasks(grant)
-            _set_variables(
-                held, backend.mask_variables(shown, grant.machine, request.ids, os.environ)
+            held.set_variables(
+                {**backend.mask_variables(shown, grant.machine, request.ids, os.environ)}
             )
     elif held.caller.is_on_main_thread:
         shown = own_mask
@@ -146,7 +150,7 @@ def _pin(held: PinnedClaim, request: Request, claimant: Claimant, others_wait: b
         variables = pin.stale_variables(grant, claimant)
         variables |= pin.pin_variables(grant, request, claimant)
         too_late = () if seen is None else (*backend.mask_names, fence.VARIABLE)
-        _set_variables(held, {name: variables[name] for name in variables if name not in too_late})
+        held.set_variables({name: variables[name] for name in variables if name not in too_late})
         if seen is not None and len(seen) > len(own_mask):
             _warn_too_late(grant, pin.ordinals_in(seen))
 
@@ -155,8 +159,6 @@ def _pin(held: PinnedClaim, request: Request, claimant: Claimant, others_wait: b
     # Before CUDA starts, device 0 is the default anyway, and choosing it would start CUDA.
     if ordinal is not None and (seen is not None or ordinal > 0):
         held.restore_device = backend.make_current(ordinal)
-    held.enforced = pin.is_enforced(grant, request)
-    enforce_budgets()
     return True
 
 
@@ -190,10 +192,78 @@ def _warn_too_late(grant: Grant, ordinals: Mapping[str, int]) -> None:
     )
 
 
-def _set_variables(held: PinnedClaim, variables: Mapping[str, str | None]) -> None:
-    held.previous_variables = {name: os.environ.get(name) for name in variables}
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
+def let_go(held: PinnedClaim) -> None:
+    """Undo the pinning and end the claim. In a forked child, that is the parent's to do."""
+    with uninterrupted(), contextlib.ExitStack() as steps:
+        with registry.lock:
+            if held.pid != os.getpid():
+                return
+            held.pid = 0
+        # These run in reverse order, and each runs even if another raises.
+        steps.callback(held.grant.files.release)
+        steps.callback(_add_to_history, held)
+        steps.callback(_unpin, held)
+        if held.meter.finish() and held.gpus:
+            steps.callback(_free_leftovers, held)
+        for undo in held.undo:
+            steps.callback(undo)
+
+
+def _free_leftovers(held: PinnedClaim) -> None:
+    if held.meter.latest or sys.modules.get("torch") or sys.modules.get("cupy"):
+        # After an upgrade, the module may no longer fit this process.
+        with contextlib.suppress(ImportError):
+            from gpuselect._pinning.leftovers import free_leftovers
+
+            free_leftovers(held.grant, held.meter)
+
+
+@atexit.register
+def _record_unreleased_claims() -> None:
+    """They end with the process and its forked children, but only this process knows their peak."""
+    for held in registry.active:
+        if held.pid == os.getpid():
+            held.meter.finish()
+            _add_to_history(held)
+
+
+def _add_to_history(held: PinnedClaim) -> None:
+    # A peak of zero may only mean that the claim ended before its first sample.
+    history.note_end(held.grant.files.folder, held.grant.record, held.meter.peak or None)
+
+
+def _unpin(held: PinnedClaim) -> None:
+    with registry.lock:
+        if held not in registry.active:
+            return
+        later = registry.active[registry.active.index(held) + 1 :]
+        registry.active.remove(held)
+        held.grant.machine.backend.note_mask()
+        _restore_variables(held, later)
+        for step in held.after_unpinning:
+            step()
+        _restore_device(held, later)
+
+
+def _restore_variables(held: PinnedClaim, later: Sequence[PinnedClaim]) -> None:
+    """Claims may end in any order. What a later claim has changed since is its to restore."""
+    for name, value in held.previous_variables.items():
+        if successor := next((each for each in later if name in each.previous_variables), None):
+            successor.previous_variables[name] = value
+        elif name == "PYTHONPATH":
+            from gpuselect._pinning.limits.variables import restore_search_path
+
+            restore_search_path(value)
         else:
-            os.environ[name] = value
+            registry.change_environment({name: value})
+
+
+def _restore_device(held: PinnedClaim, later: Sequence[PinnedClaim]) -> None:
+    thread = held.caller.thread
+    if held.restore_device is None:
+        return
+    successors = [each for each in later if each.caller.thread is thread and each.restore_device]
+    if successors:
+        successors[0].restore_device = held.restore_device
+    elif thread is threading.current_thread():
+        held.restore_device()

@@ -1,6 +1,5 @@
 """Placement for a claim that is made in Python, until that claim ends."""
 
-import os
 import sys
 import threading
 
@@ -10,12 +9,11 @@ from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._pinning.placement import bind_caller, placement_of
 from gpuselect._records import Seat
 from gpuselect._scheduling.request import Request
+from gpuselect._settings import Settings
 
 
-def place_caller(held: PinnedClaim, request: Request, seat: Seat | None) -> None:
+def attach(held: PinnedClaim, request: Request, _: Settings, seat: Seat | None) -> None:
     """The main thread's claim places the whole process, and another thread's only that thread."""
-    if not request.asks_for_placement():
-        return
     is_main = threading.current_thread() is threading.main_thread()
     placement = placement_of(held.grant, request, seat)
     held.undo.append(bind_caller(placement, all_threads=is_main))
@@ -32,8 +30,7 @@ def place_caller(held: PinnedClaim, request: Request, seat: Seat | None) -> None
         )
     else:
         with registry.lock:
-            held.previous_variables |= {name: os.environ.get(name) for name in placement.variables}
-            os.environ.update(placement.variables)
+            held.set_variables({**placement.variables})
 
 
 def _has_mpi_started() -> bool:

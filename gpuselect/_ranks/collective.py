@@ -13,8 +13,7 @@ from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError, UsageError
 from gpuselect._pinning.pinned_claims import PinnedClaim
-from gpuselect._pinning.process import from_this_thread, hold
-from gpuselect._pinning.undoing import let_go
+from gpuselect._pinning.process import from_this_thread, hold, let_go
 from gpuselect._ranks.identity import as_only_rank, binding, identify
 from gpuselect._records import PythonCode
 from gpuselect._scheduling.gang import LocalRanks

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 
 from gpuselect._claims.claimant import Claimant
-from gpuselect._claims.decision import map_ranks
 from gpuselect._claims.matching import Match, refuse_if_hopeless
 from gpuselect._claims.planning import Preview, preview
+from gpuselect._claims.seats import map_ranks
 from gpuselect._claims.wording import why_waiting
 from gpuselect._devices.gpu import short_name
 from gpuselect._messages import say

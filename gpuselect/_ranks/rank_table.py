@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from gpuselect._messages import plural, printable, write_stderr
+from gpuselect._messages import in_columns, plural, printable, write_stderr
 from gpuselect._ranks.rank_row import RankRow
 from gpuselect._ranks.timeline import Series, Timeline, highest
 from gpuselect._units import MIB, format_duration, format_ranges, format_size
@@ -150,14 +150,11 @@ def _outliers(ordered: Sequence[RankRow], key: str) -> list[RankRow]:
 
 
 def _lay_out(columns: Sequence[_Column], rows: Sequence[RankRow]) -> list[str]:
-    """Columns with nothing in them are left out. Using rich here would slow every launch."""
-    padded = []
-    for heading, cell, right in columns:
-        cells = [heading, *(printable(cell(row)) for row in rows)]
-        if any(cells[1:]):
-            width = max(map(len, cells))
-            padded.append([text.rjust(width) if right else text.ljust(width) for text in cells])
-    return ["  ".join(line).rstrip() for line in zip(*padded, strict=True)]
+    """Columns with nothing in them are left out."""
+    shown = [(heading, cell, right) for heading, cell, right in columns if any(map(cell, rows))]
+    lines = [[heading for heading, _, _ in shown]]
+    lines += ([printable(cell(row)) for _, cell, _ in shown] for row in rows)
+    return list(in_columns(lines, [right for _, _, right in shown]))
 
 
 def _terminal_width() -> int:

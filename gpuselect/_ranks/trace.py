@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from gpuselect._messages import say
 from gpuselect._ranks.rank_row import RankRow
 from gpuselect._ranks.timeline import Timeline
+from gpuselect._store.folder import replacing, write_all
 
 _HEADER = b"time,host,rank,gpu,memory_used\n"
 
@@ -39,17 +40,12 @@ class Trace:
         if self.has_failed or not self._can_be_replaced:
             return
         path = os.path.realpath(self._path)
-        draft = f"{path}.{os.getpid()}.tmp"
         try:
-            with open(draft, "xb") as file:
-                os.fchmod(file.fileno(), stat.S_IMODE(os.fstat(self._file.fileno()).st_mode))
-                file.write(_HEADER + _lines(timeline, rows, range(len(timeline.times))))
-            os.replace(draft, path)
+            with replacing(path, stat.S_IMODE(os.fstat(self._file.fileno()).st_mode)) as descriptor:
+                write_all(descriptor, _HEADER + _lines(timeline, rows, range(len(timeline.times))))
             self._file.close()
             self._file = io.FileIO(path, "a")
         except OSError as error:
-            with contextlib.suppress(OSError):
-                os.unlink(draft)
             self._fail(error)
 
     def _append(self, lines: bytes) -> None:

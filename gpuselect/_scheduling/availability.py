@@ -4,11 +4,10 @@ import math
 from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
-from gpuselect._devices.gpu import Gpu, capacity, takes_one_process
+from gpuselect._devices.gpu import Gpu, capacity, sharing_memory_with, takes_one_process
 from gpuselect._records import KILL_DELAY, ClaimRecord, Requirements, Reservation, Waiter
 from gpuselect._scheduling.load import Load, Requester, driver_overhead, measure_load
 from gpuselect._scheduling.policies import Candidate
-from gpuselect._scheduling.slices import shared_load, sharing_memory_with
 from gpuselect._scheduling.snapshot import Snapshot, claims_inside
 from gpuselect._units import Percent, Size, format_size, size_in_bytes
 
@@ -177,7 +176,11 @@ class Availability:
         # Inside a budget, nothing but that budget counts.
         has_budget = self.outer and self.outer.budgets
         sharers = [] if has_budget else sharing_memory_with(gpu, self.gpus.values())
-        return shared_load(gpu, sharers, measure) if sharers else measure(gpu)
+        if not sharers:
+            return measure(gpu)
+        from gpuselect._scheduling.slices import shared_load
+
+        return shared_load(gpu, sharers, measure)
 
     def _seconds_until_room(self, waiter: Waiter, uuid: str, ends: dict[str, float]) -> float:
         for seconds in sorted({0.0, *ends.values()}):

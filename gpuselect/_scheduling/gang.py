@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpuselect._devices.gpu import Gpu, short_name, takes_one_process
 from gpuselect._errors import NoSuchGpuError, UsageError
 from gpuselect._records import ClaimRecord, Gang, Process, Seat, Waiter
-from gpuselect._scheduling.rank_map import Layout
+from gpuselect._scheduling.rank_map import Demand, Layout, demand, rank_mask
 from gpuselect._scheduling.request import Request
 from gpuselect._scheduling.snapshot import claims_inside, outer_claim
 
@@ -32,6 +32,14 @@ class LocalRanks(NamedTuple):
     # Whether the launcher may have given each rank a different mask.
     may_be_fenced_apart: bool = False
 
+    def demand(self, total: int | None, eligible: Sequence[Gpu]) -> Demand:
+        return demand(self.layout, self.size, total, eligible)
+
+    def gang_key(self, uid: int, fence: Sequence[Gpu], outer: ClaimRecord | None) -> str | None:
+        """Only ranks that see the same GPUs can agree on a map of them."""
+        uuids = sorted(gpu.uuid for gpu in fence)
+        return self.key and digest((uid, self.key, outer and outer.id, uuids), 24)
+
 
 class GangClaim(NamedTuple):
     """A claim whose holder is known to be a gang."""
@@ -41,6 +49,9 @@ class GangClaim(NamedTuple):
 
     def seat(self, position: int) -> Seat:
         return self.gang.seats[position % len(self.gang.seats)]
+
+    def mask(self, position: int, kind: str) -> tuple[str, ...]:
+        return rank_mask(self.gang.seats, position % len(self.gang.seats), kind)
 
 
 def digest(parts: object, length: int) -> str:

@@ -11,9 +11,7 @@ from gpuselect._records import ClaimRecord, Command, Reservation, TimeLimit, Unk
 from gpuselect._scheduling import limits, queue
 from gpuselect._scheduling.availability import Availability, Obstacle, budget_for, fraction_of
 from gpuselect._scheduling.choice import choose_for
-from gpuselect._scheduling.gang import has_seat_for
 from gpuselect._scheduling.policies import Candidate
-from gpuselect._scheduling.preemption import claims_to_pause
 from gpuselect._scheduling.queue import Hold
 from gpuselect._scheduling.snapshot import Snapshot, outer_claim
 
@@ -119,6 +117,8 @@ class _QueuePlanner:
             )
 
     def _follow(self, waiter: Waiter) -> Follow | None:
+        from gpuselect._scheduling.gang import has_seat_for
+
         if has_seat_for(waiter, self._plan.snapshot.claims):
             return Follow(None)
         if waiter.gang in self._leaders:
@@ -219,6 +219,8 @@ class _QueuePlanner:
         return Start(claim, candidates, obstacles)
 
     def _hold_back(self, waiter: Waiter, wait: Wait) -> Wait:
+        from gpuselect._scheduling.preemption import claims_to_pause
+
         availability = self._availability
         usable = availability.usable(waiter)
         unheld = [uuid for uuid in usable if uuid not in self._holds]

@@ -3,23 +3,12 @@
 import itertools
 from collections.abc import Callable, Collection, Sequence
 
-from gpuselect._records import ClaimRecord, Command, Gang, Member, PythonCode, Waiter
+from gpuselect._records import ClaimRecord, Waiter
 from gpuselect._scheduling.availability import Availability
 from gpuselect._scheduling.load import memory_used_by
 
 # Past this many combinations, a good one will do instead of the best.
 _MOST_TRIED = 300
-
-
-def holder_obstacle(claim: ClaimRecord) -> str | None:
-    """Why a claim of this kind is never paused, if it is not."""
-    if claim.seat is not None or isinstance(claim.holder, Gang):
-        return "the ranks of a launch depend on each other"
-    if isinstance(claim.holder, Member):
-        return f"its GPUs belong to claim {claim.outer[0]}"
-    if not isinstance(claim.holder, Command | PythonCode):
-        return "it is a shell, a pool or a reservation, and not a single job"
-    return None
 
 
 def claims_to_pause(

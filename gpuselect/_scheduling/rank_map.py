@@ -11,8 +11,7 @@ from gpuselect._messages import plural
 from gpuselect._records import Seat as Seat
 from gpuselect._scheduling.choice import choose
 from gpuselect._scheduling.policies import Candidate
-from gpuselect._scheduling.request import parse_count
-from gpuselect._scheduling.selectors import Selectors, parse_selectors, selects
+from gpuselect._scheduling.request import Selectors, parse_count, parse_selectors, selects
 
 MASKS = ("own", "first", "job")
 

@@ -1,17 +1,38 @@
 """The words of a request. Each is declared here, and its keyword, flag, help and check follow."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict
 
 from gpuselect._devices.backend import parse_backend, parse_ids
-from gpuselect._devices.capability import Capability, CapabilityLike, parse_capability
+from gpuselect._devices.gpu import Capability, CapabilityLike, Gpu, parse_capability, short_name
 from gpuselect._errors import UsageError
 from gpuselect._messages import nearest
 from gpuselect._records import Policy
-from gpuselect._scheduling.selectors import Selectors, parse_selectors
 from gpuselect._settings import Settings, parse_policy
-from gpuselect._units import Size, TimeDelta, parse_duration, parse_size
+from gpuselect._units import Size, TimeDelta, parse_duration, parse_gpu_names, parse_size
+
+Selectors = int | str | Gpu | Iterable[int | str | Gpu]
+
+
+def parse_selectors(value: Selectors) -> tuple[str, ...]:
+    items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return parse_gpu_names(item.uuid if isinstance(item, Gpu) else str(item) for item in items)
+
+
+def selects(word: str, gpu: Gpu) -> bool:
+    """Whether the word names this GPU or, for a slice, its card."""
+    # Four digits or more are the start of a UUID, since no machine has a thousand GPUs.
+    if ":" in word[:3] or (word.isdigit() and len(word) <= 3):
+        return word in (str(gpu.index), short_name(gpu))
+    uuids = (gpu.uuid.lower(), (gpu.mig_path or "").lower())
+    return any(uuid.startswith(word) or uuid[4:].startswith(word) for uuid in uuids)
+
+
+def selected(words: Iterable[str], gpus: Sequence[Gpu]) -> list[Gpu]:
+    """The GPUs that the words name, each once, in the order of the words."""
+    return list(dict.fromkeys(gpu for word in words for gpu in gpus if selects(word, gpu)))
+
 
 if TYPE_CHECKING:
     from gpuselect._devices.builds import Build

@@ -1,21 +1,20 @@
 """A request held against this machine: which GPUs could ever meet it, and what it needs of them."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, NamedTuple
 
-from gpuselect._devices.gpu import Gpu, capacity, takes_one_process
+from gpuselect._devices.gpu import Gpu, capacity, cuda_total, takes_one_process
 from gpuselect._errors import NoSuchGpuError
 from gpuselect._messages import plural
 from gpuselect._records import ClaimRecord, Requirements, Terms
 from gpuselect._scheduling.availability import fraction_of, least_room
-from gpuselect._scheduling.eligibility import has_name, too_small_reason, unfit_reason
-from gpuselect._scheduling.gang import LocalRanks
-from gpuselect._scheduling.rank_map import demand
-from gpuselect._scheduling.request import Request, never_offered
-from gpuselect._scheduling.selectors import selected
-from gpuselect._scheduling.slices import cannot_go_together
+from gpuselect._scheduling.request import Request, never_offered, selected, selects
 from gpuselect._settings import Settings
-from gpuselect._units import Percent, Size, format_duration, format_size
+from gpuselect._units import Percent, Size, format_duration, format_size, size_in_bytes
+
+if TYPE_CHECKING:
+    from gpuselect._scheduling.gang import LocalRanks
 
 OUTER_BUDGET = "the outer claim's budget"
 
@@ -31,7 +30,7 @@ def find_eligible(
     gpus: Sequence[Gpu],
     ruled_out: Mapping[str, str],
     outer: ClaimRecord | None,
-    ranks: LocalRanks | None,
+    ranks: "LocalRanks | None",
     settings: Settings,
     is_reservation: bool = False,
 ) -> Eligibility:
@@ -54,7 +53,7 @@ def find_eligible(
 
     count, memory = request.gpu_count or 1, request.memory
     if ranks and eligible:
-        count, mapped, sharers = demand(ranks.layout, ranks.size, request.gpu_count, eligible)
+        count, mapped, sharers = ranks.demand(request.gpu_count, eligible)
         memory = _times(memory, sharers)
         for gpu in eligible:
             if gpu not in mapped:
@@ -66,12 +65,15 @@ def find_eligible(
 
     if memory is None and outer and outer.budgets:
         memory = min(outer.budgets)
-    unfit |= cannot_go_together(
-        [gpu for gpu in eligible if gpu not in unfit],
-        count,
-        1 if is_reservation else _gpus_per_process(count, ranks),
-        lambda gpu: least_room(memory, request.min_free, capacity(gpu) or 0),
-    )
+    if any(gpu.solitary or gpu.mig_path for gpu in eligible):
+        from gpuselect._scheduling.slices import cannot_go_together
+
+        unfit |= cannot_go_together(
+            [gpu for gpu in eligible if gpu not in unfit],
+            count,
+            1 if is_reservation else _gpus_per_process(count, ranks),
+            lambda gpu: least_room(memory, request.min_free, capacity(gpu) or 0),
+        )
     says_nothing_of_memory = memory is None and request.min_free is None and outer is None
     requires = Requirements(
         count,
@@ -85,7 +87,7 @@ def find_eligible(
 
 
 def _unnamed_integrated(
-    request: Request, gpus: Sequence[Gpu], ruled_out: Mapping[str, str], ranks: LocalRanks | None
+    request: Request, gpus: Sequence[Gpu], ruled_out: Mapping[str, str], ranks: "LocalRanks | None"
 ) -> list[Gpu]:
     """A mask or a `name` that leaves no card names the integrated GPUs too."""
     integrated = [gpu for gpu in gpus if gpu._is_integrated]
@@ -135,7 +137,7 @@ def refuse_too_many(requires: Requirements, gpus: Sequence[Gpu], settings: Setti
         )
 
 
-def _gpus_per_process(count: int, ranks: LocalRanks | None) -> int:
+def _gpus_per_process(count: int, ranks: "LocalRanks | None") -> int:
     """How many of the claim's GPUs each of its processes must be able to use."""
     return count if ranks is None or ranks.layout.mask == "job" else ranks.layout.gpus_per_rank
 
@@ -158,3 +160,54 @@ def _times(size: Size | None, factor: int) -> Size | None:
     if isinstance(size, Percent):
         return Percent(size.value * factor)
     return None if size is None else size * factor
+
+
+def unfit_reason(gpu: Gpu, request: Request) -> str | None:
+    if gpu.fault:
+        return gpu.fault
+    if request.only is not None and not any(selects(word, gpu) for word in request.only):
+        return "not among `only`"
+    if any(selects(word, gpu) for word in request.exclude):
+        return "excluded"
+    if gpu.compute_mode == "prohibited":
+        return "its compute mode is prohibited"
+    if not has_name(gpu, request.name):
+        return f"its name lacks {request.name!r}"
+    return _capability_reason(gpu, request)
+
+
+def too_small_reason(gpu: Gpu, memory: Size | None, min_free: Size | None) -> str | None:
+    whole = capacity(gpu)
+    if whole is None:
+        # With no memory figure a budget in bytes can still be granted, but it gets the whole GPU.
+        unverifiable = isinstance(memory, Percent) or min_free
+        return "the driver does not give its memory" if unverifiable else None
+    # A desktop may free its memory later. Only what the driver reserves can never be had.
+    most = cuda_total(gpu) or 0
+    wanted = max(size_in_bytes(size or 0, whole) for size in (memory, min_free))
+    if wanted > most:
+        return f"it can give {format_size(most)}, not {format_size(wanted)}"
+    return None
+
+
+def has_name(gpu: Gpu, pattern: str | None) -> bool:
+    name, pattern = gpu.name.casefold(), (pattern or "").casefold()
+    return pattern in name or fnmatchcase(name, f"*{pattern}*")
+
+
+def _capability_reason(gpu: Gpu, request: Request) -> str | None:
+    if gpu.gfx_target:
+        if request.min_cc:
+            return f"AMD's GPUs have no compute capability, so use arch {gpu.gfx_target} instead"
+        if request.arch is not None and not request.arch.runs_on(gpu.gfx_target):
+            return f"{gpu.gfx_target} cannot run a build for {request.arch}"
+        return None
+    capability = gpu.compute_capability
+    if capability is None:
+        asked = request.min_cc or request.arch is not None
+        return "its compute capability is unknown" if asked else None
+    if request.min_cc and capability < request.min_cc:
+        return f"compute capability {capability} is below {request.min_cc}"
+    if request.arch is not None and not request.arch.runs_on(capability):
+        return f"compute capability {capability} cannot run a build for {request.arch}"
+    return None

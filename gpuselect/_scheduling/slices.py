@@ -2,18 +2,10 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from gpuselect._devices.gpu import Gpu, capacity, gpu_instance
 from gpuselect._scheduling.load import Load
-
-
-def sharing_memory_with(gpu: Gpu, gpus: Iterable[Gpu]) -> list[Gpu]:
-    """The other compute instances of this slice's GPU instance."""
-    instance = gpu_instance(gpu)
-    if instance is None:
-        return []
-    return [each for each in gpus if each.uuid != gpu.uuid and gpu_instance(each) == instance]
 
 
 def cannot_go_together(

@@ -5,8 +5,11 @@ import errno
 import fcntl
 import os
 import stat
+import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from importlib import import_module
 from typing import NamedTuple, Self
 
 from gpuselect import _processes
@@ -144,9 +147,9 @@ class Folder:
         descriptor, status = opened
         try:
             content = os.read(descriptor, min(status.st_size, limit))
-            # The test takes a shared lock, so that two readers do not take each other for holders.
             # An empty file is not tested, which could get in the way of the process making it.
-            is_locked = bool(content) and not try_lock(descriptor, shared=True)
+            # The test takes a shared lock, so that two readers do not take each other for holders.
+            is_locked = bool(content) and not try_flock(descriptor, fcntl.LOCK_SH)
             return File(content, status.st_uid, status.st_mtime, is_locked)
         finally:
             os.close(descriptor)
@@ -174,16 +177,10 @@ class Folder:
 
     @contextlib.contextmanager
     def replacing(self, name: str, owner: int | None) -> Iterator[int]:
-        """Gives a descriptor to write to. That file then replaces `name` in one step."""
-        draft = f"{name}.{os.urandom(4).hex()}{names.DRAFT}"
-        try:
-            with open(self.create(draft), "wb") as file:
-                _hand_over(file.fileno(), owner)
-                yield file.fileno()
-            os.rename(draft, name, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
-        except BaseException:
-            self.remove(draft)
-            raise
+        """Like the function `replacing`, for a file that everyone can read."""
+        with replacing(name, dir_fd=self.descriptor) as descriptor:
+            _hand_over(descriptor, owner)
+            yield descriptor
 
     def make_fifo(self, name: str, mode: int) -> int | None:
         """A new FIFO, open at both ends. None if it cannot be made."""
@@ -219,7 +216,7 @@ class Folder:
             descriptor = os.open(".", _DIRECTORY, dir_fd=self.descriptor)
             _lock_descriptors.add(descriptor)
             try:
-                if not wait_for_lock(descriptor, patience):
+                if not wait_for_lock(try_lock, descriptor, patience):
                     raise FolderLockedError
                 yield
             finally:
@@ -236,14 +233,32 @@ class Folder:
         return _processes.lock_holder(self.identity[1])
 
 
+@contextlib.contextmanager
+def replacing(path: str, mode: int = 0o600, dir_fd: int | None = None) -> Iterator[int]:
+    """Gives a descriptor to write to. That file then replaces `path` in one step."""
+    draft = f"{path}.{os.urandom(4).hex()}{names.DRAFT}"
+    descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=dir_fd)
+    try:
+        os.fchmod(descriptor, mode)
+        yield descriptor
+        os.rename(draft, path, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(draft, dir_fd=dir_fd)
+        raise
+    finally:
+        os.close(descriptor)
+
+
 def publish(descriptor: int, mode: int = 0o644) -> None:
     """Let everyone read a file, whatever the umask. systemd-tmpfiles spares sticky files."""
     os.fchmod(descriptor, stat.S_ISVTX | mode)
 
 
 def write_all(descriptor: int, content: bytes) -> None:
-    if os.write(descriptor, content) < len(content):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    # After a short write, the next one raises the cause.
+    while content:
+        content = content[os.write(descriptor, content) :]
 
 
 def _hand_over(descriptor: int, owner: int | None) -> None:
@@ -253,22 +268,33 @@ def _hand_over(descriptor: int, owner: int | None) -> None:
     publish(descriptor)
 
 
-def try_lock(descriptor: int, shared: bool = False) -> bool:
-    """Take the same kernel lock that filelock takes, unless someone else has it.
+def import_filelock_meanwhile() -> None:
+    """Its import takes 25 ms, which is hidden if it goes on while the driver starts."""
+    if "filelock" not in sys.modules:
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=import_module, args=["filelock"]).start()
 
-    Every job's start goes through here, and importing filelock would make that a third slower.
-    """
+
+def try_lock(descriptor: int) -> bool:
+    """Take the lock of a claim, a waiter or the folder. Commands that only look never do."""
+    from filelock import lock_descriptor
+
+    return lock_descriptor(descriptor, blocking=False)
+
+
+def try_flock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
+    """For a shared lock, which filelock lacks, and for history, which every supervisor writes."""
     try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
 
 
-def wait_for_lock(descriptor: int, patience: float) -> bool:
+def wait_for_lock(take: Callable[[int], bool], descriptor: int, patience: float) -> bool:
     """False if someone else keeps the lock for longer than `patience` seconds."""
     deadline, pause = time.monotonic() + patience, 0.0003
-    while not try_lock(descriptor):
+    while not take(descriptor):
         if time.monotonic() > deadline:
             return False
         time.sleep(pause)
@@ -278,8 +304,10 @@ def wait_for_lock(descriptor: int, patience: float) -> bool:
 
 def unlock(descriptor: int) -> None:
     """Unlike closing the file, this also ends the lock for forked children that share it."""
+    from filelock import unlock_descriptor
+
     with contextlib.suppress(OSError):
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        unlock_descriptor(descriptor)
 
 
 def _make_shared_directory(path: str) -> None:

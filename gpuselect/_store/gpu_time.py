@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
-from gpuselect._store.past_claim import PastClaim
+from gpuselect._store.history import PastClaim
 
 
 class Total(NamedTuple):

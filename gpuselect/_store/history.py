@@ -1,25 +1,79 @@
-"""The history of claims: logging one that has ended, and reading them all."""
+"""Logging a claim that has ended. `history_files` reads the logs, and keeps them small."""
 
 import contextlib
+import json
 import os
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuselect._records import ClaimRecord, Gang, Unknown
-from gpuselect._store import clock, history_files, recent_use
-from gpuselect._store.folder import Folder
-from gpuselect._store.format import kind_name
-from gpuselect._store.hourly_totals import HourlyTotals
+from gpuselect._store import clock, recent_use
+from gpuselect._store.folder import Folder, publish, try_flock
+from gpuselect._store.format import FORMAT, kind_name
 from gpuselect._store.notes import read_activity
-from gpuselect._store.past_claim import PastClaim, encode_line, merged
 from gpuselect._store.scan import with_pauses
 
+# Less than release 0.1's limit of 1 MiB, so that where both write, we rename the log first.
+FULL_LOG_SIZE = 768 * 1024
 
-class History(NamedTuple):
-    # Each claim once, in the order in which they started.
-    claims: list[PastClaim]
-    # By user ID, what remains of the claims that are too old to be listed.
-    older: dict[int, HourlyTotals]
+
+class PastClaim(NamedTuple):
+    id: str
+    uid: int
+    kind: str
+    gpus: tuple[str, ...]
+    label: str | None
+    # The budget on each GPU; None for an exclusive claim.
+    memory: int | None
+    # The ID of the claim that it was made inside. A rank's own launch does not count as one.
+    outer: str | None
+    requested: float | None
+    started: float | None
+    # None if nobody saw it end.
+    ended: float | None
+    # The most that was seen in use on any one of its GPUs.
+    memory_peak: int | None
+    # How much of each GPU it held, from 0 to 1. Release 0.1 did not record this.
+    fraction: float | None = None
+    # The start and end of each time that it was paused, and so held nothing.
+    pauses: tuple[tuple[float, float], ...] = ()
+
+    def key(self) -> tuple[int, str, float | None]:
+        """Tells claims apart. The ID alone does not, since a job keeps it when it is retried."""
+        return self.uid, self.id, self.started
+
+    def waited(self) -> float | None:
+        if self.requested is None or self.started is None:
+            return None
+        return max(0.0, self.started - self.requested)
+
+    def ran(self) -> float | None:
+        if self.started is None or self.ended is None:
+            return None
+        return sum((end - start for start, end in self.held_spans()), 0.0)
+
+    def held_spans(self) -> list[tuple[float, float]]:
+        """From when to when it held its GPUs. Empty if its end is unknown."""
+        if self.started is None or self.ended is None:
+            return []
+        if not self.pauses:
+            return [(self.started, self.ended)] if self.ended > self.started else []
+        spans, start = [], self.started
+        for paused, resumed in sorted(self.pauses):
+            spans.append((start, min(paused, self.ended)))
+            start = max(start, resumed)
+        spans.append((start, self.ended))
+        return [(start, end) for start, end in spans if end > start]
+
+
+def encode_line(claim: PastClaim) -> bytes:
+    fields = {"format": FORMAT, **claim._asdict()}
+    # The owner is whoever owns the log, so that nobody can charge time to another user.
+    del fields["uid"]
+    for key, default in PastClaim._field_defaults.items():
+        if fields[key] == default:
+            del fields[key]
+    # The newline comes first, so that a line cut short by a full disk does not spoil the next.
+    return b"\n" + json.dumps(fields).encode()
 
 
 def as_past(record: ClaimRecord, ended: float | None = None, peak: int | None = None) -> PastClaim:
@@ -43,7 +97,7 @@ def as_past(record: ClaimRecord, ended: float | None = None, peak: int | None = 
     )
 
 
-def _as_last_seen(folder: Folder, record: ClaimRecord) -> PastClaim:
+def as_last_seen(folder: Folder, record: ClaimRecord) -> PastClaim:
     """A claim whose end nobody saw is charged up to the last time that it was seen alive."""
     activity = read_activity(folder, record)
     return as_past(record, None if record.expires else activity.seen_alive, activity.memory_peak)
@@ -69,21 +123,41 @@ def append(
         # The caller may have read the record before the claim was ever paused.
         with contextlib.suppress(OSError):
             record = with_pauses(folder, record)
-        with contextlib.suppress(OSError):
-            past = _as_last_seen(folder, record) if ended is None else as_past(record, ended, peak)
+        with contextlib.suppress(OSError, ImportError):
+            past = as_last_seen(folder, record) if ended is None else as_past(record, ended, peak)
             if past.ended is not None:
                 recent_use.add(folder, record, past.ended)
-            history_files.append_line(folder, uid, encode_line(past))
+            append_line(folder, uid, encode_line(past))
 
 
-def read(folder: Folder, unlogged: Sequence[ClaimRecord] = ()) -> History:
-    """`unlogged` are claims that have ended, but whose records are still in the folder."""
-    claims, older = [], {}
-    for uid in history_files.users_with_history(folder):
-        logged, older[uid] = history_files.read_user(folder, uid)
-        claims += logged
-    # An end that was logged is more exact than the time at which the claim was last seen.
-    logged_ends = {claim.key() for claim in claims if claim.ended} if unlogged else set()
-    last_seen = (_as_last_seen(folder, each) for each in unlogged if is_worth_keeping(each))
-    claims += (claim for claim in last_seen if claim.key() not in logged_ends)
-    return History(sorted(merged(claims), key=lambda claim: claim.started or 0), older)
+def append_line(folder: Folder, uid: int, line: bytes) -> None:
+    name, flags = f"history-{uid}.jsonl", os.O_WRONLY | os.O_APPEND
+    opened = folder.open(name, flags)
+    if opened is None:
+        with contextlib.suppress(FileExistsError), open(folder.create(name), "wb") as log:
+            if uid != os.geteuid():
+                # Root is logging a claim of this user that it has ended.
+                os.fchown(log.fileno(), uid, -1)
+        opened = folder.open(name, flags)
+    if opened is None:
+        return
+    descriptor, status = opened
+    try:
+        if status.st_uid != uid:
+            return
+        if not status.st_size:
+            publish(descriptor)
+        os.write(descriptor, line)
+        is_full = status.st_size > FULL_LOG_SIZE
+        # Whoever holds the lock of the current log may rearrange this user's files.
+        if (
+            (is_full or f"history-{uid}.old.jsonl" in folder)
+            and uid == os.geteuid()
+            and try_flock(descriptor)
+            and os.path.samestat(status, os.stat(name, dir_fd=folder.descriptor))
+        ):
+            from gpuselect._store.history_files import rearrange
+
+            rearrange(folder, uid, is_full)
+    finally:
+        os.close(descriptor)

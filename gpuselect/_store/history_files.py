@@ -8,55 +8,47 @@ before. We move that file to safety as history-UID.N.old.jsonl as soon as we see
 """
 
 import contextlib
+import json
 import os
 import re
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from gpuselect._store.folder import Folder, publish, try_lock
+from gpuselect._records import ClaimRecord
+from gpuselect._store.folder import Folder, write_all
+from gpuselect._store.format import optional, tuple_of, typed
+from gpuselect._store.history import PastClaim, as_last_seen, is_worth_keeping
 from gpuselect._store.hourly_totals import HourlyTotals, decode_totals, encode_totals
-from gpuselect._store.past_claim import PastClaim, decode_line, merged
 
-# Less than release 0.1's limit of 1 MiB, so that where both write, we rename the log first.
-_FULL_LOG_SIZE = 768 * 1024
 _FULL_LOGS_KEPT = 10
 _LONGEST_LINE = 2**20
 _LARGEST_TOTALS = 64 * 2**20
 _FILE_NAME = re.compile(r"history-([0-9]+)(?:(?:\.([0-9]+))?(\.old)?\.jsonl|\.totals\.json)")
 
 
-def append_line(folder: Folder, uid: int, line: bytes) -> None:
-    name, flags = f"history-{uid}.jsonl", os.O_WRONLY | os.O_APPEND
-    opened = folder.open(name, flags)
-    if opened is None:
-        with contextlib.suppress(FileExistsError), open(folder.create(name), "wb") as log:
-            if uid != os.geteuid():
-                # Root is logging a claim of this user that it has ended.
-                os.fchown(log.fileno(), uid, -1)
-        opened = folder.open(name, flags)
-    if opened is None:
-        return
-    descriptor, status = opened
-    try:
-        if status.st_uid != uid:
-            return
-        if not status.st_size:
-            publish(descriptor)
-        os.write(descriptor, line)
-        is_full = status.st_size > _FULL_LOG_SIZE
-        # Whoever holds the lock of the current log may rearrange this user's files.
-        if (
-            (is_full or f"history-{uid}.old.jsonl" in folder)
-            and uid == os.geteuid()
-            and try_lock(descriptor)
-            and os.path.samestat(status, os.stat(name, dir_fd=folder.descriptor))
-        ):
-            _rearrange(folder, uid, is_full)
-    finally:
-        os.close(descriptor)
+class History(NamedTuple):
+    # Each claim once, in the order in which they started.
+    claims: list[PastClaim]
+    # By user ID, what remains of the claims that are too old to be listed.
+    older: dict[int, HourlyTotals]
 
 
-def _rearrange(folder: Folder, uid: int, is_full: bool) -> None:
+def read(folder: Folder, unlogged: Sequence[ClaimRecord] = ()) -> History:
+    """`unlogged` are claims that have ended, but whose records are still in the folder."""
+    claims, older = [], {}
+    for uid in users_with_history(folder):
+        logged, older[uid] = read_user(folder, uid)
+        claims += logged
+    # An end that was logged is more exact than the time at which the claim was last seen.
+    logged_ends = {claim.key() for claim in claims if claim.ended} if unlogged else set()
+    last_seen = (as_last_seen(folder, each) for each in unlogged if is_worth_keeping(each))
+    claims += (claim for claim in last_seen if claim.key() not in logged_ends)
+    return History(sorted(merged(claims), key=lambda claim: claim.started or 0), older)
+
+
+def rearrange(folder: Folder, uid: int, is_full: bool) -> None:
     """Each step is one rename or one deletion, so a kill loses no claim and counts none twice."""
     logs = _full_logs(folder, uid)
     with contextlib.suppress(OSError):
@@ -65,11 +57,10 @@ def _rearrange(folder: Folder, uid: int, is_full: bool) -> None:
             folder.remove(logs.pop(0))
     number = _number_of(logs[-1]) if logs else _read_totals(folder, uid).last_log
     with contextlib.suppress(OSError):
-        _rename(folder, f"history-{uid}.old.jsonl", f"history-{uid}.{number + 1}.old.jsonl")
-        number += 1
+        number += folder.rename(f"history-{uid}.old.jsonl", f"history-{uid}.{number + 1}.old.jsonl")
     if is_full:
         # This comes last, since the next log has a lock of its own.
-        _rename(folder, f"history-{uid}.jsonl", f"history-{uid}.{number + 1}.jsonl")
+        folder.rename(f"history-{uid}.jsonl", f"history-{uid}.{number + 1}.jsonl")
 
 
 def _add_to_totals(folder: Folder, uid: int, log: str, next_log: str) -> None:
@@ -83,14 +74,9 @@ def _add_to_totals(folder: Folder, uid: int, log: str, next_log: str) -> None:
     claims = [each for each in claims if each.uid == uid and each.key() not in counted_later]
     totals = totals.with_claims(claims, time.time())._replace(last_log=_number_of(log))
 
-    draft = f"history-{uid}.totals.draft"
-    folder.remove(draft)
-    with open(folder.create(draft), "wb") as file:
-        publish(file.fileno())
-        file.write(encode_totals(totals))
-        file.flush()
-        os.fsync(file.fileno())
-    _rename(folder, draft, f"history-{uid}.totals.json")
+    with folder.replacing(f"history-{uid}.totals.json", uid) as descriptor:
+        write_all(descriptor, encode_totals(totals))
+        os.fsync(descriptor)
 
 
 def users_with_history(folder: Folder) -> set[int]:
@@ -157,5 +143,42 @@ def _read_totals(folder: Folder, uid: int) -> HourlyTotals:
     return totals or HourlyTotals({}, incomplete_until=opened[1].st_mtime)
 
 
-def _rename(folder: Folder, name: str, new_name: str) -> None:
-    os.rename(name, new_name, src_dir_fd=folder.descriptor, dst_dir_fd=folder.descriptor)
+def decode_line(line: bytes, uid: int) -> PastClaim | None:
+    """None if the line is damaged."""
+    try:
+        fields = json.loads(line.decode())
+        return PastClaim(
+            typed(fields["id"], str),
+            uid,
+            # Many thousands of claims repeat these few strings, so each is kept in memory once.
+            sys.intern(fields["kind"]),
+            tuple(map(sys.intern, tuple_of(fields["gpus"], str))),
+            optional(fields["label"], str),
+            optional(fields["memory"], int),
+            optional(fields["outer"], str),
+            optional(fields["requested"], float),
+            optional(fields["started"], float),
+            optional(fields["ended"], float),
+            optional(fields["memory_peak"], int),
+            optional(fields.get("fraction"), float),
+            tuple((typed(a, float), typed(b, float)) for a, b in fields.get("pauses", ())),
+        )
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+
+
+def merged(claims: Iterable[PastClaim]) -> list[PastClaim]:
+    """Each claim once. Several processes may each have logged it, knowing more or less about it."""
+    unique: dict[object, PastClaim] = {}
+    for claim in claims:
+        known = unique.setdefault(claim.key(), claim)
+        if known is not claim:
+            ends = [each.ended for each in (known, claim) if each.ended is not None]
+            peaks = [each.memory_peak for each in (known, claim) if each.memory_peak is not None]
+            unique[claim.key()] = known._replace(
+                ended=min(ends, default=None),
+                memory_peak=max(peaks, default=None),
+                fraction=known.fraction or claim.fraction,
+                pauses=max(known.pauses, claim.pauses, key=len),
+            )
+    return list(unique.values())

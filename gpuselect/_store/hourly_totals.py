@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuselect._store.format import FORMAT, typed
 from gpuselect._store.gpu_time import Period, Total, by_gpu, count_of, stretches
-from gpuselect._store.past_claim import PastClaim
+from gpuselect._store.history import PastClaim
 
 KEPT_DAYS = 400
 _HOUR = 3600

@@ -9,11 +9,11 @@ import contextlib
 import errno
 import os
 
-from filelock import lock_descriptor, unlock_descriptor
+from filelock import lock_descriptor
 
 from gpuselect._records import ClaimRecord
 from gpuselect._store import names
-from gpuselect._store.folder import Folder, publish
+from gpuselect._store.folder import Folder, publish, unlock
 
 
 def set_aside(folder: Folder, claim: ClaimRecord) -> None:
@@ -53,6 +53,5 @@ class ControlLock:
         return lock_descriptor(self._descriptor, blocking=False)
 
     def close(self) -> None:
-        # A forked child shares the lock, so closing the file would not be enough.
-        unlock_descriptor(self._descriptor)
+        unlock(self._descriptor)
         os.close(self._descriptor)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 
 from gpuselect._records import ClaimRecord, RecentUse
-from gpuselect._store.folder import Folder, wait_for_lock
+from gpuselect._store.folder import Folder, try_flock, wait_for_lock
 from gpuselect._store.format import DAMAGE, typed
 
 NAME = re.compile(r"recent-[0-9]+\.json")
@@ -28,7 +28,7 @@ def add(folder: Folder, claim: ClaimRecord, ended: float) -> None:
         if opened := folder.open(name, os.O_RDWR):
             with open(opened[0], "r+b", buffering=0) as file:
                 # Losing one update is better than waiting for a process that was stopped here.
-                if not wait_for_lock(opened[0], _LOCK_PATIENCE):
+                if not wait_for_lock(try_flock, opened[0], _LOCK_PATIENCE):
                     return
                 use = _decode(file.read(_SIZE)).with_claim(claim, ended)
                 os.pwrite(opened[0], json.dumps(use._asdict()).ljust(_SIZE).encode(), 0)

@@ -85,4 +85,6 @@ def serve(connection: socket, settings: Settings, reporter: "Reporter | None") -
         supervisor.offer_to_pause(brief.get("in_use", False))
         with contextlib.suppress(OSError):
             connection.send(b"%d" % os.getpid())
-    supervisor.run(reporter.on_growth(supervisor.meter) if reporter else None)
+    if reporter:
+        supervisor.meter.on_sample = reporter.on_growth(supervisor.meter)
+    supervisor.run()

@@ -78,10 +78,10 @@ class Supervisor:
         """Become the one who pauses the job for others, or tell the job why nobody will."""
         self._load_keeper().begin(is_in_use)
 
-    def run(self, on_sample: Callable[[], None] | None = None) -> None:
+    def run(self) -> None:
         # Python code samples itself, from a thread.
         if isinstance(self.claim.holder, Command | Shell):
-            self.meter.start(on_sample=on_sample, folder=self.folder)
+            self.meter.start(folder=self.folder)
         try:
             self.watch_while(self.runs)
         finally:

@@ -2,28 +2,22 @@
 
 import contextlib
 import signal
-from collections.abc import Callable
 
-from gpuselect._claims.claimant import Grant
-from gpuselect._claims.peak import PeakMeter
 from gpuselect._claims.wording import cannot_be_paused
 from gpuselect._messages import say
 from gpuselect._pausing.errors import JobEndedError
 from gpuselect._pausing.job import Job, open_job
 from gpuselect._pausing.notebook import IdleWatch
+from gpuselect._pinning.pinned_claims import PinnedClaim, active
 from gpuselect._processes import send_signal
 from gpuselect._scheduling.request import Request
 from gpuselect._settings import Settings
 from gpuselect._supervisor import start
 
 
-def allow_pausing(
-    grant: Grant, request: Request, settings: Settings, meters: Callable[[], list[PeakMeter]]
-) -> Callable[[], None]:
-    """Start the claim's supervisor, and return what to call before the claim is released.
-
-    `meters` returns this process's memory meters, which must rest while a notebook may be paused.
-    """
+def attach(held: PinnedClaim, request: Request, settings: Settings, _: object) -> None:
+    """Start the claim's supervisor, which is ended before the claim is released."""
+    grant = held.grant
     claim, outer = grant.record, grant.outer
     if outer and outer.process == claim.process:
         # It is paused together with its outer claim, as when a notebook's cell is run again.
@@ -33,7 +27,7 @@ def allow_pausing(
                     f"this process already holds claim {outer.id}, which is not preemptible"
                 )
             )
-        return lambda: None
+        return
     with contextlib.ExitStack() as undo:
         job = undo.enter_context(open_job(claim, grant.machine.backend, settings))
         undo.callback(_end_supervisor, job)
@@ -42,10 +36,10 @@ def allow_pausing(
         if job.note.keeper:
             start.let_hold_threads(job.note.keeper.pid)
         if job.note.keeper and request.pause_idle is not None and not request.preemptible:
-            watch = IdleWatch(job, request.pause_idle, meters)
+            watch = IdleWatch(job, request.pause_idle, lambda: [each.meter for each in active])
             watch.start()
             undo.callback(watch.stop)
-        return undo.pop_all().close
+        held.undo.append(undo.pop_all().close)
 
 
 def _end_supervisor(job: Job) -> None:

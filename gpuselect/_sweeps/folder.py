@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from gpuselect._errors import GpuSelectError
 from gpuselect._messages import say_once
+from gpuselect._store.folder import replacing, write_all
 from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.location import JOBS_VARIABLE, UNFINISHED
 from gpuselect._sweeps.submission import JOURNAL, Order, Submission, first_line
@@ -78,16 +79,13 @@ class JobsFolder:
             # A submission of one job goes by that job's ID.
             ids = self._new_ids(len(commands) + (len(commands) > 1))
             path = os.path.join(self.path, ids[0])
-            draft = os.path.join(path, "draft")
             os.mkdir(path, 0o700)
             try:
                 jobs = list(zip(ids[-len(commands) :], commands, strict=True))
-                with open(create_private(draft), "wb") as file:
-                    file.write(first_line(order, jobs))
-                    file.flush()
-                    os.fsync(file.fileno())
-                self._mark_unfinished(order.context, ids[0])
-                os.rename(draft, os.path.join(path, JOURNAL))
+                with replacing(os.path.join(path, JOURNAL)) as descriptor:
+                    write_all(descriptor, first_line(order, jobs))
+                    os.fsync(descriptor)
+                    self._mark_unfinished(order.context, ids[0])
             except OSError:
                 shutil.rmtree(path, ignore_errors=True)
                 raise

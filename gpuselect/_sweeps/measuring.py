@@ -115,9 +115,7 @@ class Measuring:
     def _find_error_files(self, claim: ClaimRecord) -> None:
         """A line such as `python train.py > run.txt 2>&1` leaves nothing in the job's log."""
         if time.monotonic() >= self._next_search:
-            self._next_search = time.monotonic() + max(
-                0.4, (time.time() - self._attempt.started) / 20
-            )
+            self._next_search = time.monotonic() + (time.time() - self._attempt.started) / 20
             targets = (_processes.link(each.pid, "fd/2") for each in processes_of(claim))
             self._error_files.update(filter(os.path.isfile, targets))
 

@@ -1,6 +1,6 @@
 """Choosing among a user's submitted jobs by ID or label."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from gpuselect._sweeps.job import Job
@@ -24,18 +24,19 @@ def all_jobs(submissions: Iterable[Submission], label: str | None = None) -> lis
     ]
 
 
-def matching(submissions: Sequence[Submission], typed: str) -> dict[str, list[Chosen]]:
-    """For each ID with this prefix, the jobs that it stands for. A sweep's ID means them all."""
-    if not (prefix := typed.strip().lower()):
-        return {}
-    found = {each.id: all_jobs([each]) for each in submissions if each.id.startswith(prefix)}
+def submitted_ids(submissions: Sequence[Submission]) -> list[Collection[str]]:
+    """The IDs of the sweeps and of their jobs, in groups as `matching_id` takes them."""
+    return [{each.id for each in submissions}, *(each.jobs for each in submissions)]
+
+
+def jobs_with_id(submissions: Sequence[Submission], whole_id: str | None) -> list[Chosen]:
+    """A sweep's ID stands for all its jobs."""
     for submission in submissions:
-        ids = submission.jobs.keys()
-        # A whole ID is looked up, since a command line may give thousands of them.
-        for job_id in ids & {prefix} if len(prefix) == len(submission.id) else ids:
-            if job_id.startswith(prefix):
-                found[job_id] = [Chosen(submission, submission.jobs[job_id])]
-    return found
+        if whole_id in submission.jobs:
+            return [Chosen(submission, submission.jobs[whole_id])]
+        if whole_id == submission.id:
+            return all_jobs([submission])
+    return []
 
 
 def by_submission(chosen: Iterable[Chosen]) -> dict[Submission, list[Job]]:

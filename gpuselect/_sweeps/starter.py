@@ -10,11 +10,11 @@ from typing import NamedTuple
 from gpuselect import _processes
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
-from gpuselect._claims.place import Place, WithdrawnError, ticket_at
+from gpuselect._claims.place import Place, ticket_at
 from gpuselect._claims.planning import visit
 from gpuselect._config import CLAIM_VARIABLE, load_settings, load_usable_settings
 from gpuselect._devices.backend import find_backend
-from gpuselect._errors import GpuSelectError, NoSuchGpuError, UsageError
+from gpuselect._errors import GpuSelectError, NoSuchGpuError, UsageError, WithdrawnError
 from gpuselect._records import Command, Sweep
 from gpuselect._scheduling.request import Request, parse_request
 from gpuselect._settings import Settings

@@ -8,8 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from gpuselect import _processes
-from gpuselect._claims.acquire import LOCK_PATIENCE
-from gpuselect._claims.commit import change_claim
+from gpuselect._claims.commit import LOCK_PATIENCE, change_claim
 from gpuselect._claims.job_processes import SUPERVISOR_NAME
 from gpuselect._detaching import detach, reap
 from gpuselect._records import Sweep

@@ -11,7 +11,7 @@ from gpuselect._config import load_settings
 from gpuselect._devices.backend import backend_of
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._errors import UsageError
-from gpuselect._pinning.callers import as_whole_thread, on_main_thread
+from gpuselect._pinning.pinned_claims import as_whole_thread, on_main_thread
 from gpuselect._scheduling.request import RequestOptions, parse_request
 
 try:

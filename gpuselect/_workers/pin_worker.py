@@ -9,7 +9,7 @@ from typing import Unpack
 from gpuselect._api.claim import claim_gpus
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._errors import UsageError
-from gpuselect._pinning.callers import as_whole_thread, on_main_thread
+from gpuselect._pinning.pinned_claims import as_whole_thread, on_main_thread
 from gpuselect._scheduling.request import RequestOptions
 
 _this_thread = threading.local()

@@ -18,8 +18,7 @@ from gpuselect._pinning.process import acquire_blocking, from_this_thread, gpus_
 from gpuselect._records import Pool, PythonCode
 from gpuselect._scheduling.gang import LocalRanks, seat_claim
 from gpuselect._scheduling.rank_map import Seat, parse_layout
-from gpuselect._scheduling.request import Request, parse_count, parse_request
-from gpuselect._scheduling.selectors import Selectors
+from gpuselect._scheduling.request import Request, Selectors, parse_count, parse_request
 from gpuselect._settings import Settings
 from gpuselect._store import history
 

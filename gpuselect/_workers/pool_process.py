@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from gpuselect._errors import GpuSelectError, UsageError
 from gpuselect._pinning.pinned_claims import PinnedClaim
-from gpuselect._pinning.undoing import let_go
+from gpuselect._pinning.process import let_go
 from gpuselect._workers.pool_claim import Assignment
 
 _T = TypeVar("_T")

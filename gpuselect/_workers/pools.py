@@ -12,9 +12,8 @@ from gpuselect._api.sure_exit import SureExit, when_block_is_left
 from gpuselect._errors import UsageError
 from gpuselect._interrupts import raise_held_off_interrupt, uninterrupted
 from gpuselect._pinning.pinned_claims import PinnedClaim
-from gpuselect._pinning.undoing import let_go
-from gpuselect._scheduling.request import RequestOptions
-from gpuselect._scheduling.selectors import Selectors
+from gpuselect._pinning.process import let_go
+from gpuselect._scheduling.request import RequestOptions, Selectors
 from gpuselect._workers.pool_claim import Assignment, PoolClaim
 from gpuselect._workers.pool_process import WorkerProcess, refuse_unguarded_script
 from gpuselect._workers.running_pool import RunningPool, Worker

@@ -12,7 +12,7 @@ from gpuselect._cli.history.report import build_report
 from gpuselect._store import history, history_files
 from gpuselect._store.folder import Folder
 from gpuselect._store.gpu_time import Period, time_on_one_gpu
-from gpuselect._store.past_claim import PastClaim, encode_line
+from gpuselect._store.history import PastClaim, encode_line
 
 HOUR = 3600
 UID = os.geteuid()
@@ -29,7 +29,7 @@ def claim(number, start, end, **fields):
 
 @pytest.fixture
 def folder(claims_dir, monkeypatch):
-    monkeypatch.setattr(history_files, "_FULL_LOG_SIZE", 1000)
+    monkeypatch.setattr(history, "FULL_LOG_SIZE", 1000)
     monkeypatch.setattr(history_files, "_FULL_LOGS_KEPT", 3)
     with Folder(str(claims_dir), create=True) as opened:
         yield opened
@@ -37,12 +37,12 @@ def folder(claims_dir, monkeypatch):
 
 def log(folder, *claims):
     for each in claims:
-        history_files.append_line(folder, UID, encode_line(each))
+        history.append_line(folder, UID, encode_line(each))
 
 
 def report(folder, since=None, until=10**6):
     period = Period(0 if since is None else YEAR_AGO + since * HOUR, YEAR_AGO + until * HOUR)
-    return build_report(history.read(folder), [], [], period, None, None)
+    return build_report(history_files.read(folder), [], [], period, None, None)
 
 
 def hours(folder, *period):

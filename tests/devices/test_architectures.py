@@ -1,8 +1,7 @@
 import pytest
 
 from gpuselect._devices.architectures import architecture, cores_per_sm, supports
-from gpuselect._devices.capability import Capability
-from gpuselect._devices.gpu import Gpu
+from gpuselect._devices.gpu import Capability, Gpu
 from gpuselect._errors import UsageError
 
 

@@ -92,7 +92,12 @@ def test_a_closed_driver_opens_again_for_the_next_reading(driver):
 
 def test_a_watcher_keeps_the_driver_open_only_while_its_gpu_has_a_process(driver, claims_dir):
     machine = driver([Card(processes=[(os.getpid(), GIB)])])
-    holder()
+    python_job("""
+        from gpuselect._cli.main import main
+        from gpuselect._devices import rest
+        rest._RECENT_USE = 0.1
+        main(["run", "--", "cat"])
+    """)
     until(lambda: any(machine.is_open_in(each.name) for each in watchers(claims_dir)))
     (watcher,) = watchers(claims_dir)
     machine.cards[0].processes = []

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpuselect import _processes
-from gpuselect._claims import peak
+from gpuselect._claims import job_processes, peak
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._devices.gpu import Gpu, GpuProcess
 from gpuselect._records import ClaimRecord, PythonCode
@@ -83,8 +83,8 @@ def test_a_peak_of_100_ms_is_caught_however_long_the_job_was_idle(
 
 
 def test_an_idle_claim_looks_each_process_up_once(meter, readings, monkeypatch):
-    looked_up, lineage = [], _processes.lineage
-    monkeypatch.setattr(_processes, "lineage", lambda pid: looked_up.append(pid) or lineage(pid))
+    looked_up, owner = [], peak.Owner
+    monkeypatch.setattr(job_processes, "Owner", lambda *a: looked_up.append(a[0].pid) or owner(*a))
     run_on_a_fake_clock(meter, monkeypatch, 60, lambda now: None)
     assert sorted(looked_up) == sorted([os.getpid(), os.getppid()])
     assert readings.full_readings <= 31

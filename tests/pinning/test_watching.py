@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._claims import activity
-from gpuselect._claims.activity import ActivityWriter
+from gpuselect._records import ClaimRecord, Unknown
+from gpuselect._store import notes
+from gpuselect._store.notes import ActivityWriter
 from tests.standin import Card
 from tests.support import GIB, PATIENCE, cli, mask_for, output, python, python_job, status
 
@@ -144,9 +145,9 @@ def test_the_note_says_since_when_a_claim_is_idle(cards, claims_dir):
 
 def test_a_long_claim_writes_its_note_rarely(monkeypatch):
     clock, written = [0.0], []
-    monkeypatch.setattr(activity.time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(activity, "write_activity", lambda *_: written.append(clock[0]))
-    writer = ActivityWriter(None, None)
+    monkeypatch.setattr(notes.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(notes, "write_activity", lambda *_: written.append(clock[0]))
+    writer = ActivityWriter(None, ClaimRecord("", 0, Unknown(), ()))
     for clock[0] in range(3600):
         writer.update(is_idle=True, peak=GIB)
     assert written[0] == 1 and written[-1] > 3560 and len(written) < 170

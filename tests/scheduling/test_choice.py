@@ -3,9 +3,8 @@ from itertools import combinations
 
 import pytest
 
-from gpuselect._devices.capability import Capability
 from gpuselect._devices.described.file import bundled_names, load_description
-from gpuselect._devices.gpu import Gpu
+from gpuselect._devices.gpu import Capability, Gpu
 from gpuselect._records import Preferences
 from gpuselect._scheduling.choice import best_first, choose
 from gpuselect._scheduling.policies import Candidate

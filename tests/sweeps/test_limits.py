@@ -17,8 +17,8 @@ HASTY = """
 import sys
 from gpuselect import _records
 _records.KILL_DELAY = 0.3
-from gpuselect._jobs import enforcer
-enforcer.OVER_BUDGET_GRACE = 0.5
+from gpuselect._supervisor import limits
+limits.OVER_BUDGET_GRACE = 0.5
 from gpuselect._cli.main import main
 sys.exit(main())
 """

@@ -14,8 +14,7 @@ from gpuselect._config import config_file, load_settings, unknown_key_warnings
 from gpuselect._devices.backend import Backend
 from gpuselect._errors import UsageError
 from gpuselect._findings import Finding, cause_and_remedy, fault, ok, warning
-from gpuselect._scheduling.request import never_offered
-from gpuselect._scheduling.selectors import selects
+from gpuselect._scheduling.request import never_offered, selects
 from gpuselect._settings import Limits, Settings
 from gpuselect._store.container import mount_of, private_folder_warning
 from gpuselect._store.folder import Folder, FolderLockedError, explain_failures, folder_path

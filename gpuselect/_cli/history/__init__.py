@@ -26,10 +26,10 @@ from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._devices.gpu import Gpu
 from gpuselect._errors import DriverError, UsageError
 from gpuselect._messages import say
-from gpuselect._store import history
+from gpuselect._store import history, history_files
 from gpuselect._store.folder import Folder, explain_failures, folder_path
 from gpuselect._store.gpu_time import Period
-from gpuselect._store.past_claim import PastClaim
+from gpuselect._store.history import PastClaim
 from gpuselect._store.scan import scan
 from gpuselect._units import parse_duration
 
@@ -83,13 +83,15 @@ def _print_text(report: Report, has_any: bool) -> None:
     print_history(report)
 
 
-def _read_folder(path: str) -> tuple[history.History, list[PastClaim]]:
+def _read_folder(path: str) -> tuple[history_files.History, list[PastClaim]]:
     """The claims that have ended, and the live ones as if they ended now."""
     with explain_failures(path), contextlib.suppress(FileNotFoundError), Folder(path) as folder:
         contents, now = scan(folder), time.time()
         live = filter(history.is_worth_keeping, (*contents.claims, *contents.paused))
-        return history.read(folder, contents.ended), [history.as_past(each, now) for each in live]
-    return history.History([], {}), []
+        return history_files.read(folder, contents.ended), [
+            history.as_past(each, now) for each in live
+        ]
+    return history_files.History([], {}), []
 
 
 def _read_gpus(backend: Backend) -> Sequence[Gpu]:

@@ -10,7 +10,7 @@ from gpuselect import _processes
 from gpuselect._cli.history.report import Report
 from gpuselect._messages import printable
 from gpuselect._store.gpu_time import Period, fraction_of
-from gpuselect._store.past_claim import PastClaim
+from gpuselect._store.history import PastClaim
 
 _CSV_COLUMNS = (
     *("id", "user", "kind", "gpus", "label", "requested", "started", "ended", "waited", "ran"),

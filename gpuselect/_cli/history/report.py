@@ -8,9 +8,9 @@ from typing import NamedTuple
 from gpuselect._devices.gpu import Gpu, capacity
 from gpuselect._processes import user_name
 from gpuselect._store.gpu_time import Period, Total, by_gpu, count_of, time_on_one_gpu
-from gpuselect._store.history import History
+from gpuselect._store.history import PastClaim
+from gpuselect._store.history_files import History
 from gpuselect._store.hourly_totals import ANY_GPU, KEPT_DAYS, HourlyTotals
-from gpuselect._store.past_claim import PastClaim
 
 
 class Report(NamedTuple):

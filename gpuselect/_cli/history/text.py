@@ -9,7 +9,7 @@ from gpuselect._devices.gpu import Gpu
 from gpuselect._messages import plural, printable
 from gpuselect._processes import user_name
 from gpuselect._store.gpu_time import Total
-from gpuselect._store.past_claim import PastClaim
+from gpuselect._store.history import PastClaim
 from gpuselect._tables import Cell, Column, print_long_table, print_table
 
 _CLAIM_COLUMNS = (

@@ -8,13 +8,13 @@ examples:
 """
 
 import argparse
-import contextlib
 import os
 import sys
 
 from gpuselect._claims.overview import read_overview
 from gpuselect._config import load_usable_settings
 from gpuselect._errors import GpuSelectError, UsageError
+from gpuselect._store.folder import replacing, write_all
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,18 +41,11 @@ def main(options: argparse.Namespace) -> int:
 def _replace(path: str, content: bytes) -> None:
     if os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"--output: {path} is not a plain file; name one, like gpuselect.prom")
-    # The collector reads only *.prom, so it never sees the draft.
-    draft = f"{path}.{os.urandom(4).hex()}"
     try:
-        with open(draft, "xb") as file:
-            file.write(content)
-            # node_exporter runs as a user of its own.
-            os.fchmod(file.fileno(), 0o644)
-        os.replace(draft, path)
+        # node_exporter runs as a user of its own. It reads only *.prom, and so never the draft.
+        with replacing(path, 0o644) as descriptor:
+            write_all(descriptor, content)
     except OSError as error:
         raise UsageError(
             f"cannot write {path}: {error.strerror}; give --output a file in a folder you can write"
         ) from None
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)

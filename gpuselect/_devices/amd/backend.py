@@ -1,11 +1,9 @@
-"""The back end for AMD's GPUs. Every start asks `is_present`, so other imports wait."""
+"""The back end for AMD's GPUs. Slow imports wait until a method needs them."""
 
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from gpuselect._devices import sysfs
 from gpuselect._devices.backend import Backend, Checks
 from gpuselect._devices.frameworks import ask_frameworks, tell_frameworks
 from gpuselect._devices.gpu import Gpu, Machine
@@ -26,7 +24,7 @@ class AmdBackend(Backend):
         self._nodes: dict[str, Node] = {}
 
     def is_present(self) -> bool:
-        return os.path.isdir(sysfs.path("sys/class/kfd")) and bool(self._read_nodes())
+        return bool(self._read_nodes())
 
     def can_use(self, gpu: Gpu) -> bool:
         return gpu.gfx_target is not None

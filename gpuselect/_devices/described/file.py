@@ -6,8 +6,15 @@ import os
 import re
 from typing import Any, NamedTuple, get_args
 
-from gpuselect._devices.capability import parse_capability
-from gpuselect._devices.gpu import FARTHEST, PCIE_PATHS, ComputeMode, Gpu, GpuProcess, Topology
+from gpuselect._devices.gpu import (
+    FARTHEST,
+    PCIE_PATHS,
+    ComputeMode,
+    Gpu,
+    GpuProcess,
+    Topology,
+    parse_capability,
+)
 from gpuselect._errors import UsageError
 from gpuselect._units import MIB, parse_bytes, parse_ranges
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from gpuselect._devices import sysfs
 from gpuselect._devices.backend import Backend, Checks
 from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._devices.nvidia import cuda, current, mask
+from gpuselect._devices.nvidia import cuda, mask
 from gpuselect._errors import DriverError
 
 if TYPE_CHECKING:
@@ -112,16 +112,24 @@ class NvidiaBackend(Backend):
         return None
 
     def current_ordinal(self) -> int | None:
+        from gpuselect._devices.nvidia import current
+
         return current.get_device()
 
     def ordinal_in_use(self, gpu: Gpu) -> int | None:
+        from gpuselect._devices.nvidia import current
+
         ordinal = cuda.ordinal_of(gpu.uuid) if cuda.has_started() else None
         return ordinal if ordinal is not None and current.has_context(ordinal) else None
 
     def remember_current(self) -> Callable[[], None]:
+        from gpuselect._devices.nvidia import current
+
         return functools.partial(current.restore_context, current.current_context())
 
     def set_current(self, ordinal: int) -> None:
+        from gpuselect._devices.nvidia import current
+
         current.set_device(ordinal)
 
     def driver_obstacle(self) -> str | None:

@@ -1,7 +1,6 @@
 """Reading NVIDIA's cards and their MIG slices as Gpus. Call these inside a call of the watchdog."""
 
 import contextlib
-import dataclasses
 import re
 import threading
 import time
@@ -9,12 +8,10 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from gpuselect._devices import sysfs
-from gpuselect._devices.capability import Capability
-from gpuselect._devices.gpu import ComputeMode, Gpu
+from gpuselect._devices.gpu import Capability, ComputeMode, Gpu, with_readings
 from gpuselect._devices.nvidia import health, nvml
-from gpuselect._devices.nvidia.binding import pynvml
 from gpuselect._devices.nvidia.memory import read_memory
-from gpuselect._devices.nvidia.nvml import optional
+from gpuselect._devices.nvidia.nvml import optional, pynvml
 from gpuselect._errors import DriverError
 
 _FAULTS = {
@@ -88,7 +85,7 @@ def name_unnamed(gpus: list[Gpu], kernel_list: str) -> list[Gpu]:
         not (gpu.mig_path or gpu.uuid).startswith(uuids[gpu.index]) for gpu in gpus if gpu.uuid
     ):
         return gpus
-    return [dataclasses.replace(gpu, uuid=gpu.uuid or uuids[gpu.index]) for gpu in gpus]
+    return [with_readings(gpu, uuid=gpu.uuid or uuids[gpu.index]) for gpu in gpus]
 
 
 def _read_cards(indices: Sequence[int]) -> list[list[Gpu]]:
@@ -119,7 +116,7 @@ def _read_card(index: int) -> list[Gpu]:
         device = pynvml.nvmlDeviceGetHandleByIndex(index)
         identity = _identify(index, device)
         fault, keeps_number, has_had_errors = health.verdict(device)
-        card = dataclasses.replace(
+        card = with_readings(
             identity,
             compute_mode=_COMPUTE_MODES.get(optional("nvmlDeviceGetComputeMode", device)),
             fault=fault,
@@ -130,14 +127,14 @@ def _read_card(index: int) -> list[Gpu]:
         if (optional("nvmlDeviceGetMigMode", device) or [0])[0]:
             fault = card.fault or "MIG is on, with no slices"
             return _read_slices(device, card) or [
-                dataclasses.replace(card, fault=fault, _keeps_number=False)
+                with_readings(card, fault=fault, _keeps_number=False)
             ]
         load = optional("nvmlDeviceGetUtilizationRates", device)
-        return [read_memory(device, dataclasses.replace(card, utilization=load and load.gpu))]
+        return [read_memory(device, with_readings(card, utilization=load and load.gpu))]
     except pynvml.NVMLError as error:
         card = _identities.get(index) or Gpu(index=index, uuid="", name="unknown")
         fault = _FAULTS.get(error.value, f"NVML reports: {error}")
-        return [dataclasses.replace(card, fault=fault)]
+        return [with_readings(card, fault=fault)]
 
 
 def _identify(index: int, device: Any) -> Gpu:
@@ -171,7 +168,7 @@ def _read_slices(parent: Any, card: Gpu) -> list[Gpu]:
         nvml.handles[uuid] = device
         gpu_instance = optional("nvmlDeviceGetGpuInstanceId", device)
         compute_instance = optional("nvmlDeviceGetComputeInstanceId", device)
-        part = dataclasses.replace(
+        part = with_readings(
             card,
             uuid=uuid,
             name=optional("nvmlDeviceGetName", device) or f"{card.name} MIG",

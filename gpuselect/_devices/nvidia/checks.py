@@ -103,7 +103,7 @@ def _check_gpu(gpu: Gpu, is_real: bool) -> Iterator[Finding]:
 def _read_ailments(gpu: Gpu) -> tuple[list[str], list[Finding]]:
     """The remedies for the card's faults, and a warning for each repair that is pending."""
     from gpuselect._devices.nvidia import health, nvml
-    from gpuselect._devices.nvidia.binding import pynvml
+    from gpuselect._devices.nvidia.nvml import pynvml
 
     def read() -> tuple[list[str], list[Finding]]:
         card = nvml.handle(gpu.mig_path.partition("/")[0] if gpu.mig_path else gpu.uuid)

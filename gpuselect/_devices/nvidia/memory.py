@@ -1,16 +1,13 @@
 """Reading a GPU's memory and processes, also where NVML's own figures mislead."""
 
-import dataclasses
 import re
 from typing import Any
 
 from gpuselect import _processes
 from gpuselect._devices import sysfs
-from gpuselect._devices.architectures import is_integrated
-from gpuselect._devices.gpu import Gpu, GpuProcess, capacity
+from gpuselect._devices.gpu import Gpu, GpuProcess, capacity, with_readings
 from gpuselect._devices.nvidia import mps, nvml
-from gpuselect._devices.nvidia.binding import pynvml
-from gpuselect._devices.nvidia.nvml import optional
+from gpuselect._devices.nvidia.nvml import optional, pynvml
 from gpuselect._units import GIB, KIB
 
 # The GPU memory of these superchips is a NUMA node, which Linux manages as it does the host's.
@@ -30,7 +27,7 @@ def read_memory(device: Any, gpu: Gpu) -> Gpu:
     memory = optional("nvmlDeviceGetMemoryInfo", device, pynvml.nvmlMemory_v2)
     memory = memory or optional("nvmlDeviceGetMemoryInfo", device)
     has_figures = memory is not None and memory.total > 0
-    gpu = dataclasses.replace(
+    gpu = with_readings(
         gpu,
         processes=processes,
         memory_total=memory.total if has_figures else None,
@@ -92,21 +89,23 @@ def _with_mps(gpu: Gpu, clients: set[int]) -> Gpu:
     server = next((each for each in computing if _is_mps_server(each.pid)), None)
     if server is None:
         # The control daemon starts a server for its first client. In a container it is not seen.
-        return dataclasses.replace(gpu, mps=bool(clients) or mps.has_daemon())
+        return with_readings(gpu, mps=bool(clients) or mps.has_daemon())
     if not mps.would_serve_us(server.pid, has_clients=bool(clients)):
-        return dataclasses.replace(gpu, mps=False)
+        return with_readings(gpu, mps=False)
     others = tuple(each for each in gpu.processes or () if each is not server)
-    gpu = dataclasses.replace(gpu, mps=True, processes=others)
+    gpu = with_readings(gpu, mps=True, processes=others)
     # Some drivers count the clients' memory in the server's figure too.
     own = server.memory or 0
     of_clients = sum(each.memory or 0 for each in others if each.pid in clients)
     own = min(own - of_clients if own >= of_clients else own, _unlisted_memory(gpu))
     if own > _LARGEST_MPS_SERVER:
-        return dataclasses.replace(gpu, processes=(server._replace(memory=own), *others))
-    return dataclasses.replace(gpu, memory_overhead=own)
+        return with_readings(gpu, processes=(server._replace(memory=own), *others))
+    return with_readings(gpu, memory_overhead=own)
 
 
 def _shares_host_memory(gpu: Gpu) -> bool:
+    from gpuselect._devices.architectures import is_integrated
+
     return is_integrated(gpu.compute_capability) or bool(_INTEGRATED.search(gpu.name))
 
 
@@ -116,8 +115,8 @@ def _with_host_memory(gpu: Gpu) -> Gpu:
     if "MemAvailable" not in host:
         return gpu
     total, free = host["MemTotal"] * KIB, host["MemAvailable"] * KIB
-    gpu = dataclasses.replace(gpu, memory_total=total, memory_free=free, memory_reserved=0)
-    return dataclasses.replace(gpu, memory_overhead=_unlisted_memory(gpu))
+    gpu = with_readings(gpu, memory_total=total, memory_free=free, memory_reserved=0)
+    return with_readings(gpu, memory_overhead=_unlisted_memory(gpu))
 
 
 def _with_leftover(device: Any, gpu: Gpu) -> Gpu:
@@ -129,7 +128,7 @@ def _with_leftover(device: Any, gpu: Gpu) -> Gpu:
         load = optional("nvmlDeviceGetUtilizationRates", device)
         if load and load.gpu:
             return gpu
-    return dataclasses.replace(gpu, memory_leftover=_unlisted_memory(gpu))
+    return with_readings(gpu, memory_leftover=_unlisted_memory(gpu))
 
 
 def _unlisted_memory(gpu: Gpu) -> int:

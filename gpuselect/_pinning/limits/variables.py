@@ -199,3 +199,16 @@ def _torch_accepts_limit_in(
     if not accepts and _is_shell(command):
         say_once(problem)
     return accepts
+
+
+def restore_search_path(earlier: str | None) -> None:
+    """Take out only our own folder, because the block may have added folders for later use."""
+    folders = os.environ["PYTHONPATH"].split(os.pathsep) if "PYTHONPATH" in os.environ else []
+    kept = [folder for folder in folders if folder != _gpuselect_torch.FOLDER]
+    if _gpuselect_torch.FOLDER in (earlier or "").split(os.pathsep):
+        # An outer claim needs it.
+        kept.insert(0, _gpuselect_torch.FOLDER)
+    if kept or earlier == "":
+        os.environ["PYTHONPATH"] = os.pathsep.join(kept)
+    else:
+        os.environ.pop("PYTHONPATH", None)
