@@ -32,10 +32,10 @@ def commit(folder: Folder, decision: Decision, match: Match, claimant: Claimant)
     """Call it with the folder's lock."""
     claim, gang, new_gang = decision.claim, decision.gang, decision.new_gang
     claim = _with_aliases(claim, match.machine)
-    files = ClaimFiles(folder, claim)
+    files = ClaimFiles(folder.path, claim)
     try:
         if new_gang:
-            gang_files = ClaimFiles(folder, _with_aliases(new_gang, match.machine))
+            gang_files = ClaimFiles(folder.path, _with_aliases(new_gang, match.machine))
             gang_files.publish(folder)
             gang_files.close()
         if claimant.resumes:

@@ -2,10 +2,15 @@
 
 import contextlib
 import os
+import pickle
+import socket
+import time
+from typing import NamedTuple
 
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.commit import change_claim
+from gpuselect._claims.fence import changed, differences
 from gpuselect._claims.job_processes import tag_process
 from gpuselect._devices.gpu import capacity, name_gpus
 from gpuselect._messages import say
@@ -14,6 +19,7 @@ from gpuselect._pinning.placement import bind_caller, placement_of
 from gpuselect._records import Command
 from gpuselect._scheduling.request import Request
 from gpuselect._settings import Settings
+from gpuselect._store.claim_files import ClaimFiles
 from gpuselect._supervisor.loop import KeptFiles
 from gpuselect._sweeps import failures, host_lock
 from gpuselect._sweeps.attempts import RunningAttempt
@@ -22,64 +28,103 @@ from gpuselect._sweeps.context import pass_on, take_cpus
 from gpuselect._sweeps.deferred import record_deferred_cancellation
 from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.lines import command_for
+from gpuselect._sweeps.messages import messages_to
 from gpuselect._sweeps.parent_shell import ParentShell
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.supervisor import JobSupervisor, supervise
 
 _PR_SET_CHILD_SUBREAPER = 36
+# The supervisor of a job that took less than this waits as long for the next job of its sweep.
+_SHORT = 1.0
+_LARGEST_ORDER = 2**18
 
 
-def run_job(
-    submission: Submission,
-    job: Job,
-    grant: Grant,
-    request: Request,
-    claimant: Claimant,
-    settings: Settings,
-    dispatcher: int,
-) -> None:
-    """The first line that goes to the dispatcher is empty, or says why the job has to wait."""
+class Start(NamedTuple):
+    """A job, and the GPUs that it has been granted."""
+
+    job: Job
+    grant: Grant
+    request: Request
+    settings: Settings
+
+    def suits_any_supervisor(self) -> bool:
+        """Binding a process and pausing a job both change the process that does it for good."""
+        return not (self.request.asks_for_placement() or self.request.preemptible)
+
+    def send(self, orders: socket.socket, submission: Submission) -> None:
+        grant = self.grant
+        changes = differences(submission.order.environment, grant.environment)
+        claim = (grant.files.folder.path, grant.record, grant.machine.gpus, grant.gpus, changes)
+        message = pickle.dumps((self.job.id, claim, self.request, self.settings))
+        socket.send_fds(orders, [message], grant.files.descriptors())
+
+    def receive_next(self, orders: socket.socket, submission: Submission) -> "Start | None":
+        message = b""
+        with contextlib.suppress(OSError):
+            orders.settimeout(_SHORT)
+            orders.send(b"\n")
+            message, descriptors, _, _ = socket.recv_fds(orders, _LARGEST_ORDER, 8)
+        if not message:
+            return None
+        job_id, (path, record, all_gpus, gpus, changes), request, settings = pickle.loads(message)
+        grant = self.grant._replace(
+            files=ClaimFiles.received(path, record, descriptors),
+            machine=self.grant.machine._replace(gpus=all_gpus),
+            gpus=gpus,
+            environment=changed(submission.order.environment, changes),
+        )
+        submission.refresh()
+        return Start(submission.jobs[job_id], grant, request, settings)
+
+
+def run_jobs(submission: Submission, first: Start, orders: socket.socket, dispatcher: int) -> None:
     # The job's orphans then become this process's children, and so does the job if its shell dies.
     _processes.libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    start: Start | None = first
+    while start:
+        began = time.monotonic()
+        with messages_to(submission.log(start.job)), contextlib.closing(start.grant.files):
+            is_clean = _run(submission, start, orders, dispatcher)
+        if not (is_clean and start.suits_any_supervisor()) or time.monotonic() > began + _SHORT:
+            return
+        start = start.receive_next(orders, submission)
+
+
+def _run(submission: Submission, start: Start, orders: socket.socket, dispatcher: int) -> bool:
+    """Returns whether the job has run, and has left no process behind."""
+    job, grant, request, settings = start
+    shell, trouble = None, ""
     try:
-        shell = _start(submission, job, grant, request, claimant)
+        shell = _start(submission, job, grant, request)
     except Exception as error:
         if failures.may_pass(error):
-            os.write(dispatcher, failures.describe(error).encode(errors="replace"))
+            trouble = failures.describe(error)
         else:
             failures.refuse(submission, job, error)
-        return
+    if shell:
+        if job.attempts > 1:
+            say(f"attempt {job.attempts} begins")
+        shell.run()
+    # The dispatcher may have been killed.
+    with contextlib.suppress(OSError):
+        orders.send(f"{trouble}\n".encode(errors="replace"))
     if shell is None:
-        return
+        return False
     attempt, files = RunningAttempt(submission, job, dispatcher, is_own=True), grant.files
-    os.set_blocking(dispatcher, False)
 
     def begin() -> JobSupervisor:
         kept, backend = KeptFiles(files.marked(), files.take_bell()), grant.machine.backend
-        supervisor = JobSupervisor(
-            attempt,
-            grant.record,
-            files.folder,
-            kept,
-            grant.gpus,
-            backend,
-            settings,
-            files.close_lock,
-        )
+        claim = (grant.record, files.folder, kept, grant.gpus, backend, settings)
+        supervisor = JobSupervisor(attempt, *claim, unlock=files.close_lock)
         if request.preemptible:
             supervisor.offer_to_pause()
         return supervisor
 
-    if job.attempts > 1:
-        say(f"attempt {job.attempts} begins")
-    shell.run()
-    attempt.tell_dispatcher()
     supervise(attempt, begin)
+    return attempt.stored.ended is not None and not attempt.may_have_left_processes()
 
 
-def _start(
-    submission: Submission, job: Job, grant: Grant, request: Request, claimant: Claimant
-) -> ParentShell | None:
+def _start(submission: Submission, job: Job, grant: Grant, request: Request) -> ParentShell | None:
     """None if the job was cancelled first. Unless it starts, its claim is released.
 
     The start is in the journal before the command is let go, so no job can ever run twice.
@@ -95,6 +140,7 @@ def _start(
         if order.auto_memory:
             is_last_resort = bool(job.outgrown) and request.memory is None
             environment |= framework_variables(environment, is_last_resort)
+        claimant = Claimant(Command, _processes.this_process(), order.environment)
         environment |= pin_variables(grant, request, claimant, command)
         # The job inherits its CPUs and its memory policy from this process.
         take_cpus(order.inheritance)

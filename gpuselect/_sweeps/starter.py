@@ -1,7 +1,6 @@
 """Getting GPUs for a submission's jobs, one job after another, from one place in the queue."""
 
 import contextlib
-import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -22,7 +21,7 @@ from gpuselect._sweeps import failures
 from gpuselect._sweeps.context import obstacle_to_starting
 from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.messages import messages_to, report_if_bug
-from gpuselect._sweeps.start import run_job
+from gpuselect._sweeps.start import Start
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.supervisors import Supervisors
 
@@ -232,20 +231,10 @@ class Starter:
             return
         if grant:
             self._place.keep_driver_until = time.monotonic() + 1
-            self._hand_over(job, grant, request, claimant, settings)
-
-    def _hand_over(
-        self, job: Job, grant: Grant, request: Request, claimant: Claimant, settings: Settings
-    ) -> None:
-        submission, before = self.submission, job.attempt
-        serve = functools.partial(run_job, submission, job, grant, request, claimant, settings)
-        self._supervisors.note_queued(job, grant.record.sweep)
-        try:
-            trouble = self._supervisors.fork(submission, job, grant.files.descriptors(), serve)
-        finally:
-            grant.files.close()
-        if job.state == "queued" and job.attempt is before:
-            raise GpuSelectError(trouble or "a job's supervisor ended; see `gpuselect doctor`")
+            before = job.attempt
+            trouble = self._supervisors.start(submission, Start(job, grant, request, settings))
+            if job.state == "queued" and job.attempt is before:
+                raise GpuSelectError(trouble or "a job's supervisor ended; see `gpuselect doctor`")
 
     def _acquire(self, request: Request, claimant: Claimant, settings: Settings) -> Grant | None:
         try:

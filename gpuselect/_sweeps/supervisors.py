@@ -1,11 +1,13 @@
 """The dispatcher's side of its supervisors: forking one for each job, and hearing from them."""
 
 import contextlib
+import functools
 import os
 import select
+import socket
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gpuselect import _processes
 from gpuselect._claims.commit import LOCK_PATIENCE, change_claim
@@ -17,22 +19,30 @@ from gpuselect._sweeps import host_lock
 from gpuselect._sweeps.attempts import RunningAttempt
 from gpuselect._sweeps.job import Attempt, Job
 from gpuselect._sweeps.messages import messages_to, report_bug
+from gpuselect._sweeps.start import Start, run_jobs
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.supervisor import adopt, supervise
 
 _SECONDS_BETWEEN_ADOPTIONS = 1.0
 _SECONDS_FOR_AN_END = 1.0
+_LONGEST_ANSWER = 65536
 
 
-class _Child(NamedTuple):
+@dataclass
+class _Child:
     pid: int
+    # It says on this that it has recorded something, and hangs up as it ends.
+    pipe: int
+    submission: Submission
     job: Job
+    # It answers on this whether it has started its job, and later that it can take another.
+    orders: socket.socket | None = None
 
 
 class Supervisors:
     def __init__(self, nudge: Callable[[], None]) -> None:
         self._nudge = nudge
-        # By the pipe on which each says that it has recorded something, and hangs up as it ends.
+        # By their pipes.
         self._children: dict[int, _Child] = {}
         # By job ID: when it was last given a new supervisor, and how many jobs it shows as queued.
         self._adopted_at: dict[str, float] = {}
@@ -41,21 +51,49 @@ class Supervisors:
     def pipes(self) -> list[int]:
         return list(self._children)
 
-    def fork(
-        self,
-        submission: Submission,
-        job: Job,
-        keep: Sequence[int],
-        serve: Callable[[int], None],
-        patience: float | None = None,
-    ) -> str:
-        """Call `serve` in a new supervisor, and return the first line from its pipe."""
-        pipe, its_end = os.pipe()
+    def start(self, submission: Submission, start: Start) -> str:
+        """Have a supervisor start this job, and close the claim's files here.
+
+        Returns why it could not, if that may pass.
+        """
+        if sweep := start.grant.record.sweep:
+            self._shown_queued[start.job.id] = sweep.queued - 1
+        with contextlib.closing(start.grant.files):
+            answer = self._reuse(submission, start) or self._fork_for(submission, start)
+        submission.refresh()
+        self._nudge()
+        return answer.decode(errors="replace").strip()
+
+    def _reuse(self, submission: Submission, start: Start) -> bytes:
+        """A fork would double the cost of a very short job, so its supervisor takes the next."""
+        if not start.suits_any_supervisor() or start.grant.files.bell() is None:
+            return b""
+        for child in list(self._children.values()):
+            if child.submission is submission and child.orders:
+                with contextlib.suppress(OSError):
+                    if child.orders.recv(1, socket.MSG_DONTWAIT):
+                        child.job = start.job
+                        start.send(child.orders, submission)
+                        return child.orders.recv(_LONGEST_ANSWER)
+        return b""
+
+    def _fork_for(self, submission: Submission, start: Start) -> bytes:
+        orders, its_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with its_end:
+            keep = [its_end.fileno(), *start.grant.files.descriptors()]
+            serve = functools.partial(run_jobs, submission, start, its_end)
+            child = self._fork(submission, start.job, keep, serve)
+        child.orders = orders
+        return orders.recv(_LONGEST_ANSWER)
+
+    def _fork(
+        self, submission: Submission, job: Job, keep: Sequence[int], serve: Callable[[int], None]
+    ) -> _Child:
+        pipe, its_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
         def serve_job() -> None:
             try:
-                with messages_to(submission.log(job)):
-                    serve(its_end)
+                serve(its_end)
             except Exception as error:
                 report_bug(error)
 
@@ -69,16 +107,11 @@ class Supervisors:
             raise
         finally:
             os.close(its_end)
-        poller = select.poll()
-        poller.register(pipe, select.POLLIN)
-        line = os.read(pipe, 65536) if poller.poll(patience and 1000 * patience) else b""
-        self._children[pipe] = _Child(pid, job)
-        submission.refresh()
-        self._nudge()
-        return line.decode(errors="replace").strip()
+        child = self._children[pipe] = _Child(pid, pipe, submission, job)
+        return child
 
     def listen(self, ready: Collection[int]) -> None:
-        for pipe in self._children.keys() & ready:
+        for pipe in set(self.pipes()).intersection(ready):
             if not os.read(pipe, 65536):
                 child = self._children.pop(pipe)
                 self._shown_queued.pop(child.job.id, None)
@@ -112,11 +145,15 @@ class Supervisors:
             attempt = RunningAttempt(submission, job, pipe, is_own=False)
             with contextlib.suppress(OSError):
                 submission.record_of(job, attempt.stored, "adopted", by=_processes.this_process())
-            supervise(attempt, lambda: adopt(attempt))
+            with messages_to(submission.log(job)):
+                supervise(attempt, lambda: adopt(attempt))
 
-        # The command that started the dispatcher is about to show the job's state.
-        is_over = job.attempt and not _processes.is_running(job.attempt.process)
-        self.fork(submission, job, [], serve, patience=_SECONDS_FOR_AN_END if is_over else 0)
+        poller = select.poll()
+        poller.register(self._fork(submission, job, [], serve).pipe, select.POLLIN)
+        if job.attempt and not _processes.is_running(job.attempt.process):
+            # The command that started the dispatcher is about to show how the job ended.
+            poller.poll(1000 * _SECONDS_FOR_AN_END)
+            submission.refresh()
 
     def show_queued(self, submission: Submission) -> None:
         """While a sweep is not in the queue, `status` counts its jobs from its latest claim."""
@@ -133,10 +170,6 @@ class Supervisors:
             with contextlib.suppress(OSError), Folder(job.attempt.claims_folder) as folder:
                 if change_claim(folder, job.id, LOCK_PATIENCE, sweep=sweep):
                     self._shown_queued[job.id] = queued
-
-    def note_queued(self, job: Job, sweep: Sweep | None) -> None:
-        if sweep:
-            self._shown_queued[job.id] = sweep.queued - 1
 
 
 def _has_supervisor(attempt: Attempt | None) -> bool:
