@@ -9,7 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from benchmarks.first_release import beside
+from benchmarks.last_release import beside
 from benchmarks.timing import Command, Rows, milliseconds
 from gpuselect import claim_best_gpu
 from tests.other_user import become_user, load_everything

@@ -4,7 +4,7 @@ import statistics
 import sys
 import time
 
-from benchmarks.first_release import beside
+from benchmarks.last_release import beside
 from benchmarks.timing import Rows, median_times, milliseconds
 from gpuselect import claim_best_gpu
 

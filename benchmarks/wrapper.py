@@ -1,6 +1,6 @@
 """What `gpuselect mpirun` adds to a launch, and how that grows with the ranks."""
 
-from benchmarks.first_release import beside
+from benchmarks.last_release import beside
 from benchmarks.timing import Rows, median_times, milliseconds
 
 _MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]

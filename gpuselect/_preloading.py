@@ -9,6 +9,7 @@ from importlib import import_module
 _IMPORTED_LATE = (
     "gpuselect._claims.lookup",
     "gpuselect._claims.needs",
+    "gpuselect._claims.waiting",
     "gpuselect._pinning.limits.variables",
     "gpuselect._pinning.memory_policy",
     "gpuselect._pinning.placement",
@@ -16,6 +17,8 @@ _IMPORTED_LATE = (
     "gpuselect._scheduling.forecast",
     "gpuselect._scheduling.gang",
     "gpuselect._scheduling.preemption",
+    "gpuselect._scheduling.slices",
+    "gpuselect._store.history_files",
     "gpuselect._store.pausing",
 )
 

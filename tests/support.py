@@ -74,8 +74,8 @@ def wait_for_exit(pid):
         assert ended, f"process {pid} did not end"
 
 
-def watchers(claims_dir):
-    """The /proc folders of the watchers whose environment names this claims folder."""
+def supervisors(claims_dir):
+    """The /proc folders of the supervisors whose environment names this claims folder."""
     variable = f"GPUSELECT_DIR={claims_dir}\0".encode()
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):

@@ -1,11 +1,14 @@
 """An account of who is on which GPU that knows nothing of gpuselect's records.
 
 Each GPU is a file of 100 bytes, one for each percent. A job locks as many as it was promised, and
-the kernel frees them when it dies. As a program: witness.py FOLDER GPUS PERCENT SECONDS.
+the kernel frees them when it dies. A preemptible job, whose percent is 0, locks one byte further
+on, and must be stopped while anyone else works on its GPU.
+As a program: witness.py FOLDER GPUS PERCENT SECONDS.
 """
 
 import fcntl
 import os
+import struct
 import sys
 import time
 
@@ -23,13 +26,31 @@ def occupy(folder, count, percent, seconds):
         if not all(_take(file, percent) for file in files):
             return OVERLAP
         time.sleep(seconds)
-        return 0
+        return OVERLAP if any(map(_has_running_preemptible_job, files)) else 0
     finally:
         for file in files:
             os.close(file)
 
 
+def _has_running_preemptible_job(file):
+    """A job that has just been killed runs for a moment too, so it has to be seen twice."""
+    for pause in (0.2, 0):
+        query = struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, _DOOR + 1, 0, 0)
+        kind, *_, pid = struct.unpack("hhqqi4x", fcntl.fcntl(file, fcntl.F_GETLK, query))
+        try:
+            with open(f"/proc/{pid}/stat") as stat:
+                if kind == fcntl.F_UNLCK or stat.read().rpartition(")")[2].split()[0] in "TZ":
+                    return False
+        except OSError:
+            return False
+        time.sleep(pause)
+    return True
+
+
 def _take(file, percent):
+    if not percent:
+        fcntl.lockf(file, fcntl.LOCK_EX, 1, _DOOR + os.getpid())
+        return True
     fcntl.lockf(file, fcntl.LOCK_EX, 1, _DOOR)
     for place in range(100):
         try:

@@ -12,6 +12,7 @@ from gpuselect._claims.planning import completed, read_contents, take_snapshot
 from gpuselect._config import refreshed
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Machine, short_name
+from gpuselect._devices.watchdog import imports_while_waiting
 from gpuselect._errors import DriverError, GpuBusyError, NoSuchGpuError, WithdrawnError
 from gpuselect._interrupts import interruptible, uninterrupted
 from gpuselect._messages import say
@@ -24,7 +25,6 @@ from gpuselect._store.folder import (
     FolderLockedError,
     explain_failures,
     folder_path,
-    import_filelock_meanwhile,
 )
 from gpuselect._store.names import new_id
 from gpuselect._store.scan import Contents
@@ -78,7 +78,8 @@ class _Acquisition:
         self._vanished_folders = 0
 
     def run(self, place: "Place | None") -> Grant:
-        import_filelock_meanwhile()
+        # Its import takes 25 ms, which is less than a real driver needs to start.
+        imports_while_waiting.add("filelock")
         if place:
             self._wait(place)
         try:

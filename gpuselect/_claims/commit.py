@@ -96,7 +96,7 @@ def finish(folder: Folder, claim: ClaimRecord) -> None:
 def clear_leftovers(folder: Folder, contents: Contents) -> None:
     """Call it with the folder's lock. The folder is sticky, so each user clears only their own."""
     for claim in contents.ended:
-        # A claim that is still marked has a watcher, which knows more about it and will log it.
+        # A claim that is still marked has a supervisor, which knows more about it and will log it.
         is_ours = claim.uid == os.geteuid() and not isinstance(claim.holder, Unknown)
         if is_ours and claim.id not in contents.marked:
             history.append(folder, claim, None)

@@ -27,7 +27,7 @@ def pause_trouble(claim: ClaimRecord) -> Trouble | None:
     if note.step and note.resumed_by == "keeper" and _has_died(note.keeper):
         return Trouble("it is paused, and the process that would resume it has died", resume)
     if note.step is None and _has_died(note.keeper):
-        return Trouble("it is no longer preemptible, because its keeper has died", resume)
+        return Trouble("it is no longer preemptible, because its supervisor has died", resume)
     return None
 
 

@@ -10,6 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from importlib import import_module
 from typing import TypeVar
 
 from gpuselect._errors import DriverError
@@ -26,6 +27,10 @@ SHORT_TIMEOUT = 1.0
 _GRACE = 2.0
 _NOTICE_AFTER = 3.0
 _CHECK_PERIOD = 0.25
+_QUICK_ANSWER = 0.005
+
+# Modules that the caller is about to need. A wait for a slow driver is used to import them.
+imports_while_waiting: set[str] = set()
 
 
 def timeout_for_a_look(timeout: float | None) -> float | None:
@@ -122,6 +127,10 @@ class Watchdog:
                 self._slowest = max(self._slowest or 0, time.monotonic() - entered)
 
     def _wait(self, finished: _thread.LockType, time_left: Callable[[], float]) -> bool:
+        if finished.acquire(timeout=_QUICK_ANSWER):
+            return True
+        for name in imports_while_waiting.copy():
+            import_module(name)
         # Short calls are made during clean-up too, which Ctrl-C must not cut short.
         if finished.acquire(timeout=max(0, min(time_left(), SHORT_TIMEOUT))):
             return True

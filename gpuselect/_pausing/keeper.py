@@ -110,10 +110,12 @@ class Keeper:
         job, note = self._job, self._job.note
         if note.step == "failed":
             return _NAP
+        if note.keeper and _processes.is_running(note.keeper) is False:
+            job.write(keeper=_processes.this_process())
         if note.step and note.resumed_by == "owner" and job.is_set_aside:
             self._stopped = guard.stop_again(job)
             return guard.POLL_PERIOD
-        if note.keeper != _processes.this_process():
+        if job.note.keeper != _processes.this_process():
             return _SHORT_NAP if note.step else math.inf
         if note.step:
             # The keeper resumes only what it has paused itself, or what a killed process has left

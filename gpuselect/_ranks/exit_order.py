@@ -1,7 +1,7 @@
 """The order in which the ranks on the wrapper's own host ended.
 
-Each rank's watcher notes the time at which it sees its rank end. But once one rank has crashed,
-MPICH kills the others within a millisecond, and on a busy host their watchers often wake first.
+Each rank's supervisor notes the time at which it sees its rank end. But once one rank has crashed,
+MPICH kills the others within a millisecond, and on a busy host their supervisors often wake first.
 An epoll set reports events in the order in which they happened, however late it is asked.
 """
 

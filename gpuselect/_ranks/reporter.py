@@ -41,7 +41,7 @@ class Reporter:
         fifo = _open_fifo(address)
         self.is_beside_wrapper = fifo is not None
         self.descriptor = os.dup(2) if fifo is None else fifo
-        # If the wrapper is killed, writing to it must not end the rank or its watcher.
+        # If the wrapper is killed, writing to it must not end the rank or its supervisor.
         signal.signal(signal.SIGPIPE, signal.SIG_IGN)
         self._started = time.monotonic()
         self._next_report = 0.0
@@ -85,7 +85,7 @@ class Reporter:
         if meter.latest is None:
             news["device_memory_peak"] = meter.device_peak
 
-        # A new peak goes at once, since the watcher may be killed together with its rank.
+        # A new peak goes at once, since the supervisor may be killed together with its rank.
         now = time.monotonic()
         is_due = now >= self._next_report or meter.peak != self._sent.get("memory_peak")
         if is_due and self._has_room(0):

@@ -5,11 +5,8 @@ import errno
 import fcntl
 import os
 import stat
-import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
-from importlib import import_module
 from typing import NamedTuple, Self
 
 from gpuselect import _processes
@@ -266,13 +263,6 @@ def _hand_over(descriptor: int, owner: int | None) -> None:
     if owner not in (None, os.geteuid()):
         os.fchown(descriptor, owner or 0, -1)
     publish(descriptor)
-
-
-def import_filelock_meanwhile() -> None:
-    """Its import takes 25 ms, which is hidden if it goes on while the driver starts."""
-    if "filelock" not in sys.modules:
-        with contextlib.suppress(RuntimeError):
-            threading.Thread(target=import_module, args=["filelock"]).start()
 
 
 def try_lock(descriptor: int) -> bool:

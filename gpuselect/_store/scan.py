@@ -134,7 +134,11 @@ def read_record(folder: Folder, claim_id: str) -> tuple[ClaimRecord | None, bool
 def with_pauses(folder: Folder, claim: ClaimRecord) -> ClaimRecord:
     """The claim with its pause note, and with its pauses. It is paused with its outer claims."""
     now, note = clock.now(), read_pause_note(folder, claim) or claim.pause
-    spans = [*claim.pauses, *(note.spans(claim.clock(now)) if note else ())]
+    # An outer claim's note ends with that claim, so what was read of it before is kept.
+    spans = [
+        *(claim.pauses if claim.outer else ()),
+        *(note.spans(claim.clock(now)) if note else ()),
+    ]
     for outer_id in (each for each in claim.outer if f"{each}{names.PAUSE_NOTE}" in folder):
         if (outer := read_record(folder, outer_id)[0]) and (its := read_pause_note(folder, outer)):
             shift = claim.clock(now) - outer.clock(now)

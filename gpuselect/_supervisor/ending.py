@@ -19,8 +19,9 @@ CANCEL_GRACE = 10.0
 _KILL_PATIENCE = 30.0
 # A process that reads the job's output gets this long to write out the rest.
 _FLUSH_TIME = 1.0
-# PyTorch's loader workers handle SIGTERM, but only in order to die of it.
-_LOADER_WORKER = "pt_data_worker"
+# These handle SIGTERM, but save nothing: PyTorch's loader workers die of it, and `timeout` would
+# pass it to all the helpers at once.
+_NOT_PROGRAMS = ("pt_data_worker", "timeout")
 
 
 def end_jobs(
@@ -57,7 +58,7 @@ def as_job(process: Process) -> ClaimRecord:
 
 def has_program(processes: Sequence[Process]) -> bool:
     """Whether any of these may want to save its work."""
-    return any(_processes.has_signal(each.pid, signal.SIGTERM, "SigCgt") for each in processes)
+    return any(map(_handles_sigterm, processes))
 
 
 class _Order:
@@ -65,7 +66,7 @@ class _Order:
 
     def __init__(self, processes: Sequence[Process]) -> None:
         self._waiting = set(processes)
-        self._readers = _pipe_readers(processes)
+        self._readers = _output_readers(processes)
         self._programs: list[Process] = []
         self._signalled: list[Process] = []
         self._last_busy = time.monotonic()
@@ -79,9 +80,6 @@ class _Order:
         lineages = {each: set(_processes.lineage(each.pid)) for each in running}
         waiting = [each for each in running if self._waiting & lineages[each]]
         due = [each for each in waiting if each not in self._readers]
-        if not any(map(_is_program, due)) and not self._signalled:
-            # As in `cat data | python train.py`.
-            due += filter(_is_program, self._readers)
         if time.monotonic() - self._last_busy > _FLUSH_TIME:
             due = waiting
         programs = set(filter(_is_program, due))
@@ -97,20 +95,31 @@ class _Order:
             self._signalled.append(process)
 
 
+def _handles_sigterm(process: Process) -> bool:
+    return _processes.has_signal(process.pid, signal.SIGTERM, "SigCgt", "SigBlk")
+
+
 def _is_program(process: Process) -> bool:
-    """Whether it handles SIGTERM. A shell that does so still waits for its child to end first."""
-    pid = process.pid
-    handles = _processes.has_signal(pid, signal.SIGTERM, "SigCgt", "SigBlk")
-    return (
-        handles and not _processes.is_shell(pid) and _processes.program_name(pid) != _LOADER_WORKER
-    )
+    """A shell that handles SIGTERM is none, because it first waits for its child to end."""
+    is_wrapper = _processes.is_shell(process.pid)
+    is_wrapper |= _processes.program_name(process.pid) in _NOT_PROGRAMS
+    return _handles_sigterm(process) and not is_wrapper
 
 
-def _pipe_readers(processes: Sequence[Process]) -> set[Process]:
-    """Those whose stdin is the stdout or stderr of another of them."""
-    outputs = {_processes.link(each.pid, f"fd/{at}") for each in processes for at in (1, 2)}
-    pipes = {each for each in outputs if each.startswith("pipe:")}
-    return {each for each in processes if _processes.link(each.pid, "fd/0") in pipes}
+def _output_readers(processes: Sequence[Process]) -> set[Process]:
+    """Those that read the others' output, but not a program as in `cat data | python train.py`."""
+    stdin = {each: _processes.link(each.pid, "fd/0") for each in processes}
+
+    def reading(writers: Iterable[Process]) -> set[Process]:
+        outputs = {_processes.link(each.pid, f"fd/{at}") for each in writers for at in (1, 2)}
+        return {
+            each for each, file in stdin.items() if file.startswith("pipe:") and file in outputs
+        }
+
+    downstream = reading(filter(_handles_sigterm, processes))
+    while further := reading(downstream) - downstream:
+        downstream |= further
+    return downstream | {each for each in reading(processes) if not _is_program(each)}
 
 
 def _running(processes: Iterable[Process]) -> list[Process]:

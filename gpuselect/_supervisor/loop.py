@@ -94,7 +94,9 @@ class Supervisor:
 
     def runs(self) -> bool:
         is_running = self.claim.process and _processes.is_running(self.claim.process)
-        return bool(is_running) and not was_released(self.folder, self.claim.id)
+        # Python code takes its record away as it releases. Elsewhere, only a cleaner does.
+        is_held = bool(self._kept.marked or read_record(self.folder, self.claim.id)[0])
+        return bool(is_running) and is_held and not was_released(self.folder, self.claim.id)
 
     def after_exit(self) -> None:
         """Called once the job's own process has ended, or its claim has been released."""

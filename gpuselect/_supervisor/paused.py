@@ -9,7 +9,7 @@ from gpuselect._errors import GpuSelectError
 from gpuselect._pausing.job import open_job
 from gpuselect._pausing.resume import resume
 from gpuselect._pausing.takeover import take_over
-from gpuselect._records import ClaimRecord
+from gpuselect._records import ClaimRecord, PauseNote
 from gpuselect._settings import Settings
 from gpuselect._supervisor.ending import CANCEL_GRACE, has_program
 
@@ -26,7 +26,8 @@ def ready_to_end(
     outer = {each for job in jobs for each in job.outer}
     with contextlib.ExitStack() as stack:
         for claim in claims:
-            if claim.pause and (claim.id in ids or (claim.id in outer and claim.pause.step)):
+            note = claim.pause or PauseNote()
+            if (note.keeper and claim.id in ids) or (note.step and claim.id in ids | outer):
                 with contextlib.suppress(GpuSelectError, OSError):
                     job = stack.enter_context(open_job(claim, backend, settings))
                     stack.enter_context(take_over(job, CANCEL_GRACE))

@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import time
+from importlib import import_module
 
 from gpuselect._claims.job_processes import DISPATCHER_NAME
 from gpuselect._detaching import take_name
@@ -162,7 +163,9 @@ def serve(folder: JobsFolder, context: str) -> None:
     signal.signal(signal.SIGHUP, lambda *_: None)
     lift_soft_limits()
     host_lock.hold(folder, context)
+    # Its supervisors are forks, and must find all their code loaded, whatever is installed by then.
     preload()
+    import_module("gpuselect._pausing.keeper")
     route_messages()
     _Dispatcher(folder, context).run()
 

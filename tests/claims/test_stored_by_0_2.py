@@ -10,6 +10,7 @@ import pytest
 from gpuselect._store import recent_use
 from gpuselect._store.folder import Folder
 from gpuselect._store.format import decode_waiter
+from gpuselect._store.scan import scan
 from tests.support import GIB, cli, mask_for, output, status
 
 STORED = Path(__file__).with_name("format-1-of-0.2")
@@ -60,3 +61,16 @@ def test_recent_use_is_understood(folder):
     with Folder(str(folder)) as opened:
         use = recent_use.read(opened, [name])[uid]
     assert (use.gpu_seconds, len(use.starts)) == (0.0019183555955805574, 3)
+
+
+def test_a_paused_claim_is_understood(folder):
+    shutil.copytree(STORED.with_name("paused-by-0.2"), folder, dirs_exist_ok=True)
+    (path,) = folder.glob("*.paused")
+    with open(path) as record:
+        fcntl.flock(record, fcntl.LOCK_EX)
+        (claim,) = (each for each in status()["claims"] if each["id"] == path.stem)
+        with Folder(str(folder)) as opened:
+            (paused,) = scan(opened).paused
+    assert (claim["state"], claim["label"], claim["ends_by"]) == ("paused", "held", None)
+    assert (paused.pause.resumed_by, len(paused.pause.pauses)) == ("owner", 1)
+    assert paused.pauses[0] == paused.pause.pauses[0]

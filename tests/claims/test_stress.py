@@ -17,6 +17,12 @@ def test_the_four_promises_hold_under_random_kills():
     assert tally["served"] >= 200 and tally["killed"] >= 30
 
 
+def test_they_hold_with_submitted_and_preemptible_jobs():
+    options = ["--claims=60", "--kills=10", "--at-once=8", "--supervised=0.5"]
+    tally = json.loads(output(run(sys.executable, "-m", "tests.stress", *options, cwd=ROOT)))
+    assert tally["submitted"] >= 10
+
+
 @needs_root
 def test_nobody_starves_when_accounts_take_turns(public):
     options = ["--claims=120", "--kills=15", "--at-once=12", "--accounts=3"]

@@ -23,8 +23,8 @@ from tests.support import (
     mask_for,
     output,
     status,
+    supervisors,
     wait_for_exit,
-    watchers,
 )
 
 HOUR = 3600.0
@@ -35,20 +35,20 @@ def past(*flags):
     return json.loads(output(cli("history", "--json", *flags)))
 
 
-def watcher_of(claims_dir):
+def supervisor_of(claims_dir):
     deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
-        if process := next(watchers(claims_dir), None):
+        if process := next(supervisors(claims_dir), None):
             return int(process.name)
-    pytest.fail("there is no watcher")
+    pytest.fail("there is no supervisor")
 
 
-def wait_for_sample(watcher):
-    """A watcher wakes only to sample, so later changes in its threads show a sample done."""
+def wait_for_sample(supervisor):
+    """A supervisor wakes only to sample, so later changes in its threads show a sample done."""
     deadline, bursts, last = time.monotonic() + PATIENCE, 0, None
     while bursts < 6:
         assert time.monotonic() < deadline
-        work = [each.read_text() for each in Path(f"/proc/{watcher}").glob("task/*/status")]
+        work = [each.read_text() for each in Path(f"/proc/{supervisor}").glob("task/*/status")]
         bursts, last = bursts + (work != last), work
         time.sleep(0.05)
 
@@ -83,13 +83,13 @@ def test_nothing_yet(one_gpu, claims_dir):
 def test_a_jobs_end_and_peak_are_recorded(driver, claims_dir):
     gpus = driver([Card()])
     job = holder("--memory=20G", "--label=train")
-    watcher = watcher_of(claims_dir)
+    supervisor = supervisor_of(claims_dir)
     gpus.cards[0].processes = [(job.pid, 7 * GIB)]
     gpus.save()
-    wait_for_sample(watcher)
+    wait_for_sample(supervisor)
     before = time.time()
     job.finish()
-    wait_for_exit(watcher)
+    wait_for_exit(supervisor)
 
     (claim,) = past()["claims"]
     assert (claim["memory_peak"], claim["memory"], claim["label"]) == (7 * GIB, 20 * GIB, "train")
@@ -101,21 +101,21 @@ def test_a_jobs_end_and_peak_are_recorded(driver, claims_dir):
 def test_a_peak_that_the_driver_hides_is_unknown(driver, claims_dir):
     gpus = driver([Card()])
     job = holder()
-    watcher = watcher_of(claims_dir)
+    supervisor = supervisor_of(claims_dir)
     gpus.cards[0].processes = [(job.pid, None)]
     gpus.save()
-    wait_for_sample(watcher)
+    wait_for_sample(supervisor)
     job.finish()
-    wait_for_exit(watcher)
+    wait_for_exit(supervisor)
     (claim,) = past()["claims"]
     assert claim["memory_peak"] is None and claim["ended"]
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
-def test_no_claim_depends_on_the_watcher(one_gpu, claims_dir, blow):
+def test_no_claim_depends_on_the_supervisor(one_gpu, claims_dir, blow):
     job = holder("--label=unwatched")
-    watcher = watcher_of(claims_dir)
-    os.kill(watcher, blow)
+    supervisor = supervisor_of(claims_dir)
+    os.kill(supervisor, blow)
     try:
         assert [claim["pid"] for claim in status()["claims"]] == [job.pid]
         assert mask_for() == 75
@@ -126,7 +126,7 @@ def test_no_claim_depends_on_the_watcher(one_gpu, claims_dir, blow):
         assert mask_for() == "0"
     finally:
         if blow == signal.SIGSTOP:
-            os.kill(watcher, signal.SIGKILL)
+            os.kill(supervisor, signal.SIGKILL)
     assert [claim["label"] for claim in past()["claims"]] == ["unwatched", None]
 
 
@@ -136,16 +136,16 @@ def open_files(process):
             yield os.readlink(descriptor)
 
 
-def test_the_watcher_holds_none_of_the_jobs_pipes(one_gpu, claims_dir):
+def test_the_supervisor_holds_none_of_the_jobs_pipes(one_gpu, claims_dir):
     job = holder()
     pipes = {os.readlink(f"/proc/{job.pid}/fd/{number}") for number in (0, 1, 2)}
-    watcher = Path(f"/proc/{watcher_of(claims_dir)}")
+    supervisor = Path(f"/proc/{supervisor_of(claims_dir)}")
     # It keeps stderr until it has learnt that the job has no limit to be told about.
     deadline = time.monotonic() + PATIENCE
-    while not pipes.isdisjoint(open_files(watcher)):
+    while not pipes.isdisjoint(open_files(supervisor)):
         assert time.monotonic() < deadline
         time.sleep(0.01)
-    assert os.readlink(watcher / "cwd") == "/"
+    assert os.readlink(supervisor / "cwd") == "/"
 
 
 def test_totals_count_each_moment_once(log):

@@ -1,4 +1,4 @@
-"""When a watcher closes the driver, on a clock that the test moves."""
+"""When a supervisor closes the driver, on a clock that the test moves."""
 
 from types import SimpleNamespace
 

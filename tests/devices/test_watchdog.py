@@ -11,7 +11,7 @@ import pytest
 from gpuselect._devices import watchdog
 from gpuselect._errors import DriverError
 from tests.standin import Card
-from tests.support import GIB, PATIENCE, holder, python_job, waiter, watchers
+from tests.support import GIB, PATIENCE, holder, python_job, supervisors, waiter
 
 
 def until(condition):
@@ -90,7 +90,7 @@ def test_a_closed_driver_opens_again_for_the_next_reading(driver):
     assert (job.line(), machine.is_open_in(job.pid)) == (str(80 * GIB), True)
 
 
-def test_a_watcher_keeps_the_driver_open_only_while_its_gpu_has_a_process(driver, claims_dir):
+def test_a_supervisor_keeps_the_driver_open_only_while_its_gpu_has_a_process(driver, claims_dir):
     machine = driver([Card(processes=[(os.getpid(), GIB)])])
     python_job("""
         from gpuselect._cli.main import main
@@ -98,14 +98,14 @@ def test_a_watcher_keeps_the_driver_open_only_while_its_gpu_has_a_process(driver
         rest._RECENT_USE = 0.1
         main(["run", "--", "cat"])
     """)
-    until(lambda: any(machine.is_open_in(each.name) for each in watchers(claims_dir)))
-    (watcher,) = watchers(claims_dir)
+    until(lambda: any(machine.is_open_in(each.name) for each in supervisors(claims_dir)))
+    (supervisor,) = supervisors(claims_dir)
     machine.cards[0].processes = []
     machine.save()
-    until(lambda: not machine.is_open_in(watcher.name))
+    until(lambda: not machine.is_open_in(supervisor.name))
 
 
-def test_a_working_jobs_watcher_rests_while_another_gpu_needs_a_reset(driver):
+def test_a_working_jobs_supervisor_rests_while_another_gpu_needs_a_reset(driver):
     machine = driver([Card(processes=[(os.getpid(), GIB)]), Card()])
     job = python_job("""
         from gpuselect import claim_best_gpu

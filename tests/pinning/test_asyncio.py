@@ -224,14 +224,25 @@ def test_acquiring_again_in_a_child_task_changes_nothing(one_gpu):
     """) == ["True"]
 
 
+def test_a_lone_claim_beside_a_new_task_has_its_gpu_as_device_0(cards):
+    assert printed("""
+        async def heartbeat(): await asyncio.sleep(60)
+        async def main():
+            beating = asyncio.create_task(heartbeat())
+            with claim_best_gpu() as gpu: print(gpu.index, gpu.torch_device, is_right(gpu))
+        asyncio.run(main())
+    """) == ["2 cuda:0 True"]
+
+
 def test_the_first_of_unlike_tasks_does_not_hide_the_others_gpus(cards):
     assert printed("""
+        from gpuselect import claim_best_gpu as claim
         async def train(together):
             with claim_best_gpu() as gpu:
                 print(gpu.index, is_right(gpu))
                 await together.wait()
         async def evaluate(together):
-            with claim_best_gpu() as gpu:
+            with claim() as gpu:
                 print(gpu.index, is_right(gpu))
                 await together.wait()
         async def main():

@@ -23,8 +23,8 @@ from tests.support import (
     output,
     run,
     status,
+    supervisors,
     wait_for_exit,
-    watchers,
 )
 
 HOST = os.uname().nodename
@@ -37,11 +37,11 @@ def pids_of(job, count):
 
 
 def wait_for_samples(claims_dir, count):
-    """A watcher is scheduled only to sample, so later bursts of work show a sample done."""
+    """A supervisor is scheduled only to sample, so later bursts of work show a sample done."""
     deadline, readings = time.monotonic() + PATIENCE, {}
     while len(readings) < count or min(map(len, readings.values())) < 6:
         assert time.monotonic() < deadline
-        for process in watchers(claims_dir):
+        for process in supervisors(claims_dir):
             with contextlib.suppress(OSError):
                 work = "".join(map(Path.read_text, process.glob("task/*/status")))
                 readings.setdefault(process, set()).add(work)

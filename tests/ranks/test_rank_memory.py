@@ -231,7 +231,7 @@ def test_a_plot_without_matplotlib_says_how_to_get_it(monkeypatch, tmp_path):
         Outputs(None, None, str(tmp_path / "m.png"))
 
 
-def test_the_rank_that_ended_first_is_marked_even_if_its_watcher_was_slow(monkeypatch):
+def test_the_rank_that_ended_first_is_marked_even_if_its_supervisor_was_slow(monkeypatch):
     launch, exits = Launch(monkeypatch, 3), ExitOrder()
     ranks = [subprocess.Popen(["sleep", "60"]) for _ in range(3)]
     for rank, process in enumerate(ranks):

@@ -73,8 +73,8 @@ def test_a_request_that_cannot_be_met_for_now_holds_nothing_back_and_can_time_ou
     blocker = holder("--only=0")
     patient, hasty = waiter("--only=0,1", "-g2"), waiter("--only=0", "--timeout=3")
     site("exclude = 0")
-    blocker.finish()
     patient.says("cannot be met for now")
+    blocker.finish()
     assert mask_for("--only=1") == "1"
     assert "back in service" in output(cli("status"))
     late = hasty.finish()

@@ -18,7 +18,9 @@ def paused(driver):
     gpu = driver([Card(total=2560 * MIB)], live=True)
     os.mkfifo("input")
     (job_id,) = submit(
-        "--preemptible", lines=[f"exec {shlex.join(map(str, PROGRAM))} 1.25 <>input"]
+        "--preemptible",
+        "--min-free=1.5G",
+        lines=[f"exec {shlex.join(map(str, PROGRAM))} 1.25 <>input"],
     )
     until(lambda: lines_of(jobs()[0]["log"]))
     ordinary = start()
