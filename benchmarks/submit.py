@@ -12,15 +12,17 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.timing import Rows, milliseconds
+from gpuselect._processes import program_name, stat
 
 _MARK = "SUBMIT_BENCHMARK"
 # Each waiting gpurun is a Python process, so a thousand would not fit in memory.
 _MOST_FOR_GPURUN = 100
 # Each separate `submit` starts Python anew.
 _SEPARATE = 50
+_RUNNING = 32
 # Of a longer list only this many jobs are run and timed, while the rest wait behind them.
 _MOST_TIMED = 1000
 
@@ -108,6 +110,36 @@ def _measure(tool: Tool, count: int) -> str:
         f"{queueing:.2f} s to submit, {proportional:.0f} MB waiting "
         f"({resident:.0f} MB with shared pages counted in full), {milliseconds(each)} a job"
     )
+
+
+def running_jobs() -> Rows:
+    """What gpuselect adds to each running job: its supervisor, and for `submit` a parent shell."""
+    ways = {
+        "submit": f"yes 'exec sleep 600' | head -{_RUNNING} | gpuselect submit --memory 1G -f -",
+        "run": _repeat(_RUNNING, "gpuselect run --memory 1G -- sleep 600 &"),
+    }
+    for way, command in ways.items():
+        mark = os.urandom(8).hex()
+        quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        subprocess.run(["bash", "-c", command], env=os.environ | {_MARK: mark}, check=True, **quiet)
+        _wait_until_quiet(mark, 0)
+        time.sleep(3)
+        helpers = {pid for pid in _processes(mark, 0) if program_name(int(pid)) != "sleep"}
+        before = _processor_seconds(helpers)
+        time.sleep(10)
+        share = (_processor_seconds(helpers) - before) / 10 / _RUNNING
+        each = _memory(helpers)[1] / _RUNNING
+        subprocess.run(["gpuselect", "cancel", "--all"], check=True, **quiet)
+        yield (
+            f"{_RUNNING} running jobs",
+            f"gpuselect {way}",
+            f"{each:.1f} MB and {share:.2%} of a core each",
+        )
+
+
+def _processor_seconds(pids: set[str]) -> float:
+    ticks = sum(each.user_ticks + each.system_ticks for each in filter(None, map(stat, pids)))
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _wait_until_quiet(mark: str, shell: int) -> float:
