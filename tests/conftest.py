@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from gpuselect._messages import say_once
 from tests import standin, support
+from tests.mpi import mpi, mpich, ompi  # noqa: F401
 from tests.standin.sysfs import Sysroot
 
 settings.register_profile(

@@ -1,7 +1,8 @@
 """The one way to end a job: SIGTERM in the right order, and SIGKILL after the grace time.
 
 A program that saves its work on SIGTERM still needs its helpers, such as loader workers, or the
-`tee` that it writes to. So it gets the signal first, and they get it once it has ended.
+`tee` that it writes to. So it gets the signal first, and they get it once it has ended. A launcher
+would signal its ranks and their helpers at once, so it too waits for the ranks.
 """
 
 import signal
@@ -22,6 +23,8 @@ _FLUSH_TIME = 1.0
 # These handle SIGTERM, but save nothing: PyTorch's loader workers die of it, and `timeout` would
 # pass it to all the helpers at once.
 _NOT_PROGRAMS = ("pt_data_worker", "timeout")
+# How many ranks torchrun, DeepSpeed, Open MPI and MPICH would signal, as they tell each rank.
+_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 def end_jobs(
@@ -67,6 +70,7 @@ class _Order:
     def __init__(self, processes: Sequence[Process]) -> None:
         self._waiting = set(processes)
         self._readers = _output_readers(processes)
+        self._ranks = _ranks(processes)
         self._programs: list[Process] = []
         self._signalled: list[Process] = []
         self._last_busy = time.monotonic()
@@ -83,11 +87,15 @@ class _Order:
         if time.monotonic() - self._last_busy > _FLUSH_TIME:
             due = waiting
         programs = set(filter(_is_program, due))
+        ranks = {each for each in self._ranks if any(each in lineages[p] for p in programs)}
+        programs -= {above for each in ranks for above in lineages[each] - {each}}
         self._programs = [each for each in programs if lineages[each] & programs == {each}]
         if self._programs:
-            # A shell would go on to its next command, so it does not wait for its turn.
+            # A shell would go on to its next command, so it does not wait for its turn. One inside
+            # a rank does wait, because its death would have the launcher end all ranks.
+            spared = programs | self._ranks
             shells = (each for each in due if _processes.is_shell(each.pid))
-            due = self._programs + [each for each in shells if not lineages[each] & programs]
+            due = self._programs + [each for each in shells if not lineages[each] & spared]
         self._waiting = set(waiting).difference(due)
         # Parents come first, so that none of them acts on the death of its child.
         for process in sorted(due, key=lambda each: len(lineages[each])):
@@ -104,6 +112,18 @@ def _is_program(process: Process) -> bool:
     is_wrapper = _processes.is_shell(process.pid)
     is_wrapper |= _processes.program_name(process.pid) in _NOT_PROGRAMS
     return _handles_sigterm(process) and not is_wrapper
+
+
+def _ranks(processes: Sequence[Process]) -> set[Process]:
+    """The ranks of launches that are wholly here. Only their launcher can reach any others."""
+    launches: dict[tuple[int, str], set[Process]] = {}
+    for process in processes:
+        environment, found = _processes.environment(process.pid), _processes.stat(process.pid)
+        for name in environment.keys() & _RANK_COUNTS:
+            if found and name not in _processes.environment(found.parent):
+                launches.setdefault((found.parent, environment[name]), set()).add(process)
+    whole = (ranks for (_, count), ranks in launches.items() if count == str(len(ranks)))
+    return set().union(*whole)
 
 
 def _output_readers(processes: Sequence[Process]) -> set[Process]:

@@ -38,6 +38,15 @@ def test_the_checkpoint_gets_through_and_the_shell_does_not_go_on(line):
     assert (output(Job("zcat", "packed").finish()), Path("next").exists()) == ("saved", False)
 
 
+@pytest.mark.parametrize("rank", [SAVER, f"sh -c '{SAVER}; :'"], ids=["plain", "in a shell"])
+@pytest.mark.parametrize("launcher", ["{}", "gpuselect mpirun --mpirun={}"])
+def test_ranks_save_before_their_launcher_is_signalled(mpi, launcher, rank):
+    (job_id,) = submit(lines=[f"{launcher.format(mpi.path)} -n 2 {rank}"])
+    until(lambda: len(lines_of("pids")) == 2)
+    output(cli("cancel", job_id))
+    assert output(cli("logs", job_id)).count("saved") == 2
+
+
 def test_cancel_finds_a_daemon_that_an_inner_run_has_left():
     daemon = "(env -i setsid sh -c 'echo $$ >pids; exec sleep 600' >/dev/null 2>&1 &)"
     started = f"{PYTHON} -c 'import os, sys; os.closerange(3, 99); os.system(sys.argv[1])'"
