@@ -32,6 +32,7 @@ BENCHMARKS = {
     "history": history.long_history,
     "holders": holders.idle_holders,
     "submit": submit.long_lists,
+    "steps": submit.steps,
     "running": submit.running_jobs,
     "sweep": sweep.pytorch_sweep,
     "auto": sweep.measured_budgets,

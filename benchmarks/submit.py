@@ -112,6 +112,17 @@ def _measure(tool: Tool, count: int) -> str:
     )
 
 
+def steps() -> Rows:
+    """One sweep after another, each of whose jobs is named in --after."""
+    for count in (100, 10_000):
+        queue = f"yes /bin/true | head -{count} | gpuselect submit --only 0 -f -"
+        began = time.perf_counter()
+        script = f'{queue} --after "$({queue})" && gpuselect wait'
+        subprocess.run(["bash", "-c", script], check=True, capture_output=True)
+        each = (time.perf_counter() - began) / (2 * count)
+        yield f"{count:,} jobs after {count:,}", "gpuselect", f"{milliseconds(each)} a job"
+
+
 def running_jobs() -> Rows:
     """What gpuselect adds to each running job: its supervisor, and for `submit` a parent shell."""
     ways = {

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from gpuselect._memory.readings import MemoryReading, read_all_memory, read_memory
     from gpuselect._pinning.pinned_claims import current_gpu
     from gpuselect._ranks.memory_report import memory_report
+    from gpuselect._sweeps.handles import SubmittedJob, submit, submit_all
     from gpuselect._workers.dask import GpuWorkerPlugin as GpuWorkerPlugin
     from gpuselect._workers.pin_worker import pin_worker
     from gpuselect._workers.pools import GpuProcessPool, GpuThreadPool
@@ -50,6 +51,7 @@ __all__ = [
     "MemoryLimitError",
     "MemoryReading",
     "NoSuchGpuError",
+    "SubmittedJob",
     "UsageError",
     "claim_best_gpu",
     "claim_gpus",
@@ -69,6 +71,8 @@ __all__ = [
     "reset_device",
     "runs_on",
     "set_device",
+    "submit",
+    "submit_all",
 ]
 
 _HOMES = {
@@ -77,6 +81,7 @@ _HOMES = {
     "_workers.dask": "GpuWorkerPlugin",
     "_api.listing": "list_gpus rank_gpus",
     "_ranks.memory_report": "memory_report",
+    "_sweeps.handles": "SubmittedJob submit submit_all",
     "_workers.pools": "GpuProcessPool GpuThreadPool",
     "_workers.pin_worker": "pin_worker",
     "_devices.builds": "Build runs_on",

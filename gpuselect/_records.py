@@ -214,6 +214,8 @@ class ClaimRecord(NamedTuple):
     began: Moment | None = None
     # From when to when it or a claim around it was paused, until the record was read.
     pauses: tuple[tuple[float, float], ...] = ()
+    # Shown where there is no label. Arguments can hold secrets, so they are never stored.
+    program: str | None = None
 
     @property
     def process(self) -> Process | None:
@@ -348,6 +350,7 @@ class Waiter(NamedTuple):
     is_stopped: bool = False
     # The Unix time at which a GPU first stood idle for it while another user wanted that GPU.
     held_back_since: float | None = None
+    program: str | None = None
 
 
 class RecentUse(NamedTuple):

@@ -55,6 +55,10 @@ class Claimant(NamedTuple):
     sweep: Sweep | None = None
     # Whether it will start the claim's process after the grant, and then name it in the record.
     starts_process: bool = False
+    # Whether its job can be ended and queued again, where it cannot be paused.
+    may_requeue: bool = False
+    # The name of the program that it will run, if that is not the one it is running now.
+    program: str | None = None
 
 
 def find_claimant(

@@ -94,6 +94,7 @@ def held_by(claim: ClaimRecord, match: Match, claimant: Claimant) -> ClaimRecord
         holder=holders[claimant.holder_type],
         outer=waiter.outer,
         label=waiter.label,
+        program=waiter.program,
         requested=waiter.requested,
         started=now.wall,
         began=now,

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.fence import without_stale_masks
 from gpuselect._claims.outer import find_outer
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from gpuselect._scheduling.gang import LocalRanks
 
 _HIDDEN_BY = "hidden by "
+_LONGEST_PROGRAM = 40
 
 
 class NoGpuVisibleError(NoSuchGpuError):
@@ -85,7 +87,7 @@ def match_request(
         request, machine.gpus, ruled_out, outer, ranks, settings, claimant.duration is not None
     )
     can_pause = claimant.holder_type in (Command, PythonCode) and not (ranks and ranks.key)
-    if can_pause and request.preemptible:
+    if can_pause and request.preemptible and not claimant.may_requeue:
         eligible = [gpu for gpu in machine.gpus if gpu.uuid in requires.gpus]
         can_pause = not machine.backend.pause_obstacle(eligible)
     terms = Terms(
@@ -111,6 +113,7 @@ def match_request(
         gang=ranks.gang_key(os.geteuid(), fence, outer) if ranks else None,
         seat=ranks.position if ranks and ranks.key else None,
         sweep=claimant.sweep,
+        program=paused.program if paused else _program_of(claimant),
     )
     joins_outer = not ranks and _joins(claimant, requires.gpu_count, outer)
     _warn_of_idle_selectors(request, machine)
@@ -177,6 +180,13 @@ def _warn_of_idle_selectors(request: Request, machine: Machine) -> None:
                 f"{key} names {','.join(idle[:8])}, which is no GPU here, so that has no effect; "
                 "give an index from `gpuselect status`, or the start of a UUID like GPU-3fa9"
             )
+
+
+def _program_of(claimant: Claimant) -> str | None:
+    if claimant.duration:
+        return None
+    name = claimant.program or _processes.program_name(claimant.process.pid)
+    return name and os.path.basename(name)[:_LONGEST_PROGRAM]
 
 
 def _was_made_by_this_rank(outer: ClaimRecord | None, claimant: Claimant) -> bool:

@@ -7,6 +7,7 @@ the claim of an interactive shell, is only released. Root may cancel anyone's, b
 examples:
   gpuselect cancel 3fa91c07 8b2
   gpuselect cancel --label lr-sweep
+  gpuselect cancel --queued --label lr-sweep
   gpuselect cancel --all
 """
 
@@ -17,15 +18,15 @@ from collections.abc import Sequence
 
 from gpuselect._claims.lookup import matching_id, refuse_if_not_own
 from gpuselect._claims.planning import read_waiters, visit
-from gpuselect._cli.submitted import own_folder
 from gpuselect._config import load_usable_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuSelectError, UsageError
 from gpuselect._messages import plural, say
 from gpuselect._records import ClaimRecord, Waiter
-from gpuselect._sweeps.cancelling import cancel
+from gpuselect._sweeps.cancelling import cancel, withdraw
+from gpuselect._sweeps.folder import own_folder
 from gpuselect._sweeps.other_folders import submissions_elsewhere
-from gpuselect._sweeps.selection import Chosen, all_jobs, jobs_with_id, submitted_ids
+from gpuselect._sweeps.selection import Chosen, Index, all_jobs, split_ids
 from gpuselect._sweeps.submission import Submission
 
 _Live = ClaimRecord | Waiter
@@ -35,9 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ids", nargs="*", metavar="ID", help="IDs, or unique prefixes")
     parser.add_argument("--label", metavar="TEXT", help="all your requests with this label")
     parser.add_argument("--all", action="store_true", help="all your requests")
+    parser.add_argument("--queued", action="store_true", help="only what has not started")
 
 
 def main(options: argparse.Namespace) -> int:
+    options.all |= options.queued and not options.ids and options.label is None
     if bool(options.ids) + (options.label is not None) + options.all != 1:
         raise UsageError("cancel needs to know what to end; give one of IDs, --label and --all")
     settings = load_usable_settings(options.machine)
@@ -53,14 +56,17 @@ def main(options: argparse.Namespace) -> int:
         known = {submission.id for submission in submissions}
         submissions += [each for each in submissions_elsewhere(allowed) if each.id not in known]
         if options.ids:
-            jobs, requests = _named(options.ids, submissions, live)
+            jobs, requests = _named(split_ids(options.ids), submissions, live)
         else:
             jobs = [
                 each for each in all_jobs(submissions, options.label) if not each.job.has_ended()
             ]
             requests = [each for each in allowed if options.all or each.label == options.label]
-        count = len({*(each.job.id for each in jobs), *(each.id for each in requests)})
-        cancel(jobs, requests, folder, backend, settings)
+        if options.queued:
+            count = withdraw(jobs, requests, folder)
+        else:
+            count = len({*(each.job.id for each in jobs), *(each.id for each in requests)})
+            cancel(jobs, requests, folder, backend, settings)
     _refuse_to_leave_sweeps(requests, submissions)
     say(f"cancelled {plural(count, 'request')}" if count else "there was nothing to cancel")
     return 0
@@ -85,14 +91,15 @@ def _named(
     for each in live:
         for name in filter(None, (each.id, each.sweep and each.sweep.id)):
             others.setdefault(name, []).append(each)
+    index = Index(submissions)
     for text in ids:
-        found = matching_id(text, others, *submitted_ids(submissions))
+        found = matching_id(text, others, index.ids)
         if found is None:
             raise UsageError(
                 f"there is no job, claim or waiting request {text!r}; it may have ended, "
                 "see `gpuselect status` and `gpuselect jobs`"
             )
-        submitted = jobs_with_id(submissions, found)
+        submitted = index.jobs_with(found)
         jobs += (unfinished := [each for each in submitted if not each.job.has_ended()])
         if submitted and not unfinished:
             say(f"{found} has already ended")

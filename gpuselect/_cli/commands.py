@@ -24,6 +24,7 @@ _GROUPS: dict[str, dict[str, str]] = {
         "logs": "print a submitted job's output",
         "wait": "wait for submitted jobs, with a progress bar",
         "retry": "queue ended jobs again",
+        "update": "change submitted jobs, or hold them",
     },
     "hold GPUs for a shell, or for later": {
         "env": "claim GPUs for as long as this shell lives",
@@ -61,6 +62,7 @@ _SYNONYMS = {
     "run": "exec start srun",
     "logs": "tail cat output",
     "retry": "rerun requeue resubmit",
+    "update": "edit change modify hold stash scontrol qalter qhold",
     "pause": "suspend",
     "resume": "continue unpause",
     "release": "free unlock",

@@ -64,7 +64,9 @@ def main(options: argparse.Namespace) -> int:
         hook.restore_cpus(undo, shell)
         placement = placement_of(grant, request, pid=shell.pid)
         cpus = bind_shell(placement, shell.pid)
-        variables = stale_variables(grant, claimant) | context_variables(grant.machine, settings)
+        variables = stale_variables(grant, claimant) | context_variables(
+            grant.machine.backend, settings
+        )
         variables |= pin_variables(grant, request, claimant, ())
         variables |= placement.variables
         supervisor.supervise(grant)

@@ -1,23 +1,34 @@
 """List your submitted jobs, each with its state, budget and peak memory.
 
+With --failed, the jobs are then grouped by the last error line in their logs.
+
 examples:
   gpuselect jobs
+  gpuselect jobs 3fa91c07
   gpuselect jobs --failed --label lr-sweep
   gpuselect jobs --json
 """
 
 import argparse
+import functools
 import json
+import os
 import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from gpuselect._cli.cells import duration, gibibytes
-from gpuselect._cli.submitted import own_folder, shown_state, tell_of_other_folders, tell_of_trouble
+from gpuselect._cli.cells import duration, first_of, gibibytes
+from gpuselect._cli.submitted import add_ids, describe_failures, explainer, tell_of_other_folders
+from gpuselect._sweeps.error_lines import error_of
+from gpuselect._sweeps.folder import own_folder
+from gpuselect._sweeps.following import shown_state, tell_of_trouble
+from gpuselect._sweeps.job import AUTO
 from gpuselect._sweeps.progress import describe_counts
-from gpuselect._sweeps.selection import Chosen, all_jobs
+from gpuselect._sweeps.selection import Chosen, all_jobs, by_submission, find_jobs
+from gpuselect._sweeps.steps import awaited_ids
 from gpuselect._tables import Column, print_long_table
+from gpuselect._units import parse_size
 
 _COLUMNS = (
     Column("ID"),
@@ -31,11 +42,13 @@ _COLUMNS = (
     Column("Label"),
     Column("Command"),
 )
+_HOST = os.uname().nodename
 _LONGEST_LABEL = 20
 _LONGEST_COMMAND = 200
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_ids(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--failed", action="store_true", help="only failed and lost jobs")
     parser.add_argument("--label", metavar="TEXT", help="only jobs with this label")
@@ -43,15 +56,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     with own_folder() as folder:
-        submissions = folder.submissions()
-    chosen = all_jobs(submissions, options.label)
+        if options.ids:
+            chosen = find_jobs(folder, options.ids, explainer(options))
+        else:
+            chosen = all_jobs(folder.submissions())
+    submissions = list(by_submission(chosen))
+    chosen = [each for each in chosen if options.label in (None, each.submission.label)]
     chosen = [each for each in chosen if each.job.has_failed() or not options.failed]
     documents = [_document(each) for each in chosen]
     if options.json:
+        # Only JSON has every job's error, which costs a read of its log.
+        documents = [d | {"error": error_of(c)} for d, c in zip(documents, chosen, strict=True)]
         print(json.dumps({"jobs": documents}, indent=2))
     elif chosen:
         print_long_table(_COLUMNS, map(_row, chosen, documents), "Submitted jobs (memory in GiB)")
         print(describe_counts(Counter(each["state"] for each in documents)))
+        for headline, lines in describe_failures(chosen) if options.failed else ():
+            print("", headline, *lines, sep="\n")
     else:
         print(
             "No such jobs." if submissions else "No submitted jobs. See `gpuselect submit --help`."
@@ -74,28 +95,56 @@ def _document(chosen: Chosen) -> dict[str, Any]:
         "label": submission.label,
         "log": chosen.log(),
         "gpus": attempt.gpus if attempt else [],
-        "memory": attempt.budget if attempt else submission.order.memory,
+        "memory": attempt.budget if attempt else _budget(job.words.get("memory")),
         "memory_peak": attempt.peak if attempt else None,
+        "sweep": submission.id,
+        "index": job.index,
+        "folder": submission.order.directory,
+        "host": _HOST,
+        "submitted": submission.order.submitted,
+        "started": attempt.started if attempt else None,
+        "ended": job.ended,
+        "held": job.is_held and job.state == "queued",
+        "after": _awaited_ids(submission),
     }
 
 
+_awaited_ids = functools.cache(awaited_ids)
+
+
+@functools.cache
+def _budget(word: str | int | None) -> int | None:
+    """None unless it is a number of bytes that is the same on every GPU."""
+    size = None if word is None or word == AUTO else parse_size(word)
+    return size if isinstance(size, int) else None
+
+
+def _state(chosen: Chosen, document: dict[str, Any]) -> str:
+    if document["held"]:
+        return "queued (held)"
+    if chosen.job.is_waiting:
+        return f"queued (after {first_of(document['after'])})"
+    return str(document["state"])
+
+
 def _row(chosen: Chosen, document: dict[str, Any]) -> Sequence[str]:
-    attempt = chosen.job.attempt if document["gpus"] else None
+    attempt = chosen.job.attempt if document["started"] else None
+    has_gpus = bool(document["gpus"])
     budget, peak = document["memory"], document["memory_peak"]
     if budget is not None:
         budget = gibibytes(budget)
-    elif attempt:
+    elif has_gpus:
         budget = "whole"
     else:
-        budget = "auto" if chosen.submission.order.auto_memory else ""
+        budget = "auto" if chosen.job.is_measured() else ""
     return (
         document["id"],
-        document["state"],
+        _state(chosen, document),
         "" if document["exit_status"] is None else str(document["exit_status"]),
         str(document["attempts"]),
         attempt.gpu_names if attempt else "",
         budget,
-        gibibytes(peak) if attempt else "",
+        gibibytes(peak) if has_gpus else "",
         duration((attempt.ended or time.time()) - attempt.started) if attempt else "",
         _shortened(document["label"] or "", _LONGEST_LABEL),
         _shortened(document["command"], _LONGEST_COMMAND),

@@ -28,12 +28,12 @@ def find_own_claim(typed: str, action: str, backend: Backend, settings: Settings
 
 
 def _why_not_found(typed: str, action: str) -> str:
-    from gpuselect._cli.submitted import own_folder
-    from gpuselect._sweeps.selection import submitted_ids
+    from gpuselect._sweeps.folder import own_folder
+    from gpuselect._sweeps.selection import Index
 
     with own_folder() as folder:
         submissions = folder.submissions()
-    if found := matching_id(typed, *submitted_ids(submissions)):
+    if found := matching_id(typed, Index(submissions).ids):
         if any(found in each.jobs for each in submissions):
             return f"{found} is a submitted job that has no claim now; see `gpuselect jobs`"
         return f"{found} is a sweep; {action} its jobs, whose IDs `gpuselect jobs` lists"

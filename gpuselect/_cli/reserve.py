@@ -74,7 +74,9 @@ def main(options: argparse.Namespace) -> int:
     claimant = Claimant(Reservation, _processes.this_process(), environment, duration=duration)
     grant = acquire(request, claimant, settings)
     try:
-        variables = stale_variables(grant, claimant) | context_variables(grant.machine, settings)
+        variables = stale_variables(grant, claimant) | context_variables(
+            grant.machine.backend, settings
+        )
         variables |= pin_variables(grant, request, claimant, ())
         exports = hook.entering(variables, grant.record, shell, undo)
         print(assignments(exports, syntax), end="", flush=True)

@@ -1,54 +1,70 @@
 """Queue submitted jobs again that have ended, and print their IDs.
 
 Each keeps its ID, request, folder and environment, and its log is continued. A sweep's ID means
-those of its jobs that failed, were lost or were cancelled.
+those of its jobs that failed, were lost or were cancelled. Jobs that were cancelled because they
+depend on these come back too.
 
 examples:
   gpuselect retry --failed
+  gpuselect retry --label lr-sweep
   gpuselect retry 3fa91c07
 """
 
 import argparse
+from collections.abc import Sequence
 
-from gpuselect._cli.submitted import find_jobs, own_folder
+from gpuselect._cli.submitted import add_ids, explainer, still_held
 from gpuselect._errors import UsageError
 from gpuselect._messages import say
-from gpuselect._sweeps.selection import Chosen, all_jobs, by_submission
+from gpuselect._sweeps.folder import own_folder
+from gpuselect._sweeps.selection import Chosen, Index, all_jobs, split_ids, with_label
+from gpuselect._sweeps.steps import with_dependents
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.wake import wake
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ids", nargs="*", metavar="ID", help="jobs or sweeps, or unique prefixes")
+    add_ids(parser)
     parser.add_argument("--failed", action="store_true", help="all your failed and lost jobs")
+    parser.add_argument("--label", metavar="TEXT", help="those of them that have this label")
 
 
 def main(options: argparse.Namespace) -> int:
-    if bool(options.ids) == options.failed:
-        raise UsageError("retry needs to know which jobs; give either IDs or --failed")
+    if bool(options.ids) == (options.failed or options.label is not None):
+        raise UsageError("retry needs to know which jobs; give either IDs, or --failed or --label")
     with own_folder() as folder:
-        submissions = folder.submissions()
-        chosen = [
-            each for each in all_jobs(submissions) if options.failed and each.job.has_failed()
-        ]
-        for text in options.ids:
-            chosen += _named(submissions, text, options)
-        groups = by_submission({each.job.id: each for each in chosen}.values())
-        for submission, jobs in groups.items():
-            folder.queue_again(submission, jobs)
-        for context in {submission.order.context for submission in groups}:
+        if not (chosen := _choose(submissions := folder.submissions(), options)):
+            say("there is no failed job to run again")
+            return 0
+        # No dispatcher cancels or releases a dependent job while this lock is held.
+        with folder.lock():
+            for submission in submissions:
+                submission.refresh()
+            again, blocked = with_dependents(submissions, chosen)
+            for submission, jobs in again.items():
+                folder.mark_unfinished(submission.order.context, submission.name)
+                submission.record("retry", jobs=[job.id for job in jobs])
+        for context in {submission.order.context for submission in again}:
             wake(folder, context)
-    if not groups:
-        say("there is no failed job to run again")
-    print("".join(f"{job.id}\n" for jobs in groups.values() for job in jobs), end="")
-    return 0
+    print("".join(f"{job.id}\n" for jobs in again.values() for job in jobs), end="")
+    if held := sum(job.is_held for jobs in again.values() for job in jobs):
+        say(still_held(held))
+    for submission, reason in blocked.items():
+        say(f"{submission.id} is not queued again: {reason}; retry that job too")
+    return 1 if blocked.keys() & {each.submission for each in chosen} else 0
 
 
-def _named(submissions: list[Submission], text: str, options: argparse.Namespace) -> list[Chosen]:
-    chosen = find_jobs(submissions, [text], options)
-    if len(chosen) > 1:
-        return [each for each in chosen if each.job.has_ended() and each.job.state != "done"]
-    job = chosen[0].job
-    if not job.has_ended():
-        raise UsageError(f"job {job.id} is still {job.state}; wait for it, or cancel it first")
+def _choose(submissions: Sequence[Submission], options: argparse.Namespace) -> list[Chosen]:
+    if not options.ids:
+        label = options.label
+        pool = all_jobs(submissions) if label is None else with_label(submissions, label)
+        return [each for each in pool if each.job.has_failed()]
+    index, chosen = Index(submissions), []
+    for text in split_ids(options.ids):
+        found = index.find(text, explainer(options))
+        if len(found) > 1:
+            found = [each for each in found if each.job.has_ended() and each.job.state != "done"]
+        elif not (job := found[0].job).has_ended():
+            raise UsageError(f"job {job.id} is still {job.state}; wait for it, or cancel it first")
+        chosen += found
     return chosen

@@ -6,8 +6,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from gpuselect._cli.submitted import follow, how_it_ended, shown_state, tell_of_trouble
-from gpuselect._messages import printable, say, write_stderr
+from gpuselect._cli.submitted import describe_failures, still_held
+from gpuselect._messages import say, say_once, write_stderr
+from gpuselect._sweeps.following import follow, note_reported, shown_state, tell_of_trouble
 from gpuselect._sweeps.progress import describe_counts, time_left
 from gpuselect._sweeps.selection import Chosen, by_submission
 from gpuselect._units import format_duration
@@ -38,27 +39,22 @@ def wait_for(chosen: Sequence[Chosen]) -> int:
                 if not left:
                     break
                 tell_of_trouble(submissions)
+                if held := sum(job.is_held for job in jobs if job.state == "queued"):
+                    say_once(still_held(held))
     except KeyboardInterrupt:
         say("the jobs go on; `gpuselect wait` waits again, and `gpuselect cancel` ends them")
         raise
     say(text)
-    _name_failures([each for each in chosen if each.job.has_failed()])
-    news = (each for each in chosen if not each.job.is_reported)
-    for submission, own in by_submission(news).items():
-        # On a disk that cannot be written, the next `wait` just tells of them again.
-        with contextlib.suppress(OSError):
-            submission.record("reported", jobs=[job.id for job in own])
+    _explain_failures([each for each in chosen if each.job.has_failed() or each.job.is_blocked])
+    note_reported(chosen)
     return 0 if states["done"] == len(jobs) else 1
 
 
-def _name_failures(failed: Sequence[Chosen]) -> None:
-    for each in failed[:_MOST_NAMED]:
-        job = each.job
-        say(f"{job.id} {job.state} ({how_it_ended(job)}): {job.command_line()[:200]}")
-        write_stderr(f"    {printable(each.log())}\n")
-    if len(failed) > _MOST_NAMED:
-        say(f"and {len(failed) - _MOST_NAMED} more, which `gpuselect jobs --failed` lists")
-    if failed:
+def _explain_failures(unsuccessful: Sequence[Chosen]) -> None:
+    for headline, lines in describe_failures(unsuccessful):
+        say(headline)
+        write_stderr("".join(f"{line}\n" for line in lines))
+    if failed := [each for each in unsuccessful if each.job.has_failed()]:
         is_short = len(failed) <= _MOST_NAMED
         ids = dict.fromkeys(each.job.id if is_short else each.submission.id for each in failed)
         say(f"to run {'it' if len(failed) == 1 else 'them'} again: gpuselect retry {' '.join(ids)}")

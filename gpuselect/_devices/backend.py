@@ -241,8 +241,14 @@ def _described(machine: str, imitated: Backend | None) -> Backend:
     return backend
 
 
+# The variables that hide every GPU from CUDA and from HIP.
+NO_GPU_MASKS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+
+
 def no_gpu_remedy(mask: str | None, environment: Mapping[str, str]) -> str | None:
-    """The remedy if Slurm set this mask. Unsetting it would only lead to other jobs' GPUs."""
+    """The remedy if a scheduler set this mask. Unsetting it could lead to other jobs' GPUs."""
+    if mask == "" and "GPUSELECT_HIDDEN_MASKS" in environment:
+        return "this job was submitted with -g 0, so start its GPU work with `gpuselect submit`"
     if mask == "NoDevFiles" or (mask == "" and "SLURM_JOB_ID" in environment):
         return "Slurm gave this job no GPU, so ask it for one, as with --gres=gpu:1"
     return None

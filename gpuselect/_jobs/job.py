@@ -9,8 +9,7 @@ from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.fence import changed
 from gpuselect._claims.job_processes import tag_process
 from gpuselect._config import FILE_VARIABLE, MACHINE_VARIABLE
-from gpuselect._devices.backend import find_backend
-from gpuselect._devices.gpu import Machine
+from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._jobs.become import become, find_command, users_environment
 from gpuselect._messages import say
 from gpuselect._pinning.pin import pin_variables, stale_variables
@@ -23,11 +22,11 @@ if TYPE_CHECKING:
     from gpuselect._ranks.reporter import Reporter
 
 
-def context_variables(machine: Machine, settings: Settings) -> dict[str, str]:
+def context_variables(backend: Backend, settings: Settings) -> dict[str, str]:
     """What a job needs to find the same machine and folder, from any directory."""
     variables = {}
-    if machine.description:
-        variables[MACHINE_VARIABLE] = machine.description
+    if backend.description:
+        variables[MACHINE_VARIABLE] = backend.description
     if not os.path.isabs(settings.dir):
         variables["GPUSELECT_DIR"] = os.path.abspath(settings.dir)
     if FILE_VARIABLE in os.environ:
@@ -44,6 +43,7 @@ def run_job(
 ) -> NoReturn:
     path = find_command(command)
     environment = users_environment()
+    claimant = claimant._replace(program=command[0])
     if request.preemptible:
         from gpuselect._pausing.tmux import leave_parent_for_tmux
 
@@ -53,7 +53,7 @@ def run_job(
     grant = acquire(request, claimant, settings)
     try:
         environment = changed(environment, stale_variables(grant, claimant))
-        environment |= context_variables(grant.machine, settings)
+        environment |= context_variables(grant.machine.backend, settings)
         environment |= pin_variables(grant, request, claimant, command)
         if reporter or request.asks_for_placement():
             environment |= _place(grant, request, reporter)

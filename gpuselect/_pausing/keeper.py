@@ -1,7 +1,8 @@
 """The supervisor's part in pausing.
 
 It pauses a preemptible job when the plan says so, and resumes it. It also keeps a job that was
-paused by hand stopped, although `fg`, `bg` or `kill -CONT` continues it.
+paused by hand stopped, although `fg`, `bg` or `kill -CONT` continues it. A job that may be requeued
+always makes room: where it cannot be paused, the supervisor ends it.
 """
 
 import contextlib
@@ -43,7 +44,11 @@ class Keeper:
         backend: Backend,
         settings: Settings,
         tell: Callable[[str], None],
+        may_requeue: bool = False,
     ) -> None:
+        # Whose waiter the job has to be ended for.
+        self.in_the_way_of: str | None = None
+        self._may_requeue = may_requeue
         self._job = Job(claim, folder, backend, settings)
         self._tell_job = tell
         self._last_told: str | None = None
@@ -69,7 +74,7 @@ class Keeper:
             # A notebook's kernel is never stopped, so tmux is no obstacle to it.
             if job.claim.preemptible:
                 obstacle = obstacle or tmux_obstacle(job.claim.process)
-            if not obstacle:
+            if not obstacle or self._may_requeue:
                 job.write(keeper=_processes.this_process(), is_in_use=is_in_use)
             elif not job.note.refusal:
                 job.write(refusal=obstacle)
@@ -130,6 +135,10 @@ class Keeper:
         try:
             return self._pause_if_wanted()
         except CannotPauseError as error:
+            if self._may_requeue:
+                waiter = self._wanted_by()
+                self.in_the_way_of = name_holder(waiter) if waiter else None
+                return _NAP
             self._refuses_until = time.monotonic() + error.lasts
             if job.note.refusal != error.obstacle:
                 if job.note.refusal is None:

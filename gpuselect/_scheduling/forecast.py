@@ -23,6 +23,13 @@ def start_times(plan: Plan) -> dict[str, float]:
     }
 
 
+def promised_starts(plan: Plan) -> dict[str, float]:
+    """`start_times`, and for other waiters the time by which jobs that went ahead must be gone."""
+    waits = ((key, each) for key, each in plan.verdicts.items() if isinstance(each, Wait))
+    needed = {key: plan.snapshot.now.wall + each.needed_in for key, each in waits if each.needed_in}
+    return needed | start_times(plan)
+
+
 def start_time(plan: Plan, waiter: Waiter) -> float | None:
     """The same for one waiter, without working through those behind it."""
     availability, order = plan.queue_of(waiter)

@@ -38,6 +38,8 @@ class Wait(NamedTuple):
     pauses: Sequence[ClaimRecord] = ()
     # Whether its user has to hold fewer GPUs first.
     is_over_limit: bool = False
+    # The seconds for which other jobs may use the GPUs that it holds back. Zero if not known.
+    needed_in: float = 0.0
 
 
 class Follow(NamedTuple):
@@ -237,8 +239,9 @@ class _QueuePlanner:
             hold = Hold(waiter, availability.reserved_for(waiter))
             self._distant_holds = dict.fromkeys(unheld, hold) | self._distant_holds
             return wait
-        self._holds |= dict.fromkeys(unheld, Hold(waiter, self._needed_in(waiter, usable)))
-        return wait._replace(held_back=unheld)
+        needed_in = self._needed_in(waiter, usable)
+        self._holds |= dict.fromkeys(unheld, Hold(waiter, needed_in))
+        return wait._replace(held_back=unheld, needed_in=needed_in)
 
     def _needed_in(self, waiter: Waiter, usable: Sequence[str]) -> float:
         """For how long other jobs can use the GPUs that are held back, without delaying it."""

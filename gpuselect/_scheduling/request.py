@@ -57,13 +57,13 @@ class Word(NamedTuple):
 
 
 def parse_count(value: Any, what: str) -> int:
-    count = _whole_number(value)
+    count = whole_number(value)
     if count is None or not 1 <= count <= MOST:
         raise UsageError(f"{what} cannot be {value!r}; give a whole number from 1 to {MOST}")
     return count
 
 
-def _whole_number(value: Any) -> int | None:
+def whole_number(value: Any) -> int | None:
     try:
         number = int(value) if isinstance(value, str) else operator.index(value)
     except (TypeError, ValueError):
@@ -72,7 +72,7 @@ def _whole_number(value: Any) -> int | None:
 
 
 def _parse_priority(value: Any) -> int:
-    priority = _whole_number(value)
+    priority = whole_number(value)
     if priority is None or abs(priority) > _HIGHEST_PRIORITY:
         raise UsageError(f"it cannot be {value!r}; give a whole number, such as 10 or -1")
     return priority

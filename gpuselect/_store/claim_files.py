@@ -111,12 +111,12 @@ def _keep_until(folder: Folder, descriptor: int, claim: ClaimRecord, expires: Mo
         os.utime(name, times, dir_fd=folder.descriptor, follow_symlinks=False)
 
 
-def rewrite_record(folder: Folder, claim: ClaimRecord) -> bool:
+def rewrite_record(folder: Folder, claim: ClaimRecord, suffix: str = names.CLAIM) -> bool:
     """Call it with the folder's lock. False if the record is not there.
 
     The file stays the same one, because the job has inherited the lock on it.
     """
-    opened = folder.open(claim.id + names.CLAIM, os.O_WRONLY)
+    opened = folder.open(claim.id + suffix, os.O_WRONLY)
     if opened is None:
         return False
     descriptor, status = opened

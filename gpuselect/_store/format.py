@@ -90,6 +90,7 @@ def encode_claim(claim: ClaimRecord) -> bytes:
         measured=claim.is_measured,
         sweep_budget=claim.sweep_budget,
         began=_as_object(claim.began),
+        program=claim.program,
     )
 
 
@@ -110,6 +111,7 @@ def encode_waiter(waiter: Waiter) -> bytes:
         seat=waiter.seat,
         sweep=_as_object(waiter.sweep),
         ancestor_claims=waiter.ancestor_claims,
+        program=waiter.program,
     )
 
 
@@ -165,6 +167,7 @@ def decode_claim(content: bytes, claim_id: str, uid: int) -> ClaimRecord | None:
             is_measured=bool(fields.get("measured")),
             sweep_budget=optional(fields.get("sweep_budget"), int),
             began=_part(fields, "began", _moment),
+            program=optional(fields.get("program"), str),
         )
     except DAMAGE:
         return None
@@ -238,6 +241,7 @@ def decode_waiter(content: bytes, waiter_id: str, uid: int, ticket: int) -> Wait
             seat=optional(fields.get("seat"), int),
             sweep=_part(fields, "sweep", _sweep),
             ancestor_claims=tuple_of(fields.get("ancestor_claims", []), str),
+            program=optional(fields.get("program"), str),
         )
     except DAMAGE:
         return None

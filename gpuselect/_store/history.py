@@ -36,6 +36,7 @@ class PastClaim(NamedTuple):
     fraction: float | None = None
     # The start and end of each time that it was paused, and so held nothing.
     pauses: tuple[tuple[float, float], ...] = ()
+    program: str | None = None
 
     def key(self) -> tuple[int, str, float | None]:
         """Tells claims apart. The ID alone does not, since a job keeps it when it is retried."""
@@ -94,6 +95,7 @@ def as_past(record: ClaimRecord, ended: float | None = None, peak: int | None = 
         peak,
         record.fraction if record.fraction < 1 else None,
         record.pauses,
+        record.program,
     )
 
 

@@ -162,6 +162,7 @@ def decode_line(line: bytes, uid: int) -> PastClaim | None:
             optional(fields["memory_peak"], int),
             optional(fields.get("fraction"), float),
             tuple((typed(a, float), typed(b, float)) for a, b in fields.get("pauses", ())),
+            sys.intern(fields["program"]) if "program" in fields else None,
         )
     except (ValueError, TypeError, KeyError, RecursionError):
         return None

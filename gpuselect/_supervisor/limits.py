@@ -21,9 +21,17 @@ _SECONDS_BETWEEN_WARNINGS = 600.0
 class Breach(NamedTuple):
     """Why a job is to be ended, and what it is told."""
 
-    kind: Literal["time", "budget", "failed restore"]
+    kind: Literal["time", "budget", "failed restore", "preempted"]
     message: str
     grace: float = KILL_DELAY
+
+
+def make_room_for(holder: str) -> Breach:
+    return Breach(
+        "preempted",
+        f"this job cannot be paused to make room for {holder}, so it gets SIGTERM now and SIGKILL "
+        f"in {format_duration(KILL_DELAY)}; it is then queued again",
+    )
 
 
 class Limits:

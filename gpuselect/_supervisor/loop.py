@@ -19,13 +19,13 @@ from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu
 from gpuselect._records import ClaimRecord, Command, Process, Shell
 from gpuselect._settings import Settings
-from gpuselect._store import history, marks, names
+from gpuselect._store import clock, history, marks, names
 from gpuselect._store.claim_files import end_claim, remove_files, ring_bell, was_released
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import read_record, scan, with_pauses
 from gpuselect._store.wakeup import Doorbell, Wakeup
 from gpuselect._supervisor.ending import end_jobs
-from gpuselect._supervisor.limits import Breach, Limits
+from gpuselect._supervisor.limits import Breach, Limits, make_room_for
 
 if TYPE_CHECKING:
     from gpuselect._pausing.keeper import Keeper
@@ -65,6 +65,8 @@ class Supervisor:
         self.tell = tell
         # Why the supervisor has ended the job, if it has.
         self.breach: Breach | None = None
+        # Whether the job may be ended for a waiter, if it cannot be paused.
+        self.may_requeue = False
         self._kept = kept
         self._settings = settings
         self._limits = Limits(settings, tell)
@@ -112,10 +114,21 @@ class Supervisor:
         self.claim = with_pauses(self.folder, self.claim)
         if self.breach:
             return seconds
-        if breach := self._limits.check(self.claim, self.meter.excess):
+        if is_rung or (self.claim.ends_by and clock.seconds_until(self.claim.ends_by) < 1):
+            self._read_time_limit()
+        breach = self._limits.check(self.claim, self.meter.excess)
+        if self._keeper and self._keeper.in_the_way_of:
+            breach = breach or make_room_for(self._keeper.in_the_way_of)
+        if breach:
             self.end(breach)
             return 0.0
         return min(seconds, self._limits.seconds_to_next_check(self.claim))
+
+    def _read_time_limit(self) -> None:
+        """`update` may have changed it."""
+        record = read_record(self.folder, self.claim.id)[0]
+        if record and record.started == self.claim.started:
+            self.claim = self.claim._replace(time_limit=record.time_limit)
 
     def end(self, breach: Breach) -> None:
         self.breach = breach
@@ -144,7 +157,7 @@ class Supervisor:
         from gpuselect._pausing.keeper import Keeper
 
         self._keeper = self._keeper or Keeper(
-            self.claim, self.folder, self.backend, self._settings, self.tell
+            self.claim, self.folder, self.backend, self._settings, self.tell, self.may_requeue
         )
         return self._keeper
 

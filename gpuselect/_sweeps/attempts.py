@@ -7,11 +7,12 @@ import time
 from gpuselect import _processes
 from gpuselect._messages import say
 from gpuselect._supervisor.ending import CANCEL_GRACE, end_jobs
+from gpuselect._supervisor.limits import Breach
 from gpuselect._sweeps.deferred import record_deferred_cancellation
 from gpuselect._sweeps.file_size import file_size_obstacle
 from gpuselect._sweeps.job import Attempt, Job
 from gpuselect._sweeps.measuring import Measuring
-from gpuselect._sweeps.outcome import EndedFor, Evidence, decide
+from gpuselect._sweeps.outcome import Evidence, decide
 from gpuselect._sweeps.submission import Submission
 from gpuselect._units import format_size
 
@@ -29,7 +30,6 @@ class RunningAttempt:
         self.job = job
         self.stored: Attempt = job.attempt
         self.measuring = Measuring(submission, job)
-        self.ended_for: EndedFor | None = None
         self._dispatcher = dispatcher
         self._is_own = is_own
         # By PID, the exit statuses of the job and its parent shell, if this process reaped them.
@@ -86,6 +86,19 @@ class RunningAttempt:
             return False
         return True
 
+    def note_ending(self, breach: Breach) -> Breach:
+        """Record why the job is about to be ended. Returns the breach as the job is to be told.
+
+        A job that saves its work exits with 0, and a later supervisor must not take it for done.
+        """
+        self.stored.ended_for = breach.kind
+        with contextlib.suppress(OSError):
+            self.submission.record_of(self.job, self.stored, "ending", cause=breach.kind)
+        if breach.kind == "time" and self.submission.order.requeue:
+            cause = breach.message.rpartition("; ")[0]
+            return breach._replace(message=f"{cause}; it is then queued again")
+        return breach
+
     def tell_dispatcher(self) -> None:
         """Have it read the journal. If it was killed, the next one looks by itself."""
         with contextlib.suppress(OSError):
@@ -94,13 +107,15 @@ class RunningAttempt:
     def record_end(self) -> None:
         job, submission, measuring = self.job, self.submission, self.measuring
         status = self.exit_status()
-        has_failed = bool(status or self.ended_for) and self.ended_for != "time"
+        ended_for = self.stored.ended_for
+        has_failed = bool(status or ended_for) and ended_for not in ("time", "preempted")
         evidence = Evidence(
             status,
             not self.stored.process.space.startswith(_processes.boot_id()),
-            self.ended_for,
-            has_failed and measuring.needs_more_memory(was_ended_for_it=self.ended_for == "budget"),
+            ended_for,
+            has_failed and measuring.needs_more_memory(was_ended_for_it=ended_for == "budget"),
             job.false_starts,
+            submission.order.requeue,
         )
         outcome = decide(self.stored, evidence, submission.order.retries - job.failures)
         if outcome.rerun == "more memory" and not job.is_being_cancelled:

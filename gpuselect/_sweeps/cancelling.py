@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuselect import _processes
 from gpuselect._claims.job_processes import is_kept_by_spared
@@ -15,7 +15,7 @@ from gpuselect._claims.release import release, withdraw_request
 from gpuselect._devices.backend import Backend
 from gpuselect._errors import GpuSelectError
 from gpuselect._messages import say
-from gpuselect._records import ClaimRecord, Gang, Reservation, Shell, Waiter
+from gpuselect._records import ClaimRecord, Command, Gang, Reservation, Shell, Waiter
 from gpuselect._settings import Settings
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents, scan
@@ -74,14 +74,41 @@ def cancel(
                 f"the running jobs were ended, but {failure.cause}; {failure.remedy} and cancel "
                 "again, or the queued jobs will still run"
             )
-        say(
-            f"{failure.cause}, so `gpuselect jobs` shows the cancellation only later; if this "
-            f"machine restarts before then, {failure.remedy} and cancel again"
-        )
+        _tell_of_deferral(failure)
     else:
         _wait_until(
             lambda: all(_has_ended(submission, attempt) for submission, _, attempt in running)
         )
+
+
+def withdraw(
+    jobs: Sequence[Chosen], requests: Sequence[ClaimRecord | Waiter], folder: Folder | None
+) -> int:
+    """Cancel only what has not started, and return how many that were. Nothing is signalled."""
+    queued = [each for each in jobs if each.job.state == "queued"]
+    if failure := _record_cancellation(queued, "withdraw"):
+        if not failure.is_deferred:
+            raise GpuSelectError(f"{failure.cause}; {failure.remedy} and cancel again")
+        _tell_of_deferral(failure)
+    count = sum(each.job.state != "running" for each in queued)
+    if folder:
+        contents = scan(folder)
+        commands = {each.id for each in contents.claims if isinstance(each.holder, Command)}
+        ids = {
+            each.id
+            for each in requests
+            # A paused job has started, and so has one that asks for a claim inside its own.
+            if isinstance(each, Waiter)
+            and not each.terms.resumes
+            and commands.isdisjoint(each.outer)
+        }.difference(each.job.id for each in jobs)
+        for waiter in read_waiters(folder, contents):
+            if waiter.id in ids and waiter.is_fifo_only:
+                say(f"{waiter.id} is of release 0.1, so only a plain `cancel` can withdraw it")
+                ids.remove(waiter.id)
+        _withdraw(folder, ids)
+        count += len(ids.difference(each.id for each in scan(folder).claims))
+    return count
 
 
 class _Failure(NamedTuple):
@@ -91,16 +118,24 @@ class _Failure(NamedTuple):
     is_deferred: bool
 
 
-def _record_cancellation(jobs: Sequence[Chosen]) -> _Failure | None:
+def _tell_of_deferral(failure: _Failure) -> None:
+    say(
+        f"{failure.cause}, so `gpuselect jobs` shows the cancellation only later; if this "
+        f"machine restarts before then, {failure.remedy} and cancel again"
+    )
+
+
+def _record_cancellation(jobs: Sequence[Chosen], event: str = "cancel") -> _Failure | None:
     """A journal that cannot be written must not keep the running jobs from being ended."""
     dispatchers, failures = set(), []
     for submission, group in by_submission(jobs).items():
         ids, by_owner = [job.id for job in group], submission.uid == os.geteuid()
+        cancellation: dict[str, Any] = {"event": event, "jobs": ids, "by_owner": by_owner}
         with acting_as(submission.uid):
             try:
-                submission.record("cancel", jobs=ids, by_owner=by_owner)
+                submission.record(**cancellation)
             except OSError as error:
-                failures.append(_defer(submission, ids, by_owner, error))
+                failures.append(_defer(submission, cancellation, error))
         path = os.path.dirname(submission.path)
         dispatchers.add((submission.uid, path, submission.order.context))
     for uid, path, context in dispatchers:
@@ -111,11 +146,11 @@ def _record_cancellation(jobs: Sequence[Chosen]) -> _Failure | None:
     return min(failures, key=lambda each: each.is_deferred, default=None)
 
 
-def _defer(submission: Submission, ids: list[str], by_owner: bool, error: OSError) -> _Failure:
+def _defer(submission: Submission, cancellation: dict[str, Any], error: OSError) -> _Failure:
     cause = f"{submission.journal} cannot be written ({error.strerror})"
     remedy = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "mend that"
     try:
-        defer_cancellation(submission, ids, by_owner)
+        defer_cancellation(submission, cancellation)
     except OSError:
         return _Failure(cause, remedy, is_deferred=False)
     return _Failure(cause, remedy, is_deferred=True)

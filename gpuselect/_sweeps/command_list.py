@@ -4,6 +4,7 @@ import codecs
 import os
 import shutil
 import sys
+from collections.abc import Iterable
 
 from gpuselect._errors import UsageError
 from gpuselect._sweeps.lines import check_lines
@@ -58,6 +59,29 @@ def parse_list(content: bytes, name: str) -> list[str]:
         raise UsageError(f"{name} holds no command; write one shell command a line")
     check_lines(commands, numbers, name)
     return commands
+
+
+def check_commands(commands: Iterable[str | list[str]]) -> list[str | list[str]]:
+    """For commands that Python code gives. They have the limits of a list in a file."""
+    checked: list[str | list[str]] = []
+    size = 0
+    for number, command in enumerate(commands, 1):
+        parts = [command.strip()] if isinstance(command, str) else command
+        if not (parts and parts[0]):
+            raise UsageError(f"command {number} is empty; give a shell line or a list of words")
+        if any("\0" in part for part in parts):
+            raise UsageError(f"command {number} has a NUL character, which no program can be given")
+        lengths = [len(os.fsencode(part)) for part in parts]
+        if max(lengths) > _LONGEST_LINE:
+            raise UsageError(f"command {number} is over 100 KiB; put that job in a script")
+        if number > MOST_JOBS or (size := size + sum(lengths)) > _LARGEST_LIST:
+            raise UsageError(f"that is over {MOST_JOBS:,} commands or 32 MiB; submit it in parts")
+        checked.append(parts[0] if isinstance(command, str) else command)
+    if not checked:
+        raise UsageError("there is no command to submit; give at least one")
+    if lines := {at: each for at, each in enumerate(checked, 1) if isinstance(each, str)}:
+        check_lines(list(lines.values()), list(lines), "the commands")
+    return checked
 
 
 def shell_for_lines() -> str:

@@ -6,6 +6,7 @@ import hashlib
 import os
 import resource
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,19 +16,25 @@ from gpuselect._claims import fence
 from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._devices.backend import Backend
 from gpuselect._sweeps.file_size import file_size_obstacle, is_unlimited
+from gpuselect._sweeps.job_variables import JOB_VARIABLES
+from gpuselect._sweeps.order import Order
 from gpuselect._sweeps.submission import Submission
 
 _CAP_SYS_NICE, _CAP_SYS_RESOURCE = 23, 24
 _LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK")
 # These decide which GPUs, claims folder and site file the dispatcher itself sees.
 _DISPATCHER_VARIABLES = ("GPUSELECT_", "LD_", "OCL_", "NVML_", "CUDA_MPS_PIPE", "HSA_OVERRIDE")
-# These only describe the claim from which the jobs were submitted.
+# These only describe the claim or the job from which the jobs were submitted.
 _CLAIM_VARIABLES = (CLAIM_VARIABLE, fence.VARIABLE, "GPUSELECT_UNDO", "GPUSELECT_MEMORY_FRACTION")
+_SUBMITTER_VARIABLES = (*_CLAIM_VARIABLES, *JOB_VARIABLES)
+# The umask can be read only by changing it.
+_umask_lock = threading.Lock()
 
 
 def read_inheritance() -> dict[str, Any]:
-    umask = os.umask(0o077)
-    os.umask(umask)
+    with _umask_lock:
+        umask = os.umask(0o077)
+        os.umask(umask)
     return {
         "umask": umask,
         "nice": os.getpriority(os.PRIO_PROCESS, 0),
@@ -99,23 +106,24 @@ def lift_soft_limits() -> None:
             resource.setrlimit(limit, (hard, hard))
 
 
-def context_name(
-    environment: Mapping[str, str], inheritance: Mapping[str, Any], backend: Backend
-) -> str:
+def context_name(order: Order, backend: Backend) -> str:
     """Submissions share a dispatcher only if this is the same for them.
 
     A job stays in its dispatcher's container, cgroup and groups, and cannot raise its priority or
     hard limits above the dispatcher's. So a job from one Slurm allocation, say, must not be
     started by a dispatcher from another.
     """
+    environment, inheritance = order.environment, order.inheritance
     facts: list[object] = [sys.executable, __version__, os.getegid(), sorted(os.getgroups())]
+    # Release 0.2 may start a dispatcher for any context that it sees, and would miss format 2.
+    facts.append(order.format)
     # Two machines can have one name and one home folder, but never one boot ID.
     facts += [_processes.boot_id(), sys.getfilesystemencoding(), inheritance["nice"]]
     facts += [[hard for _, hard in inheritance["limits"].values()]]
     facts += sorted(
         (name, value)
         for name, value in environment.items()
-        if name.startswith(_DISPATCHER_VARIABLES) and name not in _CLAIM_VARIABLES
+        if name.startswith(_DISPATCHER_VARIABLES) and name not in _SUBMITTER_VARIABLES
     )
     facts += [environment.get(name) for name in backend.masks_that_limit_reading()]
     facts += [_processes.link("self", f"ns/{kind}") for kind in ("mnt", "pid", "net")]

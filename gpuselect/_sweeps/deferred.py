@@ -7,7 +7,7 @@ any start or end, so a cancelled job neither starts nor is tried again.
 import functools
 import json
 import os
-from collections.abc import Sequence
+from typing import Any
 
 from gpuselect._config import VARIABLES, load_usable_settings
 from gpuselect._store.folder import Folder, write_all
@@ -17,9 +17,9 @@ from gpuselect._units import MIB
 _LARGEST_FILE = 16 * MIB
 
 
-def defer_cancellation(submission: Submission, job_ids: Sequence[str], by_owner: bool) -> None:
+def defer_cancellation(submission: Submission, cancellation: dict[str, Any]) -> None:
     with Folder(_claims_path(submission), create=True) as folder:
-        cancellations = [*_read(folder, submission), {"jobs": job_ids, "by_owner": by_owner}]
+        cancellations = [*_read(folder, submission), cancellation]
         with folder.replacing(_name(submission), submission.uid) as descriptor:
             write_all(descriptor, json.dumps(cancellations).encode())
 
@@ -30,11 +30,11 @@ def record_deferred_cancellation(submission: Submission) -> None:
     if os.path.lexists(os.path.join(path, _name(submission))):
         with submission.lock, Folder(path) as folder:
             for cancellation in _read(folder, submission):
-                submission.record("cancel", **cancellation)
+                submission.record(**cancellation)
             folder.remove(_name(submission))
 
 
-def _read(folder: Folder, submission: Submission) -> list[dict[str, object]]:
+def _read(folder: Folder, submission: Submission) -> list[dict[str, Any]]:
     """Anyone can make a file of this name, so only the jobs' owner is believed."""
     file = folder.read(_name(submission), _LARGEST_FILE)
     return list(json.loads(file.content)) if file and file.uid == submission.uid else []

@@ -22,14 +22,16 @@ from gpuselect._sweeps.context import lift_soft_limits, obstacle_to_starting
 from gpuselect._sweeps.deferred import record_deferred_cancellation
 from gpuselect._sweeps.folder import JobsFolder
 from gpuselect._sweeps.messages import report_if_bug, route_messages
+from gpuselect._sweeps.no_gpu import Processors
 from gpuselect._sweeps.starter import Starter, choose_starters
+from gpuselect._sweeps.steps import Steps
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.supervisors import Supervisors
 from gpuselect._sweeps.wake import LISTENER, remove_socket
 
 # Commands report their changes. This is for one that was killed before it could.
 _SECONDS_BETWEEN_READINGS = 5.0
-# The supervisors that an earlier dispatcher forked have no pipe to this one.
+# The supervisors that another dispatcher forked have no pipe to this one.
 _SECONDS_BETWEEN_LOOKS = 0.2
 
 
@@ -42,8 +44,10 @@ class _Dispatcher:
         # Threads write to this pipe to get the main thread's attention.
         self._nudges, self._nudge_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._supervisors = Supervisors(self._nudge)
-        # One for each unfinished submission, by its ID.
+        # One for each unfinished submission, by its name.
         self._starters: dict[str, Starter] = {}
+        self._processors = Processors(self._submissions)
+        self._steps = Steps(folder)
 
     def run(self) -> None:
         next_reading = 0.0
@@ -56,6 +60,7 @@ class _Dispatcher:
                 for starter in self._starters.values():
                     if starter.submission.running:
                         has_others |= self._supervisors.look_after(starter.submission)
+                has_others |= self._steps.advance(self._submissions())
                 if self._give_way():
                     return
                 self._start_threads()
@@ -70,6 +75,10 @@ class _Dispatcher:
                 for caller in callers:
                     caller.close()
             self._sleep(_SECONDS_BETWEEN_LOOKS if has_others else next_reading - time.monotonic())
+
+    def _submissions(self) -> list[Submission]:
+        """Any thread may call this."""
+        return [starter.submission for starter in list(self._starters.values())]
 
     def _sleep(self, seconds: float) -> None:
         poller = select.poll()
@@ -107,7 +116,9 @@ class _Dispatcher:
             # Under the lock, a submission that cannot be opened is not still being written.
             with self._folder.lock():
                 if submission := self._folder.open(each):
-                    self._starters[each] = Starter(submission, self._supervisors, self._nudge)
+                    self._starters[each] = Starter(
+                        submission, self._supervisors, self._processors, self._nudge
+                    )
                 else:
                     self._folder.mark_finished(self._context, each)
 
@@ -140,8 +151,8 @@ class _Dispatcher:
             for starter in finished:
                 starter.submission.refresh()
                 if _is_finished(starter.submission):
-                    self._folder.mark_finished(self._context, starter.submission.id)
-                    del self._starters[starter.submission.id]
+                    self._folder.mark_finished(self._context, starter.submission.name)
+                    del self._starters[starter.submission.name]
             if self._starters or self._own_unfinished():
                 return False
             remove_socket(self._folder, self._context)

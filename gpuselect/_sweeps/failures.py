@@ -30,11 +30,11 @@ def describe(error: Exception) -> str:
     return f"gpuselect itself failed with {error!r}; reinstall it, and see `gpuselect doctor`"
 
 
-def refuse(submission: Submission, job: Job, error: Exception) -> None:
+def refuse(submission: Submission, job: Job, revision: int, error: Exception) -> None:
     report_if_bug(error)
     text = describe(error)
     with messages_to(submission.log(job)):
         say(text)
     status = error._exit_status if isinstance(error, GpuSelectError) else 126
     reason = f"it did not start: {text.rpartition('; ')[0]}"
-    submission.record("refuse", job=job.id, status=status, reason=reason)
+    submission.record("refuse", job=job.id, revision=revision, status=status, reason=reason)

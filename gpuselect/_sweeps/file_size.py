@@ -5,7 +5,8 @@ import resource
 from collections.abc import Sequence
 
 from gpuselect._errors import UsageError
-from gpuselect._sweeps.submission import Order, Submission, first_line
+from gpuselect._sweeps.order import Order, first_line
+from gpuselect._sweeps.submission import Submission
 from gpuselect._units import KIB, format_size
 
 # What one short run of a job adds to the journal, with some room to spare.

@@ -7,17 +7,17 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from gpuselect._errors import GpuSelectError
 from gpuselect._messages import say_once
 from gpuselect._store.folder import replacing, write_all
-from gpuselect._sweeps.job import Job
-from gpuselect._sweeps.location import JOBS_VARIABLE, UNFINISHED
-from gpuselect._sweeps.submission import JOURNAL, Order, Submission, first_line
+from gpuselect._sweeps.location import JOBS_VARIABLE, UNFINISHED, jobs_path
+from gpuselect._sweeps.order import FORMAT_2_SUFFIX, Order, first_line
+from gpuselect._sweeps.submission import JOURNAL, Submission
 
 KEPT_DAYS = 30
-_ID = re.compile(r"[0-9a-f]{8}")
+_NAME = re.compile(rf"[0-9a-f]{{8}}({re.escape(FORMAT_2_SUFFIX)})?")
 # Adding an odd step visits every 32-bit number once, and this one keeps neighbours' IDs unalike.
 _ID_STEP = 0x9E3779B1
 
@@ -44,12 +44,7 @@ class JobsFolder:
             ) from error
 
     def create(self) -> None:
-        # With a mode alone, the folders above the last would be as open as the umask lets them be.
-        umask = os.umask(0o077)
-        try:
-            os.makedirs(self._unfinished, exist_ok=True)
-        finally:
-            os.umask(umask)
+        _make_private_folders(self._unfinished)
         self.check_owner()
         os.chmod(self.path, 0o700)
 
@@ -78,25 +73,19 @@ class JobsFolder:
         with self.lock():
             # A submission of one job goes by that job's ID.
             ids = self._new_ids(len(commands) + (len(commands) > 1))
-            path = os.path.join(self.path, ids[0])
+            name = ids[0] + (FORMAT_2_SUFFIX if order.format == 2 else "")
+            path = os.path.join(self.path, name)
             os.mkdir(path, 0o700)
             try:
                 jobs = list(zip(ids[-len(commands) :], commands, strict=True))
                 with replacing(os.path.join(path, JOURNAL)) as descriptor:
                     write_all(descriptor, first_line(order, jobs))
                     os.fsync(descriptor)
-                    self._mark_unfinished(order.context, ids[0])
+                    self.mark_unfinished(order.context, name)
             except OSError:
                 shutil.rmtree(path, ignore_errors=True)
                 raise
         return Submission(path)
-
-    def queue_again(self, submission: Submission, jobs: Sequence[Job]) -> None:
-        # Backups and cleaners can drop a subfolder that is empty.
-        self.create()
-        with self.lock():
-            self._mark_unfinished(submission.order.context, submission.id)
-            submission.record("retry", jobs=[job.id for job in jobs])
 
     def submissions(self) -> list[Submission]:
         """All that can be read, oldest first."""
@@ -104,12 +93,24 @@ class JobsFolder:
             self.check_owner()
         except FileNotFoundError:
             return []
-        found = filter(None, map(self.open, filter(_ID.fullmatch, os.listdir(self.path))))
+        found = filter(None, map(self.open, filter(_NAME.fullmatch, os.listdir(self.path))))
         return sorted(found, key=lambda submission: submission.order.submitted)
 
-    def open(self, submission_id: str) -> Submission | None:
+    def submissions_for(self, typed_ids: Collection[str]) -> list[Submission]:
+        """Those among which to look for these IDs. Whole IDs of submissions save reading all."""
+        if not all(map(_NAME.fullmatch, typed_ids)) or not os.path.isdir(self.path):
+            return self.submissions()
+        self.check_owner()
+        found = []
+        for each in typed_ids:
+            if not (submission := self.open(each) or self.open(each + FORMAT_2_SUFFIX)):
+                return self.submissions()
+            found.append(submission)
+        return found
+
+    def open(self, name: str) -> Submission | None:
         """None if it was never completely written, or is damaged."""
-        path = os.path.join(self.path, submission_id)
+        path = os.path.join(self.path, name)
         try:
             return Submission(path)
         except (FileNotFoundError, NotADirectoryError):
@@ -119,36 +120,48 @@ class JobsFolder:
             return None
 
     def unfinished(self) -> dict[str, str]:
-        """The context of each submission that may have work left, by the submission's ID."""
+        """The context of each submission that may have work left, by the submission's name."""
         try:
             names = [name.partition(".") for name in os.listdir(self._unfinished)]
         except FileNotFoundError:
             return {}
-        return {each: context for context, _, each in names if _ID.fullmatch(each)}
+        return {each: context for context, _, each in names if _NAME.fullmatch(each)}
 
-    def mark_finished(self, context: str, submission_id: str) -> None:
+    def mark_unfinished(self, context: str, name: str) -> None:
+        """Call under the lock, before recording what gives the submission work."""
+        # Backups and cleaners can drop a subfolder that is empty.
+        _make_private_folders(self._unfinished)
+        os.close(create_private(os.path.join(self._unfinished, f"{context}.{name}")))
+
+    def mark_finished(self, context: str, name: str) -> None:
         """Call under the lock, having read the journal under it."""
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(os.path.join(self._unfinished, f"{context}.{submission_id}"))
+            os.unlink(os.path.join(self._unfinished, f"{context}.{name}"))
 
-    def clear_old(self) -> None:
+    def clear_old(self, but: Collection[str] = ()) -> None:
         """Remove the submissions, logs included, whose last job ended KEPT_DAYS ago."""
         oldest = time.time() - KEPT_DAYS * 86400
 
-        def is_old(submission_id: str) -> bool:
-            path = os.path.join(self.path, submission_id)
+        def is_old(name: str) -> bool:
+            path = os.path.join(self.path, name)
             for each in (os.path.join(path, JOURNAL), path):
                 with contextlib.suppress(FileNotFoundError):
                     return os.stat(each).st_mtime < oldest
             return False
 
-        for each in filter(is_old, filter(_ID.fullmatch, os.listdir(self.path))):
+        old = set(filter(is_old, filter(_NAME.fullmatch, os.listdir(self.path))))
+        for name in old.difference(self.unfinished(), but):
             with self.lock():
-                if is_old(each) and each not in self.unfinished():
-                    shutil.rmtree(os.path.join(self.path, each), ignore_errors=True)
+                if is_old(name) and not self._is_in_use(name):
+                    shutil.rmtree(os.path.join(self.path, name), ignore_errors=True)
 
-    def _mark_unfinished(self, context: str, submission_id: str) -> None:
-        os.close(create_private(os.path.join(self._unfinished, f"{context}.{submission_id}")))
+    def _is_in_use(self, name: str) -> bool:
+        """Whether it has work left, or a submission that has work left depends on it."""
+        unfinished = self.unfinished()
+        if name in unfinished or ((own := self.open(name)) and not own.is_finished()):
+            return True
+        steps = (self.open(each) for each in unfinished if each.endswith(FORMAT_2_SUFFIX))
+        return any(step and name in step.order.upstream() for step in steps)
 
     def _new_ids(self, count: int) -> list[str]:
         """Random IDs would collide in a few large sweeps, so they are counted off instead."""
@@ -161,6 +174,21 @@ class JobsFolder:
         finally:
             os.close(descriptor)
         return [f"{number:08x}" for number in numbers]
+
+
+@contextlib.contextmanager
+def own_folder() -> Iterator[JobsFolder]:
+    folder = JobsFolder(jobs_path(os.environ))
+    with folder.explain_failures():
+        yield folder
+
+
+def _make_private_folders(path: str) -> None:
+    """`os.makedirs` would leave the folders above the last as open as the umask lets them be."""
+    if not os.path.isdir(path):
+        _make_private_folders(os.path.dirname(path))
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
 
 
 def create_private(path: str, flags: int = os.O_RDWR) -> int:

@@ -2,11 +2,15 @@
 
 import shlex
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from gpuselect._records import ClaimRecord, Command, Process
+from gpuselect._records import ClaimRecord, Command, Moment, Process
 
 State = Literal["queued", "running", "done", "failed", "cancelled", "lost"]
+# The word for --memory that has the budget measured.
+AUTO = "auto"
+# Why gpuselect itself ends a job.
+EndedFor = Literal["time", "budget", "failed restore", "preempted"]
 
 
 @dataclass(slots=True)
@@ -34,8 +38,12 @@ class Attempt:
     exit_status: int | None = None
     peak: int | None = None
     ended: float | None = None
-    # Release 0.2 has none.
+    # Whether --memory auto applies to it.
+    is_measured: bool = False
+    ended_for: EndedFor | None = None
+    # Release 0.2 records neither of these.
     supervisor: Process | None = None
+    began: Moment | None = None
 
     def as_claim(self, job_id: str, uid: int) -> ClaimRecord:
         """What names the job's processes, even if its claim has been released."""
@@ -47,6 +55,7 @@ class Job:
     id: str
     # A shell command line, or a program and its arguments.
     command: str | list[str]
+    # The Unix time that gives it its place in the queue.
     queued_at: float
     state: State = "queued"
     exit_status: int | None = None
@@ -64,6 +73,27 @@ class Job:
     is_reported: bool = False
     # The present attempt, or else the last one.
     attempt: Attempt | None = None
+    ended: float | None = None
+    # Its place in the submitted list, from 0.
+    index: int = 0
+    # The flags of its request, with the changes that `update` has made.
+    words: dict[str, Any] = field(default_factory=dict)
+    # Among its submission's queued jobs of one priority, the lowest goes first.
+    place: int = 0
+    # Since when nothing but the queue has kept it from starting. --timeout counts from then.
+    ready_at: float = 0.0
+    is_held: bool = False
+    # Whether it waits for other jobs, and whether it was cancelled because one of those failed.
+    is_waiting: bool = False
+    is_blocked: bool = False
+    # Rises with every change of its state or its words.
+    revision: int = 0
+
+    def is_measured(self) -> bool:
+        return self.words.get("memory") == AUTO
+
+    def priority(self) -> int:
+        return int(self.words.get("priority") or 0)
 
     def has_ended(self) -> bool:
         return self.state not in ("queued", "running")

@@ -17,6 +17,7 @@ _SETS_UP = re.compile(
 # These may be meant for the later lines, but a list that has them can still be right.
 _MAY_SET_UP = re.compile(r"(set|shopt|source|\.) .*")
 _MOST_WARNINGS = 3
+_LOOKED_AT = 1000
 _SYSTEM_FOLDER = re.compile(r"^(/usr)?/bin/")
 _ENDING = r";?(\s+#.*)?$"
 
@@ -122,3 +123,13 @@ def _suits_pipefail(pipeline: Pipeline) -> bool:
 def _text(words: Sequence[str]) -> str:
     """A command's program and arguments, without the variables that are set before it."""
     return _SYSTEM_FOLDER.sub("", " ".join(itertools.dropwhile(is_assignment, words)))
+
+
+def program_of(line: str) -> str | None:
+    """The first program that a line runs, beyond setting things up. It has no arguments in it."""
+    for part in pipelines(line[:_LOOKED_AT]):
+        for words in () if part.is_nested else part.commands:
+            if (text := _text(words)) and not (_SETS_UP.fullmatch(text) or _MAY_SET_UP.match(text)):
+                name = next(itertools.dropwhile(is_assignment, words))
+                return name if re.fullmatch(r"[\w./~+-]+", name) else None
+    return None

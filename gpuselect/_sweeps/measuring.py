@@ -13,13 +13,12 @@ from gpuselect._records import ClaimRecord
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import read_need
 from gpuselect._sweeps import auto_memory
+from gpuselect._sweeps.error_lines import last_output
 from gpuselect._sweeps.file_size import file_size_obstacle
 from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.submission import Submission
-from gpuselect._units import KIB
 
 _NOTABLE_GROWTH = 0.02
-_LAST_OUTPUT = 64 * KIB
 
 
 class Measuring:
@@ -51,7 +50,7 @@ class Measuring:
     def read_need(self, folder: Folder, claim: ClaimRecord) -> bool:
         """Returns whether the job has asked for more than before."""
         before = self.need
-        if self._submission.order.auto_memory:
+        if self._attempt.is_measured:
             with contextlib.suppress(OSError):
                 self.need = max(before, read_need(folder, claim))
         return self.need > before
@@ -61,7 +60,7 @@ class Measuring:
         attempt, peak = self._attempt, self.peak()
         is_news = self.read_need(folder, claim)
         is_news |= (peak or 0) > (attempt.peak or 0) * (1 + _NOTABLE_GROWTH)
-        if self._submission.order.auto_memory:
+        if attempt.is_measured:
             self._find_error_files(claim)
             is_settled = self._settling.has_settled(peak, time.monotonic())
             if (is_settled or not self._can_be_measured) and not self._has_settled:
@@ -83,14 +82,14 @@ class Measuring:
     def needs_more_memory(self, was_ended_for_it: bool) -> bool:
         """Call it for a job that has failed."""
         budget = self._attempt.budget
-        if not self._submission.order.auto_memory or budget is None:
+        if not self._attempt.is_measured or budget is None:
             return False
         # Inside another claim, even a "whole GPU" has that claim's budget.
         if len(self._job.outgrown) >= auto_memory.MOST_BUDGETS:
             return False
         log = self._submission.log(self._job)
-        output = _last_output(log, self._attempt.log_offset)
-        output += b"".join(_last_output(path, 0) for path in self._error_files - {log})
+        output = last_output(log, self._attempt.log_offset)
+        output += b"".join(last_output(path, 0) for path in self._error_files - {log})
         # A job that is not held to its budget does not fail by reaching it.
         peak = None if self._attempt.is_unlimited else self.peak()
         is_too_small = self.need > budget and not self._attempt.is_unlimited
@@ -118,10 +117,3 @@ class Measuring:
             self._next_search = time.monotonic() + (time.time() - self._attempt.started) / 20
             targets = (_processes.link(each.pid, "fd/2") for each in processes_of(claim))
             self._error_files.update(filter(os.path.isfile, targets))
-
-
-def _last_output(path: str, offset: int) -> bytes:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        file.seek(max(offset, os.fstat(file.fileno()).st_size - _LAST_OUTPUT))
-        return file.read(_LAST_OUTPUT)
-    return b""

@@ -3,10 +3,9 @@
 import signal
 from typing import Literal, NamedTuple
 
-from gpuselect._sweeps.job import Attempt, State
+from gpuselect._sweeps.job import Attempt, EndedFor, State
 
-EndedFor = Literal["time", "budget", "failed restore"]
-Rerun = Literal["retry", "more memory", "failed restore", "never began"]
+Rerun = Literal["retry", "more memory", "failed restore", "never began", "preempted", "more time"]
 
 
 class Outcome(NamedTuple):
@@ -28,6 +27,8 @@ class Evidence(NamedTuple):
     needs_more_memory: bool = False
     # As `Job.false_starts`, without this attempt.
     false_starts: int = 0
+    # Whether it was submitted with --requeue.
+    may_requeue: bool = False
 
 
 _KILLED_AT_SHUTDOWN = [128 + each for each in (signal.SIGHUP, signal.SIGTERM, signal.SIGKILL)]
@@ -44,6 +45,10 @@ def decide(attempt: Attempt, evidence: Evidence, retries_left: int) -> Outcome:
         return Outcome("failed", status or 126, "its shell kept ending before the command began")
     if evidence.ended_for == "failed restore":
         return Outcome("failed", status, "it could not be resumed", "failed restore")
+    if evidence.ended_for == "preempted":
+        return Outcome("queued", status, "it made room for another job", "preempted")
+    if evidence.ended_for == "time" and evidence.may_requeue:
+        return Outcome("queued", status, _REASONS["time"], "more time")
     if status is None or (evidence.has_rebooted and status in _KILLED_AT_SHUTDOWN):
         cause = "the machine restarted" if evidence.has_rebooted else "its exit status was lost"
         return Outcome("lost", reason=cause)

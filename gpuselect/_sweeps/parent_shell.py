@@ -21,7 +21,8 @@ from gpuselect._processes import Process
 from gpuselect._sweeps.file_size import is_unlimited
 from gpuselect._sweeps.folder import create_private
 from gpuselect._sweeps.job import Job
-from gpuselect._sweeps.submission import Order, Submission
+from gpuselect._sweeps.order import Order
+from gpuselect._sweeps.submission import Submission
 
 # $1 is the job's ID, and $2 the journal. The trap lets the shell outlive signals to the job's
 # process group. Other users can read this text in `ps`, so the command is not in it.

@@ -1,10 +1,11 @@
-"""Starting a submitted job on the GPUs that it was granted. Its new supervisor does this."""
+"""Starting a submitted job, on the GPUs that it was granted. Its new supervisor does this."""
 
 import contextlib
 import os
 import pickle
 import socket
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuselect import _processes
@@ -16,9 +17,10 @@ from gpuselect._devices.gpu import capacity, name_gpus
 from gpuselect._messages import say
 from gpuselect._pinning.pin import pin_variables
 from gpuselect._pinning.placement import bind_caller, placement_of
-from gpuselect._records import Command
+from gpuselect._records import ClaimRecord, Command
 from gpuselect._scheduling.request import Request
 from gpuselect._settings import Settings
+from gpuselect._store import clock
 from gpuselect._store.claim_files import ClaimFiles
 from gpuselect._supervisor.loop import KeptFiles
 from gpuselect._sweeps import failures, host_lock
@@ -27,8 +29,10 @@ from gpuselect._sweeps.auto_memory import framework_variables
 from gpuselect._sweeps.context import pass_on, take_cpus
 from gpuselect._sweeps.deferred import record_deferred_cancellation
 from gpuselect._sweeps.job import Job
+from gpuselect._sweeps.job_variables import job_variables
 from gpuselect._sweeps.lines import command_for
 from gpuselect._sweeps.messages import messages_to
+from gpuselect._sweeps.no_gpu import NoGpuSupervisor, hide_gpus
 from gpuselect._sweeps.parent_shell import ParentShell
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.supervisor import JobSupervisor, supervise
@@ -40,10 +44,12 @@ _LARGEST_ORDER = 2**18
 
 
 class Start(NamedTuple):
-    """A job, and the GPUs that it has been granted."""
+    """A job, and the GPUs that it has been granted. There is no grant if it needs none."""
 
     job: Job
-    grant: Grant
+    # The job's revision from which the request was read.
+    revision: int
+    grant: Grant | None
     request: Request
     settings: Settings
 
@@ -51,12 +57,20 @@ class Start(NamedTuple):
         """Binding a process and pausing a job both change the process that does it for good."""
         return not (self.request.asks_for_placement() or self.request.preemptible)
 
+    def descriptors(self) -> list[int]:
+        return list(self.grant.files.descriptors()) if self.grant else []
+
+    def close(self) -> None:
+        if self.grant:
+            self.grant.files.close()
+
     def send(self, orders: socket.socket, submission: Submission) -> None:
-        grant = self.grant
-        changes = differences(submission.order.environment, grant.environment)
-        claim = (grant.files.folder.path, grant.record, grant.machine.gpus, grant.gpus, changes)
-        message = pickle.dumps((self.job.id, claim, self.request, self.settings))
-        socket.send_fds(orders, [message], grant.files.descriptors())
+        claim = None
+        if grant := self.grant:
+            changes = differences(submission.order.environment, grant.environment)
+            claim = (grant.files.folder.path, grant.record, grant.machine.gpus, grant.gpus, changes)
+        message = pickle.dumps((self.job.id, self.revision, claim, self.request, self.settings))
+        socket.send_fds(orders, [message], self.descriptors())
 
     def receive_next(self, orders: socket.socket, submission: Submission) -> "Start | None":
         message = b""
@@ -66,15 +80,17 @@ class Start(NamedTuple):
             message, descriptors, _, _ = socket.recv_fds(orders, _LARGEST_ORDER, 8)
         if not message:
             return None
-        job_id, (path, record, all_gpus, gpus, changes), request, settings = pickle.loads(message)
-        grant = self.grant._replace(
-            files=ClaimFiles.received(path, record, descriptors),
-            machine=self.grant.machine._replace(gpus=all_gpus),
-            gpus=gpus,
-            environment=changed(submission.order.environment, changes),
-        )
+        job_id, revision, claim, request, settings = pickle.loads(message)
+        if grant := self.grant:
+            path, record, all_gpus, gpus, changes = claim
+            grant = grant._replace(
+                files=ClaimFiles.received(path, record, descriptors),
+                machine=grant.machine._replace(gpus=all_gpus),
+                gpus=gpus,
+                environment=changed(submission.order.environment, changes),
+            )
         submission.refresh()
-        return Start(submission.jobs[job_id], grant, request, settings)
+        return Start(submission.jobs[job_id], revision, grant, request, settings)
 
 
 def run_jobs(submission: Submission, first: Start, orders: socket.socket, dispatcher: int) -> None:
@@ -83,7 +99,7 @@ def run_jobs(submission: Submission, first: Start, orders: socket.socket, dispat
     start: Start | None = first
     while start:
         began = time.monotonic()
-        with messages_to(submission.log(start.job)), contextlib.closing(start.grant.files):
+        with messages_to(submission.log(start.job)), contextlib.closing(start):
             is_clean = _run(submission, start, orders, dispatcher)
         if not (is_clean and start.suits_any_supervisor()) or time.monotonic() > began + _SHORT:
             return
@@ -92,15 +108,15 @@ def run_jobs(submission: Submission, first: Start, orders: socket.socket, dispat
 
 def _run(submission: Submission, start: Start, orders: socket.socket, dispatcher: int) -> bool:
     """Returns whether the job has run, and has left no process behind."""
-    job, grant, request, settings = start
+    job, _, grant, request, settings = start
     shell, trouble = None, ""
     try:
-        shell = _start(submission, job, grant, request)
+        shell = _start(submission, start)
     except Exception as error:
         if failures.may_pass(error):
             trouble = failures.describe(error)
         else:
-            failures.refuse(submission, job, error)
+            failures.refuse(submission, job, start.revision, error)
     if shell:
         if job.attempts > 1:
             say(f"attempt {job.attempts} begins")
@@ -110,9 +126,12 @@ def _run(submission: Submission, start: Start, orders: socket.socket, dispatcher
         orders.send(f"{trouble}\n".encode(errors="replace"))
     if shell is None:
         return False
-    attempt, files = RunningAttempt(submission, job, dispatcher, is_own=True), grant.files
+    attempt = RunningAttempt(submission, job, dispatcher, is_own=True)
 
-    def begin() -> JobSupervisor:
+    def begin() -> JobSupervisor | NoGpuSupervisor:
+        if grant is None:
+            return NoGpuSupervisor(attempt)
+        files = grant.files
         kept, backend = KeptFiles(files.marked(), files.take_bell()), grant.machine.backend
         claim = (grant.record, files.folder, kept, grant.gpus, backend, settings)
         supervisor = JobSupervisor(attempt, *claim, unlock=files.close_lock)
@@ -124,51 +143,70 @@ def _run(submission: Submission, start: Start, orders: socket.socket, dispatcher
     return attempt.stored.ended is not None and not attempt.may_have_left_processes()
 
 
-def _start(submission: Submission, job: Job, grant: Grant, request: Request) -> ParentShell | None:
-    """None if the job was cancelled first. Unless it starts, its claim is released.
+def _start(submission: Submission, start: Start) -> ParentShell | None:
+    """None if the job was cancelled or changed first. Unless it starts, its claim is released.
 
     The start is in the journal before the command is let go, so no job can ever run twice.
     """
-    order = submission.order
+    order, job, grant = submission.order, start.job, start.grant
     with contextlib.ExitStack() as undo:
-        undo.callback(grant.files.release)
+        if grant:
+            undo.callback(grant.files.release)
         record_deferred_cancellation(submission)
         is_line = isinstance(job.command, str)
         command = command_for(job.command_line(), order.shell) if is_line else job.command
-        # Python would keep what the job prints from its log, and lose it if the job is ended.
-        environment = {"PYTHONUNBUFFERED": "1", **grant.environment}
-        if order.auto_memory:
-            is_last_resort = bool(job.outgrown) and request.memory is None
-            environment |= framework_variables(environment, is_last_resort)
-        claimant = Claimant(Command, _processes.this_process(), order.environment)
-        environment |= pin_variables(grant, request, claimant, command)
         # The job inherits its CPUs and its memory policy from this process.
         take_cpus(order.inheritance)
-        placement = placement_of(grant, request, tell=say)
-        environment |= placement.variables
-        bind_caller(placement, tell=say)
-        kept_open = [*grant.files.descriptors(), *host_lock.held]
+        # Python would keep what the job prints from its log, and lose it if the job is ended.
+        environment = {"PYTHONUNBUFFERED": "1", **(grant or order).environment}
+        environment |= job_variables(submission.id, job)
+        if grant:
+            environment |= _pin(submission, start, grant, command)
+        else:
+            environment |= hide_gpus(environment)
+        kept_open = [*start.descriptors(), *host_lock.held]
         shell = ParentShell(submission, job, command, environment, kept_open)
         undo.callback(shell.abandon)
         pass_on(order.inheritance, shell.process.pid)
-        tag_process(shell.process.pid, grant.record)
         holder = Command(shell.process)
-        grant.files.record = grant.record._replace(holder=holder)
-        change_claim(grant.files.folder, job.id, holder=holder, is_measured=order.auto_memory)
+        record = grant.record if grant else ClaimRecord(job.id, os.geteuid(), holder, ())
+        tag_process(shell.process.pid, record)
+        if grant:
+            grant.files.record = record._replace(holder=holder)
+            change_claim(grant.files.folder, job.id, holder=holder, is_measured=job.is_measured())
+        gpus = grant.gpus if grant else []
         submission.record(
             "start",
             job=job.id,
+            revision=start.revision,
             by=_processes.this_process(),
             process=shell.process,
             parent=shell.shell,
-            claims_folder=grant.files.folder.path,
-            gpus=grant.record.gpus,
-            gpu_names=name_gpus(grant.gpus),
-            budget=grant.record.largest_budget(),
-            capacity=min(filter(None, map(capacity, grant.gpus)), default=None),
+            began=record.began or clock.now(),
+            claims_folder=grant.files.folder.path if grant else "",
+            gpus=record.gpus,
+            gpu_names=name_gpus(gpus),
+            budget=record.largest_budget(),
+            capacity=min(filter(None, map(capacity, gpus)), default=None),
             log_offset=os.path.getsize(submission.log(job)),
         )
         if job.state != "running" or job.attempt is None or job.attempt.shell != shell.shell:
             return None
         undo.pop_all()
     return shell
+
+
+def _pin(
+    submission: Submission, start: Start, grant: Grant, command: Sequence[str]
+) -> dict[str, str]:
+    """Bind this process as the job is to be bound. Returns the variables of its claim."""
+    job, request = start.job, start.request
+    variables = {}
+    if job.is_measured():
+        is_last_resort = bool(job.outgrown) and request.memory is None
+        variables = framework_variables(grant.environment, is_last_resort)
+    claimant = Claimant(Command, _processes.this_process(), submission.order.environment)
+    variables |= pin_variables(grant, request, claimant, command)
+    placement = placement_of(grant, request, tell=say)
+    bind_caller(placement, tell=say)
+    return variables | dict(placement.variables)

@@ -3,8 +3,8 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from gpuselect import _processes
 from gpuselect._claims.acquire import acquire
@@ -20,7 +20,9 @@ from gpuselect._settings import Settings
 from gpuselect._sweeps import failures
 from gpuselect._sweeps.context import obstacle_to_starting
 from gpuselect._sweeps.job import Job
+from gpuselect._sweeps.lines import program_of
 from gpuselect._sweeps.messages import messages_to, report_if_bug
+from gpuselect._sweeps.no_gpu import Processors, group_of
 from gpuselect._sweeps.start import Start
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.supervisors import Supervisors
@@ -35,39 +37,53 @@ _STARTS_BEFORE_NEXT = 16
 _SECONDS_BEFORE_NEXT = 2.0
 _SECONDS_AFTER_TROUBLE = (0.1, 1.0, 5.0)
 _LONGEST_DELAY = 60.0
+# The first two do not change which GPUs fit, and `update` can change the other two.
+_LEFT_OUT_OF_KEY = ("label", "priority", "memory", "time")
 
 
 class NextJob(NamedTuple):
     """What a submission wants from the queue now."""
 
     id: str
-    # The budget that --memory auto has chosen, if any.
-    budget: int | None
+    revision: int
+    # The flags of its request. For --memory auto, they have the budget that was chosen.
+    words: dict[str, Any]
+    priority: int
     queued: int
     # Its place in the order of arrival, which is the same for every dispatcher that serves it.
     ticket: int
 
 
 def next_job(submission: Submission) -> NextJob | None:
-    order = submission.order
     with submission.lock:
-        job, running = next(iter(submission.queued.values()), None), len(submission.running)
-        if job is None or running >= (order.most_at_once or running + 1):
+        job, running = submission.first_ready(), len(submission.running)
+        if job is None or running >= (submission.most_at_once or running + 1):
             return None
-        if order.auto_memory and running and not submission.peaks.has_first_result:
-            return None
-        budget = submission.peaks.budget(job.outgrown) if order.auto_memory else None
-        return NextJob(job.id, budget, len(submission.queued), ticket_at(job.queued_at))
+        words = job.words
+        if job.is_measured():
+            if running and not submission.peaks.has_first_result:
+                return None
+            words = words | {"memory": submission.peaks.budget(job.outgrown)}
+        ready, ticket = len(submission.ready), ticket_at(job.queued_at)
+        return NextJob(job.id, job.revision, words, job.priority(), ready, ticket)
 
 
 def choose_starters(starters: Sequence["Starter"]) -> list["Starter"]:
-    """Those that are to stand in a queue now, in the order in which they are served."""
-    ranks = {
-        each: (-each.priority, job.ticket)
-        for each in starters
-        if (job := next_job(each.submission))
+    """Those that are to start jobs now, in the order in which they are served."""
+    jobs = {each: job for each in starters if (job := next_job(each.submission))}
+    wanting = sorted(jobs, key=lambda each: (-jobs[each].priority, jobs[each].ticket))
+    # Of the submissions that share the processors, only the first starts jobs.
+    without_gpus = {
+        group if (group := group_of(each.submission)) is not None else each: each
+        for each in reversed(wanting)
+        if not each.submission.order.needs_gpus
     }
-    wanting = sorted(ranks, key=ranks.__getitem__)
+    with_gpus = {each: jobs[each] for each in wanting if each.submission.order.needs_gpus}
+    return [*filter(Starter.has_room, without_gpus.values()), *_choose_waiters(with_gpus)]
+
+
+def _choose_waiters(jobs: Mapping["Starter", NextJob]) -> list["Starter"]:
+    wanting = list(jobs)
     if len(wanting) <= _FIRST_IN_QUEUE:
         return wanting
     # Each claim has a queue of its own, and the job that holds it may be waiting for that queue.
@@ -77,11 +93,13 @@ def choose_starters(starters: Sequence["Starter"]) -> list["Starter"]:
         queues.setdefault(each.outer if each.outer in live else None, []).append(each)
     chosen: set[Starter] = set()
     for queue in queues.values():
-        first_of_each_request = {each.request_key: each for each in reversed(queue)}
+        first_of_each_request: dict[tuple[object, ...], Starter] = {}
+        for each in queue:
+            words = jobs[each].words
+            key = (each.request_key, words.get("memory"), words.get("time"))
+            first_of_each_request.setdefault(key, each)
         chosen.update(queue[:_FIRST_IN_QUEUE])
-        chosen.update(
-            sorted(first_of_each_request.values(), key=ranks.__getitem__)[:_MOST_REQUESTS]
-        )
+        chosen.update(list(first_of_each_request.values())[:_MOST_REQUESTS])
     return [each for each in wanting if each in chosen]
 
 
@@ -97,17 +115,21 @@ class Starter:
     """Has a thread for as long as its submission wants GPUs. The main thread calls its methods."""
 
     def __init__(
-        self, submission: Submission, supervisors: Supervisors, nudge: Callable[[], None]
+        self,
+        submission: Submission,
+        supervisors: Supervisors,
+        processors: Processors,
+        nudge: Callable[[], None],
     ) -> None:
         self.submission = submission
         order = submission.order
-        words = [each for each in order.request.items() if each[0] not in ("label", "priority")]
+        words = [each for each in order.request.items() if each[0] not in _LEFT_OUT_OF_KEY]
         masks = [each for each in order.environment.items() if "VISIBLE_DEVICES" in each[0]]
         self.request_key = ascii((order.gpus, words, sorted(masks)))
-        self.priority = int(order.request.get("priority") or 0)
         # The ID of the claim from which the jobs were submitted.
         self.outer = order.environment.get(CLAIM_VARIABLE)
         self._supervisors = supervisors
+        self._processors = processors
         self._nudge = nudge
         self._settings: Settings | None = None
         self._is_in_order = threading.Event()
@@ -117,6 +139,9 @@ class Starter:
         self._is_running = False
         self._is_stopped = False
         self._asked_for: NextJob | None = None
+
+    def has_room(self) -> bool:
+        return self._processors.has_room(self.submission)
 
     def go(self) -> None:
         """Make sure that the queue holds a request for the job that is next now."""
@@ -199,7 +224,8 @@ class Starter:
         """The job to get GPUs for. With None, the thread has left the queue and must end."""
         with self._lock:
             self._place.undo_withdrawal()
-            self._asked_for = None if self._is_stopped else next_job(self.submission)
+            may_start = self.has_room() and not self._is_stopped
+            self._asked_for = next_job(self.submission) if may_start else None
             if self._asked_for is None:
                 self._place.leave()
                 self._is_running = False
@@ -208,18 +234,32 @@ class Starter:
 
     def _serve(self, wanted: NextJob) -> None:
         submission, job = self.submission, self.submission.jobs[wanted.id]
-        sweep = Sweep(submission.id, wanted.queued) if len(submission.jobs) > 1 else None
+        if obstacle := obstacle_to_starting(submission):
+            raise GpuSelectError(obstacle)
+        if submission.order.needs_gpus:
+            self._serve_gpus(job, wanted)
+            return
+        with self._lock:
+            self._asked_for = None
+        with self._processors.lock:
+            if self.has_room():
+                self._start(Start(job, wanted.revision, None, Request(), Settings()))
+
+    def _serve_gpus(self, job: Job, wanted: NextJob) -> None:
+        submission = self.submission
         claimant = Claimant(
             Command,
             _processes.this_process(),
             submission.order.environment,
             id=job.id,
-            sweep=sweep,
+            sweep=Sweep(submission.id, wanted.queued) if len(submission.jobs) > 1 else None,
             starts_process=True,
+            may_requeue=submission.order.requeue,
+            program=(program_of(job.command) or submission.order.shell)
+            if isinstance(job.command, str)
+            else job.command[0],
         )
         self._place.ticket = wanted.ticket
-        if obstacle := obstacle_to_starting(submission):
-            raise GpuSelectError(obstacle)
         try:
             request, settings = self._read_request(job, wanted)
             with messages_to(submission.log(job)):
@@ -227,14 +267,16 @@ class Starter:
         except Exception as error:
             if failures.may_pass(error):
                 raise
-            failures.refuse(submission, job, error)
+            failures.refuse(submission, job, wanted.revision, error)
             return
         if grant:
             self._place.keep_driver_until = time.monotonic() + 1
-            before = job.attempt
-            trouble = self._supervisors.start(submission, Start(job, grant, request, settings))
-            if job.state == "queued" and job.attempt is before:
-                raise GpuSelectError(trouble or "a job's supervisor ended; see `gpuselect doctor`")
+            self._start(Start(job, wanted.revision, grant, request, settings))
+
+    def _start(self, start: Start) -> None:
+        trouble = self._supervisors.start(self.submission, start)
+        if start.job.revision == start.revision:
+            raise GpuSelectError(trouble or "a job's supervisor ended; see `gpuselect doctor`")
 
     def _acquire(self, request: Request, claimant: Claimant, settings: Settings) -> Grant | None:
         try:
@@ -254,7 +296,7 @@ class Starter:
         # `acquire` itself follows later changes to the site file.
         settings = self._settings or load_settings()
         try:
-            request = parse_request(order.gpus, order.request, settings)
+            request = parse_request(order.gpus, wanted.words, settings)
         except UsageError as error:
             raise NoSuchGpuError(str(error)) from None
         if self._settings is None:
@@ -262,10 +304,8 @@ class Starter:
             # `submit` has shown them to the user already.
             find_backend(request.backend, settings.machine).read()
             self._settings = settings
-        if order.auto_memory:
-            request = request._replace(memory=wanted.budget)
         if request.timeout is not None:
-            left = job.queued_at + request.timeout - time.time()
+            left = job.ready_at + request.timeout - time.time()
             request = request._replace(timeout=max(0.0, left))
         return request, settings
 

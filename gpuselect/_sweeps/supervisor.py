@@ -19,6 +19,7 @@ from gpuselect._supervisor.limits import Breach
 from gpuselect._supervisor.loop import KeptFiles, Supervisor
 from gpuselect._sweeps.attempts import RunningAttempt
 from gpuselect._sweeps.messages import messages_to, report_if_bug
+from gpuselect._sweeps.no_gpu import NoGpuSupervisor
 
 
 class JobSupervisor(Supervisor):
@@ -36,6 +37,7 @@ class JobSupervisor(Supervisor):
         unlock: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(claim, folder, kept, gpus, backend, settings, say)
+        self.may_requeue = attempt.submission.order.requeue
         self._attempt = attempt
         self._unlock = unlock
         attempt.measuring.follow(self.meter, backend)
@@ -49,12 +51,14 @@ class JobSupervisor(Supervisor):
         if self.claim.pause and self.claim.pause.step == "failed" and not self.breach:
             message = "this job cannot be resumed, so it will be run again"
             self.end(Breach("failed restore", message, grace=0))
+        elif self._attempt.stored.ended_for == "preempted" and not self.breach:
+            self.end(Breach("preempted", "this job is still making room for another"))
         return seconds
 
     def end(self, breach: Breach) -> None:
         # A command that has succeeded stays so, if all that is left of it is off the GPU.
         if self._attempt.runs() or self.meter.latest:
-            self._attempt.ended_for = breach.kind
+            breach = self._attempt.note_ending(breach)
         super().end(breach)
 
     def after_exit(self) -> None:
@@ -101,7 +105,9 @@ class JobSupervisor(Supervisor):
         return [each for each in processes if each.pid in self.meter.pids()]
 
 
-def supervise(attempt: RunningAttempt, supervisor: Callable[[], JobSupervisor | None]) -> None:
+def supervise(
+    attempt: RunningAttempt, supervisor: Callable[[], JobSupervisor | NoGpuSupervisor | None]
+) -> None:
     """Follow a running job to its end, and record what became of it."""
     try:
         if found := supervisor():
@@ -115,8 +121,10 @@ def supervise(attempt: RunningAttempt, supervisor: Callable[[], JobSupervisor | 
     attempt.record_end()
 
 
-def adopt(attempt: RunningAttempt) -> JobSupervisor | None:
+def adopt(attempt: RunningAttempt) -> JobSupervisor | NoGpuSupervisor | None:
     """For a job whose supervisor was killed, or that release 0.2 started."""
+    if not attempt.submission.order.needs_gpus:
+        return NoGpuSupervisor(attempt)
     stored, request = attempt.stored, attempt.submission.order.request
     with contextlib.suppress(FileNotFoundError):
         folder = Folder(stored.claims_folder)

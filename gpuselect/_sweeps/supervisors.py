@@ -56,9 +56,9 @@ class Supervisors:
 
         Returns why it could not, if that may pass.
         """
-        if sweep := start.grant.record.sweep:
+        if start.grant and (sweep := start.grant.record.sweep):
             self._shown_queued[start.job.id] = sweep.queued - 1
-        with contextlib.closing(start.grant.files):
+        with contextlib.closing(start):
             answer = self._reuse(submission, start) or self._fork_for(submission, start)
         submission.refresh()
         self._nudge()
@@ -66,7 +66,7 @@ class Supervisors:
 
     def _reuse(self, submission: Submission, start: Start) -> bytes:
         """A fork would double the cost of a very short job, so its supervisor takes the next."""
-        if not start.suits_any_supervisor() or start.grant.files.bell() is None:
+        if not start.suits_any_supervisor() or (start.grant and start.grant.files.bell() is None):
             return b""
         for child in list(self._children.values()):
             if child.submission is submission and child.orders:
@@ -80,7 +80,7 @@ class Supervisors:
     def _fork_for(self, submission: Submission, start: Start) -> bytes:
         orders, its_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with its_end:
-            keep = [its_end.fileno(), *start.grant.files.descriptors()]
+            keep = [its_end.fileno(), *start.descriptors()]
             serve = functools.partial(run_jobs, submission, start, its_end)
             child = self._fork(submission, start.job, keep, serve)
         child.orders = orders
@@ -162,6 +162,7 @@ class Supervisors:
         if (
             job
             and job.attempt
+            and job.attempt.gpus
             and len(submission.jobs) > 1
             and self._shown_queued.get(job.id) != queued
         ):

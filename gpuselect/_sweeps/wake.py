@@ -6,12 +6,16 @@ them. A socket that refuses the connection shows that its dispatcher has died.
 """
 
 import contextlib
+import functools
 import os
 import select
+import signal
 import socket
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 
+from gpuselect import _processes
 from gpuselect._claims.job_processes import DISPATCHER_NAME, tag_process
 from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._detaching import detach, reap
@@ -86,6 +90,24 @@ def _needs_dispatcher(folder: JobsFolder, context: str) -> bool:
     return False
 
 
+def end_outdated_dispatcher(folder: JobsFolder, context: str) -> None:
+    """A dispatcher of release 0.2 would ignore changes to its jobs. Call under the folder's lock.
+
+    Its running jobs go on, and `wake` starts one that takes them over.
+    """
+    for pid in _processes.all_pids():
+        if (
+            _processes.program_name(pid) == DISPATCHER_NAME
+            and _processes.read(pid, "cmdline").endswith(f"\0{context}\0")
+            and _processes.owner(pid) == os.geteuid()
+            and _processes.link(pid, f"fd/{LISTENER}").startswith("socket:")
+            and not host_lock.is_open_in(pid, context)
+            and (process := _processes.find(pid))
+        ):
+            _processes.send_signal(process, signal.SIGKILL)
+            remove_socket(folder, context)
+
+
 def remove_socket(folder: JobsFolder, context: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(os.path.join(folder.path, f"{context}.socket"))
@@ -129,13 +151,10 @@ def _start(folder: JobsFolder, context: str) -> socket.socket | None:
         os.chmod(os.path.join(folder.path, f"{context}.socket"), 0o600)
         listener.listen(_BACKLOG)
         keep, path = [listener.fileno()], os.pathsep.join(map(os.path.abspath, sys.path))
-        reap(
-            detach(
-                DISPATCHER_NAME,
-                lambda: _become_dispatcher(folder, context, keep[0], environment, path),
-                keep,
-            )
-        )
+        become = functools.partial(_become_dispatcher, folder, context, keep[0], environment, path)
+        # Python warns of a fork beside threads, but this one only goes on to execute a program.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            reap(detach(DISPATCHER_NAME, become, keep))
         return _connect(folder, context)
 
 

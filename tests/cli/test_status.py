@@ -91,7 +91,7 @@ def test_unknown_is_not_zero_and_not_idle(driver):
     holder()
     shown, (claim,) = text(), status()["claims"]
     assert row(shown, "0 Stand").endswith("? ? ? ? held")
-    assert row(shown, claim["id"]).endswith("? whole")
+    assert row(shown, claim["id"]).endswith("? whole sh")
     assert (claim["memory_used"], claim["idle"]) == (None, None)
 
 

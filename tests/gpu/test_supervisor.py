@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.pushing_out import check_five_requeues
 from tests.support import GIB, Job, cli, holder, output, status
 from tests.sweeps.helpers import dispatchers, jobs, kill, lines_of, states, submit, until
 
@@ -55,3 +56,8 @@ sys.exit(3)""")
     cli("wait")
     assert [job["exit_status"] for job in jobs()] == [3, 0]
     assert "left on the GPU is being ended" in output(cli("logs", jobs()[0]["id"]))
+
+
+@pytest.mark.timeout(600)
+def test_two_ranks_that_are_pushed_out_five_times_end_with_the_same_loss():
+    check_five_requeues()

@@ -44,6 +44,11 @@ def until(condition):
     return result
 
 
+def gate(name):
+    """A line that notes its start in `started`, and then runs until the file `name` exists."""
+    return f"echo {name} >>started; until [ -e {name} ]; do sleep 0.02; done"
+
+
 def lines_of(path):
     return Path(path).read_text().splitlines() if Path(path).exists() else []
 

@@ -14,9 +14,9 @@ from gpuselect._sweeps.context import context_name, read_inheritance
 from gpuselect._sweeps.folder import KEPT_DAYS, JobsFolder
 from gpuselect._sweeps.job import Attempt, Job
 from gpuselect._sweeps.location import jobs_path
+from gpuselect._sweeps.order import Order
 from gpuselect._sweeps.outcome import Evidence, decide
 from gpuselect._sweeps.progress import time_left
-from gpuselect._sweeps.submission import Order
 from tests.support import GIB, MIB
 
 PROCESS = Process(1, 1, "")
@@ -36,8 +36,12 @@ def folder(tmp_path):
 
 
 def add(folder, count=1):
-    order = Order(time.time(), None, {}, None, False, 0, None, "/", {}, "sh", {}, "context")
-    return folder.add(order, ["true"] * count)
+    return folder.add(order_from({}), ["true"] * count)
+
+
+def order_from(environment):
+    place = ("/", environment, "sh", read_inheritance(), "context")
+    return Order(time.time(), None, {}, None, False, 0, None, *place, {}, {}, False)
 
 
 def test_whichever_of_a_start_and_a_cancel_is_written_first_wins(folder):
@@ -69,6 +73,7 @@ def test_a_damaged_submission_is_named_and_hides_no_other(folder, capsys):
 
 def test_only_finished_submissions_are_cleared_and_only_when_old(folder):
     old, old_but_unfinished, recent = add(folder), add(folder), add(folder)
+    old.record("cancel", jobs=list(old.jobs))
     for submission, days in ((old, 1), (old_but_unfinished, 1), (recent, -1)):
         os.utime(submission.journal, (time.time() - (KEPT_DAYS + days) * 86400,) * 2)
         if submission is not old_but_unfinished:
@@ -196,5 +201,5 @@ def test_whether_logging_out_kills_the_jobs(tmp_path, monkeypatch, cgroups, kill
 @pytest.mark.parametrize(("backend", "dispatchers"), [("cuda", 1), ("opencl", 2)])
 def test_masks_need_separate_dispatchers_only_where_they_hide_gpus_from_it(backend, dispatchers):
     masks = [{"CUDA_VISIBLE_DEVICES": each, "GPUSELECT_EARLIER_MASKS": each} for each in "01"]
-    names = {context_name(each, read_inheritance(), find_backend(backend, None)) for each in masks}
+    names = {context_name(order_from(each), find_backend(backend, None)) for each in masks}
     assert len(names) == dispatchers

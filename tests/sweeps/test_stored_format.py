@@ -1,4 +1,4 @@
-"""A sweep as release 0.2 stored it. These files never change; a new format adds its own."""
+"""Jobs as releases have stored them. These files never change; a new format adds its own."""
 
 import json
 import os
@@ -40,3 +40,11 @@ def test_its_failed_job_can_be_run_again():
     output(cli("retry", "7fd776c2"))
     assert cli("wait").returncode == 1
     assert output(cli("logs", "7fd776c2")).count("broken") > 2
+
+
+def test_steps_of_format_2_open_whole():
+    shutil.copytree(Path(__file__).with_name("format-2"), jobs_path(os.environ), dirs_exist_ok=True)
+    prepare, trial, held = jobs("--label=steps")
+    assert (prepare["state"], prepare["gpus"], prepare["error"]) == ("failed", [], "no data")
+    assert (trial["state"], trial["after"]) == ("cancelled", [prepare["id"]])
+    assert (held["held"], held["memory"]) == (True, 3 * GIB)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpuselect._cli.submitted import own_folder
 from gpuselect._findings import Finding, cause_and_remedy, warning
+from gpuselect._sweeps.folder import own_folder
 from gpuselect._sweeps.logout import threat_at_logout
 
 

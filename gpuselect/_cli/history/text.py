@@ -69,7 +69,9 @@ def _claim_row(claim: PastClaim, gpus: Mapping[str, Gpu]) -> list[Cell]:
         cells.duration(claim.ran()),
         cells.gibibytes(claim.memory_peak),
         cells.budget(claim.memory),
-        cells.clipped(claim.label, [(note, "cyan") for note, holds in notes.items() if holds]),
+        cells.clipped(
+            claim.label or claim.program, [(note, "cyan") for note, holds in notes.items() if holds]
+        ),
     ]
 
 

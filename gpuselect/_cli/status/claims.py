@@ -83,7 +83,7 @@ class ClaimsTable:
             self._since(first.record.started),
             cells.gibibytes(max(used, default=None)),
             cells.budget(max(budgets, default=None)),
-            cells.clipped(first.record.label, notes),
+            cells.clipped(first.record.label or first.record.program, notes),
         ]
 
     def _sweep_notes(self, jobs: Sequence[Holding]) -> Iterator[cells.Note]:

@@ -36,7 +36,7 @@ def queue_section(overview: Overview, duration: Callable[[float | None], str]) -
             _wants(queued.record.requires),
             cells.gpu_list(queued.held_back, gpus) or "-",
             _short_time(queued.starts_by, now),
-            cells.clipped(queued.record.label, _notes(queued)),
+            cells.clipped(queued.record.label or queued.record.program, _notes(queued)),
         ]
         for queued in overview.queue
     ]

@@ -1,0 +1,87 @@
+"""Why a job failed: the last error line in its log, and which jobs failed alike."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable
+
+from gpuselect._sweeps.selection import Chosen
+from gpuselect._units import KIB
+
+_LAST_OUTPUT = 64 * KIB
+_LONGEST_LINE = 500
+# An error that much other output has followed is not what ended the job.
+_MOST_LINES_AFTER = 50
+# Later in a long message, even the wording depends on the state of the machine.
+_COMPARED = 100
+
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]")
+_RANK = re.compile(r"^\[rank\d+\]: ?")
+_ERROR = re.compile(
+    r"(Error|Exception)(:|$)|\b(ERROR|FATAL|Killed|Aborted)\b|\b(?i:nan\b|error:|fatal\b|panic"
+    r"|out of memory|segmentation fault|assertion .* failed|not found|no such file|denied)"
+)
+# What follows the real error: advice, warnings at exit, and the summaries of launchers.
+_NOISE = re.compile(
+    r"^\W*$|^(gpuselect|wandb): |Warning:|^\[?W\d+ |^(During handling|The above exception)"
+    r"|^(CUDA kernel errors|For debugging consider|Compile with `TORCH_|Search for `cudaError)"
+    r"|^For simplicity, JAX|warnings\.warn\("
+)
+# torchrun reports a rank's death with a traceback of its own, and so does Open MPI with a box.
+_LAUNCHER_REPORT = re.compile(
+    r"^.*(elastic/multiprocessing/api.py:\d+\] |elastic.multiprocessing.api:)(failed|Sending)"
+    r"|^-{70,}\n(Primary job|(prterun|mpirun|mpiexec) (detected|noticed|has exited)|MPI_ABORT)",
+    re.MULTILINE,
+)
+_FIGURE = re.compile(r"0x[0-9a-f]+|-?\d[\d.]*(e[-+]?\d+)?( ?([KMGT]i?B|bytes)\b)?")
+
+
+def last_output(path: str, offset: int) -> bytes:
+    """The end of what a file holds after this offset. The file may have any size."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        file.seek(max(offset, os.fstat(file.fileno()).st_size - _LAST_OUTPUT))
+        return file.read(_LAST_OUTPUT)
+    return b""
+
+
+def error_line(output: bytes) -> str | None:
+    """The last line that reads like an error, or else the last line."""
+    text = _TERMINAL_CODE.sub("", output.decode(errors="replace")).replace("\0", "")
+    report = _LAUNCHER_REPORT.search(text)
+    return (report and _last_error(text[: report.start()])) or _last_error(text)
+
+
+def _last_error(text: str) -> str | None:
+    lines: list[str] = []
+    for raw in reversed(text.splitlines()):
+        line = _RANK.sub("", raw.strip()[:_LONGEST_LINE]).strip()
+        if _NOISE.search(line):
+            continue
+        if _ERROR.search(line):
+            return line
+        lines.append(line)
+        if len(lines) > _MOST_LINES_AFTER:
+            break
+    return lines[0] if lines else None
+
+
+def error_of(chosen: Chosen) -> str | None:
+    """None for a job that has not ended, has succeeded, or has failed without a word."""
+    job = chosen.job
+    if not job.has_ended() or job.state == "done":
+        return None
+    if job.state == "cancelled":
+        return job.reason or "it was cancelled on request"
+    return job.reason or error_line(
+        last_output(chosen.log(), job.attempt.log_offset if job.attempt else 0)
+    )
+
+
+def group_failures(failed: Iterable[Chosen]) -> list[tuple[str | None, list[Chosen]]]:
+    """Each error with its jobs, commonest first. Errors that differ only in figures are one."""
+    groups: dict[object, tuple[str | None, list[Chosen]]] = {}
+    for each in failed:
+        error, job = error_of(each), each.job
+        cause = job.reason or (job.exit_status, _FIGURE.sub("0", error or "")[:_COMPARED])
+        groups.setdefault((job.state, cause), (error, []))[1].append(each)
+    return sorted(groups.values(), key=lambda group: -len(group[1]))

@@ -1,0 +1,70 @@
+"""Following submitted jobs from outside, by reading their journals."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from gpuselect._messages import say_once
+from gpuselect._store import names
+from gpuselect._store.folder import Folder
+from gpuselect._store.notes import read_pause_note
+from gpuselect._store.scan import read_claim
+from gpuselect._sweeps.job import Job
+from gpuselect._sweeps.selection import Chosen, by_submission
+from gpuselect._sweeps.submission import Submission
+from gpuselect._sweeps.wake import revive_dispatchers
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.2
+_SECONDS_BETWEEN_REVIVALS = 1.0
+
+
+def follow(submissions: Sequence[Submission]) -> Iterator[None]:
+    """Yield at once, and then again and again with the journals freshly read."""
+    began = last_revival = time.monotonic()
+    while True:
+        work_began = time.process_time()
+        yield
+        # Look often at first, and never spend more than a tenth of the time on looking.
+        pause = min(_LONGEST_PAUSE, _SHORTEST_PAUSE + (time.monotonic() - began) / 50)
+        time.sleep(max(pause, min(2.0, 10 * (time.process_time() - work_began))))
+        if time.monotonic() - last_revival > _SECONDS_BETWEEN_REVIVALS:
+            last_revival = time.monotonic()
+            revive_dispatchers()
+        for submission in submissions:
+            if not submission.is_finished():
+                submission.refresh()
+
+
+def tell_of_trouble(submissions: Sequence[Submission]) -> None:
+    """Say once what keeps the dispatcher from going on."""
+    unfinished = [each for each in submissions if not each.is_finished()]
+    for submission in unfinished:
+        if submission.trouble and submission.ready:
+            say_once(f"no job can start for now: {submission.trouble}")
+    # The dispatcher cannot write down that the disk is full.
+    if unfinished and (disk := shutil.disk_usage(unfinished[0].path)).total and not disk.free:
+        say_once(
+            f"the disk of {os.path.dirname(unfinished[0].path)} is full, so jobs cannot start and "
+            "their ends cannot be recorded; free some space, and they will go on"
+        )
+
+
+def shown_state(job: Job) -> str:
+    """The journal calls a paused job running. Only its claim shows the difference."""
+    if job.state == "running" and job.attempt and job.attempt.gpus:
+        with contextlib.suppress(OSError), Folder(job.attempt.claims_folder) as folder:
+            claim = read_claim(folder, job.id, names.CLAIM)[0]
+            note = claim and read_pause_note(folder, claim)
+            if job.id + names.PAUSED in folder or (note and note.step):
+                return "paused"
+    return job.state
+
+
+def note_reported(chosen: Iterable[Chosen]) -> None:
+    """The user knows how these jobs ended, so a bare `wait` leaves them out."""
+    for submission, jobs in by_submission(e for e in chosen if not e.job.is_reported).items():
+        # On a disk that cannot be written, the next `wait` just tells of them again.
+        with contextlib.suppress(OSError):
+            submission.record("reported", jobs=[job.id for job in jobs])

@@ -1,0 +1,164 @@
+"""Submitting jobs from Python."""
+
+import math
+import numbers
+import os
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias, Unpack
+
+from gpuselect._claims.planning import visit
+from gpuselect._config import MACHINE_VARIABLE, load_usable_settings
+from gpuselect._devices.backend import find_backend
+from gpuselect._errors import UsageError
+from gpuselect._interrupts import uninterrupted
+from gpuselect._scheduling.request import RequestOptions
+from gpuselect._sweeps.cancelling import cancel
+from gpuselect._sweeps.command_list import check_commands
+from gpuselect._sweeps.file_size import refuse_if_too_large
+from gpuselect._sweeps.folder import own_folder
+from gpuselect._sweeps.following import follow, note_reported, shown_state, tell_of_trouble
+from gpuselect._sweeps.location import has_unfinished_jobs
+from gpuselect._sweeps.order import Dependencies
+from gpuselect._sweeps.selection import Chosen, all_jobs, find_jobs
+from gpuselect._sweeps.steps import as_dependencies
+from gpuselect._sweeps.submitting import check_command, make_order, queue
+from gpuselect._sweeps.wake import revive_dispatchers
+from gpuselect._units import TimeDelta, parse_duration
+
+
+class SubmittedJob:
+    """A job that `submit` or `submit_all` has queued. It runs on if this process ends."""
+
+    def __init__(self, chosen: Chosen) -> None:
+        self._chosen = chosen
+
+    def __repr__(self) -> str:
+        return f"<SubmittedJob {self.id}>"
+
+    @property
+    def id(self) -> str:
+        return self._chosen.job.id
+
+    @property
+    def log(self) -> str:
+        """The path of its output. The file exists once the job has started."""
+        return self._chosen.log()
+
+    @property
+    def state(self) -> str:
+        """One of queued, running, paused, done, failed, cancelled and lost."""
+        self._refresh()
+        return shown_state(self._chosen.job)
+
+    @property
+    def exit_status(self) -> int | None:
+        """None until it has ended, and if it was lost or never started."""
+        self._refresh()
+        return self._chosen.job.exit_status
+
+    def wait(self, timeout: float | str | TimeDelta | None = None) -> int | None:
+        """Return its exit status once it has ended. After `timeout`, raise TimeoutError."""
+        deadline = math.inf if timeout is None else time.monotonic() + parse_duration(timeout)
+        submission, job = self._chosen
+        self._refresh()
+        with own_folder():
+            for _ in follow([submission]):
+                if job.has_ended() or time.monotonic() >= deadline:
+                    break
+                tell_of_trouble([submission])
+        if not job.has_ended():
+            raise TimeoutError(f"job {job.id} is still {job.state}; wait again, or cancel it")
+        note_reported([self._chosen])
+        return job.exit_status
+
+    def cancel(self) -> None:
+        """End or withdraw it, as `gpuselect cancel` does. A job that has ended stays as it is."""
+        order = self._chosen.submission.order
+        self._refresh()
+        if not self._chosen.job.has_ended():
+            settings = load_usable_settings(order.environment.get(MACHINE_VARIABLE))
+            backend = find_backend(order.request["backend"], settings.machine)
+            with visit(backend, settings) as (folder, _):
+                cancel([self._chosen], [], folder, backend, settings)
+
+    def _refresh(self) -> None:
+        with own_folder():
+            self._chosen.submission.refresh()
+
+
+# A shell line, or a program and its arguments.
+Command: TypeAlias = "str | Sequence[str | os.PathLike[str] | float]"
+Jobs: TypeAlias = "SubmittedJob | str | Iterable[SubmittedJob | str] | None"
+
+
+class SubmitOptions(RequestOptions, total=False):
+    """The flags of `gpuselect submit`, as keywords. docs/sweeps.md says what each means."""
+
+    gpus: int | None
+    after: Jobs
+    after_any: Jobs
+    retries: int | None
+    jobs: int | None
+    requeue: bool
+    wait: bool
+    machine: str | None
+
+
+def submit(command: Command, **options: Unpack[SubmitOptions]) -> SubmittedJob:
+    """Queue one job. A string is a shell line, and a list is a program with its arguments."""
+    return submit_all([command], **options)[0]
+
+
+def submit_all(commands: Iterable[Command], **options: Unpack[SubmitOptions]) -> list[SubmittedJob]:
+    """Queue a job for each command, as one sweep."""
+    if isinstance(commands, str | bytes) or not isinstance(commands, Iterable):
+        raise UsageError("submit_all takes a list of commands; for one command, call submit")
+    checked = check_commands(map(_as_command, commands))
+    words: dict[str, Any] = dict(options)
+    waits, machine = words.pop("wait", False), words.pop("machine", None)
+    own = {key: words.pop(key, None) for key in ("gpus", "retries", "jobs")}
+    own |= {key: _dependencies(words.pop(key, None)) for key in ("after", "after_any")}
+    requeue = bool(words.pop("requeue", False))
+    order = make_order(words, str, **own, requeue=requeue, machine=machine and str(machine))
+    for command in {each[0]: each for each in checked if isinstance(each, list)}.values():
+        check_command(command, order, "gpuselect.submit({})")
+    refuse_if_too_large(order, checked)
+    if has_unfinished_jobs():
+        revive_dispatchers()
+    with uninterrupted():
+        handles = list(map(SubmittedJob, all_jobs([queue(order, checked)])))
+    for handle in handles if waits else ():
+        handle.wait()
+    return handles
+
+
+def _as_command(command: object) -> str | list[str]:
+    if isinstance(command, str):
+        return command
+    if isinstance(command, os.PathLike):
+        command = [command]
+    if isinstance(command, bytes) or not isinstance(command, Iterable):
+        raise UsageError(f"{command!r} is not a command; give a shell line, or a list of arguments")
+    return list(map(_as_argument, command))
+
+
+def _as_argument(argument: object) -> str:
+    if isinstance(argument, str | bytes | os.PathLike):
+        return os.fsdecode(argument)
+    if isinstance(argument, numbers.Number):
+        return str(argument)
+    raise UsageError(f"{argument!r} cannot be a program's argument; give text, a path or a number")
+
+
+def _dependencies(jobs: object) -> Dependencies:
+    if jobs is None:
+        return {}
+    items = list(jobs) if isinstance(jobs, Iterable) and not isinstance(jobs, str) else [jobs]
+    if wrong := [each for each in items if not isinstance(each, SubmittedJob | str)]:
+        raise UsageError(f"a job cannot wait for {wrong[0]!r}; give a SubmittedJob or an ID")
+    chosen = [each._chosen for each in items if isinstance(each, SubmittedJob)]
+    if typed := [each for each in items if isinstance(each, str)]:
+        with own_folder() as folder:
+            chosen += find_jobs(folder, typed)
+    return as_dependencies(chosen)

@@ -1,0 +1,230 @@
+"""The jobs of one submission, and what each event in its journal does to them.
+
+An event that does not fit a job's state is ignored.
+"""
+
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from gpuselect._records import Moment, Process
+from gpuselect._sweeps.auto_memory import Peaks
+from gpuselect._sweeps.job import AUTO, Attempt, Job, State
+from gpuselect._sweeps.order import Commands, Order
+
+# Such a job was not at fault, so it keeps its place.
+_RERUN_FIRST = ("never began", "preempted")
+
+
+class JobTable:
+    def __init__(self, order: Order, commands: Commands) -> None:
+        self.order = order
+        self.label: str | None = order.request.get("label")
+        self.most_at_once = order.most_at_once
+        self.queued: dict[str, Job] = {}
+        self.running: dict[str, Job] = {}
+        # Those that have ended without success.
+        self.unsuccessful: dict[str, Job] = {}
+        # Of the queued jobs, those that wait for other jobs, and those that can start.
+        self.waiting: dict[str, Job] = {}
+        self.ready: dict[str, Job] = {}
+        # Whether the jobs that it depends on have ever been seen to be finished.
+        self.was_ready = not order.upstream()
+        # What keeps the dispatcher from starting jobs, such as a broken driver.
+        self.trouble: str | None = None
+        self.peaks = Peaks()
+        # The Unix times of the first and the last of the latest attempts that never began.
+        self.false_starts: tuple[float, float] | None = None
+        # The ready jobs by priority and place. It may have entries that are out of date.
+        self._heap: list[tuple[int, int, str]] = []
+        self._places = itertools.count(1)
+        words = order.request | ({"memory": AUTO} if order.auto_memory else {})
+        self.jobs = {
+            job_id: Job(job_id, command, order.submitted, index=index, words=words)
+            for index, (job_id, command) in enumerate(commands)
+        }
+        for job in self.jobs.values():
+            self._queue(job, order.submitted)
+
+    def is_finished(self) -> bool:
+        return not self.queued and not self.running
+
+    def first_ready(self) -> Job | None:
+        """The job to start next."""
+        while self._heap:
+            job = self.ready.get(self._heap[0][2])
+            if job and _rank(job) == self._heap[0]:
+                return job
+            heapq.heappop(self._heap)
+        return None
+
+    def apply(self, event: str, at: float = 0.0, **fields: Any) -> None:
+        if event == "trouble":
+            self.trouble = fields["text"]
+        elif event == "ready":
+            self.was_ready = True
+            for job in list(self.waiting.values()):
+                job.is_waiting, job.queued_at, job.ready_at = False, at, at
+                self._file(job)
+        elif event == "blocked":
+            for job in list(self.waiting.values()):
+                self._end(job, "cancelled", at, reason=fields["reason"])
+                job.is_blocked = True
+        elif event == "limit":
+            self.most_at_once = fields["most_at_once"]
+        elif event == "update":
+            self._update(self._named(fields), at, fields["words"], fields["hold"])
+        elif "jobs" in fields:
+            for job in self._named(fields):
+                self._apply_to_any(job, event, at, fields)
+        else:
+            job = self.jobs[fields["job"]]
+            if job.id in self.ready:
+                self._apply_to_ready(job, event, at, fields)
+            elif (
+                job.state == "running" and job.attempt and job.attempt.shell.pid == fields["shell"]
+            ):
+                self._apply_to_running(job, job.attempt, event, at, fields)
+
+    def _named(self, fields: dict[str, Any]) -> Iterator[Job]:
+        return map(self.jobs.__getitem__, fields["jobs"])
+
+    def _apply_to_any(self, job: Job, event: str, at: float, fields: dict[str, Any]) -> None:
+        if event == "cancel" or (event == "withdraw" and job.state != "running"):
+            if (job.is_blocked or not job.has_ended()) and fields.get("by_owner", True):
+                job.is_reported = True
+            if job.state == "queued":
+                self._end(job, "cancelled", at)
+            job.is_being_cancelled, job.is_blocked = job.state == "running", False
+        elif event == "retry" and job.has_ended():
+            job.failures, job.false_starts, job.is_reported = 0, 0, False
+            self._queue(job, at)
+        elif event == "retry" and job.state == "queued" and job.is_held:
+            # Release 0.2 shows a held job as failed, and its user has asked to run it.
+            self._update([job], at, {}, hold=False)
+        elif event == "reported" and job.has_ended():
+            job.is_reported = True
+
+    def _update(
+        self, jobs: Iterable[Job], at: float, words: dict[str, Any], hold: bool | None
+    ) -> None:
+        before = after = words
+        for job in jobs:
+            # Jobs that had the same words go on sharing them, which a long list needs.
+            if job.words is not before:
+                before, after = job.words, job.words | words
+            job.words = after
+            if hold is not None and hold != job.is_held:
+                job.is_held, job.ready_at = hold, at
+            self._file(job)
+
+    def _apply_to_ready(self, job: Job, event: str, at: float, fields: dict[str, Any]) -> None:
+        # A job that has changed since its GPUs were asked for must ask again.
+        if fields.get("revision", job.revision) != job.revision:
+            return
+        if event == "start":
+            processes = (Process(*fields["process"]), Process(*fields["parent"]))
+            details = ("claims_folder", "gpus", "gpu_names", "budget", "capacity", "log_offset")
+            job.attempt = Attempt(*processes, at, *(fields[name] for name in details))
+            job.attempt.supervisor = Process(*fields["by"]) if "by" in fields else None
+            job.attempt.began = Moment(*fields["began"]) if "began" in fields else None
+            job.attempt.is_measured = job.is_measured()
+            job.attempts += 1
+            self.trouble = None
+            job.state, job.reason = "running", None
+            self._file(job)
+        elif event == "refuse":
+            self._end(job, "failed", at, fields["status"], fields["reason"])
+
+    def _apply_to_running(
+        self, job: Job, attempt: Attempt, event: str, at: float, fields: dict[str, Any]
+    ) -> None:
+        if event == "begin":
+            attempt.has_begun = True
+        elif event == "adopted":
+            attempt.supervisor = Process(*fields["by"])
+        elif event == "ending":
+            attempt.ended_for = fields["cause"]
+        elif event == "exit":
+            attempt.exit_status = fields["status"]
+        elif event == "memory":
+            self._note_peak(attempt, fields["peak"], fields["settled"])
+            self.peaks.add_need(fields.get("need", 0))
+            if "budget" in fields:
+                attempt.budget, attempt.is_unlimited = fields["budget"], True
+        elif event == "end":
+            self._end_attempt(job, attempt, at, fields)
+
+    def _end_attempt(self, job: Job, attempt: Attempt, at: float, fields: dict[str, Any]) -> None:
+        # `outcome` is a `outcome.Outcome`.
+        state, status, reason, rerun = fields["outcome"]
+        attempt.ended = at
+        if rerun == "never began":
+            job.attempts -= 1
+            job.false_starts += 1
+            self.false_starts = (self.false_starts[0] if self.false_starts else at, at)
+        else:
+            job.false_starts, self.false_starts = 0, None
+            self._note_peak(attempt, fields["peak"], settled=state == "done")
+            self.peaks.add_need(fields.get("need", 0))
+        if rerun == "retry":
+            job.failures += 1
+        elif rerun == "more memory":
+            job.outgrown.append(attempt.budget or 0)
+        if job.is_being_cancelled:
+            self._end(job, "cancelled", at, status)
+        elif rerun:
+            self._queue(job, at, keeps_place=rerun in _RERUN_FIRST)
+            job.reason = reason
+        else:
+            self._end(job, state, at, status, reason)
+
+    def _note_peak(self, attempt: Attempt, peak: int | None, settled: bool) -> None:
+        if peak is not None:
+            attempt.peak = max(peak, attempt.peak or 0)
+        self.peaks.add(attempt.peak, attempt.capacity, settled)
+
+    def _queue(self, job: Job, at: float, keeps_place: bool = False) -> None:
+        if not keeps_place:
+            job.queued_at, job.place = at, next(self._places)
+        # One that is queued again by `retry` waits once more, as the others may be running again.
+        job.is_waiting = job.state != "running" and bool(self.order.after or self.order.after_any)
+        job.state, job.exit_status, job.reason, job.ended = "queued", None, None, None
+        job.ready_at, job.is_blocked = at, False
+        self._file(job)
+
+    def _end(
+        self,
+        job: Job,
+        state: State,
+        at: float,
+        status: int | None = None,
+        reason: str | None = None,
+    ) -> None:
+        job.state, job.exit_status, job.reason, job.ended = state, status, reason, at
+        job.is_being_cancelled = job.is_waiting = job.is_held = False
+        self._file(job)
+
+    def _file(self, job: Job) -> None:
+        """Put a job that has changed into the groups in which it now belongs."""
+        is_queued = job.state == "queued"
+        is_ready = is_queued and not (job.is_waiting or job.is_held)
+        for group, belongs in (
+            (self.queued, is_queued),
+            (self.running, job.state == "running"),
+            (self.unsuccessful, job.has_ended() and job.state != "done"),
+            (self.waiting, job.is_waiting),
+            (self.ready, is_ready),
+        ):
+            if belongs:
+                group[job.id] = job
+            elif group:
+                group.pop(job.id, None)
+        job.revision += 1
+        if is_ready:
+            heapq.heappush(self._heap, _rank(job))
+
+
+def _rank(job: Job) -> tuple[int, int, str]:
+    return -job.priority(), job.place, job.id

@@ -1,0 +1,132 @@
+"""Jobs that wait for other jobs.
+
+All jobs of a submission wait for the same others, which are always older. So one event in its
+journal lets all of them go, or cancels them.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from gpuselect._sweeps.folder import JobsFolder
+from gpuselect._sweeps.job import Job
+from gpuselect._sweeps.order import Dependencies, id_of
+from gpuselect._sweeps.selection import Chosen, by_submission
+from gpuselect._sweeps.submission import Submission
+
+# By name. One that is missing or None has been deleted.
+Upstream = Mapping[str, Submission | None]
+
+_ENDINGS = {"failed": "failed", "lost": "was lost", "cancelled": "was cancelled"}
+
+
+def as_dependencies(chosen: Iterable[Chosen]) -> Dependencies:
+    """A whole sweep is stored as its name, however its jobs were named."""
+    ids: dict[str, dict[str, None]] = {}
+    sizes: dict[str, int] = {}
+    for submission, job in chosen:
+        ids.setdefault(submission.name, {})[job.id] = None
+        sizes[submission.name] = len(submission.jobs)
+    return {name: None if len(each) == sizes[name] else list(each) for name, each in ids.items()}
+
+
+def awaited_ids(step: Submission) -> list[str]:
+    named = (*step.order.after.items(), *step.order.after_any.items())
+    return list(dict.fromkeys(each for name, ids in named for each in ids or [id_of(name)]))
+
+
+def why_blocked(step: Submission, upstream: Upstream, retried: Collection[str] = ()) -> str | None:
+    """Why its jobs can never start. The `retried` jobs are about to be queued again."""
+    for name, ids in step.order.after.items():
+        if earlier := upstream.get(name):
+            with earlier.lock:
+                failed = earlier.unsuccessful
+                found = (each for each in ids or failed if each in failed and each not in retried)
+                if job_id := next(found, None) if failed else None:
+                    return (
+                        f"it had to wait for job {job_id}, which {_ENDINGS[failed[job_id].state]}"
+                    )
+        elif not step.was_ready:
+            return f"it had to wait for {id_of(name)}, whose record has been deleted"
+    return None
+
+
+def _must_wait(step: Submission, upstream: Upstream) -> bool:
+    for name, ids in (*step.order.after.items(), *step.order.after_any.items()):
+        if earlier := upstream.get(name):
+            with earlier.lock:
+                for group in (earlier.running, earlier.queued):
+                    if group and (ids is None or not group.keys().isdisjoint(ids)):
+                        return True
+    return False
+
+
+def with_dependents(
+    submissions: Sequence[Submission], chosen: Iterable[Chosen]
+) -> tuple[dict[Submission, list[Job]], dict[Submission, str]]:
+    """What `retry` queues again: these jobs, and those that were cancelled because of them.
+
+    The second result has the submissions that stay cancelled, each with the reason.
+    """
+    named, upstream = by_submission(chosen), {each.name: each for each in submissions}
+    again: dict[Submission, list[Job]] = {}
+    blocked: dict[Submission, str] = {}
+    retried: set[str] = set()
+    for step in _upstream_first(submissions):
+        jobs = {job.id: job for job in named.get(step, ())}
+        if any(upstream.get(name) in again for name in step.order.after):
+            jobs |= {job.id: job for job in step.unsuccessful.values() if job.is_blocked}
+        if jobs and (reason := why_blocked(step, upstream, retried)):
+            blocked[step] = reason
+        elif jobs:
+            again[step] = sorted(jobs.values(), key=lambda job: job.index)
+            retried.update(jobs)
+    return again, blocked
+
+
+def _upstream_first(submissions: Sequence[Submission]) -> Iterable[Submission]:
+    from graphlib import TopologicalSorter
+
+    by_name = {each.name: each for each in submissions}
+    graph = {name: each.order.after.keys() & by_name.keys() for name, each in by_name.items()}
+    return (by_name[name] for name in TopologicalSorter(graph).static_order())
+
+
+class Steps:
+    """The dispatcher's part: it lets waiting jobs go, or cancels them."""
+
+    def __init__(self, folder: JobsFolder) -> None:
+        self._folder = folder
+        # Those that are waited for, but are finished or have another dispatcher.
+        self._others: dict[str, Submission | None] = {}
+
+    def advance(self, own: Sequence[Submission]) -> bool:
+        """Returns whether a step waits for jobs of which this dispatcher gets no news."""
+        steps = sorted((each for each in own if each.waiting), key=lambda s: s.order.submitted)
+        upstream: dict[str, Submission | None] = {each.name: each for each in own if steps}
+        others = {name for step in steps for name in step.order.upstream()} - upstream.keys()
+        self._others = {name: self._read(name) for name in others}
+        upstream |= self._others
+        for step in steps:
+            if why_blocked(step, upstream) or not _must_wait(step, upstream):
+                self._decide(step, upstream)
+        return any(each and not each.is_finished() for each in self._others.values())
+
+    def _read(self, name: str) -> Submission | None:
+        if not (known := self._others.get(name)):
+            return self._folder.open(name)
+        try:
+            known.refresh()
+        except FileNotFoundError:
+            return None
+        return known
+
+    def _decide(self, step: Submission, upstream: Upstream) -> None:
+        # `retry` holds this lock while it queues jobs again together with their dependents.
+        with self._folder.lock():
+            for earlier in filter(None, map(upstream.get, step.order.upstream())):
+                earlier.refresh()
+            # A job that ends between these two questions must not pass for a success.
+            must_wait = _must_wait(step, upstream)
+            if reason := why_blocked(step, upstream):
+                step.record("blocked", reason=reason)
+            elif not must_wait:
+                step.record("ready")

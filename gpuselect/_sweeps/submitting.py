@@ -1,0 +1,182 @@
+"""Checking what is submitted, and queueing it. The command and `gpuselect.submit` both do this."""
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from gpuselect import _processes
+from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.matching import Match, match_request, refuse_if_hopeless
+from gpuselect._claims.planning import visit
+from gpuselect._claims.wording import cannot_be_paused
+from gpuselect._config import load_settings
+from gpuselect._devices.backend import find_backend
+from gpuselect._devices.watchdog import timeout_for_a_look
+from gpuselect._errors import GpuSelectError, UsageError
+from gpuselect._jobs.become import find_command, users_environment
+from gpuselect._jobs.escapes import warn_of_escape
+from gpuselect._jobs.job import context_variables
+from gpuselect._messages import say, say_once
+from gpuselect._records import Command
+from gpuselect._scheduling.request import WORDS, Request, parse_request, whole_number
+from gpuselect._settings import Settings
+from gpuselect._sweeps.command_list import MOST_JOBS, shell_for_lines
+from gpuselect._sweeps.context import context_name, read_inheritance
+from gpuselect._sweeps.folder import own_folder
+from gpuselect._sweeps.job import AUTO
+from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_root
+from gpuselect._sweeps.logout import threat_at_logout
+from gpuselect._sweeps.no_gpu import with_gpus_shown
+from gpuselect._sweeps.order import Dependencies, Order
+from gpuselect._sweeps.submission import Submission
+from gpuselect._sweeps.wake import wake
+from gpuselect._units import Percent
+
+_MOST_RETRIES = 1000
+_WORDS_WITHOUT_GPUS = ("label", "priority", "time", "backend")
+
+# Gives a keyword as the user wrote it, for error messages.
+Spell = Callable[[str], str]
+
+
+def make_order(
+    words: Mapping[str, Any],
+    spell: Spell,
+    *,
+    gpus: object,
+    retries: object,
+    jobs: object,
+    after: Dependencies,
+    after_any: Dependencies,
+    requeue: bool,
+    machine: str | None,
+) -> Order:
+    settings, needs_gpus = load_settings(machine), whole_number(gpus) != 0
+    request = read_request(gpus if needs_gpus else None, words, settings, spell)
+    if not needs_gpus:
+        refuse_gpu_words(words, spell)
+    if request.pause_idle is not None:
+        raise UsageError("pause_idle: a submitted job is no notebook; use preemptible=True")
+    retry_count = read_number(retries, spell("retries"), 0, _MOST_RETRIES)
+    most_at_once = read_number(jobs, spell("jobs"), 1, MOST_JOBS)
+    stored = {key: _storable(key, value, request) for key, value in words.items()}
+    try:
+        directory = os.getcwd()
+    except FileNotFoundError:
+        raise GpuSelectError("this folder has been deleted; cd to another one") from None
+
+    environment = with_gpus_shown(users_environment())
+    if needs_gpus:
+        claimant = Claimant(Command, _processes.this_process(), environment, may_requeue=requeue)
+        match = refuse_impossible(request, claimant, settings)
+        backend = match.machine.backend
+        if request.preemptible and not requeue:
+            eligible = [gpu for gpu in match.machine.gpus if gpu.uuid in match.waiter.requires.gpus]
+            if obstacle := backend.pause_obstacle(eligible):
+                say(cannot_be_paused(obstacle))
+        if backend.is_real:
+            # While these GPUs' driver is away, the jobs must not go to another maker's GPU.
+            stored["backend"] = backend.name
+    else:
+        backend = find_backend(request.backend, settings.machine)
+    environment |= context_variables(backend, settings)
+    if environment.get(JOBS_VARIABLE):
+        environment[JOBS_VARIABLE] = jobs_root(environment)
+    order = Order(
+        submitted=time.time(),
+        gpus=None if gpus is None else str(whole_number(gpus)),
+        request={"backend": None, "memory": None} | stored,
+        memory=request.memory if isinstance(request.memory, int) else None,
+        auto_memory=is_auto(words.get("memory")),
+        retries=retry_count or 0,
+        most_at_once=most_at_once,
+        directory=directory,
+        environment=environment,
+        shell=shell_for_lines(),
+        inheritance=read_inheritance(),
+        context="",
+        after=after,
+        after_any=after_any,
+        requeue=requeue,
+    )
+    return order._replace(context=context_name(order, backend))
+
+
+def is_auto(memory: object) -> bool:
+    return isinstance(memory, str) and memory.strip().lower() == AUTO
+
+
+def read_request(
+    gpus: object, words: Mapping[str, Any], settings: Settings, spell: Spell
+) -> Request:
+    if is_auto(words.get("memory")):
+        words = {**words, "memory": None}
+    return parse_request(gpus, words, settings, spell)
+
+
+def refuse_gpu_words(words: Mapping[str, Any], spell: Spell) -> None:
+    for key, value in words.items():
+        is_default = value is None or value is Request._field_defaults[key]
+        if not is_default and key not in _WORDS_WITHOUT_GPUS:
+            raise UsageError(f"{spell(key)} has no meaning for a job without GPUs; leave it out")
+
+
+def _storable(key: str, value: object, request: Request) -> object:
+    """The word as JSON can hold it. Python code may give a timedelta, a Gpu and the like."""
+    checked = getattr(request, key)
+    if value is None or (checked is None and key == "memory"):
+        return None
+    if isinstance(value, str):
+        return value
+    if key == "policy":
+        raise UsageError(f"policy: a function cannot be submitted; name one: {WORDS[key].help}")
+    return str(checked) if key == "arch" or isinstance(checked, Percent) else checked
+
+
+def read_number(value: object, name: str, least: int, most: int) -> int | None:
+    if value is None:
+        return None
+    number = whole_number(value)
+    if number is None or not least <= number <= most:
+        raise UsageError(f"{name} cannot be {value!r}; give a whole number from {least} to {most}")
+    return number
+
+
+def refuse_impossible(request: Request, claimant: Claimant, settings: Settings) -> Match:
+    """Raise if this machine can never meet the request."""
+    backend = find_backend(request.backend, settings.machine)
+    machine = backend.read(timeout_for_a_look(request.timeout))
+    backend.close()
+    with visit(backend, settings, machine) as (folder, contents):
+        match = match_request(request, claimant, settings, machine, folder, contents)
+    refuse_if_hopeless(match, settings)
+    return match
+
+
+def check_command(command: Sequence[str], order: Order, shell_form: str) -> None:
+    # An earlier step may be the one that builds the program.
+    if not (order.upstream() and "/" in command[0] and " " not in command[0]):
+        find_command(command, shell_form)
+    warn_of_escape(command)
+
+
+def queue(order: Order, commands: Sequence[str | list[str]]) -> Submission:
+    if threat := threat_at_logout():
+        say_once(f"{threat.cause}; {threat.remedy}")
+    with own_folder() as folder:
+        folder.create()
+        folder.clear_old(but=order.upstream())
+        submission = folder.add(order._replace(submitted=time.time()), commands)
+        try:
+            wake(folder, order.context)
+        except OSError as error:
+            say(
+                f"the jobs are queued, but could not be started ({error.strerror}); "
+                "your next gpuselect command will try again"
+            )
+        if order.upstream():
+            submission.refresh()
+            if (job := next(iter(submission.jobs.values()))).is_blocked:
+                say(f"{submission.id} is cancelled: {job.reason}; retrying that brings it back")
+    return submission

@@ -1,0 +1,119 @@
+"""Changing submitted jobs: in their journals and, for those that run, in their claims."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpuselect._claims.changing import change_running
+from gpuselect._claims.claimant import Claimant
+from gpuselect._config import MACHINE_VARIABLE, load_settings
+from gpuselect._devices.backend import find_backend
+from gpuselect._messages import plural, say
+from gpuselect._processes import own_space
+from gpuselect._records import Command, Process
+from gpuselect._scheduling.request import Request
+from gpuselect._settings import Settings
+from gpuselect._sweeps.folder import JobsFolder
+from gpuselect._sweeps.job import AUTO, Attempt
+from gpuselect._sweeps.order import Order
+from gpuselect._sweeps.selection import Chosen, by_submission
+from gpuselect._sweeps.submitting import (
+    Spell,
+    is_auto,
+    read_request,
+    refuse_gpu_words,
+    refuse_impossible,
+)
+from gpuselect._sweeps.wake import end_outdated_dispatcher, wake
+
+
+def update(
+    folder: JobsFolder,
+    chosen: Sequence[Chosen],
+    words: Mapping[str, Any],
+    hold: bool | None,
+    most_at_once: int | None,
+    spell: Spell,
+) -> None:
+    """If any job cannot have these words, none is changed."""
+    request = read_request(None, words, Settings(), spell)
+    _refuse_impossible(chosen, words, spell)
+    priority = request.priority if "priority" in words else None
+    running = _running_on_gpus(chosen)
+    _change_claims(running, request, priority)
+    changed = {attempt.shell for _, _, attempt in running}
+    stored = {**words, **({"memory": AUTO} if is_auto(words.get("memory")) else {})}
+    groups = by_submission(chosen)
+    contexts = {submission.order.context for submission in groups}
+    with folder.lock():
+        for context in contexts:
+            end_outdated_dispatcher(folder, context)
+        for submission, jobs in groups.items():
+            if not submission.is_finished():
+                # Release 0.2 takes a submission whose jobs are all held for finished.
+                folder.mark_unfinished(submission.order.context, submission.name)
+            if words or hold is not None:
+                submission.record("update", jobs=[job.id for job in jobs], words=stored, hold=hold)
+            if most_at_once:
+                submission.record("limit", most_at_once=most_at_once)
+            submission.sync()
+    # A job that started before the record was written has done so with its old words.
+    running = _running_on_gpus(chosen)
+    for context in contexts:
+        wake(folder, context)
+    _change_claims([each for each in running if each[2].shell not in changed], request, priority)
+    _tell_what_stays(chosen, words, hold, len(running))
+
+
+_Running = tuple[Order, str, Attempt]
+
+
+def _running_on_gpus(chosen: Sequence[Chosen]) -> list[_Running]:
+    return [
+        (submission.order, job.id, job.attempt)
+        for submission, job in chosen
+        if job.state == "running" and job.attempt and job.attempt.gpus
+    ]
+
+
+def _settings_of(order: Order) -> Settings:
+    return load_settings(order.environment.get(MACHINE_VARIABLE))
+
+
+def _refuse_impossible(chosen: Sequence[Chosen], words: Mapping[str, Any], spell: Spell) -> None:
+    if not words.keys() & {"time", "memory"}:
+        return
+    # Jobs mostly share their words, and each check reads the driver.
+    for submission, job in {id(each.job.words): each for each in chosen}.values():
+        order = submission.order
+        if not order.needs_gpus:
+            refuse_gpu_words(words, spell)
+            continue
+        settings = _settings_of(order)
+        request = read_request(order.gpus, job.words | dict(words), settings, spell)
+        # With no process, a claim that this command runs in is not taken for the job's outer one.
+        nobody = Process(0, 0, own_space())
+        claimant = Claimant(Command, nobody, order.environment, may_requeue=order.requeue)
+        refuse_impossible(request, claimant, settings)
+
+
+def _change_claims(running: Sequence[_Running], request: Request, priority: int | None) -> None:
+    if request.time is None and priority is None:
+        return
+    by_folder: dict[tuple[str, str | None], list[_Running]] = {}
+    for each in running:
+        by_folder.setdefault((each[2].claims_folder, each[0].request["backend"]), []).append(each)
+    for (path, backend_name), group in by_folder.items():
+        settings = _settings_of(group[0][0])
+        backend = find_backend(backend_name, settings.machine)
+        jobs = [attempt.as_claim(key, os.geteuid()) for _, key, attempt in group]
+        change_running(path, backend, settings, jobs, request.time, priority)
+
+
+def _tell_what_stays(
+    chosen: Sequence[Chosen], words: Mapping[str, Any], hold: bool | None, on_gpus: int
+) -> None:
+    if "memory" in words and on_gpus:
+        say(f"for {plural(on_gpus, 'running job')}, the new budget applies from the next attempt")
+    if hold and (count := sum(each.job.state == "running" for each in chosen)):
+        say(f"for {plural(count, 'running job')}, the hold applies only to a further attempt")
