@@ -66,6 +66,7 @@ def test_a_sweep(kind):
     first, second = cli("submit", kind, "--wait", "-f", "-", input=lines).stdout.split()
     assert output(cli("logs", first)) == "first"
     Path("mended").touch()
+    output(cli("update", second, "--priority=1"))
     assert output(cli("retry", "--failed")) == second
     output(cli("wait"))
     output(cli("cancel", output(cli("submit", kind, "--", "sleep", "600"))))

@@ -32,8 +32,8 @@ def name_holder(request: ClaimRecord | Waiter) -> str:
     else:
         # Its first process has ended, or its PID is one of another container.
         details.append(f"ID {request.id}")
-    if label := request.label or request.program:
-        details.append(label[:_LONGEST_LABEL])
+    if request.label:
+        details.append(request.label[:_LONGEST_LABEL])
     return f"{_processes.user_name(request.uid)} ({', '.join(details)})"
 
 

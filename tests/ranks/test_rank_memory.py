@@ -275,7 +275,7 @@ def test_status_shows_each_ranks_memory_under_its_number_in_the_job(driver):
         card.processes, card.utilization = [(rank.pid, gib * GIB)], 50
     standin.save()
     rows = [line.split() for line in output(cli("status")).splitlines() if "[rank" in line]
-    assert [(row[5], row[-1]) for row in rows] == [("3.0", "6]"), ("7.0", "7]")]
+    assert [(row[5], row[-2]) for row in rows] == [("3.0", "6]"), ("7.0", "7]")]
     claims = [(each["rank"], each["memory_used"]) for each in status()["claims"]]
     assert claims == [(6, 3 * GIB), (7, 7 * GIB)]
 
