@@ -27,6 +27,7 @@ from gpuselect._ranks.reporter import Reporter
 from gpuselect._records import Command
 from gpuselect._scheduling.gang import LocalRanks
 from gpuselect._scheduling.request import parse_count
+from gpuselect._units import parse_ranges
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # `gpuselect mpirun` passes these to its ranks. They are not for users.
     parser.add_argument("--report-to", help=argparse.SUPPRESS)
     parser.add_argument("--report-numa", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--no-gpu-ranks", type=parse_ranges, help=argparse.SUPPRESS)
     parser.add_argument("--inherit", action="append", help=argparse.SUPPRESS)
     flags.add_command(parser)
 
@@ -52,6 +54,18 @@ def _bind(
     settings = load_settings(options.machine)
     request, layout = flags.read_request(options, settings), flags.read_layout(options)
     claimant = identify(Command, _processes.this_process(), environment, layout, options.local_size)
+    if options.no_gpu_ranks and reporter:
+        from gpuselect._ranks.no_gpu import run_without_gpu, without_ranks
+
+        if with_gpu := without_ranks(claimant, options.no_gpu_ranks):
+            claimant = with_gpu
+        elif options.dry_run:
+            from gpuselect._ranks.dry_run import show_no_gpu
+
+            show_no_gpu(claimant)
+            return
+        else:
+            run_without_gpu(flags.read_command(options, "bind"), reporter)
     if not options.dry_run:
         command = flags.read_command(options, "bind")
         if claimant.rank is None or claimant.rank.local_rank == 0:

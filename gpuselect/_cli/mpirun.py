@@ -7,6 +7,7 @@ examples:
   gpuselect mpirun -n 4 ./app
   gpuselect mpirun --ranks-per-gpu 2 --memory 10G --report ranks.json -n 8 ./app
   gpuselect mpirun --trace memory.csv --plot memory.png --warn-at 90% -n 4 ./app
+  gpuselect mpirun --no-gpu-ranks 0-1 -n 2 ./io : -n 4 ./app
   gpuselect mpirun --dry-run -n 4 --map-by socket ./app
 """
 
@@ -29,6 +30,7 @@ from gpuselect._ranks.outputs import Outputs
 from gpuselect._ranks.warn_at import parse_warn_at
 from gpuselect._scheduling.request import parse_count
 from gpuselect._settings import Settings
+from gpuselect._units import format_ranges, parse_ranges
 
 # These variables decide where a rank claims and among which GPUs. mpirun may not pass them on, so
 # they also go on each rank's command line. The masks are matched by a pattern, because asking the
@@ -38,8 +40,14 @@ _INHERITED = r"GPUSELECT_\w+|\w+_VISIBLE_DEVICES|\w+_DEVICE_(ORDER|ORDINAL)|PYOP
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_request_flags(parser, flags.GPUS_OF_A_LAUNCH)
-    flags.add_layout_flags(parser)
+    flags.add_layout_flags(parser).add_argument(
+        "--no-gpu-ranks",
+        action="append",
+        metavar="RANKS",
+        help="these ranks of the whole job get no GPU: 0-1,7",
+    )
     group = parser.add_argument_group("each rank's memory")
+    group.add_argument("--no-tables", action="store_true", help="print only warnings and errors")
     group.add_argument("--report", metavar="FILE", help="write the last table as JSON too")
     group.add_argument("--trace", metavar="FILE", help="write memory over time as CSV, live")
     group.add_argument("--plot", metavar="FILE", help="draw memory over time: .png, .svg or .pdf")
@@ -86,7 +94,7 @@ def main(options: argparse.Namespace) -> int:
     # A dry run has nothing to write, and must not empty the files of an earlier run.
     paths = (options.report, options.trace, options.plot)
     files = Outputs(*(None if options.dry_run else path for path in paths))
-    monitor = Monitor(files.trace, warn_at, request.asks_for_placement())
+    monitor = Monitor(files.trace, warn_at, request.asks_for_placement(), not options.no_tables)
     status = MpiJob(monitor).run(command_for)
     monitor.finish(failed=status != 0)
     is_written = files.finish(monitor.rows(), monitor.timeline)
@@ -101,10 +109,19 @@ def _bind_command(options: argparse.Namespace, settings: Settings) -> list[str]:
     if settings.machine:
         machine = find_backend(options.backend, settings.machine).read()
         command.append(f"--machine={machine.description}")
+    if options.no_gpu_ranks:
+        command.append(f"--no-gpu-ranks={_read_ranks(options.no_gpu_ranks)}")
     if options.report:
         command.append("--report-numa")
     inherited = filter(re.compile(_INHERITED).fullmatch, os.environ)
     return command + [f"--inherit={name}={os.environ[name]}" for name in inherited]
+
+
+def _read_ranks(texts: list[str]) -> str:
+    try:
+        return format_ranges(set(parse_ranges(",".join(texts))))
+    except UsageError as error:
+        raise UsageError(f"--no-gpu-ranks: {error}") from None
 
 
 def _make_paths_absolute(settings: Settings) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,10 +17,13 @@ from gpuselect._pinning import nics
 from gpuselect._records import Seat
 from gpuselect._scheduling.rank_map import cpus_of
 from gpuselect._scheduling.request import Request
+from gpuselect._store.scan import scan
 from gpuselect._units import format_ranges
 
 # Tells the user why a placement flag has no effect.
 Tell = Callable[[str], object]
+# No processor has more threads in one core.
+_MOST_THREADS = 8
 
 
 class Placement(NamedTuple):
@@ -67,7 +71,8 @@ def choose_placement(
     if request.bind_cpu:
         near = cpus_of(gpus, machine.topology)
         usable = near if allowed is None else near.intersection(allowed)
-        placement = placement._replace(cpus=_part_of(usable, seats[rank]))
+        core_of = _described_cores(gpus, machine).__getitem__ if machine.description else _real_core
+        placement = placement._replace(cpus=_part_of(_cores(usable, core_of), seats[rank]))
         if not near:
             tell_unknown("--bind-cpu", "which CPUs are beside")
         elif not usable:
@@ -99,20 +104,65 @@ def numa_nodes_of(gpus: Sequence[Gpu], machine: Machine) -> tuple[int, ...]:
     return tuple(sorted({node for gpu in gpus for node in machine.topology.numa_nodes(gpu)}))
 
 
-def _part_of(cpus: frozenset[int], seat: Seat) -> frozenset[int]:
-    """This rank's part of the CPUs that it divides with others. It is at least one CPU."""
-    ordered = sorted(cpus, key=_core_then_cpu)
-    first = seat.cpu_part * len(ordered) // seat.cpu_parts
-    end = (seat.cpu_part + 1) * len(ordered) // seat.cpu_parts
-    return frozenset(ordered[first : max(end, first + 1)])
+def _part_of(cores: Sequence[Sequence[int]], seat: Seat) -> frozenset[int]:
+    """This rank's part of the cores that it divides with others. It is at least one CPU."""
+    if len(cores) < seat.cpu_parts:
+        cores = [[cpu] for core in cores for cpu in core]
+    first = seat.cpu_part * len(cores) // seat.cpu_parts
+    end = (seat.cpu_part + 1) * len(cores) // seat.cpu_parts
+    return frozenset().union(*cores[first : max(end, first + 1)])
+
+
+def _cores(cpus: Collection[int], core_of: Callable[[int], int]) -> list[list[int]]:
+    """The CPUs, grouped into the threads of each core."""
+    ordered = sorted(sorted(cpus), key=core_of)
+    return [list(threads) for _, threads in itertools.groupby(ordered, core_of)]
 
 
 @functools.cache
-def _core_then_cpu(cpu: int) -> tuple[int, int]:
-    """This order keeps the threads of one core together, so that two ranks do not share it."""
+def _real_core(cpu: int) -> int:
     file = sysfs.path(f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
     first = sysfs.read_text(file).replace("-", ",").partition(",")[0]
-    return int(first) if first.isdecimal() else cpu, cpu
+    return int(first) if first.isdecimal() else cpu
+
+
+def _described_cores(gpus: Sequence[Gpu], machine: Machine) -> dict[int, int]:
+    """Linux numbers all second threads after all first ones, so 0-55,112-167 is 56 cores."""
+    cores: dict[int, int] = {}
+    for gpu in gpus:
+        cpus = sorted(machine.topology.cpus(gpu) or ())
+        half = len(cpus) // 2
+        has_threads = len(cpus) % 2 == 0 and half > 1 and cpus[half] > cpus[half - 1] + 1
+        cores |= dict(zip(cpus, cpus[:half] * 2 if has_threads else cpus, strict=True))
+    return cores
+
+
+def shared_core_notice(grant: Grant) -> str | None:
+    """Open MPI binds a small job to the first cores, whoever else is bound to them."""
+    own, claim = os.sched_getaffinity(0), grant.record
+    if len(own) > _MOST_THREADS or len(set(map(_real_core, own))) > 1:
+        return None
+    with contextlib.suppress(OSError):
+        # A machine or a container with one core leaves nothing to choose.
+        others = (
+            () if os.sched_getaffinity(os.getppid()) == own else scan(grant.files.folder).claims
+        )
+        for other in others:
+            is_related = other.id in (claim.id, *claim.outer) or (
+                other.rank and claim.rank and other.rank.launch == claim.rank.launch
+            )
+            if not is_related and other.process and _is_bound_to(other.process, own):
+                return (
+                    f"this job and claim {other.id} are both bound to CPU {format_ranges(own)}, "
+                    "so they slow each other down; give mpirun --bind-to none"
+                )
+    return None
+
+
+def _is_bound_to(process: _processes.Process, cpus: set[int]) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(_processes.is_running(process)) and os.sched_getaffinity(process.pid) == cpus
+    return False
 
 
 def bind_caller(

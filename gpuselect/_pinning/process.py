@@ -24,21 +24,22 @@ from gpuselect._pinning import pinned_claims as registry
 from gpuselect._pinning.pinned_claims import Caller, PinnedClaim, expects_other_claims, this_caller
 from gpuselect._records import Seat
 from gpuselect._scheduling.request import Request
-from gpuselect._settings import Settings
+from gpuselect._settings import Limits, Settings
 from gpuselect._store import history
 
 # Each module has `attach(held, request, settings, seat)`, and is imported only for such requests.
-_FEATURES: dict[str, Callable[[Request], bool]] = {
-    "_pinning.budgets": lambda request: request.memory is not None,
-    "_pinning.python_placement": Request.asks_for_placement,
-    "_supervisor.python_claim": lambda request: (
+_FEATURES: dict[str, Callable[[Request, Limits], bool]] = {
+    "_pinning.budgets": lambda request, _: request.memory is not None,
+    "_pinning.python_placement": lambda request, _: request.asks_for_placement(),
+    "_supervisor.python_claim": lambda request, _: (
         request.preemptible or request.pause_idle is not None
     ),
+    "_supervisor.python_limits": Request.has_limits,
 }
 
 
-def features_of(request: Request) -> list[ModuleType]:
-    names = (name for name, is_wanted in _FEATURES.items() if is_wanted(request))
+def features_of(request: Request, settings: Settings) -> list[ModuleType]:
+    names = (name for name, is_wanted in _FEATURES.items() if is_wanted(request, settings.limits))
     return [import_module(f"gpuselect.{name}") for name in names]
 
 
@@ -75,7 +76,7 @@ def hold(
     To be safe from Ctrl-C, call it and store its result inside `uninterrupted()`.
     """
     # They are imported before the wait, during which an upgrade could replace them.
-    features_of(request)
+    features_of(request, settings)
     while True:
         asker = from_this_thread(claimant)
         grant = acquire_blocking(request, asker, settings)
@@ -120,7 +121,7 @@ def adopt(
             if not is_pinned:
                 let_go(held)
                 return None
-            for feature in features_of(request):
+            for feature in features_of(request, settings):
                 feature.attach(held, request, settings, seat)
             held.meter.start(folder=grant.files.folder)
         return held
@@ -229,7 +230,8 @@ def _record_unreleased_claims() -> None:
 
 def _add_to_history(held: PinnedClaim) -> None:
     # A peak of zero may only mean that the claim ended before its first sample.
-    history.note_end(held.grant.files.folder, held.grant.record, held.meter.peak or None)
+    grant, meter = held.grant, held.meter
+    history.note_end(grant.files.folder, grant.record, meter.peak or None, meter.idle_seconds)
 
 
 def _unpin(held: PinnedClaim) -> None:

@@ -1,6 +1,7 @@
 """`--dry-run`: the map that a launch would get, with nothing claimed."""
 
 import os
+import sys
 from collections.abc import Sequence
 
 from gpuselect._claims.claimant import Claimant
@@ -48,10 +49,16 @@ def show_map(request: Request, claimant: Claimant, settings: Settings) -> None:
         parts = [f"GPU {names(seat.gpus)}", f"sees {names(seen)}"]
         if request.asks_for_placement():
             parts += _placement(request, match, ranks, seats, rank)
-        lines.append(
-            f"{os.uname().nodename} local rank {ranks.position + rank}: {', '.join(parts)}"
-        )
-    print("\n".join(lines))
+        lines.append(_line(ranks.local_rank(ranks.position + rank), ", ".join(parts)))
+    sys.stdout.write("".join(lines))
+
+
+def show_no_gpu(claimant: Claimant) -> None:
+    sys.stdout.write(_line(claimant.rank.local_rank if claimant.rank else 0, "no GPU"))
+
+
+def _line(local_rank: int, text: str) -> str:
+    return f"{os.uname().nodename} local rank {local_rank}: {text}\n"
 
 
 def _gpus_it_would_get(planned: Preview) -> Sequence[str]:

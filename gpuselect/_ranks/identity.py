@@ -73,7 +73,7 @@ def stay_for_first_rank(claimant: Claimant, seconds: float) -> None:
     rank, ranks = detect_rank(claimant.environment), claimant.ranks
     if rank is None or ranks is None or not rank.local_rank or binding(0) is None:
         return
-    if first := dict(_siblings(rank.launcher, ranks.launcher)).get(0):
+    if first := dict(_siblings(rank.launcher, ranks.launcher)).get(ranks.local_rank(0)):
         with contextlib.suppress(OSError), open(_processes.open_pidfd(first), "rb") as end:
             select.select([end], [], [], seconds)
 

@@ -13,7 +13,14 @@ from gpuselect._units import Size, parse_ranges
 
 
 class Monitor:
-    def __init__(self, trace: Trace | None, warn_at: Size | None, shows_placement: bool) -> None:
+    def __init__(
+        self,
+        trace: Trace | None,
+        warn_at: Size | None,
+        shows_placement: bool,
+        shows_tables: bool = True,
+    ) -> None:
+        self._shows_tables = shows_tables
         self._shows_placement = shows_placement
         self.timeline = Timeline()
         self._trace = trace
@@ -33,6 +40,8 @@ class Monitor:
             self._note_start(news)
         elif row := self._rows.get(news["rank"]):
             used = news.pop("used", None)
+            if news.pop("was_ended", False):
+                self._was_interrupted = True
             row.update(news)
             if used is not None:
                 self._note_use(row, used)
@@ -61,7 +70,7 @@ class Monitor:
         ended = [row for row in rows if row["ended"]]
         if ended and failed and not self._was_interrupted:
             min(ended, key=lambda row: row["ended"])["ended_first"] = True
-        if rows:
+        if rows and self._shows_tables:
             print_last_table(rows, self.timeline)
 
     def _note_start(self, row: RankRow) -> None:
@@ -77,7 +86,7 @@ class Monitor:
             # For a rank with a budget this is unknown until its memory has been measured.
             "over_budget": None if row["memory_budget"] else False,
         }
-        if len(self._rows) == world_size:
+        if len(self._rows) == world_size and self._shows_tables:
             print_first_table(self.rows(), self._shows_placement)
 
     def _note_use(self, row: RankRow, used: dict[str, int]) -> None:

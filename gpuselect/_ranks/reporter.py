@@ -7,13 +7,13 @@ import select
 import signal
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuselect._claims.claimant import Grant
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._pinning.nics import card_names
-from gpuselect._pinning.placement import Placement, numa_nodes_of
+from gpuselect._pinning.placement import numa_nodes_of, shared_core_notice
 from gpuselect._ranks.launchers import Rank
 from gpuselect._ranks.rank_row import RankRow, rank_row
 from gpuselect._units import format_ranges
@@ -57,16 +57,19 @@ class Reporter:
         """Have the wrapper say this, once for all the ranks that have the same to say."""
         self._notices.append(notice)
 
-    def send_start(self, grant: Grant, placement: Placement) -> None:
-        budgets = grant.record.budgets
-        nodes = numa_nodes_of(grant.gpus, grant.machine) if self._wants_numa else ()
+    def send_start(self, grant: Grant | None = None, nics: Sequence[str] = ()) -> None:
+        """There is no grant for a rank without a GPU."""
+        budgets = grant.record.budgets if grant else None
+        nodes = numa_nodes_of(grant.gpus, grant.machine) if grant and self._wants_numa else ()
+        if grant and (notice := shared_core_notice(grant)):
+            self.tell(notice)
         self.send(
-            **rank_row(self._rank, self._local_rank, grant.gpus),
+            **rank_row(self._rank, self._local_rank, grant.gpus if grant else ()),
             memory_budget=min(budgets) if budgets else None,
             # As ranges, since only a short line is sure not to mix with other ranks' lines.
             cpus=format_ranges(os.sched_getaffinity(0)),
             numa_nodes=nodes or None,
-            nic=card_names(placement.nics) or None,
+            nic=card_names(nics) or None,
             world_size=self._world_size,
             notices=self._notices,
         )
@@ -100,11 +103,11 @@ class Reporter:
         poll.register(self.descriptor, select.POLLOUT)
         return bool(poll.poll(seconds * 1000))
 
-    def close(self) -> None:
-        """Say that the rank has ended. Later news goes nowhere."""
+    def close(self, was_ended: bool = False) -> None:
+        """Say that the rank has ended, and whether gpuselect ended it. Later news goes nowhere."""
         ended = time.time()
         if self._has_room(_LONGEST_PAUSE):
-            self.send(**self._unsent, ended=ended)
+            self.send(**self._unsent, ended=ended, was_ended=was_ended)
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.descriptor)
 
 
