@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuselect._errors import UsageError
 from gpuselect._messages import nearest, say_once
-from gpuselect._settings import DEFAULT_FILE, LIMIT_KEYS, TOP_KEYS, Limits, Settings
+from gpuselect._settings import DEFAULT_FILE, LIMIT_KEYS, TOP_KEYS, Limits, Rules, Settings
 
 FILE_VARIABLE = "GPUSELECT_CONFIG"
 MACHINE_VARIABLE = "GPUSELECT_MACHINE"
@@ -23,6 +23,7 @@ _LARGEST_FILE = 64 * 1024
 # The time that tomllib takes over a dotted key grows with the square of its number of parts.
 _MOST_DOTS_IN_A_LINE = 100
 _MOST_LINES_TRIED = 100
+_KINDS_OF_ACCOUNT = ("groups", "users")
 
 
 def config_file() -> str:
@@ -89,7 +90,15 @@ def _with_overrides(settings: Settings, warnings: tuple[str, ...], machine: str 
                 raise UsageError(f"{variable}: {error}") from None
     if "dir" in overrides:
         overrides["dir"] = os.path.expanduser(overrides["dir"])
-    return settings._replace(**overrides)
+    return settings._replace(limits=limits_of(os.geteuid(), settings.rules), **overrides)
+
+
+def limits_of(uid: int, rules: Rules) -> Limits:
+    if not (rules.groups or rules.users):
+        return rules.everyone
+    from gpuselect._accounts import names_of
+
+    return rules.limits_of(*names_of(uid))
 
 
 def refreshed(settings: Settings) -> Settings:
@@ -101,7 +110,10 @@ def refreshed(settings: Settings) -> Settings:
         latest = _parse_file(settings.file, _read_file(settings.file))[0]
     except UsageError:
         return settings
-    return settings._replace(exclude=latest.exclude, queue=latest.queue, limits=latest.limits)
+    limits = limits_of(os.geteuid(), latest.rules)
+    return settings._replace(
+        exclude=latest.exclude, queue=latest.queue, limits=limits, rules=latest.rules
+    )
 
 
 def unknown_key_warnings() -> tuple[str, ...]:
@@ -130,16 +142,11 @@ def _parse_file(path: str, content: bytes) -> tuple[Settings, tuple[str, ...]]:
     """The file's settings, and a warning for each key that this release does not know."""
     try:
         top = _parse_toml(content) if content else {}
-        limits = top.pop("limits", {})
-        if not isinstance(limits, dict):
-            raise UsageError("limits is a section; write [limits] on a line of its own")
+        limits = _section(top.pop("limits", {}), "limits")
         warnings = [_check_unknown_top_key(key, top[key]) for key in top if key not in TOP_KEYS]
-        warnings += [_check_unknown_limit(key) for key in limits if key not in LIMIT_KEYS]
         settings = Settings(
             **{key: parse(top[key]) for key, parse in TOP_KEYS.items() if key in top},
-            limits=Limits(
-                **{k: parse(limits[k]) for k, parse in LIMIT_KEYS.items() if k in limits}
-            ),
+            rules=_parse_rules(limits, warnings),
             file=path,
         )
         if not os.path.isabs(settings.dir):
@@ -152,6 +159,35 @@ def _parse_file(path: str, content: bytes) -> tuple[Settings, tuple[str, ...]]:
         # Python refuses to convert a number of thousands of digits.
         raise UsageError(f"{path} has a number that is far too long; shorten it") from None
     return settings, tuple(f"{path}: {warning}" for warning in warnings)
+
+
+def _parse_rules(limits: dict[str, Any], warnings: list[str]) -> Rules:
+    def parse(entries: object, name: str) -> dict[str, Any]:
+        entries = _section(entries, name)
+        warnings.extend(
+            _check_unknown_limit(k, entries[k], name) for k in entries.keys() - LIMIT_KEYS
+        )
+        try:
+            return {key: LIMIT_KEYS[key](entries[key]) for key in entries if key in LIMIT_KEYS}
+        except UsageError as error:
+            raise UsageError(str(error) if name == "limits" else f"[{name}]: {error}") from None
+
+    def by_name(kind: str) -> dict[str, dict[str, Any]]:
+        sections = _section(limits.pop(kind, {}), f"limits.{kind}.NAME")
+        if loose := next((key for key in sections if not isinstance(sections[key], dict)), None):
+            raise UsageError(
+                f"{loose} is for no one; put it below a line like [limits.{kind}.NAME]"
+            )
+        return {name: parse(each, f"limits.{kind}.{name}") for name, each in sections.items()}
+
+    groups, users = by_name("groups"), by_name("users")
+    return Rules(Limits(**parse(limits, "limits")), groups, users)
+
+
+def _section(value: object, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UsageError(f"{name} is a section; write [{name}] on a line of its own")
+    return value
 
 
 def _parse_toml(content: bytes) -> dict[str, Any]:
@@ -172,16 +208,22 @@ def _parse_toml(content: bytes) -> dict[str, Any]:
 def _check_unknown_top_key(key: str, value: object) -> str:
     if key in LIMIT_KEYS and not isinstance(value, dict):
         raise UsageError(f"{key} is a limit; put it below the line [limits]")
+    if key in _KINDS_OF_ACCOUNT and isinstance(value, dict):
+        raise UsageError(f"[{key}] belongs to the limits; write [limits.{key}.NAME]")
     if key == "gpuselect":
         raise UsageError("the only section is [limits]; remove the line [gpuselect]")
     name = f"section [{key}]" if isinstance(value, dict) else f"key {key!r}"
     return _warning_unless_mistyped(name, nearest(key, [*TOP_KEYS, "limits"]))
 
 
-def _check_unknown_limit(key: str) -> str:
+def _check_unknown_limit(key: str, value: object, section: str) -> str:
+    if isinstance(value, dict) and section != "limits":
+        kind, _, name = section.removeprefix("limits.").partition(".")
+        raise UsageError(f'a name with a dot needs quotes; write [limits.{kind}."{name}.{key}"]')
     if key in TOP_KEYS:
         raise UsageError(f"{key} is not a limit; move it above the line [limits]")
-    return _warning_unless_mistyped(f"key {key!r} in [limits]", nearest(key, LIMIT_KEYS))
+    known = _KINDS_OF_ACCOUNT if isinstance(value, dict) else LIMIT_KEYS
+    return _warning_unless_mistyped(f"key {key!r} in [{section}]", nearest(key, known))
 
 
 def _warning_unless_mistyped(name: str, meant: str | None) -> str:

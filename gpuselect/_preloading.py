@@ -7,13 +7,16 @@ not fit the rest.
 from importlib import import_module
 
 _IMPORTED_LATE = (
+    "gpuselect._accounts",
     "gpuselect._claims.lookup",
+    "gpuselect._claims.strangers",
     "gpuselect._claims.needs",
     "gpuselect._claims.waiting",
     "gpuselect._pinning.limits.variables",
     "gpuselect._pinning.memory_policy",
     "gpuselect._pinning.placement",
     "gpuselect._scheduling.circles",
+    "gpuselect._scheduling.drains",
     "gpuselect._scheduling.forecast",
     "gpuselect._scheduling.gang",
     "gpuselect._scheduling.preemption",

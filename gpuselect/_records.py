@@ -113,6 +113,16 @@ class Reservation(NamedTuple):
     expires: Moment
 
 
+class Drain(NamedTuple):
+    """Root, who takes GPUs out of service. Earlier releases take it for a reservation from now."""
+
+    expires: Moment
+    starts: Moment
+    reason: str | None = None
+    # Whether it lasts until it is released. `expires` is then far away.
+    is_open_ended: bool = False
+
+
 class Unknown(NamedTuple):
     """A holder whose record is missing, or is in a later release's format."""
 
@@ -120,7 +130,7 @@ class Unknown(NamedTuple):
     expires: Moment | None = None
 
 
-Holder = PythonCode | Command | Shell | Pool | Member | Gang | Reservation | Unknown
+Holder = PythonCode | Command | Shell | Pool | Member | Gang | Reservation | Drain | Unknown
 
 
 # Claims
@@ -175,6 +185,17 @@ class Activity(NamedTuple):
     seen_alive: float | None = None
     idle_since: float | None = None
     memory_peak: int | None = None
+    # For how long it has been idle in all, pauses included.
+    idle_seconds: float | None = None
+
+
+class Ending(NamedTuple):
+    """Why a claim or a request is ended from outside its job."""
+
+    # As `history` shows it, such as "time limit" or "cancelled by root: the fans are replaced".
+    reason: str
+    # What the job's supervisor is to tell it, if nobody has yet.
+    untold: str | None = None
 
 
 class ClaimRecord(NamedTuple):
@@ -221,13 +242,14 @@ class ClaimRecord(NamedTuple):
     def process(self) -> Process | None:
         """The process that the claim lasts as long as."""
         holder = self.holder
-        return None if isinstance(holder, Gang | Reservation) else holder.process
+        return None if isinstance(holder, Gang | Reservation | Drain) else holder.process
 
     @property
     def expires(self) -> Moment | None:
         """For a claim that needs no process, when it ends by itself."""
         holder = self.holder
-        return holder.expires if isinstance(holder, Gang | Reservation | Unknown) else None
+        has_end = Gang | Reservation | Drain | Unknown
+        return holder.expires if isinstance(holder, has_end) else None
 
     @property
     def ends_by(self) -> Moment | None:
@@ -317,6 +339,10 @@ class Terms(NamedTuple):
     resumes: bool = False
     # Whether it asks to be preemptible, but is of a kind that is never paused, such as a shell.
     is_never_paused: bool = False
+    # Its time limit in seconds, whether or not anything enforces it.
+    time: float | None = None
+    # Releases before 0.3 stay off drained GPUs from the moment that a drain is announced.
+    knows_drains: bool = True
 
     @property
     def is_limited(self) -> bool:

@@ -1,6 +1,7 @@
 """What a site can set, and how each value is checked. This module reads no file or variable."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from gpuselect._errors import UsageError
@@ -20,8 +21,35 @@ class Limits(NamedTuple):
     # The largest `time` that a request may give, and the one that it gets if it gives none.
     time: float | None = None
     reservation: float | None = None
-    # What happens to a command that stays over its memory budget.
+    # What happens to a job that stays over its memory budget.
     over_budget: Literal["warn", "end"] = "warn"
+    # What happens to a shell or a Python claim that is past its time.
+    overdue: Literal["warn", "end"] = "warn"
+    # A shell or a reservation that has held no GPU memory for this long makes way for a waiter.
+    idle: float | None = None
+    # The longest that a reservation can last with its renewals.
+    reservation_total: float | None = None
+
+
+class Rules(NamedTuple):
+    """Everyone's limits, and by name or number the keys that groups and users have set anew."""
+
+    everyone: Limits = Limits()
+    groups: Mapping[str, Mapping[str, Any]] = {}
+    users: Mapping[str, Mapping[str, Any]] = {}
+
+    def limits_of(self, user: Collection[str], groups: Collection[str]) -> Limits:
+        values: dict[str, Any] = {}
+        for name in self.groups.keys() & groups:
+            for key, value in self.groups[name].items():
+                values[key] = max(value, values.get(key, value), key=_generosity)
+        for name in sorted(self.users.keys() & user):
+            values |= self.users[name]
+        return self.everyone._replace(**values)
+
+
+def _generosity(value: Any) -> float:
+    return {None: math.inf, "warn": 1, "end": 0}.get(value, value)
 
 
 class Settings(NamedTuple):
@@ -32,7 +60,9 @@ class Settings(NamedTuple):
     # An exclusive claim passes over a GPU of which others use more than this.
     threshold: Size = Percent(50)
     queue: Literal["turns", "fifo"] = "turns"
+    # The limits of the user who has read the file.
     limits: Limits = Limits()
+    rules: Rules = Rules()
     # The site file's absolute path, for messages. The file need not exist.
     file: str = DEFAULT_FILE
     # The described machine to use in place of the real one, from --machine or its variable.
@@ -87,11 +117,12 @@ def _parse_gpus_per_user(value: object) -> float:
     )
 
 
-def _parse_time_limit(key: str, value: object) -> float:
+def _parse_time_limit(key: str, value: object, may_be_zero: bool = False) -> float:
     # The unit is required: `time = 48`, meant as hours, would end every job after 48 seconds.
     try:
         has_unit = isinstance(value, str) and value.strip()[-1:].isalpha()
-        if has_unit and 0 < (seconds := parse_duration(str(value))) <= _LONGEST_LIMIT:
+        seconds = parse_duration(str(value))
+        if seconds <= _LONGEST_LIMIT and (has_unit if seconds else may_be_zero):
             return seconds
     except UsageError:
         pass
@@ -99,6 +130,11 @@ def _parse_time_limit(key: str, value: object) -> float:
         f'{key} cannot be {value!r}; give a duration with its unit, like "48h" or "7d", '
         "or remove the line for no limit"
     )
+
+
+def _or_unlimited(parse: Callable[[object], float]) -> Callable[[object], float | None]:
+    """This word lifts a limit for a group or a user."""
+    return lambda value: None if str(value).strip().lower() == "unlimited" else parse(value)
 
 
 Parsers = dict[str, Callable[[Any], Any]]
@@ -111,8 +147,11 @@ TOP_KEYS: Parsers = {
     "queue": lambda value: _parse_choice(value, "an order for the queue", ("turns", "fifo")),
 }
 LIMIT_KEYS: Parsers = {
-    "gpus_per_user": _parse_gpus_per_user,
-    "time": lambda value: _parse_time_limit("time", value),
-    "reservation": lambda value: _parse_time_limit("reservation", value),
+    "gpus_per_user": _or_unlimited(_parse_gpus_per_user),
+    "time": _or_unlimited(lambda value: _parse_time_limit("time", value)),
+    "reservation": _or_unlimited(lambda value: _parse_time_limit("reservation", value, True)),
+    "reservation_total": _or_unlimited(lambda value: _parse_time_limit("reservation_total", value)),
+    "idle": _or_unlimited(lambda value: _parse_time_limit("idle", value)),
+    "overdue": lambda value: _parse_choice(value, "a value of overdue", ("warn", "end")),
     "over_budget": lambda value: _parse_choice(value, "a value of over_budget", ("warn", "end")),
 }

@@ -56,6 +56,10 @@ def acquire(
         raise
 
 
+def _decisive(contents: Contents) -> tuple[object, ...]:
+    return contents.claims, contents.queue, contents.drains
+
+
 class _Acquisition:
     # The latest readings.
     _machine: Machine
@@ -106,7 +110,8 @@ class _Acquisition:
     def _look(self) -> None:
         waiting = self._waiting
         if waiting and waiting.place.is_withdrawn():
-            raise WithdrawnError(f"request {self._id} was withdrawn; make it again if it is needed")
+            how = waiting.place.why_withdrawn() or "withdrawn"
+            raise WithdrawnError(f"request {self._id} was {how}; make it again if it is needed")
         self._settings = refreshed(self._settings)
         if not (waiting and waiting.slept):
             with interruptible():
@@ -142,7 +147,7 @@ class _Acquisition:
             return
         with folder.lock(LOCK_PATIENCE):
             latest = self._scan(folder)
-            if (latest.claims, latest.queue) != (contents.claims, contents.queue):
+            if _decisive(latest) != _decisive(contents):
                 match, plan, decision = self._decide(folder, latest)
             clear_leftovers(folder, latest)
             if self._waiting:
@@ -166,7 +171,7 @@ class _Acquisition:
 
     def _end_replaced(self, folder: Folder) -> None:
         if replaced := self._claimant.replaces:
-            finish(folder, replaced)
+            finish(folder, replaced, "released")
             self._claimant = self._claimant._replace(replaces=None)
 
     def _scan(self, folder: Folder) -> Contents:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from gpuselect._claims.draining import refuse_to_run_into_drain
 from gpuselect._claims.planning import read_contents, read_plan
 from gpuselect._claims.wording import clock_time, name_holder
 from gpuselect._devices.backend import Backend
@@ -44,6 +45,10 @@ def change_running(
             limits = {claim.id: _new_limit(claim, time) for claim in claims}
             plan = read_plan(machine, settings, folder, contents)
             _refuse_to_delay(plan, limits)
+            for claim in claims:
+                if limit := limits[claim.id]:
+                    ends = limit.ends.plus(claim.paused_seconds)
+                    refuse_to_run_into_drain(claim, ends, contents.drains)
             for claim in claims:
                 if record := read_record(folder, claim.id)[0]:
                     record = record._replace(

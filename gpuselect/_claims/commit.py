@@ -20,7 +20,7 @@ from gpuselect._store.claim_files import (
     rewrite_record,
 )
 from gpuselect._store.folder import Folder, FolderLockedError
-from gpuselect._store.notes import write_pause_note
+from gpuselect._store.notes import read_activity, write_pause_note
 from gpuselect._store.scan import Contents, lost_records, read_claim
 
 # Readings age while the folder's lock is awaited, so after this long they are taken again.
@@ -31,11 +31,11 @@ _LONG_PATIENCE = 10.0
 def commit(folder: Folder, decision: Decision, match: Match, claimant: Claimant) -> Grant:
     """Call it with the folder's lock."""
     claim, gang, new_gang = decision.claim, decision.gang, decision.new_gang
-    claim = _with_aliases(claim, match.machine)
+    claim = with_aliases(claim, match.machine)
     files = ClaimFiles(folder.path, claim)
     try:
         if new_gang:
-            gang_files = ClaimFiles(folder.path, _with_aliases(new_gang, match.machine))
+            gang_files = ClaimFiles(folder.path, with_aliases(new_gang, match.machine))
             gang_files.publish(folder)
             gang_files.close()
         if claimant.resumes:
@@ -63,7 +63,7 @@ def _note_if_never_paused(folder: Folder, claim: ClaimRecord) -> None:
         write_pause_note(folder, claim, PauseNote(refusal=obstacle))
 
 
-def _with_aliases(claim: ClaimRecord, machine: Machine) -> ClaimRecord:
+def with_aliases(claim: ClaimRecord, machine: Machine) -> ClaimRecord:
     aliases = {gpu.uuid: gpu._alias for gpu in machine.gpus if gpu._alias}
     return claim._replace(aliases=tuple(aliases.get(u, u) for u in claim.gpus if aliases))
 
@@ -87,10 +87,12 @@ def change_claim(
         raise OSError(errno.EBUSY, "another process keeps it locked", folder.path) from None
 
 
-def finish(folder: Folder, claim: ClaimRecord) -> None:
-    """End a claim that another process may still hold open."""
+def finish(folder: Folder, claim: ClaimRecord, reason: str) -> None:
+    """End a claim that another process may still hold open. `reason` is for the history."""
+    # The claim's supervisor removes this note as soon as the claim has ended.
+    activity = read_activity(folder, claim)
     end_claim(folder, claim)
-    history.note_end(folder, claim)
+    history.note_end(folder, claim, activity.memory_peak, activity.idle_seconds, reason)
 
 
 def clear_leftovers(folder: Folder, contents: Contents) -> None:

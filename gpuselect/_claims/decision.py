@@ -1,5 +1,6 @@
 """From the GPUs that the plan grants to the records that make the claim."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -44,6 +45,7 @@ def decide(
     if claimant.resumes:
         return Decision(claimant.resumes)
     notices = _stranger_warnings(plan, match.waiter, granted)
+    notices += _drain_notices(plan, match.waiter, granted) if plan.snapshot.drains else []
     claim, ranks = held_by(granted, match, claimant), match.ranks
     as_held = claim._replace(seat=ranks.position) if ranks and ranks.key else claim
     if claim.preemptible and (obstacle := holder_obstacle(as_held)):
@@ -116,6 +118,19 @@ def _as_member(match: Match, outer: ClaimRecord, claimant: Claimant) -> ClaimRec
         budgets = tuple(size_in_bytes(memory, capacity(gpu) or 0) for gpu in gpus)
         claim = claim._replace(budgets=budgets, fraction=fraction_of(gpus[0], memory))
     return held_by(claim, match, claimant)._replace(holder=holder)
+
+
+def _drain_notices(plan: Plan, waiter: Waiter, granted: ClaimRecord) -> list[str]:
+    from gpuselect._claims.wording import coming_drain
+
+    if waiter.terms.time or waiter.terms.reserves:
+        return []
+    coming, gpus = plan.queue_of(waiter)[0].drains(waiter, math.inf), plan.snapshot.gpus()
+    met = {uuid: coming[uuid] for uuid in granted.gpus if uuid in coming}
+    return [
+        coming_drain(drain, (gpus[uuid] for uuid in met if met[uuid] == drain))
+        for drain in dict.fromkeys(met.values())
+    ]
 
 
 def _stranger_warnings(plan: Plan, waiter: Waiter, granted: ClaimRecord) -> list[str]:

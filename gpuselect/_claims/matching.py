@@ -107,7 +107,9 @@ def match_request(
         claimant.process,
         requires,
         Preferences(request.policy, tuple(g.uuid for g in selected(request.prefer, machine.gpus))),
-        terms._replace(enforced_time=time_limit) if claimant.holder_type is Command else terms,
+        terms._replace(
+            time=time_limit, enforced_time=time_limit if claimant.holder_type is Command else None
+        ),
         outer=(outer.id, *outer.outer) if outer else (),
         label=paused.label if paused else request.label,
         gang=ranks.gang_key(os.geteuid(), fence, outer) if ranks else None,

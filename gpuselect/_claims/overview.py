@@ -5,20 +5,22 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpuselect import _processes
 from gpuselect._claims.living_pids import LivingPids
+from gpuselect._claims.over_limits import broken_limits, limits_for, seconds_overdue
 from gpuselect._claims.planning import read_plan, visit
+from gpuselect._claims.strangers import Stranger, find_strangers
 from gpuselect._claims.wording import why_waiting
 from gpuselect._devices.backend import find_backend
-from gpuselect._devices.gpu import Gpu, GpuProcess, Machine
-from gpuselect._records import Activity, ClaimRecord, Gang, Reservation, Waiter
+from gpuselect._devices.gpu import Gpu, Machine
+from gpuselect._records import Activity, ClaimRecord, Drain, Gang, Waiter
+from gpuselect._scheduling.availability import Availability
+from gpuselect._scheduling.drains import drains_within
 from gpuselect._scheduling.forecast import start_times
-from gpuselect._scheduling.load import Load, measure_load, memory_used_by
+from gpuselect._scheduling.load import Load, measure_load, memory_used_by, with_reserved_use
 from gpuselect._scheduling.plan import Plan, Start, Wait
 from gpuselect._scheduling.request import never_offered, selected
 from gpuselect._scheduling.snapshot import Snapshot, claims_inside, outer_claim
 from gpuselect._settings import Settings
-from gpuselect._store.clock import seconds_until
 from gpuselect._store.notes import read_activity
 from gpuselect._store.scan import lost_records
 
@@ -39,6 +41,9 @@ class Holding(NamedTuple):
     pid: int | None = None
     # Whether none of its GPUs works, or can be found.
     is_on_lost_gpu: bool = False
+    # These two go by the site file of whoever looks.
+    seconds_overdue: float = 0.0
+    broken_limits: tuple[str, ...] = ()
 
     def most_used(self) -> int | None:
         """The use of its fullest GPU."""
@@ -58,7 +63,7 @@ class Holding(NamedTuple):
         return self.record.ends_by.wall if self.record.ends_by and not self.is_paused else None
 
     def is_overdue(self) -> bool:
-        return bool(self.record.ends_by and seconds_until(self.record.ends_by) < 0)
+        return self.seconds_overdue > 0
 
     def idle_since(self) -> float | None:
         return self.activity.idle_since if self.idle else None
@@ -78,21 +83,6 @@ class Queued(NamedTuple):
     def job_count(self) -> int:
         """A sweep stands in the queue with one request, for the next of its queued jobs."""
         return max(1, self.record.sweep.queued) if self.record.sweep else 1
-
-
-class Stranger(NamedTuple):
-    """A process that computes on a GPU with no claim on it."""
-
-    gpu: Gpu
-    pid: int
-    memory: int | None
-    uid: int | None = None
-    program: str | None = None
-    # Its claim, if it has one on other GPUs.
-    claim: ClaimRecord | None = None
-
-    def user(self) -> str | None:
-        return None if self.uid is None else _processes.user_name(self.uid)
 
 
 class Overview(NamedTuple):
@@ -121,6 +111,14 @@ class Overview(NamedTuple):
             uid=uid,
         )
 
+    def drains(self) -> list[tuple[ClaimRecord, Drain]]:
+        """Those that have begun, and those to come."""
+        here = (each for each in self.plan.snapshot.drains if _concerns(self.machine, each.gpus))
+        return [(each, each.holder) for each in here if isinstance(each.holder, Drain)]
+
+    def is_drained(self, gpu: Gpu) -> bool:
+        return gpu.uuid in drains_within(self.plan.snapshot, 0.0)
+
     def waiting_count(self) -> int:
         return sum(queued.job_count() for queued in self.queue)
 
@@ -135,12 +133,15 @@ def read_overview(settings: Settings, backend_name: str | None = None) -> Overvi
         lost = lost_records(folder, contents) if folder else []
     snapshot = plan.snapshot
     pids, working = LivingPids(snapshot), {gpu.uuid for gpu in machine.gpus if not gpu.fault}
-    holdings = []
+    holdings, before_the_plan = [], Availability(snapshot, None)
     for claim in shown:
+        limits = limits_for(claim, snapshot)
         holding = _holding(claim.as_share(), snapshot)._replace(
             activity=activities[claim.id],
             pid=pids.of(claim),
             is_on_lost_gpu=working.isdisjoint(claim.gpus),
+            seconds_overdue=seconds_overdue(claim, limits, snapshot.now),
+            broken_limits=tuple(broken_limits(claim, limits, before_the_plan)),
         )
         # A job that is being resumed has its GPUs again, but does not run yet.
         if claim in contents.paused or (claim.pause and claim.pause.step not in (None, "pausing")):
@@ -153,12 +154,7 @@ def read_overview(settings: Settings, backend_name: str | None = None) -> Overvi
         machine,
         holdings,
         queue,
-        [
-            _stranger(gpu, process, snapshot)
-            for gpu in machine.gpus
-            for process in gpu.processes or ()
-            if not process.graphics and not _is_covered(gpu, process.pid, snapshot)
-        ],
+        list(find_strangers(machine.gpus, snapshot.claims, snapshot.owners)),
         plan,
         [measure_load(gpu, outermost, snapshot.owners) for gpu in machine.gpus],
         selected(never_offered(settings), machine.gpus),
@@ -204,13 +200,7 @@ def _used_by(claim: ClaimRecord, gpu: Gpu, snapshot: Snapshot) -> int | None:
         owner and not owner.claims and owner.uid == claim.uid for owner in owners
     ):
         return None
-    everyone = dict(snapshot.owners)
-    if isinstance(claim.holder, Reservation):
-        # It covers what its user runs here without a claim, as when a GPU in use was reserved.
-        for pid, owner in snapshot.owners.items():
-            if owner.uid == claim.uid and not owner.claims:
-                everyone[pid] = owner._replace(claims=frozenset([claim.id]))
-    return memory_used_by(claim.id, gpu, everyone)
+    return memory_used_by(claim.id, gpu, with_reserved_use(claim, snapshot.owners))
 
 
 def _is_idle(used: int | None, utilization: int | None) -> bool | None:
@@ -242,27 +232,3 @@ def _reason(plan: Plan, waiter: Waiter) -> str:
     if isinstance(plan.verdicts[waiter.id], Start):
         return "its GPUs are free, and it is about to start"
     return why_waiting(plan, waiter)
-
-
-def _is_covered(gpu: Gpu, pid: int, snapshot: Snapshot) -> bool:
-    here = [claim for claim in snapshot.claims if gpu.uuid in claim.gpus]
-    owner = snapshot.owners.get(pid)
-    if owner is None:
-        # The PID means nothing here, so the process may well be the holder's own.
-        return bool(here)
-    # Another user's environment cannot be read, so their reservation covers all that they run.
-    return any(
-        claim.id in owner.claims
-        or (isinstance(claim.holder, Reservation) and claim.uid == owner.uid)
-        for claim in here
-    )
-
-
-def _stranger(gpu: Gpu, process: GpuProcess, snapshot: Snapshot) -> Stranger:
-    owner = snapshot.owners.get(process.pid)
-    if owner is None or owner.uid is None:
-        return Stranger(gpu, process.pid, process.memory)
-    claims = (claim for claim in snapshot.claims if claim.id in owner.claims)
-    innermost = max(claims, key=lambda claim: len(claim.outer), default=None)
-    program = _processes.program_name(process.pid)
-    return Stranger(gpu, process.pid, process.memory, owner.uid, program, innermost)

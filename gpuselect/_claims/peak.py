@@ -14,8 +14,9 @@ from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu, capacity, short_name
 from gpuselect._devices.rest import DriverRest
 from gpuselect._errors import GpuSelectError
+from gpuselect._messages import say
 from gpuselect._records import ClaimRecord
-from gpuselect._scheduling.load import memory_used_by
+from gpuselect._scheduling.load import may_hold_memory, memory_used_by, with_reserved_use
 from gpuselect._scheduling.snapshot import Owner
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import SHORTEST_PAUSE, ActivityWriter
@@ -66,12 +67,20 @@ class PeakMeter:
         # The peak of everyone's use together, for when the driver does not say whose is whose.
         self.device_peak: int | None = None
         self.excess: Excess | None = None
+        # For how long in all it has been idle, and by time.monotonic() since when it has surely
+        # held no memory.
+        self.idle_seconds: float | None = None
+        self.empty_since: float | None = time.monotonic()
         self.on_sample: Callable[[], None] | None = None
         self._record = record
         self._gpus = gpus if backend.is_real else ()
         self._backend = backend
         # By PID, whose each listed process is. None for one that is not running here.
         self._owners: dict[int, Owner | None] = {}
+        # The PIDs on its GPUs that have been judged, and others that may be strangers.
+        self._familiar = {each.pid for gpu in gpus for each in gpu.processes or ()}
+        self._newcomers: set[int] = set()
+        self._idle_counted_at = time.monotonic()
         self._sampled_at = self._next_idle_check = -math.inf
         # Whether each GPU holds nothing of the claim's, or runs nothing at all.
         self._is_idle = False
@@ -96,11 +105,20 @@ class PeakMeter:
                 self.peak = None
             self.device_peak = _most(self.device_peak, *map(_in_use, self._gpus))
             self.excess = self._find_excess()
+            is_empty = not any(may_hold_memory(self._record, gpu, owners) for gpu in self._gpus)
+            self.empty_since = (self.empty_since or time.monotonic()) if is_empty else None
+            self._newcomers = {pid for pid in owners if not owners[pid].claims} - self._familiar
 
-    def start(self, period: float = _PERIOD, folder: Folder | None = None) -> None:
+    def start(
+        self,
+        period: float = _PERIOD,
+        folder: Folder | None = None,
+        tell: Callable[[str], None] = say,
+    ) -> None:
         """Sample in a thread until `stop`, and call `on_sample` once every period.
 
-        Given the claims folder, the thread also keeps the claim's activity note there.
+        Given the claims folder, the thread also keeps the claim's activity note there, and tells
+        of the first stranger that joins an exclusive claim.
         """
         self._activity = ActivityWriter(folder, self._record) if folder else None
         if not self._gpus:
@@ -108,6 +126,7 @@ class PeakMeter:
             period, self.on_sample = SHORTEST_PAUSE, None
 
         def run() -> None:
+            is_on_guard = self._record.budgets is None
             # A plain sleep costs half of what waiting on an Event does.
             time.sleep(period)
             rest = DriverRest(self._backend)
@@ -116,8 +135,13 @@ class PeakMeter:
                     if self._gpus and not self._is_suspended and rest.is_over():
                         self._look()
                         rest.after_look(self._gpus)
+                    self._count_idle_time()
+                    notice = self._stranger_notice(folder) if folder and is_on_guard else None
+                if notice:
+                    is_on_guard = False
+                    tell(notice)
                 if self._activity:
-                    self._activity.update(self._is_idle, self.peak or None)
+                    self._activity.update(self._is_idle, self.peak or None, self.idle_seconds)
                 if self.on_sample:
                     self.on_sample()
                 time.sleep(period)
@@ -175,6 +199,23 @@ class PeakMeter:
                     for gpu in self._gpus
                 )
 
+    def _count_idle_time(self) -> None:
+        now = time.monotonic()
+        if self._is_idle or self.latest is not None:
+            seconds = (now - self._idle_counted_at) * self._is_idle
+            self.idle_seconds = (self.idle_seconds or 0.0) + seconds
+        self._idle_counted_at = now
+
+    def _stranger_notice(self, folder: Folder) -> str | None:
+        newcomers, self._newcomers = self._newcomers, set()
+        self._familiar |= newcomers
+        with contextlib.suppress(OSError, ImportError):
+            if newcomers and not self._is_stopped:
+                from gpuselect._claims.strangers import stranger_notice
+
+                return stranger_notice(folder, self._record, self._gpus, newcomers)
+        return None
+
     def _may_have_changed(self, gpu: Gpu) -> bool:
         return gpu.memory_free is None or self._backend.free_memory(gpu) != gpu.memory_free
 
@@ -192,7 +233,7 @@ class PeakMeter:
             # In a container, one PID that is not here shows that they all are the host's PIDs.
             if len(found) == len(listed) or _processes.in_host_namespace():
                 owners |= found
-        return owners
+        return with_reserved_use(self._record, owners)
 
     def _find_excess(self) -> Excess | None:
         since = self.excess.since if self.excess else time.monotonic()

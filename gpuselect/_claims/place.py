@@ -16,6 +16,7 @@ from gpuselect._scheduling.watching import Watch
 from gpuselect._settings import Settings
 from gpuselect._store import names
 from gpuselect._store.folder import Folder
+from gpuselect._store.notes import read_ending
 from gpuselect._store.scan import Contents
 from gpuselect._store.waiters import LONGEST_NAP, QueueReader, WaiterFiles
 from gpuselect._store.wakeup import Wakeup, ring_doorbell
@@ -74,6 +75,10 @@ class Place:
 
     def is_withdrawn(self) -> bool:
         return self._is_withdrawn or bool(self._files and self._files.is_withdrawn())
+
+    def why_withdrawn(self) -> str | None:
+        ending = self._files and read_ending(self._files.folder, self._files.waiter)
+        return ending.reason if ending else None
 
     def is_queued(self, waiter: Waiter | None = None) -> bool:
         """Given a waiter, whether the queue also shows it as it is now."""

@@ -8,6 +8,7 @@ from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.job_processes import find_owners
 from gpuselect._claims.matching import Match, match_request
 from gpuselect._claims.outer import claims_of_ancestors
+from gpuselect._config import limits_of
 from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._devices.gpu import Machine
 from gpuselect._devices.watchdog import timeout_for_a_look
@@ -79,7 +80,9 @@ def take_snapshot(
             if claim.uid is not None and claim.id in contents.marked:
                 use[claim.uid] = use.get(claim.uid, RecentUse()).with_claim(claim, claim.clock(now))
     owners = find_owners(machine.gpus, contents.claims, not machine.backend.is_real)
-    return Snapshot(machine, contents.claims, waiters, settings, now, owners, use)
+    snapshot = Snapshot(machine, contents.claims, waiters, settings, now, owners, use)
+    limits = {uid: limits_of(uid, settings.rules) for uid in {waiter.uid for waiter in waiters}}
+    return snapshot._replace(drains=contents.drains, limits=limits)
 
 
 def read_plan(

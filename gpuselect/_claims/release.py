@@ -1,9 +1,10 @@
 """Ending or extending a claim from outside its job, and withdrawing a waiting request."""
 
 from gpuselect._claims.commit import finish
+from gpuselect._claims.draining import refuse_to_run_into_drain
 from gpuselect._claims.planning import read_waiters
 from gpuselect._errors import UsageError
-from gpuselect._records import ClaimRecord, Gang, Reservation, Waiter
+from gpuselect._records import ClaimRecord, Drain, Gang, Reservation, Waiter
 from gpuselect._store import clock
 from gpuselect._store.claim_files import change_expiry, remove_files
 from gpuselect._store.folder import Folder, FolderLockedError
@@ -13,12 +14,12 @@ from gpuselect._store.waiters import withdraw
 _LOCK_PATIENCE = 10.0
 
 
-def release(folder: Folder, contents: Contents, claim: ClaimRecord) -> None:
+def release(folder: Folder, contents: Contents, claim: ClaimRecord, reason: str) -> None:
     """End the claim and those of its ranks. No process is signalled."""
     ranks = (c for c in contents.claims if c.seat is not None and c.outer[:1] == (claim.id,))
     for each in (*ranks, claim):
-        finish(folder, each)
-    if isinstance(claim.holder, Reservation | Gang):
+        finish(folder, each, reason)
+    if isinstance(claim.holder, Reservation | Drain | Gang):
         # No process holds its files, so none will come to clear them away.
         remove_files(folder, claim)
 
@@ -41,8 +42,11 @@ def extend(folder: Folder, reservation: ClaimRecord, seconds: float) -> ClaimRec
     try:
         with folder.lock(_LOCK_PATIENCE):
             # Once it has ended, someone else may have its GPUs.
-            if not any(claim.id == reservation.id for claim in scan(folder).claims):
+            contents = scan(folder)
+            if not any(claim.id == reservation.id for claim in contents.claims):
                 raise UsageError(f"reservation {reservation.id} has just ended; make a new one")
-            return change_expiry(folder, reservation, clock.now().plus(seconds))
+            expires = clock.now().plus(seconds)
+            refuse_to_run_into_drain(reservation, expires, contents.drains)
+            return change_expiry(folder, reservation, expires)
     except FolderLockedError:
         raise UsageError(f"{folder.path} stays locked; run `gpuselect doctor`") from None

@@ -8,10 +8,11 @@ from gpuselect import _processes
 from gpuselect._claims.pause_trouble import pause_trouble
 from gpuselect._devices.gpu import Gpu, name_gpus, summarize
 from gpuselect._messages import plural
-from gpuselect._records import ClaimRecord, Reservation, Waiter
+from gpuselect._records import ClaimRecord, Drain, Reservation, Waiter
 from gpuselect._scheduling.availability import Obstacle
 from gpuselect._scheduling.plan import Follow, Plan, Wait
 from gpuselect._scheduling.queue import claims_held_by
+from gpuselect._store import clock
 from gpuselect._store.folder import Folder
 from gpuselect._units import format_duration
 
@@ -44,7 +45,18 @@ def name_holders(requests: Sequence[ClaimRecord | Waiter]) -> str:
     return " and ".join(names)
 
 
+def describe_drain(drain: Drain) -> str:
+    """Such as "from 18:00 until Mon 04 Jan 09:00 (new fans)"."""
+    start = f"from {clock_time(drain.starts.wall)} " * (clock.seconds_until(drain.starts) > 0)
+    end = "further notice" if drain.is_open_ended else clock_time(drain.expires.wall)
+    return f"{start}until {end}" + (f" ({drain.reason})" if drain.reason else "")
+
+
 def explain(obstacle: Obstacle) -> str:
+    if drain := obstacle.drain:
+        is_to_come = clock.seconds_until(drain.starts) > 0
+        advice = ", so only a request with a time that ends before then can start" * is_to_come
+        return f"{obstacle.reason} {describe_drain(drain)}{advice}"
     return f"{obstacle.reason} {name_holders(obstacle.holders)}".strip()
 
 
@@ -54,7 +66,7 @@ def busy_reasons(plan: Plan, waiter: Waiter) -> dict[Gpu, str]:
     if isinstance(verdict, Follow):
         return {}
     if isinstance(verdict, Wait) and verdict.is_over_limit:
-        return {gpus[each]: _limit(plan) for each in waiter.requires.gpus if each in gpus}
+        return {gpus[each]: _limit(plan, waiter) for each in waiter.requires.gpus if each in gpus}
     return {gpus[uuid]: explain(each) for uuid, each in verdict.obstacles.items() if uuid in gpus}
 
 
@@ -67,15 +79,15 @@ def why_waiting(plan: Plan, waiter: Waiter) -> str:
             return why_waiting(plan, verdict.leader)
         return "this rank's GPU is held by another of its workers"
     if isinstance(verdict, Wait) and verdict.is_over_limit:
-        return _limit(plan)
+        return _limit(plan, waiter)
     if isinstance(verdict, Wait) and verdict.pauses:
         return f"the preemptible work of {name_holders(verdict.pauses)} has to be paused first"
     return summarize(busy_reasons(plan, waiter).items())
 
 
-def _limit(plan: Plan) -> str:
+def _limit(plan: Plan, waiter: Waiter) -> str:
     settings = plan.snapshot.settings
-    most = settings.limits.gpus_per_user
+    most = plan.snapshot.limits_of(waiter.uid).gpus_per_user
     return f"its user would be over the limit gpus_per_user = {most:g} in {settings.file}"
 
 
@@ -131,6 +143,13 @@ def remarks(plan: Plan, waiter: Waiter, hidden_by_mask: Sequence[Gpu], mask: str
             + "; release what is held, and claim all the GPUs in one request"
         )
     return found
+
+
+def coming_drain(drain: Drain, gpus: Iterable[Gpu]) -> str:
+    return (
+        f"GPU {name_gpus(gpus)} will be drained {describe_drain(drain)}; this job has no time "
+        "limit and is not ended then, but it should be finished or saved by that time"
+    )
 
 
 def cannot_be_paused(obstacle: str) -> str:

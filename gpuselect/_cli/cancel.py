@@ -1,14 +1,15 @@
 """Withdraw waiting requests, and end running jobs with all their processes.
 
 It works on requests of any kind. Processes get SIGTERM, and SIGKILL 10 s later. A reservation, or
-the claim of an interactive shell, is only released. Root may cancel anyone's, but --label and
---all always mean the caller's own.
+the claim of an interactive shell, is only released. Root may cancel anyone's, by ID or with
+--user. Without --user, --label and --all mean the caller's own.
 
 examples:
   gpuselect cancel 3fa91c07 8b2
   gpuselect cancel --label lr-sweep
   gpuselect cancel --queued --label lr-sweep
   gpuselect cancel --all
+  gpuselect cancel --user alice --reason "the disk is full"
 """
 
 import argparse
@@ -18,6 +19,8 @@ from collections.abc import Sequence
 
 from gpuselect._claims.lookup import matching_id, refuse_if_not_own
 from gpuselect._claims.planning import read_waiters, visit
+from gpuselect._cli import flags
+from gpuselect._cli.users import read_user
 from gpuselect._config import load_usable_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuSelectError, UsageError
@@ -37,25 +40,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--label", metavar="TEXT", help="all your requests with this label")
     parser.add_argument("--all", action="store_true", help="all your requests")
     parser.add_argument("--queued", action="store_true", help="only what has not started")
+    parser.add_argument("-u", "--user", metavar="NAME|UID", help="all this user's; for root")
+    parser.add_argument("--reason", metavar="TEXT", help="what the owner is told")
 
 
 def main(options: argparse.Namespace) -> int:
-    options.all |= options.queued and not options.ids and options.label is None
+    uid, reason = _read_user(options), flags.read_reason(options.reason)
+    options.all |= (
+        (options.queued or bool(options.user)) and not options.ids and options.label is None
+    )
     if bool(options.ids) + (options.label is not None) + options.all != 1:
         raise UsageError("cancel needs to know what to end; give one of IDs, --label and --all")
     settings = load_usable_settings(options.machine)
     backend = find_backend(options.backend, settings.machine)
     submissions: list[Submission] = []
     # Under `sudo`, the jobs folder may be another user's. Other requests can still be cancelled.
-    with own_folder() as jobs_folder, contextlib.suppress(OSError):
-        submissions = jobs_folder.submissions()
+    if uid == os.geteuid():
+        with own_folder() as jobs_folder, contextlib.suppress(OSError):
+            submissions = jobs_folder.submissions()
     with visit(backend, settings) as (folder, contents):
         live: list[_Live] = [*contents.claims, *contents.paused, *read_waiters(folder, contents)]
         is_for_anyone = options.ids and os.geteuid() == 0
-        allowed = [each for each in live if is_for_anyone or each.uid == os.geteuid()]
+        allowed = [each for each in live if is_for_anyone or each.uid == uid]
         known = {submission.id for submission in submissions}
-        submissions += [each for each in submissions_elsewhere(allowed) if each.id not in known]
+        submissions += [
+            each for each in submissions_elsewhere(allowed, uid) if each.id not in known
+        ]
         if options.ids:
+            _refuse_drains(split_ids(options.ids), contents.drains)
             jobs, requests = _named(split_ids(options.ids), submissions, live)
         else:
             jobs = [
@@ -63,13 +75,29 @@ def main(options: argparse.Namespace) -> int:
             ]
             requests = [each for each in allowed if options.all or each.label == options.label]
         if options.queued:
-            count = withdraw(jobs, requests, folder)
+            count = withdraw(jobs, requests, folder, reason)
         else:
             count = len({*(each.job.id for each in jobs), *(each.id for each in requests)})
-            cancel(jobs, requests, folder, backend, settings)
+            cancel(jobs, requests, folder, backend, settings, reason)
     _refuse_to_leave_sweeps(requests, submissions)
     say(f"cancelled {plural(count, 'request')}" if count else "there was nothing to cancel")
     return 0
+
+
+def _read_user(options: argparse.Namespace) -> int:
+    uid = read_user(options)
+    if uid is None:
+        return os.geteuid()
+    if options.ids:
+        raise UsageError("--user means all that user's requests; leave it out, or the IDs")
+    if os.geteuid() not in (0, uid):
+        raise UsageError("only root can cancel another user's requests; ask them, or use sudo")
+    return uid
+
+
+def _refuse_drains(ids: Sequence[str], drains: Sequence[ClaimRecord]) -> None:
+    for drain in (each for each in drains if each.id in ids):
+        raise UsageError(f"{drain.id} is a drain; end it with `gpuselect release {drain.id}`")
 
 
 def _refuse_to_leave_sweeps(requests: Sequence[_Live], submissions: Sequence[Submission]) -> None:

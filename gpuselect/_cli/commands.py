@@ -29,7 +29,7 @@ _GROUPS: dict[str, dict[str, str]] = {
     "hold GPUs for a shell, or for later": {
         "env": "claim GPUs for as long as this shell lives",
         "reserve": "claim GPUs for a stated time",
-        "release": "give back a claim or a reservation",
+        "release": "give back a claim or a reservation, or end a drain",
     },
     "stop or pause a job": {
         "cancel": "withdraw requests, and end jobs with all their processes",
@@ -47,6 +47,7 @@ _GROUPS: dict[str, dict[str, str]] = {
     },
     "set up and look after the machine": {
         "doctor": "check the driver, the GPUs and the settings",
+        "drain": "take GPUs out of service, now or later",
         "metrics": "print metrics for Prometheus",
         "completion": "print the completion script for a shell",
     },
@@ -65,10 +66,11 @@ _SYNONYMS = {
     "update": "edit change modify hold stash scontrol qalter qhold",
     "pause": "suspend",
     "resume": "continue unpause",
-    "release": "free unlock",
+    "release": "free unlock undrain uncordon",
     "history": "usage sacct",
     "mpirun": "mpiexec",
     "doctor": "check",
+    "drain": "maintenance cordon offline",
 }
 
 _EXAMPLES = """\

@@ -11,6 +11,7 @@ from gpuselect._settings import Settings
 if TYPE_CHECKING:
     from gpuselect._scheduling.rank_map import Layout
 
+_LONGEST_REASON = 500
 _GPUS_OF_A_JOB = "how many GPUs, all or none (default: 1)"
 GPUS_OF_A_LAUNCH = "the most GPUs on each node (default: as many as its ranks need)"
 _REQUEST = {key: word for key, word in WORDS.items() if word.help}
@@ -44,8 +45,11 @@ def add_request_flags(
     _add(group, _REQUEST | {key: WORDS[key]._replace(help=argparse.SUPPRESS) for key in unlisted})
 
 
-def add_layout_flags(parser: argparse.ArgumentParser) -> None:
-    _add(parser.add_argument_group("the rank map"), _LAYOUT)
+def add_layout_flags(parser: argparse.ArgumentParser) -> Any:
+    """Returns their group."""
+    group = parser.add_argument_group("the rank map")
+    _add(group, _LAYOUT)
+    return group
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
@@ -84,6 +88,12 @@ def read_command(options: argparse.Namespace, name: str) -> list[str]:
     if not command:
         raise UsageError(f"no command was given; write `gpuselect {name} -- python train.py`")
     return command
+
+
+def read_reason(text: str | None) -> str | None:
+    if len(text or "") > _LONGEST_REASON:
+        raise UsageError(f"--reason is too long; keep it to {_LONGEST_REASON} characters")
+    return (text or "").strip() or None
 
 
 def as_flags(options: argparse.Namespace) -> list[str]:

@@ -20,6 +20,7 @@ from typing import Any
 
 from gpuselect._cli.cells import duration, first_of, gibibytes
 from gpuselect._cli.submitted import add_ids, describe_failures, explainer, tell_of_other_folders
+from gpuselect._messages import printable
 from gpuselect._sweeps.error_lines import error_of
 from gpuselect._sweeps.folder import own_folder
 from gpuselect._sweeps.following import shown_state, tell_of_trouble
@@ -71,6 +72,7 @@ def main(options: argparse.Namespace) -> int:
     elif chosen:
         print_long_table(_COLUMNS, map(_row, chosen, documents), "Submitted jobs (memory in GiB)")
         print(describe_counts(Counter(each["state"] for each in documents)))
+        _print_cancellations(chosen)
         for headline, lines in describe_failures(chosen) if options.failed else ():
             print("", headline, *lines, sep="\n")
     else:
@@ -80,6 +82,16 @@ def main(options: argparse.Namespace) -> int:
     tell_of_trouble(submissions)
     tell_of_other_folders()
     return 0
+
+
+def _print_cancellations(chosen: Sequence[Chosen]) -> None:
+    """Say why, for the jobs that their owner did not simply cancel."""
+    by_reason: dict[str, list[str]] = {}
+    for _, job in chosen:
+        if job.state == "cancelled" and job.reason:
+            by_reason.setdefault(job.reason, []).append(job.id)
+    for reason, ids in by_reason.items():
+        print(printable(f"{first_of(ids)}: {reason}"))
 
 
 def _document(chosen: Chosen) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """End this shell's claim and print the exports that undo it, or end a claim by its ID.
 
 No process is signalled: a job that still runs goes on without a claim. A request that is still
-waiting is withdrawn. Root may end anyone's.
+waiting is withdrawn. Root may end anyone's, and ends a drain this way.
 
 examples:
   eval "$(gpuselect release)"
@@ -9,6 +9,7 @@ examples:
 """
 
 import argparse
+import os
 import sys
 
 from gpuselect._claims.lookup import find_by_id, refuse_if_not_own
@@ -21,9 +22,11 @@ from gpuselect._errors import UsageError
 from gpuselect._jobs import hook
 from gpuselect._jobs.shell import assignments, how_to_evaluate
 from gpuselect._messages import say
+from gpuselect._processes import user_name
 from gpuselect._records import ClaimRecord, Unknown, Waiter
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents
+from gpuselect._supervisor.telling import announce, released_message
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +57,7 @@ def main(options: argparse.Namespace) -> int:
                     f"use `gpuselect resume {found.id}` first, or `gpuselect cancel {found.id}`"
                 )
             else:
-                release(folder, contents, found)
+                _release(folder, contents, found)
     if undo and (options.id is None or (found and found.id == undo.claim_id)):
         hook.restore_cpus(undo, shell)
         if sys.stdout.isatty():
@@ -69,8 +72,16 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
+def _release(folder: Folder, contents: Contents, claim: ClaimRecord) -> None:
+    reason = "released"
+    if claim.uid not in (None, os.geteuid()):
+        reason += f" by {user_name(os.geteuid())}"
+        announce(folder, [claim], (), reason, released_message(claim, reason))
+    release(folder, contents, claim, reason)
+
+
 def _named(typed: str, folder: Folder | None, contents: Contents) -> ClaimRecord | Waiter:
-    live: list[ClaimRecord | Waiter] = [*contents.claims, *contents.paused]
+    live: list[ClaimRecord | Waiter] = [*contents.claims, *contents.paused, *contents.drains]
     live += read_waiters(folder, contents)
     found = find_by_id(typed, live)
     if found is None and typed.strip().lower() in contents.unrecorded:

@@ -34,6 +34,8 @@ from gpuselect._records import ClaimRecord, Reservation, Waiter
 from gpuselect._scheduling.request import Request
 from gpuselect._scheduling.requirements import refuse_long_reservation
 from gpuselect._settings import Settings
+from gpuselect._store import clock
+from gpuselect._supervisor.start import NewSupervisor
 from gpuselect._units import parse_duration
 
 _LONGEST = 30 * 86400
@@ -72,12 +74,17 @@ def main(options: argparse.Namespace) -> int:
     undo = undo if undo and not undo.is_hook else None
     environment = hook.environment_without(undo)
     claimant = Claimant(Reservation, _processes.this_process(), environment, duration=duration)
+    backend = find_backend(request.backend, settings.machine)
+    # Only a process of its owner can see that it is idle, and release it.
+    supervisor = NewSupervisor(backend, settings) if settings.limits.idle else None
     grant = acquire(request, claimant, settings)
     try:
         variables = stale_variables(grant, claimant) | context_variables(
             grant.machine.backend, settings
         )
         variables |= pin_variables(grant, request, claimant, ())
+        if supervisor:
+            supervisor.supervise(grant, shell)
         exports = hook.entering(variables, grant.record, shell, undo)
         print(assignments(exports, syntax), end="", flush=True)
     except BaseException:
@@ -98,7 +105,6 @@ def main(options: argparse.Namespace) -> int:
 def _extend(typed_id: str, duration: float, request: Request, settings: Settings) -> None:
     if request._replace(backend=None) != Request(policy=settings.policy):
         raise UsageError("--extend changes only when a reservation ends; give it only --for")
-    refuse_long_reservation(duration, settings)
     with visit(find_backend(request.backend, settings.machine), settings) as (folder, contents):
         waiters = read_waiters(folder, contents)
         live: list[ClaimRecord | Waiter] = [*contents.claims, *contents.paused, *waiters]
@@ -114,6 +120,8 @@ def _extend(typed_id: str, duration: float, request: Request, settings: Settings
             what = "a job's claim" if isinstance(found, ClaimRecord) else "a waiting request"
             raise UsageError(f"{found.id} is {what}, not a reservation; see `gpuselect status`")
         refuse_if_not_own(found, "extend")
+        if found.holder.expires.wall < clock.time_of(found) + duration:
+            refuse_long_reservation(duration, settings, found.running_time(clock.time_of(found)))
         extend(folder, found, duration)
     waiting = sum(
         not each.outer and bool({*each.requires.gpus} & {*found.gpus}) for each in waiters

@@ -14,7 +14,7 @@ from gpuselect._records import ClaimRecord, Waiter
 from gpuselect._sweeps.error_lines import group_failures
 from gpuselect._sweeps.folder import own_folder
 from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_path
-from gpuselect._sweeps.other_folders import own_folders_in_use
+from gpuselect._sweeps.other_folders import folders_in_use
 from gpuselect._sweeps.selection import Chosen, Index, no_such_job
 
 _MOST_GROUPS = 20
@@ -63,7 +63,7 @@ def refuse_if_submitted(text: str, live: Sequence[ClaimRecord | Waiter], wanted:
 
 def tell_of_other_folders() -> None:
     """Another shell may have had another HOME or XDG_STATE_HOME."""
-    for path in sorted(own_folders_in_use() - {jobs_path(os.environ)}):
+    for path in sorted(folders_in_use(os.geteuid()) - {jobs_path(os.environ)}):
         setting = f"{JOBS_VARIABLE}={shlex.quote(os.path.dirname(path))}"
         say_once(f"you have unfinished jobs in another jobs folder; to see them, set {setting}")
 

@@ -71,5 +71,5 @@ def _place(grant: Grant, request: Request, reporter: "Reporter | None") -> Mappi
     placement = placement_of(grant, request, tell=tell)
     bind_caller(placement, tell=tell)
     if reporter:
-        reporter.send_start(grant, placement)
+        reporter.send_start(grant, placement.nics)
     return placement.variables

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuselect._devices.gpu import Gpu, capacity, short_name
-from gpuselect._pausing.host_memory import HostRoom
+from gpuselect._host_memory import HostRoom
 from gpuselect._records import Process
 from gpuselect._scheduling.load import driver_overhead, unexplained_memory
 from gpuselect._scheduling.snapshot import Owner

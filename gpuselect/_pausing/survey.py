@@ -7,9 +7,9 @@ from gpuselect import _processes
 from gpuselect._claims.job_processes import find_owners
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu
+from gpuselect._host_memory import host_room
 from gpuselect._pausing import safety
 from gpuselect._pausing.errors import CannotPauseError
-from gpuselect._pausing.host_memory import host_room
 from gpuselect._pausing.job import Job
 from gpuselect._pausing.safety import GpuUse
 from gpuselect._pausing.tmux import tmux_obstacle

@@ -5,7 +5,15 @@ from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 from gpuselect._devices.gpu import Gpu, capacity, sharing_memory_with, takes_one_process
-from gpuselect._records import KILL_DELAY, ClaimRecord, Requirements, Reservation, Waiter
+from gpuselect._records import (
+    KILL_DELAY,
+    ClaimRecord,
+    Drain,
+    Requirements,
+    Reservation,
+    Terms,
+    Waiter,
+)
 from gpuselect._scheduling.load import Load, Requester, driver_overhead, measure_load
 from gpuselect._scheduling.policies import Candidate
 from gpuselect._scheduling.snapshot import Snapshot, claims_inside
@@ -17,6 +25,7 @@ class Obstacle(NamedTuple):
 
     reason: str
     holders: tuple[ClaimRecord | Waiter, ...] = ()
+    drain: Drain | None = None
 
 
 class Availability:
@@ -39,6 +48,7 @@ class Availability:
                 key = (claim.uid, claim.sweep.id)
                 self._joinable[key] = self._joinable.get(key, frozenset()) | {claim.id}
         self._loads: dict[tuple[str, Requester], Load] = {}
+        self._drains: dict[tuple[Terms, float], dict[str, Drain]] = {}
         self._usable: dict[tuple[Requirements, Requester], list[str]] = {}
         self._reserved_for: dict[tuple[Requirements, Requester], float] = {}
         self._free_within: dict[tuple[str, Requirements, Requester, bool], float] = {}
@@ -56,7 +66,18 @@ class Availability:
         process = waiter.process if waiter.process in self._known_processes else None
         uid = None if waiter.terms.reserves is None else waiter.uid
         joinable = waiter.sweep and self._joinable.get((waiter.uid, waiter.sweep.id))
-        return Requester(process, uid, joinable or frozenset())
+        return Requester(process, uid, joinable or frozenset(), frozenset(self.drains(waiter)))
+
+    def drains(self, waiter: Waiter, delay: float = 0.0) -> dict[str, Drain]:
+        """By UUID, the drains that it would run into if it started after `delay` seconds."""
+        if not self.snapshot.drains:
+            return {}
+        from gpuselect._scheduling.drains import drains_in_the_way
+
+        key = (waiter.terms, delay)
+        if key not in self._drains:
+            self._drains[key] = drains_in_the_way(self.snapshot, waiter.terms, self.outer, delay)
+        return self._drains[key]
 
     def kind_of(self, waiter: Waiter) -> Hashable:
         """Equal for waiters that the plan cannot tell apart, except by their place."""
@@ -84,6 +105,8 @@ class Availability:
 
     def obstacle(self, waiter: Waiter, uuid: str) -> Obstacle | None:
         """Why the waiter cannot take this GPU now."""
+        if drain := self.drains(waiter).get(uuid):
+            return Obstacle("drained", drain=drain)
         if uuid not in self.gpus:
             return Obstacle("only visible in the waiter's own container")
         load = self.load(waiter, uuid)
@@ -103,6 +126,8 @@ class Availability:
 
     def fits_beside(self, waiter: Waiter, uuid: str, claim_ids: Collection[str]) -> bool:
         """Whether the waiter could take this GPU if only these claims were left."""
+        if uuid in self.drains(waiter):
+            return False
         if uuid not in self.gpus:
             # Only the waiter's container shows this GPU, so only the claims on it are known.
             return not any(uuid in each.gpus for each in self.rivals if each.id in claim_ids)

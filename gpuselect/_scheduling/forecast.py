@@ -71,14 +71,16 @@ class _Calendar:
         if self._may_be_overtaken(waiter):
             return math.inf
         self._needs.add(requires._replace(gpu_count=1))
-        booked = self._booked if len(self._needs) == 1 else self._booked_at_worst
+        is_alike = len(self._needs) == 1 and not availability.snapshot.drains
+        booked = self._booked if is_alike else self._booked_at_worst
         free_at = {
             uuid: max(availability.free_within(waiter, uuid), booked[uuid])
             for uuid in availability.usable(waiter)
         }
         soonest = sorted(free_at, key=free_at.__getitem__)[: requires.gpu_count]
         start = free_at[soonest[-1]] if soonest else math.inf
-        if start >= self._horizon or waiter.id not in self._within_limit:
+        meets_drain = not availability.drains(waiter, start).keys().isdisjoint(free_at)
+        if start >= self._horizon or waiter.id not in self._within_limit or meets_drain:
             start = math.inf
         time = waiter.terms.enforced_time
         end = math.inf if time is None else start + time + KILL_DELAY

@@ -31,6 +31,21 @@ class LocalRanks(NamedTuple):
     read_bindings: Callable[[], Sequence[frozenset[int] | None]] | None = None
     # Whether the launcher may have given each rank a different mask.
     may_be_fenced_apart: bool = False
+    # The local rank at each position, if some of the node's ranks take no part.
+    local_ranks: tuple[int, ...] = ()
+
+    def only(self, local_ranks: Sequence[int]) -> "LocalRanks":
+        """The same launch, as if the node had only these ranks."""
+        read_all = self.read_bindings
+        return self._replace(
+            size=len(local_ranks),
+            position=local_ranks.index(self.position),
+            read_bindings=read_all and (lambda: [read_all()[each] for each in local_ranks]),
+            local_ranks=tuple(local_ranks),
+        )
+
+    def local_rank(self, position: int) -> int:
+        return self.local_ranks[position] if self.local_ranks else position
 
     def demand(self, total: int | None, eligible: Sequence[Gpu]) -> Demand:
         return demand(self.layout, self.size, total, eligible)

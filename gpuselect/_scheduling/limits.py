@@ -33,7 +33,7 @@ def fit_together(first: Waiter, second: Waiter, availability: Availability) -> b
 def sure_to_stay_within(waiting: Sequence[Waiter], availability: Availability) -> set[str]:
     """The IDs of the waiters that their users' other requests cannot put over the limit."""
     held, sure = gpus_held(availability), set()
-    if availability.snapshot.settings.limits.gpus_per_user is None:
+    if all(availability.snapshot.limits_of(each.uid).gpus_per_user is None for each in waiting):
         return {waiter.id for waiter in waiting}
     limited = [waiter for waiter in waiting if waiter.terms.is_limited]
     for waiter in limited:
@@ -50,7 +50,7 @@ def sure_to_stay_within(waiting: Sequence[Waiter], availability: Availability) -
 
 def most_gpus(waiter: Waiter, availability: Availability) -> float:
     """The limit that applies to this waiter. Inner claims add nothing to what their user holds."""
-    limit = availability.snapshot.settings.limits.gpus_per_user
+    limit = availability.snapshot.limits_of(waiter.uid).gpus_per_user
     if limit is None or availability.outer:
         return math.inf
     # Once one of a user's preemptible jobs cannot give way, the next one probably cannot either.
@@ -65,7 +65,7 @@ def gpus_held(
     """By user ID. A share counts as its fraction of a GPU, and a preemptible claim not at all."""
     held: dict[int, float] = defaultdict(float)
     for claim in availability.rivals if claims is None else claims:
-        if claim.uid is not None and (not claim.preemptible or _cannot_be_paused(claim)):
+        if claim.uid is not None and counts_towards_limits(claim):
             gpus = (availability.gpus.get(uuid) for uuid in claim.gpus)
             fractions = (fraction_of(gpu, claim.budget(gpu.uuid)) if gpu else 1 for gpu in gpus)
             held[claim.uid] += sum(fractions)
@@ -78,6 +78,10 @@ def gpus_wanted(waiter: Waiter, availability: Availability) -> float:
         return requires.gpu_count
     fractions = (fraction_of(gpus[uuid], requires.memory) for uuid in requires.gpus if uuid in gpus)
     return requires.gpu_count * max(fractions, default=1.0)
+
+
+def counts_towards_limits(claim: ClaimRecord) -> bool:
+    return not claim.preemptible or _cannot_be_paused(claim)
 
 
 def _cannot_be_paused(claim: ClaimRecord) -> bool:

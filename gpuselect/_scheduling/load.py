@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuselect._devices.gpu import Gpu, capacity
-from gpuselect._records import ClaimRecord, Process
+from gpuselect._records import ClaimRecord, Process, Reservation
 from gpuselect._scheduling.snapshot import Owner
 from gpuselect._units import MIB
 
@@ -22,6 +22,8 @@ class Requester(NamedTuple):
     uid: int | None = None
     # The IDs of the exclusive claims that let it join them, because it is of their sweep.
     may_join: frozenset[str] = frozenset()
+    # The UUIDs of the GPUs whose drains it would run into.
+    drained: frozenset[str] = frozenset()
 
     def view_of(self, claim: ClaimRecord) -> ClaimRecord:
         return claim.as_share() if claim.id in self.may_join else claim
@@ -135,6 +137,24 @@ def memory_used_by(claim_id: str, gpu: Gpu, owners: Mapping[int, Owner]) -> int 
         return None if None in sizes else sum(filter(None, sizes))
     unknown = any(each.pid not in owners and not each.graphics for each in gpu.processes)
     return None if unknown or unexplained_memory(gpu, owners) > driver_overhead(gpu) else 0
+
+
+def with_reserved_use(claim: ClaimRecord, owners: Mapping[int, Owner]) -> dict[int, Owner]:
+    """A reservation covers what its user runs without a claim, as when a GPU in use is reserved."""
+    is_reservation, own = isinstance(claim.holder, Reservation), frozenset([claim.id])
+    return {
+        pid: owner._replace(claims=owner.claims or own)
+        if is_reservation and owner.uid == claim.uid
+        else owner
+        for pid, owner in owners.items()
+    }
+
+
+def may_hold_memory(claim: ClaimRecord, gpu: Gpu, owners: Mapping[int, Owner]) -> bool:
+    """Its user's unclaimed processes may be its own, and so may root's, as in a container."""
+    computing = (owners.get(each.pid) for each in gpu.processes or () if not each.graphics)
+    is_doubtful = any(each and not each.claims and each.uid in (claim.uid, 0) for each in computing)
+    return is_doubtful or memory_used_by(claim.id, gpu, owners) != 0
 
 
 def _is_requesters(owner: Owner, requester: Requester) -> bool:

@@ -193,7 +193,11 @@ class _QueuePlanner:
         moved_ahead: bool,
     ) -> Start:
         snapshot, requires, terms = self._plan.snapshot, waiter.requires, waiter.terms
-        chosen = choose_for(waiter, candidates, snapshot.machine.topology)
+        # A job with no time limit may start before a drain, but is better off on other GPUs.
+        coming = {} if terms.time or terms.reserves else self._availability.drains(waiter, math.inf)
+        safe = [each for each in candidates if each.gpu.uuid not in coming]
+        choices = safe if len(safe) >= requires.gpu_count else candidates
+        chosen = choose_for(waiter, choices, snapshot.machine.topology)
         budgets = tuple(budget_for(requires, each) for each in chosen)
         claim = ClaimRecord(
             waiter.id,

@@ -9,7 +9,7 @@ from gpuselect._devices.gpu import Capability, CapabilityLike, Gpu, parse_capabi
 from gpuselect._errors import UsageError
 from gpuselect._messages import nearest
 from gpuselect._records import Policy
-from gpuselect._settings import Settings, parse_policy
+from gpuselect._settings import Limits, Settings, parse_policy
 from gpuselect._units import Size, TimeDelta, parse_duration, parse_gpu_names, parse_size
 
 Selectors = int | str | Gpu | Iterable[int | str | Gpu]
@@ -198,6 +198,10 @@ class Request(NamedTuple):
 
     def asks_for_placement(self) -> bool:
         return self.bind_cpu or self.bind_memory or self.bind_nic
+
+    def has_limits(self, site: Limits) -> bool:
+        """Whether it has a time limit, or a budget that it can be ended for."""
+        return bool(self.time or site.time or (self.memory and site.over_budget == "end"))
 
     def for_worker(self) -> "Request":
         """The part of a pool's request that applies to each of its workers too."""

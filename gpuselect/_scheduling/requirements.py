@@ -113,8 +113,21 @@ def refuse_long_time(seconds: float | None, terms: Terms, settings: Settings) ->
         )
 
 
-def refuse_long_reservation(seconds: float, settings: Settings) -> None:
-    longest = settings.limits.reservation
+def refuse_long_reservation(seconds: float, settings: Settings, age: float = 0.0) -> None:
+    """`age` is how long a reservation that is being renewed has lasted."""
+    longest, total = settings.limits.reservation, settings.limits.reservation_total
+    if longest == 0:
+        raise NoSuchGpuError(
+            f'reservations are turned off (reservation = "0s" in {settings.file}); '
+            "start the work itself with `gpuselect run` or `gpuselect submit`"
+        )
+    if total is not None and age + seconds > total:
+        remedy = f"ask for at most {format_duration(total - age)}"
+        raise NoSuchGpuError(
+            f"the reservation would last {format_duration(age + seconds)} in all, which is more "
+            f'than the limit reservation_total = "{format_duration(total)}" in {settings.file}; '
+            + (remedy if total - age >= 1 else "make a new one, which waits its turn")
+        )
     if longest is not None and seconds > longest:
         raise NoSuchGpuError(
             f"a reservation for {format_duration(seconds)} is longer than the limit reservation = "

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuselect._devices.gpu import Gpu, Machine
 from gpuselect._records import ClaimRecord, Member, Moment, Process, RecentUse, Waiter
-from gpuselect._settings import Settings
+from gpuselect._settings import Limits, Settings
 
 
 class Owner(NamedTuple):
@@ -30,6 +30,13 @@ class Snapshot(NamedTuple):
     recent_use: Mapping[int, RecentUse] = {}
     # GPUs on which a claim has just ended. A dead job's memory is freed later than its lock.
     settling: frozenset[str] = frozenset()
+    # The drains that have begun or are to come.
+    drains: Sequence[ClaimRecord] = ()
+    # By user ID, if the site has rules for groups or users.
+    limits: Mapping[int, Limits] = {}
+
+    def limits_of(self, uid: int) -> Limits:
+        return self.limits.get(uid, self.settings.limits)
 
     def gpus(self) -> dict[str, Gpu]:
         return {gpu.uuid: gpu for gpu in self.machine.gpus}

@@ -37,13 +37,14 @@ def what_to_watch(plan: Plan, waiter: Waiter) -> Watch:
         availability.gpus[uuid]
         for uuid in (() if verdict.is_over_limit else verdict.watched)
         if uuid in availability.gpus
+        and uuid not in availability.drains(waiter)
         and (waiter.requires.memory is not None or not availability.load(waiter, uuid).rivals)
     ]
     owners = (snapshot.owners.get(each.pid) for gpu in short for each in gpu.processes or ())
     return Watch(
         len(ahead) + 1,
         bool(watched or verdict.held_back),
-        [claim for claim in snapshot.claims if watched.intersection(claim.gpus)],
+        [each for each in (*snapshot.claims, *snapshot.drains) if watched.intersection(each.gpus)],
         waiters,
         [owner.process for owner in owners if owner and owner.process and not owner.claims],
         short,

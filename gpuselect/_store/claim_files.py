@@ -134,6 +134,7 @@ def remove_files(folder: Folder, claim: ClaimRecord) -> None:
         names.ACTIVITY,
         names.PAUSE_NOTE,
         names.NEED,
+        names.ENDING,
         names.CONTROL,
         names.WATCH,
     ):

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 from gpuselect._records import (
     ClaimRecord,
     Command,
+    Drain,
     Gang,
     Holder,
     Member,
@@ -46,8 +47,10 @@ _KINDS: dict[type[Holder], str] = {
     Member: "member",
     Gang: "gang",
     Reservation: "reservation",
+    Drain: "reservation",
     Unknown: "unknown",
 }
+_EARLIER_TERMS = Terms(knows_drains=False)
 _T = TypeVar("_T")
 _Fields = dict[str, Any]
 
@@ -91,7 +94,13 @@ def encode_claim(claim: ClaimRecord) -> bytes:
         sweep_budget=claim.sweep_budget,
         began=_as_object(claim.began),
         program=claim.program,
+        drain=_drain_fields(claim.holder) if isinstance(claim.holder, Drain) else None,
     )
+
+
+def _drain_fields(drain: Drain) -> _Fields:
+    starts = _as_object(drain.starts)
+    return {"starts": starts, "reason": drain.reason, "open_ended": drain.is_open_ended}
 
 
 def encode_waiter(waiter: Waiter) -> bytes:
@@ -169,6 +178,10 @@ def decode_claim(content: bytes, claim_id: str, uid: int) -> ClaimRecord | None:
             began=_part(fields, "began", _moment),
             program=optional(fields.get("program"), str),
         )
+        # From anyone but root it is an ordinary reservation, which the site's limits count.
+        if expires and uid == 0 and (drain := fields.get("drain")):
+            starts, reason = _moment(drain["starts"]), optional(drain["reason"], str)
+            claim = claim._replace(holder=Drain(expires, starts, reason, bool(drain["open_ended"])))
     except DAMAGE:
         return None
     if claim.budgets is not None and len(claim.budgets) != len(claim.gpus):
@@ -223,6 +236,7 @@ def decode_waiter(content: bytes, waiter_id: str, uid: int, ticket: int) -> Wait
             ticket,
             _part(fields, "process", _process),
             Requirements(1, tuple_of(fields.get("gpus", []), str)),
+            terms=_EARLIER_TERMS,
             label=optional(fields.get("label"), str),
             is_fifo_only="terms" not in fields,
         )
@@ -234,7 +248,7 @@ def decode_waiter(content: bytes, waiter_id: str, uid: int, ticket: int) -> Wait
             prefers=Preferences(
                 policy if policy in POLICIES else "memory", tuple_of(fields.get("prefer", []), str)
             ),
-            terms=_part(fields, "terms", _terms) or Terms(),
+            terms=_part(fields, "terms", _terms) or _EARLIER_TERMS,
             outer=tuple_of(fields.get("outer", []), str),
             requested=optional(fields.get("requested"), float),
             gang=optional(fields.get("gang"), str),
@@ -292,7 +306,9 @@ def _priority(value: Any) -> int:
 def _terms(fields: _Fields) -> Terms:
     times = (optional(fields["enforced_time"], float), optional(fields["reserves"], float))
     flags = (fields["preemptible"], fields["resumes"], fields.get("is_never_paused"))
-    return Terms(_priority(fields["priority"]), *times, *map(bool, flags))
+    return Terms(_priority(fields["priority"]), *times, *map(bool, flags))._replace(
+        time=optional(fields.get("time"), float), knows_drains=bool(fields.get("knows_drains"))
+    )
 
 
 def typed(value: Any, kind: type[_T]) -> _T:

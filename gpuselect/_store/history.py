@@ -5,15 +5,17 @@ import json
 import os
 from typing import NamedTuple
 
-from gpuselect._records import ClaimRecord, Gang, Unknown
+from gpuselect._records import ClaimRecord, Drain, Gang, Unknown
 from gpuselect._store import clock, recent_use
 from gpuselect._store.folder import Folder, publish, try_flock
 from gpuselect._store.format import FORMAT, kind_name
-from gpuselect._store.notes import read_activity
+from gpuselect._store.notes import read_activity, read_ending
 from gpuselect._store.scan import with_pauses
 
 # Less than release 0.1's limit of 1 MiB, so that where both write, we rename the log first.
 FULL_LOG_SIZE = 768 * 1024
+# The reason of a claim that ended with its job, or with its block of code.
+FINISHED = "finished"
 
 
 class PastClaim(NamedTuple):
@@ -37,6 +39,12 @@ class PastClaim(NamedTuple):
     # The start and end of each time that it was paused, and so held nothing.
     pauses: tuple[tuple[float, float], ...] = ()
     program: str | None = None
+    # The same for all the ranks of one launch.
+    launch: str | None = None
+    # How it ended, if anyone saw that.
+    end_reason: str | None = None
+    # For how much of its time it held no GPU memory, or its GPUs ran nothing.
+    idle_seconds: float | None = None
 
     def key(self) -> tuple[int, str, float | None]:
         """Tells claims apart. The ID alone does not, since a job keeps it when it is retried."""
@@ -77,10 +85,18 @@ def encode_line(claim: PastClaim) -> bytes:
     return b"\n" + json.dumps(fields).encode()
 
 
-def as_past(record: ClaimRecord, ended: float | None = None, peak: int | None = None) -> PastClaim:
-    if ended is None and record.expires:
-        ended = record.expires.wall
-    outer = record.outer[1:] if record.seat is not None else record.outer
+def as_past(
+    record: ClaimRecord,
+    ended: float | None = None,
+    peak: int | None = None,
+    idle_seconds: float | None = None,
+    end_reason: str | None = None,
+) -> PastClaim:
+    if record.expires and (ended is None or ended >= record.expires.wall):
+        ended, end_reason = record.expires.wall, "expired"
+    gang, outer = (
+        (None, record.outer) if record.seat is None else (record.outer[0], record.outer[1:])
+    )
     return PastClaim(
         record.id,
         record.uid or 0,
@@ -96,27 +112,46 @@ def as_past(record: ClaimRecord, ended: float | None = None, peak: int | None = 
         record.fraction if record.fraction < 1 else None,
         record.pauses,
         record.program,
+        record.rank.launch if record.rank else gang,
+        end_reason,
+        # A paused job looks idle, but holds no GPU.
+        idle_seconds and round(max(0.0, idle_seconds - record.paused_seconds), 3),
     )
 
 
 def as_last_seen(folder: Folder, record: ClaimRecord) -> PastClaim:
     """A claim whose end nobody saw is charged up to the last time that it was seen alive."""
-    activity = read_activity(folder, record)
-    return as_past(record, None if record.expires else activity.seen_alive, activity.memory_peak)
+    activity, ending = read_activity(folder, record), read_ending(folder, record)
+    ended = None if record.expires else activity.seen_alive
+    reason = ending.reason if ending else None
+    return as_past(record, ended, activity.memory_peak, activity.idle_seconds, reason)
 
 
 def is_worth_keeping(record: ClaimRecord) -> bool:
     """A launch's own claim is left out, since each of its ranks is logged."""
-    return not isinstance(record.holder, Gang | Unknown)
+    return not isinstance(record.holder, Gang | Drain | Unknown)
 
 
-def note_end(folder: Folder, record: ClaimRecord, peak: int | None = None) -> None:
-    """Log a claim that is ending now."""
-    append(folder, record, clock.time_of(record), peak)
+def note_end(
+    folder: Folder,
+    record: ClaimRecord,
+    peak: int | None = None,
+    idle_seconds: float | None = None,
+    reason: str = FINISHED,
+) -> None:
+    """Log a claim that is ending now. Whoever is ending it from outside has the better reason."""
+    ending = read_ending(folder, record)
+    reason = ending.reason if ending else reason
+    append(folder, record, clock.time_of(record), peak, idle_seconds, reason)
 
 
 def append(
-    folder: Folder, record: ClaimRecord, ended: float | None, peak: int | None = None
+    folder: Folder,
+    record: ClaimRecord,
+    ended: float | None,
+    peak: int | None = None,
+    idle_seconds: float | None = None,
+    reason: str | None = None,
 ) -> None:
     """Log a claim. It does no harm to log one twice, and a failure to log is ignored."""
     if is_worth_keeping(record):
@@ -126,7 +161,10 @@ def append(
         with contextlib.suppress(OSError):
             record = with_pauses(folder, record)
         with contextlib.suppress(OSError, ImportError):
-            past = as_last_seen(folder, record) if ended is None else as_past(record, ended, peak)
+            if ended is None:
+                past = as_last_seen(folder, record)
+            else:
+                past = as_past(record, ended, peak, idle_seconds, reason)
             if past.ended is not None:
                 recent_use.add(folder, record, past.ended)
             append_line(folder, uid, encode_line(past))

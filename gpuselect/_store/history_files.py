@@ -19,7 +19,7 @@ from typing import NamedTuple
 from gpuselect._records import ClaimRecord
 from gpuselect._store.folder import Folder, write_all
 from gpuselect._store.format import optional, tuple_of, typed
-from gpuselect._store.history import PastClaim, as_last_seen, is_worth_keeping
+from gpuselect._store.history import FINISHED, PastClaim, as_last_seen, is_worth_keeping
 from gpuselect._store.hourly_totals import HourlyTotals, decode_totals, encode_totals
 
 _FULL_LOGS_KEPT = 10
@@ -163,6 +163,9 @@ def decode_line(line: bytes, uid: int) -> PastClaim | None:
             optional(fields.get("fraction"), float),
             tuple((typed(a, float), typed(b, float)) for a, b in fields.get("pauses", ())),
             sys.intern(fields["program"]) if "program" in fields else None,
+            optional(fields.get("launch"), str),
+            sys.intern(fields["end_reason"]) if "end_reason" in fields else None,
+            optional(fields.get("idle_seconds"), float),
         )
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
@@ -176,7 +179,12 @@ def merged(claims: Iterable[PastClaim]) -> list[PastClaim]:
         if known is not claim:
             ends = [each.ended for each in (known, claim) if each.ended is not None]
             peaks = [each.memory_peak for each in (known, claim) if each.memory_peak is not None]
+            idle = [each.idle_seconds for each in (known, claim) if each.idle_seconds is not None]
+            reasons = (known.end_reason, claim.end_reason)
             unique[claim.key()] = known._replace(
+                launch=known.launch or claim.launch,
+                end_reason=min(reasons, key=lambda each: (each is None, each == FINISHED)),
+                idle_seconds=max(idle, default=None),
                 ended=min(ends, default=None),
                 memory_peak=max(peaks, default=None),
                 fraction=known.fraction or claim.fraction,

@@ -3,7 +3,7 @@
 import math
 import os
 
-from gpuselect._records import ClaimRecord, Reservation
+from gpuselect._records import ClaimRecord, Drain, Reservation
 
 # A claim's record, and the same file while the claim is paused.
 CLAIM, PAUSED = ".claim", ".paused"
@@ -13,6 +13,8 @@ BELL = ".bell"
 TOMBSTONE = ".ended"
 # Notes on a claim.
 ACTIVITY, PAUSE_NOTE, NEED = ".activity", ".pause", ".need"
+# Says who ends the claim or the request, and why.
+ENDING = ".ending"
 # Locked by the process that is pausing or resuming the claim.
 CONTROL = ".control"
 # A FIFO on which the claim's supervisor listens, if it has one.
@@ -40,7 +42,7 @@ def waiter_name(ticket: int, waiter_id: str) -> str:
 
 
 def reserved_names(claim: ClaimRecord) -> list[str]:
-    if not isinstance(claim.holder, Reservation):
+    if not isinstance(claim.holder, Reservation | Drain):
         return []
     until = math.ceil(claim.holder.expires.wall)
     return [f"{claim.id}.{until}.{uuid.replace('/', '+')}{RESERVED}" for uuid in claim.gpus]

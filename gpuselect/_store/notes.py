@@ -7,7 +7,16 @@ import time
 from typing import Any, get_args
 
 from gpuselect import _processes
-from gpuselect._records import Activity, ClaimRecord, PauseNote, Process, ResumedBy, Step
+from gpuselect._records import (
+    Activity,
+    ClaimRecord,
+    Ending,
+    PauseNote,
+    Process,
+    ResumedBy,
+    Step,
+    Waiter,
+)
 from gpuselect._store import clock, names
 from gpuselect._store.folder import Folder, write_all
 from gpuselect._store.format import DAMAGE, optional, typed
@@ -23,8 +32,25 @@ def read_activity(folder: Folder, claim: ClaimRecord) -> Activity:
     with contextlib.suppress(*DAMAGE):
         fields = _read(folder, claim, names.ACTIVITY)
         times = (optional(fields[key], float) for key in ("seen_alive", "idle_since"))
-        return Activity(next(times), next(times), optional(fields["memory_peak"], int))
+        idle_seconds = optional(fields.get("idle_seconds"), float)
+        return Activity(
+            next(times), next(times), optional(fields["memory_peak"], int), idle_seconds
+        )
     return Activity()
+
+
+def write_ending(folder: Folder, request: ClaimRecord | Waiter, ending: Ending) -> None:
+    with contextlib.suppress(OSError):
+        _write(folder, request, names.ENDING, {**ending._asdict(), "requested": request.requested})
+
+
+def read_ending(folder: Folder, request: ClaimRecord | Waiter) -> Ending | None:
+    with contextlib.suppress(OSError, *DAMAGE):
+        fields = _read(folder, request, names.ENDING)
+        # All attempts of a submitted job have one ID.
+        if fields["requested"] == request.requested:
+            return Ending(typed(fields["reason"], str), optional(fields["untold"], str))
+    return None
 
 
 def write_need(folder: Folder, claim: ClaimRecord, size: int) -> None:
@@ -83,12 +109,14 @@ def _decode_pause_note(fields: dict[str, Any]) -> PauseNote:
     )
 
 
-def _write(folder: Folder, claim: ClaimRecord, suffix: str, fields: dict[str, Any]) -> None:
+def _write(
+    folder: Folder, claim: ClaimRecord | Waiter, suffix: str, fields: dict[str, Any]
+) -> None:
     with folder.replacing(claim.id + suffix, claim.uid) as descriptor:
         write_all(descriptor, json.dumps(fields).encode())
 
 
-def _read(folder: Folder, claim: ClaimRecord, suffix: str) -> Any:
+def _read(folder: Folder, claim: ClaimRecord | Waiter, suffix: str) -> Any:
     """Anyone can make a file of this name, so only the claim's owner is believed."""
     file = folder.read(claim.id + suffix)
     return json.loads(file.content) if file and file.uid == claim.uid else None
@@ -109,7 +137,7 @@ class ActivityWriter:
         self._is_closed = False
         self._lock = threading.Lock()
 
-    def update(self, is_idle: bool, peak: int | None) -> None:
+    def update(self, is_idle: bool, peak: int | None, idle_seconds: float | None = None) -> None:
         """Call it after every sample. It seldom writes."""
         self._idle_since = (self._idle_since or time.time()) if is_idle else None
         now, written = time.monotonic(), self._written
@@ -118,7 +146,7 @@ class ActivityWriter:
         if now - self._written_at < max(pause, SHORTEST_PAUSE):
             return
         self._written, self._written_at = (
-            Activity(clock.time_of(self._record), self._idle_since, peak),
+            Activity(clock.time_of(self._record), self._idle_since, peak, idle_seconds),
             now,
         )
         with self._lock:

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuselect import _processes
-from gpuselect._records import ClaimRecord, Gang, Moment, Reservation, Unknown
+from gpuselect._records import ClaimRecord, Drain, Gang, Moment, Reservation, Unknown
 from gpuselect._store import clock, marks, names, recent_use
 from gpuselect._store.folder import Folder
 from gpuselect._store.format import decode_claim
@@ -21,7 +21,7 @@ from gpuselect._store.notes import read_pause_note
 _WAITER_NAME = re.compile(r"([1-9][0-9]{0,17})-([0-9a-f]{8})\.wait")
 _OTHER_NAME = re.compile(
     r"([0-9a-f]{8})(?:\..*)?"
-    r"(\.(?:claim|paused|bell|ended|activity|pause|need|control|watch|reserved"
+    r"(\.(?:claim|paused|bell|ended|ending|activity|pause|need|control|watch|reserved"
     r"|wake|turn|withdrawn|draft))"
 )
 
@@ -42,6 +42,8 @@ class Contents(NamedTuple):
     # Files that belong to no claim or waiter.
     litter: tuple[str, ...] = ()
     recent_use_files: tuple[str, ...] = ()
+    # These are no claims: they overlap with the jobs that still run, and count as nobody's use.
+    drains: tuple[ClaimRecord, ...] = ()
 
 
 def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
@@ -50,7 +52,7 @@ def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
     queue, files, use_files = _sort_names(folder.names())
 
     live: list[ClaimRecord] = []
-    paused, ended, gangs = [], [], []
+    paused, ended, gangs, drains = [], [], [], []
     for claim_id, own in files.items():
         is_paused = names.CLAIM not in own
         if is_paused and names.PAUSED not in own:
@@ -65,6 +67,8 @@ def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
             gangs.append((claim, claim.holder))
         elif not is_alive(claim, is_locked, claim_id in marked):
             ended.append(claim)
+        elif isinstance(claim.holder, Drain):
+            drains.append(claim)
         elif is_paused and (names.TOMBSTONE in own or claim_id not in marked):
             paused.append(claim)
         else:
@@ -72,7 +76,7 @@ def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
     for claim, gang in gangs:
         (live if _gang_is_alive(claim.id, gang, live) else ended).append(claim)
 
-    recorded = {claim.id for claim in (*live, *paused, *ended)}
+    recorded = {claim.id for claim in (*live, *paused, *ended, *drains)}
     unrecorded = {
         each for each in marked.keys() - recorded if names.TOMBSTONE not in files.get(each, ())
     }
@@ -93,6 +97,7 @@ def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
         frozenset(unrecorded),
         tuple(name for groups in litter for group in groups for name in group),
         tuple(use_files),
+        tuple(sorted(drains, key=lambda drain: (drain.started or 0, drain.id))),
     )
 
 

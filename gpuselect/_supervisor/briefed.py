@@ -4,50 +4,24 @@ import array
 import contextlib
 import json
 import os
-import threading
 import time
 from _socket import CMSG_LEN, socket
 from typing import TYPE_CHECKING
 
 from gpuselect._devices.backend import find_backend
-from gpuselect._devices.gpu import Gpu
-from gpuselect._messages import printable
+from gpuselect._devices.gpu import Gpu, GpuProcess
+from gpuselect._records import Process
 from gpuselect._settings import Settings
 from gpuselect._store.folder import Folder, folder_path
 from gpuselect._store.format import decode_claim
+from gpuselect._store.notes import read_ending
 from gpuselect._supervisor.loop import KeptFiles, Supervisor
+from gpuselect._supervisor.telling import JobStderr
 
 if TYPE_CHECKING:
     from gpuselect._ranks.reporter import Reporter
 
 _LARGEST_BRIEF = 2**17
-_WRITE_PATIENCE = 0.5
-
-
-class _JobStderr:
-    """The supervisor's copy of the job's stderr. Whoever reads that waits until this is closed."""
-
-    def __init__(self, descriptor: int | None) -> None:
-        self.descriptor = descriptor
-
-    def tell(self, message: str) -> None:
-        line = f"gpuselect: {printable(message)}\n".encode()
-
-        def write() -> None:
-            with contextlib.suppress(OSError):
-                if self.descriptor is not None:
-                    os.write(self.descriptor, line)
-
-        # A pipe that nobody reads must not keep the job from being ended.
-        with contextlib.suppress(RuntimeError):
-            writer = threading.Thread(target=write, daemon=True)
-            writer.start()
-            writer.join(_WRITE_PATIENCE)
-
-    def close(self) -> None:
-        descriptor, self.descriptor = self.descriptor, None
-        if descriptor is not None:
-            os.close(descriptor)
 
 
 def serve(connection: socket, settings: Settings, reporter: "Reporter | None") -> None:
@@ -58,25 +32,35 @@ def serve(connection: socket, settings: Settings, reporter: "Reporter | None") -
     time.sleep(0.002)
     brief = json.loads(message)
     claim = decode_claim(brief["record"].encode(), brief["id"], os.geteuid())
-    if claim is None or claim.process is None:
+    if claim is None:
         return
     descriptors = array.array("i", attachments[0][2] if attachments else b"")
-    stderr = _JobStderr(descriptors.pop() if brief["has_stderr"] else None)
+    listener = Process(*brief["listener"])
+    stderr = JobStderr(
+        descriptors.pop() if brief["has_stderr"] else None, listener, brief["speaks"]
+    )
     kept = KeptFiles(descriptors[: brief["marks"]], *descriptors[brief["marks"] :])
     backend = find_backend(*brief["backend"])
     path = folder_path(settings, backend.subfolder)
     folder = Folder(f"/proc/self/fd/{kept.marked[0]}/." if kept.marked else path)
     folder.path = path
-    gpus = [Gpu(uuid=uuid, index=at, mig_index=mig, name="") for uuid, at, mig in brief["gpus"]]
+    gpus = [
+        Gpu(uuid=uuid, index=at, mig_index=mig, name="", processes=tuple(map(_listed, pids)))
+        for uuid, at, mig, pids in brief["gpus"]
+    ]
     # The ranks of a launch share one stderr, so each message says which rank it is about.
     who = f"rank {claim.rank.world_rank} on {os.uname().nodename}: " if claim.rank else ""
 
     class OfRunningJob(Supervisor):
+        def look(self) -> float:
+            stderr.follow()
+            return super().look()
+
         def after_exit(self) -> None:
             # A launcher waits for these to close, and must not have to wait for the job's children.
             stderr.close()
             if reporter:
-                reporter.close()
+                reporter.close(was_ended=read_ending(folder, self.claim) is not None)
 
     supervisor = OfRunningJob(
         claim, folder, kept, gpus, backend, settings, lambda text: stderr.tell(who + text)
@@ -87,4 +71,8 @@ def serve(connection: socket, settings: Settings, reporter: "Reporter | None") -
             connection.send(b"%d" % os.getpid())
     if reporter:
         supervisor.meter.on_sample = reporter.on_growth(supervisor.meter)
-    supervisor.run()
+    supervisor.run(also=[listener] if claim.process is None else [])
+
+
+def _listed(pid: int) -> GpuProcess:
+    return GpuProcess(pid, None, False)

@@ -5,6 +5,7 @@ A program that saves its work on SIGTERM still needs its helpers, such as loader
 would signal its ranks and their helpers at once, so it too waits for the ranks.
 """
 
+import os
 import signal
 import time
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from gpuselect import _processes
 from gpuselect._claims.job_processes import processes_by_job
 from gpuselect._processes import Process, send_signal
-from gpuselect._records import ClaimRecord, Command
+from gpuselect._records import ClaimRecord, Command, Reservation, Shell
 
 # The seconds between SIGTERM and SIGKILL when a job is cancelled.
 CANCEL_GRACE = 10.0
@@ -52,6 +53,16 @@ def end_jobs(
         found = processes_by_job([*jobs, *map(as_job, _running(left))], claims)
         left = list({each for processes in found.values() for each in processes})
     return left
+
+
+def is_only_released(claim: ClaimRecord) -> bool:
+    """A shell that somebody types in is not a job, and neither is all that they started there."""
+    if not isinstance(claim.holder, Shell):
+        return isinstance(claim.holder, Reservation)
+    shell = claim.holder.process
+    # A shell with job control ignores Ctrl-Z itself.
+    is_interactive = _processes.has_signal(shell.pid, signal.SIGTSTP, "SigIgn")
+    return is_interactive or shell in _processes.lineage(os.getpid())
 
 
 def as_job(process: Process) -> ClaimRecord:

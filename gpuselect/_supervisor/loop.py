@@ -12,20 +12,25 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpuselect import _processes
+from gpuselect._claims.commit import finish
 from gpuselect._claims.job_processes import SUPERVISOR_NAME, is_kept_by_spared
-from gpuselect._claims.peak import PeakMeter
+from gpuselect._claims.peak import BUDGET_SLACK, Excess, PeakMeter
+from gpuselect._config import refreshed
 from gpuselect._detaching import show_command_line
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._records import ClaimRecord, Command, Process, Shell
+from gpuselect._records import ClaimRecord, Command, Pool, Process, PythonCode, Reservation, Shell
 from gpuselect._settings import Settings
 from gpuselect._store import clock, history, marks, names
 from gpuselect._store.claim_files import end_claim, remove_files, ring_bell, was_released
 from gpuselect._store.folder import Folder
-from gpuselect._store.scan import read_record, scan, with_pauses
+from gpuselect._store.notes import read_ending, write_ending
+from gpuselect._store.scan import is_alive, read_record, scan, with_pauses
 from gpuselect._store.wakeup import Doorbell, Wakeup
-from gpuselect._supervisor.ending import end_jobs
+from gpuselect._supervisor.ending import end_jobs, is_only_released
 from gpuselect._supervisor.limits import Breach, Limits, make_room_for
+from gpuselect._supervisor.squatting import release_if_in_the_way, seconds_to_next_check
+from gpuselect._supervisor.telling import announce
 
 if TYPE_CHECKING:
     from gpuselect._pausing.keeper import Keeper
@@ -71,7 +76,7 @@ class Supervisor:
         self._settings = settings
         self._limits = Limits(settings, tell)
         self._keeper: Keeper | None = None
-        self._load_at = time.monotonic() + _SECONDS_BEFORE_LOADING
+        self._load_at = time.monotonic() + _SECONDS_BEFORE_LOADING if claim.process else math.inf
         self._wakeup = Wakeup()
         self._doorbell = Doorbell(folder, claim.id + names.WATCH)
         show_command_line(f"{SUPERVISOR_NAME} {claim.id}")
@@ -80,12 +85,15 @@ class Supervisor:
         """Become the one who pauses the job for others, or tell the job why nobody will."""
         self._load_keeper().begin(is_in_use)
 
-    def run(self) -> None:
-        # Python code samples itself, from a thread.
-        if isinstance(self.claim.holder, Command | Shell):
-            self.meter.start(folder=self.folder)
+    def run(self, also: Sequence[Process] = ()) -> None:
+        """It looks at the job again when one of `also` ends."""
+        # Python code samples itself, from a thread, and keeps its own note.
+        if isinstance(self.claim.holder, Command | Shell | Reservation):
+            self.meter.start(folder=self.folder, tell=self.tell)
+        elif self.claim.budgets and self._settings.limits.over_budget == "end":
+            self.meter.start()
         try:
-            self.watch_while(self.runs)
+            self.watch_while(self.runs, also)
         finally:
             # The job's children may go on. From here on the bell must hang up when they end.
             if self._kept.bell is not None:
@@ -95,6 +103,11 @@ class Supervisor:
         self._record_end()
 
     def runs(self) -> bool:
+        if isinstance(self.claim.holder, Reservation):
+            # It may have been extended.
+            record = read_record(self.folder, self.claim.id)[0]
+            self.claim = record or self.claim
+            return record is not None and is_alive(record, is_locked=False, is_marked=False)
         is_running = self.claim.process and _processes.is_running(self.claim.process)
         # Python code takes its record away as it releases. Elsewhere, only a cleaner does.
         is_held = bool(self._kept.marked or read_record(self.folder, self.claim.id)[0])
@@ -106,8 +119,10 @@ class Supervisor:
     def look(self) -> float:
         """Do what is due. Returns the seconds until something else will be."""
         now, is_rung = time.monotonic(), self._doorbell.answer()
+        if is_rung:
+            self._tell_of_ending()
         with contextlib.suppress(ImportError):
-            if is_rung or now >= self._load_at:
+            if self.claim.process and (is_rung or now >= self._load_at):
                 self._load_at = math.inf
                 self._load_keeper()
         seconds = min(self._load_at - now, self._keeper.look(is_rung) if self._keeper else math.inf)
@@ -116,13 +131,43 @@ class Supervisor:
             return seconds
         if is_rung or (self.claim.ends_by and clock.seconds_until(self.claim.ends_by) < 1):
             self._read_time_limit()
-        breach = self._limits.check(self.claim, self.meter.excess)
+        breach = self._limits.check(self.claim, self._excess())
         if self._keeper and self._keeper.in_the_way_of:
             breach = breach or make_room_for(self._keeper.in_the_way_of)
         if breach:
             self.end(breach)
             return 0.0
-        return min(seconds, self._limits.seconds_to_next_check(self.claim))
+        return min(seconds, self._limits.seconds_to_next_check(self.claim), self._make_way())
+
+    def _tell_of_ending(self) -> None:
+        ending = read_ending(self.folder, self.claim)
+        if ending and ending.untold:
+            self.tell(ending.untold)
+            write_ending(self.folder, self.claim, ending._replace(untold=None))
+
+    def _excess(self) -> Excess | None:
+        """The driver counts memory by process, so the claims of one program's threads add up."""
+        excess, claim = self.meter.excess, self.claim
+        if excess is None or not isinstance(claim.holder, PythonCode | Pool):
+            return excess
+        uuid = excess.gpu.uuid
+        own = [c for c in self.other_claims() if c.process == claim.process and uuid in c.gpus]
+        ids = {claim.id, *(each.id for each in own)}
+        budgets = [each.budget(uuid) for each in (claim, *own) if ids.isdisjoint(each.outer)]
+        total = sum(filter(None, budgets))
+        is_within = None in budgets or excess.used <= total + BUDGET_SLACK
+        return None if is_within else excess._replace(budget=total)
+
+    def _make_way(self) -> float:
+        """Apply the site's `idle`. Returns the seconds until it is to be applied again."""
+        claim, since = self.claim, self.meter.empty_since
+        if not isinstance(claim.holder, Shell | Reservation) or claim.seat is not None:
+            return math.inf
+        settings = refreshed(self._settings)
+        if message := release_if_in_the_way(claim, since, self.folder, self.backend, settings):
+            self.tell(message)
+            return 0.0
+        return seconds_to_next_check(since, settings)
 
     def _read_time_limit(self) -> None:
         """`update` may have changed it."""
@@ -133,10 +178,20 @@ class Supervisor:
     def end(self, breach: Breach) -> None:
         self.breach = breach
         self.tell(breach.message)
-        survivors = end_jobs([self.claim], breach.grace, self.other_claims())
+        if is_only_released(self.claim):
+            with contextlib.suppress(OSError):
+                finish(self.folder, self.claim, breach.end_reason())
+            return
+        others = self.other_claims()
+        announce(self.folder, [self.claim], others, breach.end_reason())
+        survivors = end_jobs([self.claim], breach.grace, others)
         with contextlib.suppress(OSError):
             if not survivors and is_kept_by_spared(self.claim) and self._is_locked():
                 end_claim(self.folder, self.claim)
+
+    def end_reason(self) -> str:
+        """For the history, unless the job was ended from outside."""
+        return history.FINISHED
 
     def other_claims(self) -> list[ClaimRecord]:
         with contextlib.suppress(OSError):
@@ -176,7 +231,7 @@ class Supervisor:
         self._doorbell.remove(folder)
         if self._is_later_attempt(read_record(folder, claim.id)[0]):
             return
-        history.note_end(folder, claim, self.meter.peak)
+        history.note_end(folder, claim, self.meter.peak, self.meter.idle_seconds, self.end_reason())
         # If the record was deleted, the marks are all that shows the claim of the job's children.
         if claim.id + names.CLAIM in folder or was_released(folder, claim.id):
             for descriptor in self._kept.marked:

@@ -8,17 +8,17 @@ import sys
 
 # The full socket module would add 3 ms to the start of every job.
 from _socket import AF_UNIX, SCM_RIGHTS, SOCK_SEQPACKET, SOL_SOCKET, socketpair
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from gpuselect import _processes
 from gpuselect._claims.claimant import Grant
 from gpuselect._claims.job_processes import SUPERVISOR_NAME
 from gpuselect._config import load_usable_settings
-from gpuselect._detaching import detach, reap
+from gpuselect._detaching import detach, python_command, reap
 from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._records import ClaimRecord, Command
+from gpuselect._records import ClaimRecord, Command, Process
 from gpuselect._settings import Settings
 from gpuselect._store import names
 from gpuselect._store.folder import Folder, folder_path
@@ -29,6 +29,8 @@ from gpuselect._store.wakeup import ring_doorbell
 if TYPE_CHECKING:
     from gpuselect._ranks.reporter import Reporter
 
+# Tells `main` that the claim is not to be paused.
+ONLY_LIMITS = "--only-limits"
 _PR_SET_PTRACER = 0x59616D61
 
 
@@ -62,43 +64,53 @@ class NewSupervisor:
             self._child = detach(SUPERVISOR_NAME, serve, keep)
         theirs.close()
 
-    def supervise(self, grant: Grant) -> None:
-        """Hand over a new claim. If it is preemptible, the caller is about to become its job."""
+    def supervise(self, grant: Grant, shell: Process | None = None) -> None:
+        """Hand over a new claim. If it is preemptible, the caller is about to become its job.
+
+        A reservation has no process, so its messages go to `shell`.
+        """
         claim, files = grant.record, grant.files
-        # Whoever reads the job's stderr waits for every copy of it, so only a supervisor that may
-        # have something to say gets one.
-        speaks = bool(
-            claim.budgets
-            or (isinstance(claim.holder, Command) and (claim.time_limit or claim.preemptible))
-        )
-        kept = [*files.marked(), *filter(None, [files.bell()])]
-        pauses = claim.preemptible and isinstance(claim.holder, Command) and claim.seat is None
-        brief = {"marks": len(files.marked()), "pauses": pauses}
-        if pid := self._send(claim, grant.gpus, kept, speaks, brief):
+        is_command = isinstance(claim.holder, Command)
+        speaks = is_command and bool(claim.budgets or claim.time_limit or claim.preemptible)
+        kept = [] if shell else [*files.marked(), *filter(None, [files.bell()])]
+        brief = {
+            "marks": 0 if shell else len(files.marked()),
+            "pauses": claim.preemptible and is_command and claim.seat is None,
+            "speaks": speaks,
+            "listener": shell or claim.process,
+        }
+        if pid := self._send(claim, grant.gpus, kept, brief):
             let_hold_threads(pid)
 
-    def attach(self, claim: ClaimRecord, speaks: bool = False, is_new: bool = False) -> None:
-        """Hand over a running claim. `is_new` means one that Python code has made to be paused."""
+    def attach(self, claim: ClaimRecord, is_own: bool = False, is_new: bool = False) -> None:
+        """Hand over a running claim. `is_new` means one that Python code has made to be paused.
+
+        `is_own` means that the caller's stderr is the job's.
+        """
         pauses = is_new or bool(claim.pause and claim.pause.keeper)
         is_in_use = not claim.preemptible if is_new else bool(claim.pause and claim.pause.is_in_use)
         gpus = [gpu for gpu in self._backend.read().gpus if gpu.uuid in claim.gpus]
-        self._send(claim, gpus, [], speaks, {"marks": 0, "pauses": pauses, "in_use": is_in_use})
+        brief = {"marks": 0, "pauses": pauses, "in_use": is_in_use, "listener": claim.process}
+        self._send(claim, gpus, [], brief | {"speaks": is_own}, has_stderr=is_own)
 
     def _send(
         self,
         claim: ClaimRecord,
         gpus: Sequence[Gpu],
         kept: list[int],
-        speaks: bool,
-        brief: dict[str, int],
+        brief: Mapping[str, object],
+        has_stderr: bool = True,
     ) -> int | None:
         """A supervisor that is to pause the job is waited for, and its PID is returned."""
-        stderr = [2] if speaks and sys.__stderr__ else []
+        stderr = [2] if has_stderr and sys.__stderr__ else []
         message = {
             **brief,
             "id": claim.id,
             "record": encode_claim(claim).decode(),
-            "gpus": [(gpu.uuid, gpu.index, gpu.mig_index) for gpu in gpus],
+            "gpus": [
+                (gpu.uuid, gpu.index, gpu.mig_index, [each.pid for each in gpu.processes or ()])
+                for gpu in gpus
+            ],
             "backend": [self._backend.name, self._backend.description],
             "has_stderr": bool(stderr),
         }
@@ -136,12 +148,16 @@ def supervised(claim: ClaimRecord, backend: Backend, settings: Settings) -> Iter
                 new.attach(claim)
 
 
+def command_for_python(claim: ClaimRecord, backend: Backend) -> list[str]:
+    return python_command(__name__, [claim.id, ONLY_LIMITS, "--backend", backend.name])
+
+
 def main(arguments: list[str]) -> None:
     """Start the supervisor of a Python claim, whose own process may have started CUDA."""
-    claim_id, _, backend_name = arguments
+    claim_id, *flags, _, backend_name = arguments
     settings = load_usable_settings()
     backend = find_backend(backend_name, settings.machine)
     supervisor = NewSupervisor(backend, settings)
     with Folder(folder_path(settings, backend.subfolder)) as folder:
         if claim := read_record(folder, claim_id)[0]:
-            supervisor.attach(claim, speaks=True, is_new=True)
+            supervisor.attach(claim, is_own=True, is_new=ONLY_LIMITS not in flags)

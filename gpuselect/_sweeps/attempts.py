@@ -131,6 +131,7 @@ class RunningAttempt:
                     outcome=outcome,
                     peak=measuring.peak(),
                     need=measuring.need,
+                    host=measuring.host_use(),
                 )
                 return self.tell_dispatcher()
             except OSError:

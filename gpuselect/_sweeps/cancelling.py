@@ -3,28 +3,29 @@
 import contextlib
 import errno
 import os
-import signal
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gpuselect import _processes
+from gpuselect._accounts import acting_as
 from gpuselect._claims.job_processes import is_kept_by_spared
 from gpuselect._claims.planning import read_waiters
 from gpuselect._claims.release import release, withdraw_request
 from gpuselect._devices.backend import Backend
 from gpuselect._errors import GpuSelectError
 from gpuselect._messages import say
-from gpuselect._records import ClaimRecord, Command, Gang, Reservation, Shell, Waiter
+from gpuselect._records import ClaimRecord, Command, Ending, Gang, Waiter
 from gpuselect._settings import Settings
 from gpuselect._store.folder import Folder
+from gpuselect._store.notes import write_ending
 from gpuselect._store.scan import Contents, scan
-from gpuselect._supervisor.ending import CANCEL_GRACE, as_job, end_jobs
+from gpuselect._supervisor.ending import CANCEL_GRACE, as_job, end_jobs, is_only_released
 from gpuselect._supervisor.paused import ready_to_end
+from gpuselect._supervisor.telling import announce, released_message, tell_process
 from gpuselect._sweeps.deferred import defer_cancellation
 from gpuselect._sweeps.folder import JobsFolder
-from gpuselect._sweeps.job import Attempt
-from gpuselect._sweeps.other_users import acting_as
+from gpuselect._sweeps.job import Attempt, Job
 from gpuselect._sweeps.selection import Chosen, by_submission
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.wake import wake
@@ -38,9 +39,10 @@ def cancel(
     folder: Folder | None,
     backend: Backend,
     settings: Settings,
+    reason: str | None = None,
 ) -> None:
     """Waiters go first, so that none of them starts on the GPUs that the others set free."""
-    failure = _record_cancellation(jobs)
+    failure = _record_cancellation(jobs, reason)
     # A submitted job is known by its attempt, since `retry` may give its ID to a later one.
     running = [
         (submission, job.id, job.attempt)
@@ -50,13 +52,18 @@ def cancel(
     targets = {key: attempt.as_claim(key, submission.uid) for submission, key, attempt in running}
     ids = {request.id for request in requests} - {each.job.id for each in jobs}
     if folder:
-        _withdraw(folder, ids)
+        _withdraw(folder, ids, reason)
     contents = scan(folder) if folder else Contents()
     claims = [*contents.claims, *contents.paused]
     named = [
         c for c in claims if c.id in ids or (c.id in targets and c.process == targets[c.id].process)
     ]
-    targets |= {claim.id: claim for claim in named if not _is_only_released(claim)}
+    targets |= {claim.id: claim for claim in named if not is_only_released(claim)}
+    if folder:
+        _announce(folder, named, claims, reason)
+    for submission, job in jobs:
+        if job.id in targets and not submission.order.needs_gpus:
+            _tell_in_log(submission, job, reason)
     with ready_to_end([each for each in named if each.id in targets], claims, backend, settings):
         survivors = end_jobs(list(targets.values()), CANCEL_GRACE, claims)
     if survivors:
@@ -66,9 +73,9 @@ def cancel(
             "sudo, or stuck in a driver or a file system, see `ps -o pid,user,stat,wchan`"
         )
     if folder:
-        _end_claims(folder, named)
+        _end_claims(folder, named, reason)
     # The end of a job that was filling the disk may have made room.
-    if failure and (failure := _record_cancellation(jobs)):
+    if failure and (failure := _record_cancellation(jobs, reason)):
         if not failure.is_deferred:
             raise GpuSelectError(
                 f"the running jobs were ended, but {failure.cause}; {failure.remedy} and cancel "
@@ -82,11 +89,14 @@ def cancel(
 
 
 def withdraw(
-    jobs: Sequence[Chosen], requests: Sequence[ClaimRecord | Waiter], folder: Folder | None
+    jobs: Sequence[Chosen],
+    requests: Sequence[ClaimRecord | Waiter],
+    folder: Folder | None,
+    reason: str | None = None,
 ) -> int:
     """Cancel only what has not started, and return how many that were. Nothing is signalled."""
     queued = [each for each in jobs if each.job.state == "queued"]
-    if failure := _record_cancellation(queued, "withdraw"):
+    if failure := _record_cancellation(queued, reason, "withdraw"):
         if not failure.is_deferred:
             raise GpuSelectError(f"{failure.cause}; {failure.remedy} and cancel again")
         _tell_of_deferral(failure)
@@ -106,9 +116,46 @@ def withdraw(
             if waiter.id in ids and waiter.is_fifo_only:
                 say(f"{waiter.id} is of release 0.1, so only a plain `cancel` can withdraw it")
                 ids.remove(waiter.id)
-        _withdraw(folder, ids)
+        _withdraw(folder, ids, reason)
         count += len(ids.difference(each.id for each in scan(folder).claims))
     return count
+
+
+def _in_words(reason: str | None) -> str:
+    who = _processes.user_name(os.geteuid())
+    if os.geteuid() == 0 and os.environ.get("SUDO_USER", who) != who:
+        who += f" ({os.environ['SUDO_USER']})"
+    return f"cancelled by {who}" + (f": {reason}" if reason else "")
+
+
+def _is_news(owner: int | None, reason: str | None) -> bool:
+    """Owners need not be told that they have cancelled their own jobs."""
+    return bool(reason) or owner != os.geteuid()
+
+
+def _announce(
+    folder: Folder, named: Sequence[ClaimRecord], claims: Sequence[ClaimRecord], reason: str | None
+) -> None:
+    words = _in_words(reason)
+    ranks = [c for c in claims if c.seat is not None and c.outer[0] in {each.id for each in named}]
+    by_message: dict[str | None, list[ClaimRecord]] = {}
+    for claim in {each.id: each for each in (*named, *ranks)}.values():
+        is_released = is_only_released(claim)
+        message = released_message(claim, words) if is_released else f"this job was {words}"
+        if is_released:
+            # What runs inside it goes on.
+            announce(folder, [claim], (), words, message if _is_news(claim.uid, reason) else None)
+        else:
+            by_message.setdefault(message if _is_news(claim.uid, reason) else None, []).append(
+                claim
+            )
+    for each, jobs in by_message.items():
+        announce(folder, jobs, claims, words, each)
+
+
+def _tell_in_log(submission: Submission, job: Job, reason: str | None) -> None:
+    if job.attempt and _is_news(submission.uid, reason):
+        tell_process(job.attempt.process, submission.uid, f"this job was {_in_words(reason)}")
 
 
 class _Failure(NamedTuple):
@@ -125,12 +172,16 @@ def _tell_of_deferral(failure: _Failure) -> None:
     )
 
 
-def _record_cancellation(jobs: Sequence[Chosen], event: str = "cancel") -> _Failure | None:
+def _record_cancellation(
+    jobs: Sequence[Chosen], reason: str | None, event: str = "cancel"
+) -> _Failure | None:
     """A journal that cannot be written must not keep the running jobs from being ended."""
     dispatchers, failures = set(), []
     for submission, group in by_submission(jobs).items():
         ids, by_owner = [job.id for job in group], submission.uid == os.geteuid()
         cancellation: dict[str, Any] = {"event": event, "jobs": ids, "by_owner": by_owner}
+        if _is_news(submission.uid, reason):
+            cancellation["reason"] = _in_words(reason)
         with acting_as(submission.uid):
             try:
                 submission.record(**cancellation)
@@ -156,11 +207,13 @@ def _defer(submission: Submission, cancellation: dict[str, Any], error: OSError)
     return _Failure(cause, remedy, is_deferred=True)
 
 
-def _withdraw(folder: Folder, ids: set[str]) -> None:
+def _withdraw(folder: Folder, ids: set[str], reason: str | None) -> None:
     """A waiter may get its GPUs in this very instant. Its claim then has the same ID."""
     contents = scan(folder)
     waiters = [each for each in read_waiters(folder, contents) if each.id in ids]
     for waiter in waiters:
+        if _is_news(waiter.uid, reason):
+            write_ending(folder, waiter, Ending(_in_words(reason)))
         if waiter.is_fifo_only and waiter.process:
             # A waiter of release 0.1 does not listen for a withdrawal.
             end_jobs([as_job(waiter.process)._replace(uid=waiter.uid)], 1)
@@ -170,16 +223,16 @@ def _withdraw(folder: Folder, ids: set[str]) -> None:
     _wait_until(lambda: not any(each.id in awake for each in read_waiters(folder, scan(folder))))
 
 
-def _end_claims(folder: Folder, claims: Sequence[ClaimRecord]) -> None:
+def _end_claims(folder: Folder, claims: Sequence[ClaimRecord], reason: str | None) -> None:
     """Release the claims that do not end with a process, and check that the others have ended."""
     named = {(claim.id, claim.started) for claim in claims}
     contents = scan(folder)
     for claim in (each for each in contents.claims if (each.id, each.started) in named):
-        if _is_only_released(claim):
+        if is_only_released(claim):
             say(f"{claim.id} was released; what was started under it goes on")
-            release(folder, contents, claim)
+            release(folder, contents, claim, _in_words(reason))
         elif isinstance(claim.holder, Gang) or is_kept_by_spared(claim):
-            release(folder, contents, claim)
+            release(folder, contents, claim, _in_words(reason))
 
     def left() -> list[str]:
         return [each.id for each in scan(folder).claims if (each.id, each.started) in named]
@@ -189,19 +242,6 @@ def _end_claims(folder: Folder, claims: Sequence[ClaimRecord]) -> None:
             f"{names} is held by processes that cannot be seen from here; "
             "cancel it from inside its container"
         )
-
-
-def _is_only_released(claim: ClaimRecord) -> bool:
-    """A shell that somebody types in is not a job, and neither is all that they started there."""
-    if isinstance(claim.holder, Shell):
-        shell = claim.holder.process
-        return shell in _processes.lineage(os.getpid()) or _is_interactive(shell.pid)
-    return isinstance(claim.holder, Reservation)
-
-
-def _is_interactive(pid: int) -> bool:
-    """A shell with job control ignores Ctrl-Z itself."""
-    return _processes.has_signal(pid, signal.SIGTSTP, "SigIgn")
 
 
 def _has_ended(submission: Submission, attempt: Attempt) -> bool:

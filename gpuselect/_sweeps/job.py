@@ -41,6 +41,8 @@ class Attempt:
     # Whether --memory auto applies to it.
     is_measured: bool = False
     ended_for: EndedFor | None = None
+    # Whether its use has been seen to settle, so that the host's free resources allow for it.
+    has_settled: bool = False
     # Release 0.2 records neither of these.
     supervisor: Process | None = None
     began: Moment | None = None

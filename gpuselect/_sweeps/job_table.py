@@ -10,6 +10,7 @@ from typing import Any
 
 from gpuselect._records import Moment, Process
 from gpuselect._sweeps.auto_memory import Peaks
+from gpuselect._sweeps.host_use import HostUse
 from gpuselect._sweeps.job import AUTO, Attempt, Job, State
 from gpuselect._sweeps.order import Commands, Order
 
@@ -34,6 +35,8 @@ class JobTable:
         # What keeps the dispatcher from starting jobs, such as a broken driver.
         self.trouble: str | None = None
         self.peaks = Peaks()
+        # The most that any of its measured jobs has taken of the host.
+        self.host_use = HostUse()
         # The Unix times of the first and the last of the latest attempts that never began.
         self.false_starts: tuple[float, float] | None = None
         # The ready jobs by priority and place. It may have entries that are out of date.
@@ -95,7 +98,9 @@ class JobTable:
             if (job.is_blocked or not job.has_ended()) and fields.get("by_owner", True):
                 job.is_reported = True
             if job.state == "queued":
-                self._end(job, "cancelled", at)
+                self._end(job, "cancelled", at, reason=fields.get("reason"))
+            elif job.state == "running":
+                job.reason = fields.get("reason", job.reason)
             job.is_being_cancelled, job.is_blocked = job.state == "running", False
         elif event == "retry" and job.has_ended():
             job.failures, job.false_starts, job.is_reported = 0, 0, False
@@ -151,6 +156,8 @@ class JobTable:
         elif event == "memory":
             self._note_peak(attempt, fields["peak"], fields["settled"])
             self.peaks.add_need(fields.get("need", 0))
+            attempt.has_settled |= fields["settled"]
+            self.host_use = self.host_use.at_least(HostUse(*fields.get("host", ())))
             if "budget" in fields:
                 attempt.budget, attempt.is_unlimited = fields["budget"], True
         elif event == "end":
@@ -168,12 +175,13 @@ class JobTable:
             job.false_starts, self.false_starts = 0, None
             self._note_peak(attempt, fields["peak"], settled=state == "done")
             self.peaks.add_need(fields.get("need", 0))
+            self.host_use = self.host_use.at_least(HostUse(*fields.get("host", ())))
         if rerun == "retry":
             job.failures += 1
         elif rerun == "more memory":
             job.outgrown.append(attempt.budget or 0)
         if job.is_being_cancelled:
-            self._end(job, "cancelled", at, status)
+            self._end(job, "cancelled", at, status, job.reason)
         elif rerun:
             self._queue(job, at, keeps_place=rerun in _RERUN_FIRST)
             job.reason = reason

@@ -15,6 +15,7 @@ from gpuselect._store.notes import read_need
 from gpuselect._sweeps import auto_memory
 from gpuselect._sweeps.error_lines import last_output
 from gpuselect._sweeps.file_size import file_size_obstacle
+from gpuselect._sweeps.host_use import HostMeter, HostUse
 from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.submission import Submission
 
@@ -37,6 +38,7 @@ class Measuring:
         # The files to which the job's processes were seen to send their stderr.
         self._error_files: set[str] = set()
         self._next_search = 0.0
+        self._host = HostMeter()
         # The most memory that the job has asked for itself.
         self.need = 0
 
@@ -46,6 +48,9 @@ class Measuring:
     def peak(self) -> int | None:
         peaks = (self._attempt.peak, self._meter.peak if self._meter else None)
         return max((each for each in peaks if each is not None), default=None)
+
+    def host_use(self) -> HostUse:
+        return self._host.use
 
     def read_need(self, folder: Folder, claim: ClaimRecord) -> bool:
         """Returns whether the job has asked for more than before."""
@@ -61,7 +66,9 @@ class Measuring:
         is_news = self.read_need(folder, claim)
         is_news |= (peak or 0) > (attempt.peak or 0) * (1 + _NOTABLE_GROWTH)
         if attempt.is_measured:
-            self._find_error_files(claim)
+            self._look_at_processes(claim)
+            known = self._submission.host_use.memory
+            is_news |= self._has_settled and self._host.use.memory > known * (1 + _NOTABLE_GROWTH)
             is_settled = self._settling.has_settled(peak, time.monotonic())
             if (is_settled or not self._can_be_measured) and not self._has_settled:
                 self._has_settled = is_news = True
@@ -72,8 +79,10 @@ class Measuring:
             is_settled = False
         if is_news and not file_size_obstacle(self._submission):
             settled = is_settled or (self._has_settled and not peak)
+            # While a job starts, it takes the processors for other things than its work.
+            host = self._host.use if self._has_settled else HostUse(self._host.use.memory)
             self._submission.record_of(
-                self._job, attempt, "memory", peak=peak, settled=settled, need=self.need
+                self._job, attempt, "memory", peak=peak, settled=settled, need=self.need, host=host
             )
         if self._has_settled and self._may_be_joined and peak:
             is_news |= self._let_sweep_join(folder, peak)
@@ -111,9 +120,11 @@ class Measuring:
         self._may_be_joined = False
         return True
 
-    def _find_error_files(self, claim: ClaimRecord) -> None:
-        """A line such as `python train.py > run.txt 2>&1` leaves nothing in the job's log."""
+    def _look_at_processes(self, claim: ClaimRecord) -> None:
         if time.monotonic() >= self._next_search:
             self._next_search = time.monotonic() + (time.time() - self._attempt.started) / 20
-            targets = (_processes.link(each.pid, "fd/2") for each in processes_of(claim))
+            processes = processes_of(claim)
+            self._host.sample(processes)
+            # A line such as `python train.py > run.txt 2>&1` leaves nothing in the job's log.
+            targets = (_processes.link(each.pid, "fd/2") for each in processes)
             self._error_files.update(filter(os.path.isfile, targets))

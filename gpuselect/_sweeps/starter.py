@@ -19,6 +19,7 @@ from gpuselect._scheduling.request import Request, parse_request
 from gpuselect._settings import Settings
 from gpuselect._sweeps import failures
 from gpuselect._sweeps.context import obstacle_to_starting
+from gpuselect._sweeps.host_use import Host, HostUse
 from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.lines import program_of
 from gpuselect._sweeps.messages import messages_to, report_if_bug
@@ -36,6 +37,7 @@ _MOST_REQUESTS = 64
 _STARTS_BEFORE_NEXT = 16
 _SECONDS_BEFORE_NEXT = 2.0
 _SECONDS_AFTER_TROUBLE = (0.1, 1.0, 5.0)
+_SECONDS_BETWEEN_HOST_CHECKS = 0.25
 _LONGEST_DELAY = 60.0
 # The first two do not change which GPUs fit, and `update` can change the other two.
 _LEFT_OUT_OF_KEY = ("label", "priority", "memory", "time")
@@ -61,8 +63,6 @@ def next_job(submission: Submission) -> NextJob | None:
             return None
         words = job.words
         if job.is_measured():
-            if running and not submission.peaks.has_first_result:
-                return None
             words = words | {"memory": submission.peaks.budget(job.outgrown)}
         ready, ticket = len(submission.ready), ticket_at(job.queued_at)
         return NextJob(job.id, job.revision, words, job.priority(), ready, ticket)
@@ -130,6 +130,7 @@ class Starter:
         self.outer = order.environment.get(CLAIM_VARIABLE)
         self._supervisors = supervisors
         self._processors = processors
+        self._host = Host()
         self._nudge = nudge
         self._settings: Settings | None = None
         self._is_in_order = threading.Event()
@@ -196,6 +197,10 @@ class Starter:
                 if (delay := self._delay()) > 0:
                     self._stand_back(min(delay, _SECONDS_AFTER_TROUBLE[1]))
                     continue
+                if shortage := self._host_shortage(wanted):
+                    self._set_trouble(shortage)
+                    self._stand_back(_SECONDS_BETWEEN_HOST_CHECKS)
+                    continue
                 self._serve(wanted)
                 starts, troubles = starts + 1, 0
                 if starts % _STARTS_BEFORE_NEXT == 0:
@@ -213,6 +218,22 @@ class Starter:
         first, last = self.submission.false_starts
         delay = min(max((last - first) / 4, _SECONDS_AFTER_TROUBLE[0]), _LONGEST_DELAY)
         return delay - abs(time.time() - last)
+
+    def _host_shortage(self, wanted: NextJob) -> str | None:
+        """Measured budgets can fit more jobs on the GPUs than the rest of the machine can feed."""
+        submission = self.submission
+        with submission.lock:
+            attempts = [job.attempt for job in submission.running.values() if job.attempt]
+        if not (attempts and submission.jobs[wanted.id].is_measured()):
+            return None
+        # Jobs that have only just started have not yet taken their part.
+        count = 1 + sum(not attempt.has_settled for attempt in attempts)
+        need = submission.host_use if submission.peaks.has_first_result else HostUse()
+        lacking = self._host.shortage(need, count, submission.order.inheritance["cpus"])
+        return lacking and (
+            f"the host lacks the {lacking} that each of these jobs takes, so the next one waits "
+            "for room; with a budget in place of --memory auto, it would not"
+        )
 
     def _stand_back(self, seconds: float) -> None:
         """Leave the queue for a while, so that no GPU is held back for a job that cannot start."""
@@ -269,7 +290,10 @@ class Starter:
                 raise
             failures.refuse(submission, job, wanted.revision, error)
             return
-        if grant:
+        # The host may have filled up during the wait.
+        if grant and self._host_shortage(wanted):
+            grant.files.release()
+        elif grant:
             self._place.keep_driver_until = time.monotonic() + 1
             self._start(Start(job, wanted.revision, grant, request, settings))
 

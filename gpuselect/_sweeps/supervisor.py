@@ -36,7 +36,14 @@ class JobSupervisor(Supervisor):
         settings: Settings,
         unlock: Callable[[], None] = lambda: None,
     ) -> None:
-        super().__init__(claim, folder, kept, gpus, backend, settings, say)
+        log = attempt.submission.log(attempt.job)
+
+        def tell(message: str) -> None:
+            # The thread that samples the job has something to say too.
+            with messages_to(log):
+                say(message)
+
+        super().__init__(claim, folder, kept, gpus, backend, settings, tell)
         self.may_requeue = attempt.submission.order.requeue
         self._attempt = attempt
         self._unlock = unlock
@@ -60,6 +67,10 @@ class JobSupervisor(Supervisor):
         if self._attempt.runs() or self.meter.latest:
             breach = self._attempt.note_ending(breach)
         super().end(breach)
+
+    def end_reason(self) -> str:
+        status = self._attempt.exit_status()
+        return f"failed with exit status {status}" if status else super().end_reason()
 
     def after_exit(self) -> None:
         attempt = self._attempt

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gpuselect import _processes
@@ -64,6 +64,11 @@ class PoolClaim:
         self._grant = grant = acquire_blocking(self._request, claimant, self._settings)
         self._meter = PeakMeter(grant.record, grant.gpus, grant.machine.backend)
         self._meter.start(folder=grant.files.folder)
+        self._stop_watching: Callable[[], None] = lambda: None
+        if self._request.has_limits(self._settings.limits):
+            from gpuselect._supervisor.python_limits import watch
+
+            self._stop_watching = watch(grant, self._settings)
 
     def assignments(self) -> list[Assignment]:
         """One for each worker, ordered so that every GPU gets a worker before any gets a second."""
@@ -76,10 +81,12 @@ class PoolClaim:
     def release(self) -> None:
         grant = self._grant
         try:
+            self._stop_watching()
             if self._meter.finish() and self._has_threads:
                 free_leftovers(grant, self._meter)
         finally:
-            history.note_end(grant.files.folder, grant.record, self._meter.peak or None)
+            peak, idle_seconds = self._meter.peak or None, self._meter.idle_seconds
+            history.note_end(grant.files.folder, grant.record, peak, idle_seconds)
             grant.files.release()
 
     def _assign(self, seats: tuple[Seat, ...], seat: Seat) -> Assignment:

@@ -3,8 +3,8 @@
 import pytest
 
 from gpuselect._devices.gpu import Gpu, GpuProcess
+from gpuselect._host_memory import HostRoom, host_room
 from gpuselect._pausing import safety
-from gpuselect._pausing.host_memory import HostRoom, host_room
 from gpuselect._processes import Process
 from gpuselect._scheduling.snapshot import Owner
 from tests.support import GIB, MIB

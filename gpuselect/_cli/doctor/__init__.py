@@ -50,7 +50,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _findings(backend: Backend) -> Iterator[tuple[str, Finding]]:
-    from gpuselect._cli.doctor import launch, pausing, site, sweeps
+    from gpuselect._cli.doctor import launch, pausing, rules, site, sweeps
 
     checks = backend.checks(backend) | {
         "claim": lambda: site.check_stale_mask(backend),
@@ -59,6 +59,7 @@ def _findings(backend: Backend) -> Iterator[tuple[str, Finding]]:
         "config": site.check_configuration,
         "exclude": lambda: site.check_exclusions(backend),
         "folder": lambda: site.check_folder(backend),
+        "limits": lambda: rules.check_claims(backend),
         "pausing": lambda: pausing.check_paused_jobs(backend),
         "jobs": sweeps.check_submitted_jobs,
     }

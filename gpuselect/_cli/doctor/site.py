@@ -10,16 +10,17 @@ from gpuselect import _processes
 from gpuselect._claims import fence
 from gpuselect._claims.planning import visit
 from gpuselect._claims.wording import lost_record_warning
+from gpuselect._cli.doctor.rules import check_limits
 from gpuselect._config import config_file, load_settings, unknown_key_warnings
 from gpuselect._devices.backend import Backend
 from gpuselect._errors import UsageError
 from gpuselect._findings import Finding, cause_and_remedy, fault, ok, warning
 from gpuselect._scheduling.request import never_offered, selects
-from gpuselect._settings import Limits, Settings
+from gpuselect._settings import Settings
 from gpuselect._store.container import mount_of, private_folder_warning
 from gpuselect._store.folder import Folder, FolderLockedError, explain_failures, folder_path
 from gpuselect._store.scan import lost_records, scan
-from gpuselect._units import format_duration, format_size
+from gpuselect._units import format_size
 
 _DIR_VARIABLE = "GPUSELECT_DIR"
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "fuse.sshfs")
@@ -33,22 +34,11 @@ def check_configuration() -> Iterator[Finding]:
     source = path if exists else f"there is no {path}"
     threshold = format_size(settings.threshold)
     yield ok(f"{source}: policy {settings.policy}, threshold {threshold}, queue {settings.queue}")
-    if limits := list(_describe_limits(settings.limits)):
-        yield ok(f"limits: {', '.join(limits)}")
+    yield from check_limits()
     for unknown in unknown_key_warnings():
         yield warning(*cause_and_remedy(unknown))
     if exists and not os.stat(path).st_mode & stat.S_IROTH:
         yield warning(f"other users cannot read {path}", f"run `chmod 644 {shlex.quote(path)}`")
-
-
-def _describe_limits(limits: Limits) -> Iterator[str]:
-    if limits.gpus_per_user is not None:
-        yield f"gpus_per_user {limits.gpus_per_user:g}"
-    for key, seconds in (("time", limits.time), ("reservation", limits.reservation)):
-        if seconds is not None:
-            yield f"{key} {format_duration(seconds)}"
-    if limits.over_budget == "end":
-        yield "a command that stays over its budget is ended"
 
 
 def check_stale_mask(backend: Backend) -> Iterator[Finding]:

@@ -1,8 +1,8 @@
 """Show past claims, and GPU-hours by user.
 
-Each row gives the wait, the run time and the most memory that was seen on any one GPU. The totals
-cover the whole period, however few rows are shown, and include claims that are still running. A
-share counts as its fraction of the GPU, and paused time is not counted.
+Each row gives the wait, the run time, the most memory that was seen on any one GPU, and any unusual
+end. The totals cover the whole period, however few rows are shown, and include claims that are
+still running. A share counts as its fraction of the GPU, and paused time is not counted.
 
 A date without a time means the midnight at its start, in this machine's time zone.
 
@@ -19,18 +19,15 @@ import time
 from collections.abc import Sequence
 from datetime import datetime
 
-from gpuselect._cli.history.report import Report, build_report
+from gpuselect._cli.history.report import Report, build_report, read_claims
 from gpuselect._cli.users import add_user_flag, read_user
 from gpuselect._config import load_usable_settings
 from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._devices.gpu import Gpu
 from gpuselect._errors import DriverError, UsageError
 from gpuselect._messages import say
-from gpuselect._store import history, history_files
-from gpuselect._store.folder import Folder, explain_failures, folder_path
+from gpuselect._store.folder import folder_path
 from gpuselect._store.gpu_time import Period
-from gpuselect._store.history import PastClaim
-from gpuselect._store.scan import scan
 from gpuselect._units import parse_duration
 
 _DEFAULT_ROWS = 20
@@ -57,41 +54,30 @@ def main(options: argparse.Namespace) -> int:
     period, uid, last = _read_period(options), read_user(options), _read_last(options)
     settings = load_usable_settings(options.machine)
     backend = find_backend(options.backend, settings.machine)
-    past, live = _read_folder(folder_path(settings, backend.subfolder))
+    past, live = read_claims(folder_path(settings, backend.subfolder))
     has_any = bool(past.claims or past.older or live)
     # CSV names GPUs by UUID, and needs their sizes only for the shares that release 0.1 recorded.
     has_unsized = any(each.memory and each.fraction is None for each in (*past.claims, *live))
     needs_gpus = has_unsized if options.csv else has_any
-    report = build_report(past, live, _read_gpus(backend) if needs_gpus else (), period, uid, last)
+    report = build_report(past, live, _read_gpus(backend) if needs_gpus else (), period, uid)
     if options.json or options.csv:
         from gpuselect._cli.history.export import print_csv, print_json
 
-        (print_json if options.json else print_csv)(report)
+        (print_json if options.json else print_csv)(report, last)
         for note in report.notes_on_missing_rows():
             say(note)
     else:
-        _print_text(report, has_any)
+        _print_text(report, last, has_any)
     return 0
 
 
-def _print_text(report: Report, has_any: bool) -> None:
+def _print_text(report: Report, last: int | None, has_any: bool) -> None:
     from gpuselect._cli.history.text import print_history
 
-    if not report.claim_count:
+    if not report.ended:
         whose = "" if report.uid is None else " of that user"
         print(f"No claim{whose} has ended {'in that time' if has_any else 'yet'}.")
-    print_history(report)
-
-
-def _read_folder(path: str) -> tuple[history_files.History, list[PastClaim]]:
-    """The claims that have ended, and the live ones as if they ended now."""
-    with explain_failures(path), contextlib.suppress(FileNotFoundError), Folder(path) as folder:
-        contents, now = scan(folder), time.time()
-        live = filter(history.is_worth_keeping, (*contents.claims, *contents.paused))
-        return history_files.read(folder, contents.ended), [
-            history.as_past(each, now) for each in live
-        ]
-    return history_files.History([], {}), []
+    print_history(report, last)
 
 
 def _read_gpus(backend: Backend) -> Sequence[Gpu]:

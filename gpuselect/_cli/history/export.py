@@ -7,14 +7,14 @@ import sys
 from typing import Any
 
 from gpuselect import _processes
-from gpuselect._cli.history.report import Report
+from gpuselect._cli.history.report import Report, latest
 from gpuselect._messages import printable
 from gpuselect._store.gpu_time import Period, fraction_of
 from gpuselect._store.history import PastClaim
 
 _CSV_COLUMNS = (
     *("id", "user", "kind", "gpus", "label", "requested", "started", "ended", "waited", "ran"),
-    *("memory", "memory_peak", "outer", "gpu_seconds"),
+    *("memory", "memory_peak", "outer", "gpu_seconds", "launch", "end_reason", "idle_seconds"),
 )
 _user_name = functools.cache(_processes.user_name)
 
@@ -38,14 +38,20 @@ def _gpu_seconds(claim: PastClaim, period: Period) -> float | None:
     return 0.0 if claim.outer else seconds * len(claim.gpus) * fraction_of(claim)
 
 
-def print_json(report: Report) -> None:
+def print_json(report: Report, last: int | None) -> None:
     print('{\n  "claims": [', end="")
-    for number, claim in enumerate(report.rows):
+    for number, claim in enumerate(latest(report.ended, last)):
         separator = "," if number else ""
         sys.stdout.write(f"{separator}\n    {json.dumps(_fields(claim, report.period))}")
     rest = {
         "users": [
-            {"user": _user_name(uid), **total._asdict()} for uid, total in report.by_user.items()
+            {
+                "user": _user_name(uid),
+                **total._asdict(),
+                "idle_gpu_seconds": report.waste[uid].idle(),
+                "mean_wait": report.waste[uid].mean_wait(),
+            }
+            for uid, total in report.by_user.items()
         ],
         "gpus": [
             {"uuid": uuid, "index": report.gpus[uuid].index if uuid in report.gpus else None}
@@ -57,12 +63,12 @@ def print_json(report: Report) -> None:
     print("\n  ]," + json.dumps(rest, indent=2).removeprefix("{"))
 
 
-def print_csv(report: Report) -> None:
+def print_csv(report: Report, last: int | None) -> None:
     """A claim that still runs has a row too, with no end."""
     writer = csv.writer(sys.stdout)
     writer.writerow(_CSV_COLUMNS)
     to_terminal = sys.stdout.isatty()
-    for claims, changes in ((report.rows, {}), (report.live, {"ended": None})):
+    for claims, changes in ((latest(report.ended, last), {}), (report.live, {"ended": None})):
         for claim in claims:
             fields = _fields(claim, report.period) | {"gpus": " ".join(claim.gpus), **changes}
             writer.writerow(_csv_cell(fields[column], to_terminal) for column in _CSV_COLUMNS)

@@ -1,16 +1,24 @@
 """What `history` shows for one period: its rows and its totals."""
 
+import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from gpuselect._devices.gpu import Gpu, capacity
 from gpuselect._processes import user_name
+from gpuselect._store import clock, history_files
+from gpuselect._store.folder import Folder, explain_failures
 from gpuselect._store.gpu_time import Period, Total, by_gpu, count_of, time_on_one_gpu
-from gpuselect._store.history import PastClaim
+from gpuselect._store.history import PastClaim, as_past, is_worth_keeping
 from gpuselect._store.history_files import History
 from gpuselect._store.hourly_totals import ANY_GPU, KEPT_DAYS, HourlyTotals
+from gpuselect._store.notes import read_activity
+from gpuselect._store.scan import scan
+from gpuselect._store.waste import Waste, waste_of
+
+_Row = TypeVar("_Row")
 
 
 class Report(NamedTuple):
@@ -18,14 +26,13 @@ class Report(NamedTuple):
     # The one user who was asked for.
     uid: int | None
     gpus: Mapping[str, Gpu]
-    # The latest of the period's ended claims, and how many there are in all.
-    rows: Sequence[PastClaim]
-    claim_count: int
+    ended: Sequence[PastClaim]
     # Claims that still run, each as if it ended now.
     live: Sequence[PastClaim]
     by_user: Mapping[int, Total]
     by_gpu: Mapping[str, Total]
     older: Mapping[int, HourlyTotals]
+    waste: Mapping[int, Waste]
 
     def rows_missing_before(self) -> float | None:
         """Some of the period's claims that ended before this may not be listed."""
@@ -52,8 +59,29 @@ class Report(NamedTuple):
         return moment > max(0, self.period.since)
 
 
+def latest(rows: Sequence[_Row], count: int | None) -> Sequence[_Row]:
+    return rows if count is None else rows[max(0, len(rows) - count) :]
+
+
 def _date(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(min(moment, time.time())))
+
+
+def read_claims(path: str, only_as_seen: bool = False) -> tuple[History, list[PastClaim]]:
+    """The claims that have ended, and the live ones as if they ended now.
+
+    With `only_as_seen`, a live job counts as it would if it were killed now.
+    """
+    with explain_failures(path), contextlib.suppress(FileNotFoundError), Folder(path) as folder:
+        contents, live = scan(folder), []
+        for claim in filter(is_worth_keeping, (*contents.claims, *contents.paused)):
+            activity, now = read_activity(folder, claim), clock.time_of(claim)
+            until = (
+                (activity.seen_alive or claim.started) if only_as_seen and claim.process else now
+            )
+            live.append(as_past(claim, until, idle_seconds=activity.idle_seconds))
+        return history_files.read(folder, contents.ended), live
+    return History([], {}), []
 
 
 def build_report(
@@ -62,7 +90,6 @@ def build_report(
     gpus: Sequence[Gpu],
     period: Period,
     uid: int | None,
-    last: int | None,
 ) -> Report:
     sizes = {gpu.uuid: capacity(gpu) for gpu in gpus}
 
@@ -76,9 +103,14 @@ def build_report(
     live = chosen(live)
     older = {owner: totals for owner, totals in past.older.items() if uid in (None, owner)}
     by_user, gpu_totals = _add_up([*ended, *live], older, period)
-    rows = ended if last is None else ended[max(0, len(ended) - last) :]
+    waste = {
+        user: waste_of((each for each in (*ended, *live) if each.uid == user), period).plus(
+            older[user].waste_within(period) if user in older else Waste()
+        )
+        for user in by_user
+    }
     known = {gpu.uuid: gpu for gpu in gpus}
-    return Report(period, uid, known, rows, len(ended), live, by_user, gpu_totals, older)
+    return Report(period, uid, known, ended, live, by_user, gpu_totals, older, waste)
 
 
 def _with_fraction(claim: PastClaim, sizes: Mapping[str, int | None]) -> PastClaim:

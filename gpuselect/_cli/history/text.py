@@ -4,12 +4,14 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpuselect._cli import cells
-from gpuselect._cli.history.report import Report
+from gpuselect._cli.history.folding import Row, fold
+from gpuselect._cli.history.report import Report, latest
 from gpuselect._devices.gpu import Gpu
 from gpuselect._messages import plural, printable
 from gpuselect._processes import user_name
 from gpuselect._store.gpu_time import Total
-from gpuselect._store.history import PastClaim
+from gpuselect._store.history import FINISHED
+from gpuselect._store.waste import Waste
 from gpuselect._tables import Cell, Column, print_long_table, print_table
 
 _CLAIM_COLUMNS = (
@@ -20,33 +22,46 @@ _CLAIM_COLUMNS = (
 _TOTAL_COLUMNS = tuple(
     Column(heading, right=True) for heading in ("Claims", "Whole", "Shared", "GPU-hours")
 )
+_WASTE_COLUMNS = (Column("Idle", right=True), Column("Mean wait", right=True))
 # Fitting a row to the terminal takes a millisecond, so longer lists are printed as they are.
 _MOST_FITTED_ROWS = 200
 
 
-def print_history(report: Report) -> None:
-    if report.rows:
-        rows = (_claim_row(claim, report.gpus) for claim in report.rows)
-        show = print_table if len(report.rows) <= _MOST_FITTED_ROWS else print_long_table
+def print_history(report: Report, last: int | None) -> None:
+    every_row = fold(report.ended)
+    if shown := latest(every_row, last):
+        show = print_table if len(shown) <= _MOST_FITTED_ROWS else print_long_table
+        rows = (_claim_row(row, report.gpus) for row in shown)
         show(_CLAIM_COLUMNS, rows, "Past claims (GiB on each GPU; ? was not observed)")
     if report.by_user:
         most_first = sorted(report.by_user.items(), key=lambda item: -item[1].gpu_seconds)
-        users = [(user_name(uid), total) for uid, total in most_first]
-        _print_totals("User", users, "GPU time by user")
+        users = (
+            [user_name(uid), *_total_cells(total), *_waste_cells(report.waste[uid])]
+            for uid, total in most_first
+        )
+        print()
+        print_table([Column("User"), *_TOTAL_COLUMNS, *_WASTE_COLUMNS], users, "GPU time by user")
 
         uuids = [uuid for uuid in {**report.gpus, **report.by_gpu} if uuid in report.by_gpu]
-        gpus = [(cells.gpu_list([uuid], report.gpus), report.by_gpu[uuid]) for uuid in uuids]
-        _print_totals("GPU", gpus, "Time by GPU")
-    if notes := list(_notes(report)):
+        gpus = ([cells.gpu_list([u], report.gpus), *_total_cells(report.by_gpu[u])] for u in uuids)
+        print()
+        print_table([Column("GPU"), *_TOTAL_COLUMNS], gpus, "Time by GPU")
+    if notes := [*_cancellations(shown), *_notes(report, len(shown), len(every_row))]:
         print("", *map(printable, notes), sep="\n")
 
 
-def _notes(report: Report) -> Iterator[str]:
-    if len(report.rows) < report.claim_count:
-        yield (
-            f"The latest {len(report.rows):,} of {report.claim_count:,} claims are listed; "
-            "--last all lists every one."
-        )
+def _cancellations(rows: Sequence[Row]) -> Iterator[str]:
+    """A reason that somebody has given would not fit into the table."""
+    by_reason: dict[str, list[str]] = {}
+    for claim in map(Row.as_claim, rows):
+        if claim.end_reason and ": " in claim.end_reason:
+            by_reason.setdefault(claim.end_reason, []).append(claim.id)
+    return (f"{cells.first_of(ids)}: {reason}" for reason, ids in by_reason.items())
+
+
+def _notes(report: Report, shown: int, count: int) -> Iterator[str]:
+    if shown < count:
+        yield f"The latest {shown:,} of {count:,} claims are listed; --last all lists every one."
     if report.live:
         yield f"The totals include {plural(len(report.live), 'claim')} still running."
     if untimed := sum(total.untimed for total in report.by_user.values()):
@@ -54,11 +69,16 @@ def _notes(report: Report) -> Iterator[str]:
     yield from report.notes_on_missing_rows()
 
 
-def _claim_row(claim: PastClaim, gpus: Mapping[str, Gpu]) -> list[Cell]:
+def _claim_row(row: Row, gpus: Mapping[str, Gpu]) -> list[Cell]:
+    claim = row.as_claim()
+    how = (claim.end_reason or FINISHED).partition(": ")[0]
     notes = {
         "reservation": claim.kind == "reservation",
         "inner": claim.outer is not None,
-        "over budget": claim.memory is not None and (claim.memory_peak or 0) > claim.memory,
+        f"{len(row.parts)} ranks": len(row.parts) > 1,
+        f"{len(row.inner)} inner": bool(row.inner),
+        "over budget": row.is_over_budget(),
+        f"ended: {how}" if how in ("over budget", "idle") else how: how != FINISHED,
     }
     return [
         claim.id,
@@ -82,13 +102,16 @@ def _moment(seconds: float | None) -> str:
         return cells.UNKNOWN
 
 
-def _print_totals(heading: str, totals: Sequence[tuple[str, Total]], title: str) -> None:
-    def row(name: str, total: Total) -> list[str]:
-        observed = total.untimed < total.claims or total.gpu_seconds > 0
-        times = (total.exclusive_seconds, total.shared_seconds)
-        hours = f"{total.gpu_seconds / 3600:.2f}" if observed else cells.UNKNOWN
-        durations = (cells.duration(seconds if observed else None) for seconds in times)
-        return [name, str(total.claims), *durations, hours]
+def _total_cells(total: Total) -> list[str]:
+    observed = total.untimed < total.claims or total.gpu_seconds > 0
+    times = (total.exclusive_seconds, total.shared_seconds)
+    durations = (cells.duration(seconds if observed else None) for seconds in times)
+    return [str(total.claims), *durations, _hours(total.gpu_seconds if observed else None)]
 
-    print()
-    print_table([Column(heading), *_TOTAL_COLUMNS], (row(*each) for each in totals), title)
+
+def _waste_cells(waste: Waste) -> list[str]:
+    return [_hours(waste.idle()), cells.duration(waste.mean_wait())]
+
+
+def _hours(seconds: float | None) -> str:
+    return cells.UNKNOWN if seconds is None else f"{seconds / 3600:.2f}"

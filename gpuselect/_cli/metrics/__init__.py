@@ -11,10 +11,12 @@ import argparse
 import os
 import sys
 
-from gpuselect._claims.overview import read_overview
+from gpuselect._claims.overview import Overview, read_overview
+from gpuselect._cli.history.report import build_report, read_claims
 from gpuselect._config import load_usable_settings
 from gpuselect._errors import GpuSelectError, UsageError
-from gpuselect._store.folder import replacing, write_all
+from gpuselect._store.folder import folder_path, replacing, write_all
+from gpuselect._store.gpu_time import Period
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,12 +32,22 @@ def main(options: argparse.Namespace) -> int:
         raise GpuSelectError(
             f"metrics need prometheus-client ({error}); run `pip install prometheus-client`"
         ) from None
-    text = exposition(read_overview(load_usable_settings(options.machine), options.backend))
+    overview = read_overview(load_usable_settings(options.machine), options.backend)
+    text = exposition(overview, _gpu_seconds(overview))
     if options.output is None:
         sys.stdout.buffer.write(text)
     else:
         _replace(options.output, text)
     return 0
+
+
+def _gpu_seconds(overview: Overview) -> dict[int, float]:
+    """By user ID. Prometheus would take any decrease for a restart from zero."""
+    machine, settings = overview.machine, overview.plan.snapshot.settings
+    past, live = read_claims(folder_path(settings, machine.backend.subfolder), only_as_seen=True)
+    totals = build_report(past, live, machine.gpus, Period(), None).by_user
+    seconds = {uid: older.expired_gpu_seconds for uid, older in past.older.items()}
+    return seconds | {uid: seconds.get(uid, 0) + each.gpu_seconds for uid, each in totals.items()}
 
 
 def _replace(path: str, content: bytes) -> None:

@@ -1,9 +1,12 @@
-"""The status as Prometheus gauges."""
+"""The status as Prometheus gauges, and the users' GPU time as a counter."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from gpuselect._claims.overview import Holding, Overview
 from gpuselect._devices.gpu import short_name
@@ -20,6 +23,7 @@ _HELP = {
     "gpu_utilization_ratio": "Part of the driver's last sample in which a kernel ran.",
     "gpu_fault": "1 if the GPU is lost, forbidden or otherwise unusable.",
     "gpu_offered": "0 if the site's configuration never offers the GPU.",
+    "gpu_drained": "1 if the GPU has been taken out of service with `gpuselect drain`.",
     "gpu_claims": "Claims on the GPU, not counting inner ones.",
     "gpu_unclaimed_processes": "Processes that compute on the GPU without a claim.",
     "claim_start_time_seconds": "When the claim began, in Unix time.",
@@ -30,10 +34,12 @@ _HELP = {
     "claim_idle_seconds": "For how long the claim has been idle; 0 while it works.",
     "claim_end_time_seconds": "When the claim's time limit or reservation runs out, in Unix time.",
     "claim_overdue": "1 if the claim has lasted longer than its time limit.",
+    "claim_over_limit": "1 if the claim is beyond one of the site's limits.",
     "claim_preemptible": "1 if the claim is paused when somebody else needs its GPUs.",
     "claim_paused": "1 if the claim is paused, and holds no GPU.",
     "claim_host_memory_bytes": "The host memory that a paused claim's GPU memory was moved to.",
     "user_gpus": "GPUs that the user holds. A share counts as its fraction.",
+    "user_unclaimed_memory_bytes": "GPU memory of the user's processes that have no claim on it.",
     "user_waiting_requests": "The user's requests in the queue.",
     "claims": "Claims, inner ones included.",
     "waiting_requests": "Requests in the queue, with each queued job of a sweep.",
@@ -43,8 +49,24 @@ _HELP = {
 _Sample = tuple[str, Mapping[str, str], float | None]
 
 
-def exposition(overview: Overview) -> bytes:
+class _Usage(Collector):
+    """A `Counter` would add a time of creation, which is new at every reading."""
+
+    def __init__(self, gpu_seconds: Mapping[int, float]) -> None:
+        self._gpu_seconds = gpu_seconds
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        meaning = "GPU time that the user has held. A share counts as its fraction."
+        counter = CounterMetricFamily("gpuselect_user_gpu_seconds", meaning, labels=["user"])
+        for uid, seconds in sorted(self._gpu_seconds.items()):
+            counter.add_metric([user_name(uid)], round(seconds, 3))
+        yield counter
+
+
+def exposition(overview: Overview, gpu_seconds: Mapping[int, float]) -> bytes:
     registry = CollectorRegistry()
+    if gpu_seconds:
+        registry.register(_Usage(gpu_seconds))
     gauges: dict[str, Gauge] = {}
     for name, labels, value in _samples(overview):
         if value is None:
@@ -69,6 +91,7 @@ def _samples(overview: Overview) -> Iterator[_Sample]:
         yield "gpu_utilization_ratio", labels, gpu.utilization and gpu.utilization / 100
         yield "gpu_fault", labels, bool(gpu.fault)
         yield "gpu_offered", labels, gpu not in overview.never_offered
+        yield "gpu_drained", labels, overview.is_drained(gpu)
         yield "gpu_claims", labels, len(load.rivals)
         yield "gpu_unclaimed_processes", labels, None if gpu.processes is None else strangers
     for holding in overview.holdings:
@@ -92,6 +115,12 @@ def _user_samples(overview: Overview) -> Iterator[_Sample]:
         labels, own = {"user": user_name(uid)}, [each for each in outermost if each.uid == uid]
         yield "user_gpus", labels, sum(claim.fraction * len(claim.gpus) for claim in own)
         yield "user_waiting_requests", labels, overview.of_user(uid).waiting_count()
+    unclaimed: Counter[str] = Counter()
+    for stranger in overview.strangers:
+        if stranger.memory is not None:
+            unclaimed[stranger.user() or ""] += stranger.memory
+    for user, size in sorted(unclaimed.items()):
+        yield "user_unclaimed_memory_bytes", {"user": user}, size
 
 
 def _claim_samples(holding: Holding, overview: Overview) -> Iterator[_Sample]:
@@ -111,6 +140,7 @@ def _claim_samples(holding: Holding, overview: Overview) -> Iterator[_Sample]:
         yield "claim_idle_seconds", labels, 0
     yield "claim_end_time_seconds", labels, holding.ends_by()
     yield "claim_overdue", labels, holding.is_overdue()
+    yield "claim_over_limit", labels, bool(holding.broken_limits)
     yield "claim_preemptible", labels, holding.is_preemptible()
     yield "claim_paused", labels, holding.is_paused
     if holding.is_paused and record.pause:

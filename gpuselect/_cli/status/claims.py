@@ -95,6 +95,10 @@ class ClaimsTable:
         if len(jobs) > 1:
             if over := sum(job.is_over_budget() for job in jobs):
                 yield f"{over} over budget", "bold red"
+            if any(job.broken_limits for job in jobs):
+                yield "over limit", "bold red"
+            if overdue := sum(job.is_overdue() for job in jobs):
+                yield f"{overdue} overdue", "bold red"
             if idle := sum(job.idle is True for job in jobs):
                 yield f"{idle} idle", "yellow"
             if any(job.is_preemptible() for job in jobs):
@@ -128,8 +132,10 @@ class ClaimsTable:
             yield f"rank {_rank_number(record)}", "cyan"
         if holding.is_over_budget():
             yield "over budget", "bold red"
-        if record.ends_by and holding.is_overdue():
-            yield f"overdue {self.duration(-seconds_until(record.ends_by))}", "bold red"
+        if holding.broken_limits:
+            yield "over limit", "bold red"
+        if holding.is_overdue():
+            yield f"overdue {self.duration(holding.seconds_overdue)}", "bold red"
         elif record.ends_by:
             yield f"{self.duration(seconds_until(record.ends_by))} left", "cyan"
         if holding.idle:
@@ -141,12 +147,17 @@ class ClaimsTable:
 
     def _remarks(self) -> Iterator[Text]:
         refused: dict[str, list[str]] = {}
+        over: dict[str, list[str]] = {}
         for holding in self.overview.holdings:
             record = holding.record
             if trouble := pause_trouble(record):
                 yield remark(f"{record.id}: {trouble.text}; run `{trouble.command}`", "red")
             if record.pause and record.pause.refusal:
                 refused.setdefault(record.pause.refusal, []).append(record.id)
+            for limit in holding.broken_limits:
+                over.setdefault(limit, []).append(record.id)
+        for limit, ids in over.items():
+            yield remark(f"{cells.first_of(ids)} is over the site's limit: {limit}", "red")
         for refusal, ids in refused.items():
             yield remark(f"{cells.first_of(ids)} cannot be paused: {refusal}", "yellow")
         if any(holding.idle for holding in self.overview.holdings):

@@ -3,7 +3,8 @@
 from typing import Any
 
 from gpuselect import _processes
-from gpuselect._claims.overview import Holding, Overview, Queued, Stranger
+from gpuselect._claims.overview import Holding, Overview, Queued
+from gpuselect._claims.strangers import Stranger
 from gpuselect._devices.described.saving import describe, describe_wiring
 from gpuselect._records import ClaimRecord, Reservation, Waiter
 from gpuselect._store.format import kind_name
@@ -21,6 +22,16 @@ def status_document(overview: Overview) -> dict[str, Any]:
         "claims": [_claim(holding) for holding in overview.holdings],
         "waiting": [_waiter(queued) for queued in overview.queue],
         "unclaimed": [_stranger(stranger) for stranger in overview.strangers],
+        "drains": [
+            {
+                "id": record.id,
+                "gpus": list(record.gpus),
+                "starts": drain.starts.wall,
+                "ends": None if drain.is_open_ended else drain.expires.wall,
+                "reason": drain.reason,
+            }
+            for record, drain in overview.drains()
+        ],
     }
 
 
@@ -48,6 +59,8 @@ def _claim(holding: Holding) -> dict[str, Any]:
         "state": "paused" if holding.is_paused else "running",
         "ends_by": holding.ends_by(),
         "overdue": holding.is_overdue(),
+        "over_budget": holding.is_over_budget(),
+        "over_limit": bool(holding.broken_limits),
         "preemptible": holding.is_preemptible(),
         "pause_refusal": record.pause and record.pause.refusal,
         "host_memory": record.pause.host_memory if record.pause and holding.is_paused else None,

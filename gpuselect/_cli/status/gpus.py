@@ -5,6 +5,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from gpuselect._claims.overview import Overview
+from gpuselect._claims.wording import describe_drain
 from gpuselect._cli import cells
 from gpuselect._cli.status.layout import Section, remark
 from gpuselect._devices.gpu import cuda_total, short_name
@@ -40,6 +41,9 @@ def gpu_section(overview: Overview, ascii_only: bool) -> Section:
     remarks = [Text.assemble("     ", *parts, f"{cells.UNKNOWN} unknown")]
     faulty = (gpu for gpu in overview.machine.gpus if gpu.fault)
     remarks += (remark(f"GPU {short_name(gpu)}: {gpu.fault}", "red") for gpu in faulty)
+    for record, drain in overview.drains():
+        gpus = cells.gpu_list(record.gpus, overview.plan.snapshot.gpus())
+        remarks.append(remark(f"Drain {record.id}: GPU {gpus} {describe_drain(drain)}", "magenta"))
     rows = [_row(load, overview, shades) for load in overview.loads]
     return Section("GPUs", None, _COLUMNS, rows, remarks)
 
@@ -49,6 +53,8 @@ def state_of(load: Load, overview: Overview) -> tuple[str, str]:
     gpu = load.gpu
     if gpu.fault:
         return "fault", "bold red"
+    if overview.is_drained(gpu):
+        return "draining" if load.rivals else "drained", "magenta"
     if load.is_held_whole():
         reserved = any(isinstance(rival.holder, Reservation) for rival in load.rivals)
         return "reserved" if reserved else "held", ""

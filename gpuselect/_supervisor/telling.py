@@ -1,0 +1,126 @@
+"""Getting a message to a job's stderr, from its supervisor or from whoever ends it."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Sequence
+
+from gpuselect import _processes
+from gpuselect._accounts import acting_as
+from gpuselect._messages import printable
+from gpuselect._records import ClaimRecord, Ending, Process, Reservation, Shell
+from gpuselect._store import names
+from gpuselect._store.folder import Folder
+from gpuselect._store.notes import read_ending, write_ending
+from gpuselect._store.wakeup import ring_doorbell
+
+_WRITE_PATIENCE = 0.5
+_SUPERVISOR_PATIENCE = 1.0
+
+
+class JobStderr:
+    """The supervisor's copy of a process's stderr. Whoever reads that waits until it is closed."""
+
+    def __init__(self, descriptor: int | None, process: Process, is_kept: bool) -> None:
+        self._descriptor = descriptor
+        self._process = process
+        # Whether messages go there even after the process has sent its stderr elsewhere.
+        self._is_kept = is_kept
+        self._lock = threading.Lock()
+
+    def follow(self) -> None:
+        """Close the copy once the process itself has no use for that file."""
+        if self._is_kept or self._descriptor is None:
+            return
+        with contextlib.suppress(PermissionError):
+            try:
+                present = os.stat(f"/proc/{self._process.pid}/fd/2")
+            except (FileNotFoundError, ProcessLookupError):
+                present = None
+            if not (present and os.path.samestat(present, os.fstat(self._descriptor))):
+                self.close()
+
+    def tell(self, message: str) -> None:
+        def write(descriptor: int) -> None:
+            with contextlib.suppress(OSError), open(descriptor, "wb", buffering=0) as file:
+                file.write(_line(message))
+
+        with self._lock:
+            copy = None if self._descriptor is None else os.dup(self._descriptor)
+        if copy is None:
+            tell_process(self._process, os.geteuid(), message)
+            return
+        # A pipe that nobody reads must not keep the job from being ended.
+        with contextlib.suppress(RuntimeError):
+            writer = threading.Thread(target=write, args=[copy], daemon=True)
+            writer.start()
+            writer.join(_WRITE_PATIENCE)
+
+    def close(self) -> None:
+        with self._lock:
+            descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def announce(
+    folder: Folder,
+    jobs: Sequence[ClaimRecord],
+    claims: Sequence[ClaimRecord],
+    reason: str,
+    message: str | None = None,
+) -> None:
+    """Say why these jobs are about to be ended. Their inner claims are found among `claims`.
+
+    `reason` goes into the history, and `message` to each job's stderr.
+    """
+    ids = {job.id for job in jobs}
+    for claim in claims:
+        if not (ids.isdisjoint(claim.outer) or isinstance(claim.holder, Reservation)):
+            write_ending(folder, claim, Ending(reason))
+    for job in jobs:
+        write_ending(folder, job, Ending(reason, message))
+    if message is None:
+        return
+
+    def is_told(job: ClaimRecord) -> bool:
+        return (read_ending(folder, job) or Ending("", message)).untold is None
+
+    # A supervisor shares the job's place in its log file, so the job does not overwrite its words.
+    rung = [job for job in jobs if ring_doorbell(folder, job.id + names.WATCH)]
+    deadline = time.monotonic() + _SUPERVISOR_PATIENCE
+    while (rung := [job for job in rung if not is_told(job)]) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    for job in jobs:
+        if job.process and job.uid is not None and not is_told(job):
+            write_ending(folder, job, Ending(reason))
+            tell_process(job.process, job.uid, message)
+
+
+def released_message(claim: ClaimRecord, how: str) -> str:
+    """`how` is such as "released by root"."""
+    is_shells = isinstance(claim.holder, Shell | Reservation)
+    remedy = 'run `eval "$(gpuselect release)"`, and claim again' if is_shells else "end it soon"
+    return (
+        f"claim {claim.id} was {how}, so what still uses its GPUs may collide with other jobs; "
+        f"{remedy}"
+    )
+
+
+def tell_process(process: Process, uid: int, message: str) -> None:
+    if not _processes.is_running(process) or _processes.owner(process.pid) != uid:
+        return
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        handle = os.open(f"/proc/{process.pid}/fd/2", os.O_PATH)
+        stack.callback(os.close, handle)
+        # Root must not append to a file that the user could only read.
+        if not _processes.link("self", f"fd/{handle}").startswith("pipe:"):
+            stack.enter_context(acting_as(uid))
+        flags = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
+        with open(os.open(f"/proc/self/fd/{handle}", flags), "wb", buffering=0) as file:
+            file.write(_line(message))
+
+
+def _line(message: str) -> bytes:
+    return f"gpuselect: {printable(message)}\n".encode()
