@@ -2,7 +2,7 @@
 
 python -m benchmarks.simulator [TRACE.csv] [--gpus 8]
 
-Times are seconds. With no file, it replays a seeded synthetic lab.
+Times are seconds. With no file, it replays a seeded synthetic lab. Every start is checked.
 """
 
 import argparse
@@ -14,24 +14,27 @@ import statistics
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from benchmarks.timing import Rows
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._records import ClaimRecord, Moment, RecentUse, Requirements, Terms, Waiter
+from gpuselect._records import ClaimRecord, Drain, Moment, RecentUse, Requirements, Terms, Waiter
 from gpuselect._scheduling.plan import Start, make_plan
 from gpuselect._scheduling.snapshot import Snapshot
-from gpuselect._settings import Settings
+from gpuselect._settings import Limits, Settings
 
 _HOUR, _DAY = 3600, 86400
 # The calendar time of a trace's second 0.
 _EPOCH = 1e9
-# Each name, with its site's queue and whether jobs state their exact times.
+# Each name, with its site's queue, whether jobs state their exact times, and whether it has rules.
 SCHEMES = {
-    "first come, first served": ("fifo", False),
-    "turns": ("turns", False),
-    "turns, exact times": ("turns", True),
+    "first come, first served": ("fifo", False, False),
+    "turns": ("turns", False, False),
+    "turns, exact times": ("turns", True, False),
+    "turns, drains and limits": ("turns", False, True),
+    "turns, exact times, drains and limits": ("turns", True, True),
 }
 
 
@@ -87,39 +90,88 @@ def synthetic_lab(seed: int = 1, days: int = 28) -> list[Job]:
     return sorted(jobs, key=lambda job: job.submit)
 
 
-def replay(jobs: Sequence[Job], gpu_count: int, queue: str, has_times: bool) -> list[float]:
-    """Each job's start. Plans are made whenever a job arrives or ends, as in a real queue."""
+def replay(
+    jobs: Sequence[Job], gpu_count: int, queue: str, has_times: bool, has_rules: bool = False
+) -> list[float]:
+    """Each job's start. Plans are made whenever something begins or ends, as in a real queue."""
     machine, settings = _idle_machine(gpu_count), Settings()._replace(queue=queue)
     uuids = tuple(gpu.uuid for gpu in machine.gpus)
     uids = {user: uid for uid, user in enumerate(dict.fromkeys(job.user for job in jobs))}
+    drains = _weekly_drains(jobs, uuids) if has_rules else []
+    limits = {uids[user]: each for user, each in _user_limits(jobs, gpu_count).items() if has_rules}
+    drain_ends = deque(sorted(each.holder.expires.uptime for each in drains))
     coming, starts = deque(enumerate(jobs)), [0.0] * len(jobs)
     waiters: dict[str, Waiter] = {}
     running: list[tuple[float, str, ClaimRecord]] = []
     use = dict.fromkeys(uids.values(), RecentUse())
-    while coming or running:
-        now = min(
-            coming[0][1].submit if coming else math.inf, running[0][0] if running else math.inf
-        )
+    while coming or running or (waiters and drain_ends):
+        now = min([*(job.submit for _, job in islice(coming, 1)), *islice(drain_ends, 1), math.inf])
+        now = min(now, running[0][0]) if running else now
+        while drain_ends and drain_ends[0] <= now:
+            drain_ends.popleft()
         while running and running[0][0] <= now:
             claim = heapq.heappop(running)[2]
             use[claim.uid] = use[claim.uid].with_claim(claim, _EPOCH + now)
         while coming and coming[0][1].submit <= now:
             number, job = coming.popleft()
-            terms = Terms(enforced_time=job.duration if has_times else None)
-            requires = Requirements(job.gpus, uuids)
+            time = job.duration if has_times else None
+            terms, requires = Terms(time=time, enforced_time=time), Requirements(job.gpus, uuids)
             waiter = Waiter(str(number), uids[job.user], number, None, requires, terms=terms)
             waiters[waiter.id] = waiter._replace(requested=_EPOCH + now)
-        claims, moment = [claim for _, _, claim in running], Moment("", now, _EPOCH + now)
-        plan = make_plan(Snapshot(machine, claims, [*waiters.values()], settings, moment, {}, use))
+        claims, moment = [claim for _, _, claim in running], _moment(now)
+        snapshot = Snapshot(machine, claims, [*waiters.values()], settings, moment, {}, use)
+        plan = make_plan(snapshot._replace(drains=drains, limits=limits))
         for waiter_id, verdict in plan.verdicts.items():
             if isinstance(verdict, Start):
                 number = waiters.pop(waiter_id).ticket
-                starts[number] = now
-                heapq.heappush(running, (now + jobs[number].duration, waiter_id, verdict.claim))
+                starts[number], job = now, jobs[number]
+                others = [claim for _, _, claim in running]
+                _check(job, verdict.claim, others, limits.get(uids[job.user], Limits()))
+                _check_drains(verdict.claim, now, now + job.duration * has_times, drains)
+                heapq.heappush(running, (now + job.duration, waiter_id, verdict.claim))
             elif waiter_id in plan.kept_idle_for and not waiters[waiter_id].held_back_since:
                 waiters[waiter_id] = waiters[waiter_id]._replace(held_back_since=moment.wall)
     assert not waiters, "the plan left jobs waiting on an empty machine"
     return starts
+
+
+def _moment(seconds: float) -> Moment:
+    return Moment("", seconds, _EPOCH + seconds)
+
+
+def _weekly_drains(jobs: Sequence[Job], uuids: tuple[str, ...]) -> list[ClaimRecord]:
+    """All are announced at the start: each week, all GPUs for 4 hours, and one for 2 days."""
+    drains = []
+    for week in range(int(jobs[-1].submit // (7 * _DAY)) + 1):
+        for day, seconds, gpus in ((4.75, 4 * _HOUR, uuids), (1, 2 * _DAY, uuids[:1])):
+            starts = _moment((7 * week + day) * _DAY)
+            drains.append(
+                ClaimRecord(f"{week}-{day}", 0, Drain(starts.plus(seconds), starts), gpus)
+            )
+    return drains
+
+
+def _user_limits(jobs: Sequence[Job], gpu_count: int) -> dict[str, Limits]:
+    """Each user may hold half of the GPUs, or as many as their largest job needs."""
+    most: dict[str, float] = defaultdict(lambda: gpu_count / 2)
+    for job in jobs:
+        most[job.user] = max(most[job.user], job.gpus)
+    return {user: Limits(count) for user, count in most.items()}
+
+
+def _check(job: Job, claim: ClaimRecord, others: Sequence[ClaimRecord], limits: Limits) -> None:
+    assert len(set(claim.gpus)) == job.gpus, "a job got a part of its GPUs"
+    assert all(set(claim.gpus).isdisjoint(each.gpus) for each in others), "two claims overlap"
+    held = sum(len(each.gpus) for each in (claim, *others) if each.uid == claim.uid)
+    assert held <= (limits.gpus_per_user or math.inf), "a user is over the limit"
+
+
+def _check_drains(
+    claim: ClaimRecord, start: float, end: float, drains: Sequence[ClaimRecord]
+) -> None:
+    for each in drains:
+        meets = each.holder.starts.uptime <= end and start < each.holder.expires.uptime
+        assert not meets or set(claim.gpus).isdisjoint(each.gpus), "a job runs into a drain"
 
 
 class _Unlinked:
@@ -144,8 +196,8 @@ def _mean_over_users(jobs: Sequence[Job], waits: Sequence[float]) -> float:
 
 def compare(name: str, jobs: Sequence[Job], gpu_count: int = 8) -> Rows:
     baseline = None
-    for scheme, (queue, has_times) in SCHEMES.items():
-        starts = replay(jobs, gpu_count, queue, has_times)
+    for scheme, site in SCHEMES.items():
+        starts = replay(jobs, gpu_count, *site)
         waits = [start - job.submit for start, job in zip(starts, jobs, strict=True)]
         end = max(start + job.duration for start, job in zip(starts, jobs, strict=True))
         figures = (statistics.mean(waits), _mean_over_users(jobs, waits), max(waits), end)

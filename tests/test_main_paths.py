@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpuselect._cli.commands import COMMANDS
+from tests.accounts import needs_root
 from tests.pausing.helpers import PROGRAM, works
 from tests.standin import Card
 from tests.support import Job, cli, holder, output, python, run, status, waiter
@@ -47,6 +48,14 @@ def test_shells_and_reservations():
         eval "$(gpuselect reserve --for 1h -g 2)"; echo $CUDA_VISIBLE_DEVICES
     """
     assert output(run("bash", "-ec", script)).split() == ["0", "0,1"]
+
+
+@needs_root
+def test_a_drain():
+    drain_id = output(cli("drain", "--only=0"))
+    assert holder().mask == "1"
+    output(cli("release", drain_id))
+    assert holder().mask == "0"
 
 
 def test_python_claims_and_pools():

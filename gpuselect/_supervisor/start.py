@@ -4,6 +4,7 @@ import array
 import contextlib
 import json
 import os
+import stat
 import sys
 
 # The full socket module would add 3 ms to the start of every job.
@@ -79,7 +80,8 @@ class NewSupervisor:
             "speaks": speaks,
             "listener": shell or claim.process,
         }
-        if pid := self._send(claim, grant.gpus, kept, brief):
+        # A reader waits for every copy of a pipe to close. For a rare message it is opened anew.
+        if pid := self._send(claim, grant.gpus, kept, brief, speaks or not _is_own_pipe(2)):
             let_hold_threads(pid)
 
     def attach(self, claim: ClaimRecord, is_own: bool = False, is_new: bool = False) -> None:
@@ -99,7 +101,7 @@ class NewSupervisor:
         gpus: Sequence[Gpu],
         kept: list[int],
         brief: Mapping[str, object],
-        has_stderr: bool = True,
+        has_stderr: bool,
     ) -> int | None:
         """A supervisor that is to pause the job is waited for, and its PID is returned."""
         stderr = [2] if has_stderr and sys.__stderr__ else []
@@ -123,6 +125,13 @@ class NewSupervisor:
         if self._child:
             reap(self._child)
         return int(answer) if answer else None
+
+
+def _is_own_pipe(descriptor: int) -> bool:
+    with contextlib.suppress(OSError):
+        file = os.fstat(descriptor)
+        return stat.S_ISFIFO(file.st_mode) and file.st_uid == os.geteuid()
+    return False
 
 
 def let_hold_threads(pid: int) -> None:

@@ -19,7 +19,7 @@ MOST_BUDGETS = 3
 _SETTLING_TIME = 3.0
 _SETTLING_TIME_IF_SMALL = 15.0
 _NOTABLE_GROWTH = 0.02
-# A first job that shows no use for this many seconds no longer keeps the others waiting.
+# A first job that shows no use for this many seconds is taken to have settled.
 _PATIENCE = 60.0
 
 _OUT_OF_MEMORY = re.compile(
@@ -45,7 +45,7 @@ class Peaks:
     """What a submission's jobs have shown of their need for memory."""
 
     def __init__(self) -> None:
-        # Whether a job has finished or settled, with or without a figure. The others wait for it.
+        # Whether a job has finished or settled, with or without a figure.
         self.has_first_result = False
         self.has_settled_figure = False
         self._largest = 0

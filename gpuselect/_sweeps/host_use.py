@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuselect import _processes
+from gpuselect._devices import sysfs
 from gpuselect._host_memory import host_room
 from gpuselect._processes import Process
 
@@ -67,7 +68,7 @@ class Host:
 
     def shortage(self, need: HostUse, count: int, cpus: Collection[int]) -> str | None:
         """What the host lacks for this many more jobs, if anything."""
-        if need.memory * count > host_room(os.getpid()).size:
+        if need.memory * count > host_room(os.getpid(), Path(sysfs.path(""))).size:
             return "memory"
         missing = need.processors * count - _PROCESSOR_SLACK
         return "processors" if missing > 0 and missing > self._count_idle(cpus) else None

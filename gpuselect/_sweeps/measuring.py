@@ -73,7 +73,7 @@ class Measuring:
             if (is_settled or not self._can_be_measured) and not self._has_settled:
                 self._has_settled = is_news = True
             elif is_settled and peak and not self._submission.peaks.has_settled_figure:
-                # It was idle for so long that the others went ahead, and has now shown its use.
+                # It was idle for so long that it counted as settled, and has now shown its use.
                 is_news = True
         else:
             is_settled = False

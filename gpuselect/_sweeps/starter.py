@@ -38,6 +38,7 @@ _STARTS_BEFORE_NEXT = 16
 _SECONDS_BEFORE_NEXT = 2.0
 _SECONDS_AFTER_TROUBLE = (0.1, 1.0, 5.0)
 _SECONDS_BETWEEN_HOST_CHECKS = 0.25
+_SECONDS_FOR_AN_END = 1.0
 _LONGEST_DELAY = 60.0
 # The first two do not change which GPUs fit, and `update` can change the other two.
 _LEFT_OUT_OF_KEY = ("label", "priority", "memory", "time")
@@ -291,11 +292,26 @@ class Starter:
             failures.refuse(submission, job, wanted.revision, error)
             return
         # The host may have filled up during the wait.
-        if grant and self._host_shortage(wanted):
+        if grant and (self._host_shortage(wanted) or self._has_first_budget(job, grant)):
             grant.files.release()
         elif grant:
             self._place.keep_driver_until = time.monotonic() + 1
             self._start(Start(job, wanted.revision, grant, request, settings))
+
+    def _has_first_budget(self, job: Job, grant: Grant) -> bool:
+        """Whether the job that has just left these GPUs has shown that a share will do."""
+        submission = self.submission
+        if not job.is_measured() or grant.record.budgets:
+            return False
+        with submission.lock:
+            attempts = [each.attempt for each in submission.running.values() if each.attempt]
+        leaving = [each for each in attempts if set(each.gpus) & set(grant.record.gpus)]
+        # A job's end is recorded just after its claim has ended.
+        deadline = time.monotonic() + _SECONDS_FOR_AN_END
+        while any(each.ended is None for each in leaving) and time.monotonic() < deadline:
+            time.sleep(0.002)
+            submission.refresh()
+        return submission.peaks.budget(job.outgrown) is not None
 
     def _start(self, start: Start) -> None:
         trouble = self._supervisors.start(self.submission, start)

@@ -42,7 +42,7 @@ def log(folder, *claims):
 
 def report(folder, since=None, until=10**6):
     period = Period(0 if since is None else YEAR_AGO + since * HOUR, YEAR_AGO + until * HOUR)
-    return build_report(history_files.read(folder), [], [], period, None, None)
+    return build_report(history_files.read(folder), [], [], period, None)
 
 
 def hours(folder, *period):
@@ -53,13 +53,13 @@ def test_totals_outlive_the_rows_by_a_year(folder):
     log(folder, claim(999, -1000, -999))
     log(folder, *(claim(n, 24 * n, 24 * n + 2.5, gpus=("A", "B")) for n in range(365)))
     found = report(folder)
-    assert len(folder.names()) <= 5 and 10 < found.claim_count < 30
-    assert found.rows[-1].id == f"{364:08x}"
+    assert len(folder.names()) <= 5 and 10 < len(found.ended) < 30
+    assert found.ended[-1].id == f"{364:08x}"
     assert (found.by_user[UID].claims, hours(folder)) == (365, 365 * 5)
     assert found.by_gpu["B"].exclusive_seconds == 365 * 2.5 * HOUR
     assert hours(folder, 24, 49) == 5 + 2
 
-    assert found.rows_missing_before() == found.rows[0].ended - 24 * HOUR
+    assert found.rows_missing_before() == found.ended[0].ended - 24 * HOUR
     assert "only their totals are kept" in next(found.notes_on_missing_rows())
     assert report(folder, 24 * 360).rows_missing_before() is None
 
@@ -120,7 +120,7 @@ def test_a_kill_at_any_step_loses_nothing(folder, monkeypatch):
 def test_paused_time_is_not_charged(folder):
     pauses = ((YEAR_AGO + HOUR, YEAR_AGO + 3 * HOUR), (YEAR_AGO + 9 * HOUR, YEAR_AGO + 11 * HOUR))
     log(folder, claim(1, 0, 10, pauses=pauses))
-    assert hours(folder) == report(folder).rows[0].ran() / HOUR == 7
+    assert hours(folder) == report(folder).ended[0].ran() / HOUR == 7
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9), st.sampled_from([0.25, 0.5, 1]))))

@@ -113,7 +113,7 @@ def test_a_relative_path_survives_a_change_of_folder(config, machine):
         ("limits = 4", "limits is a section"),
         ("queue = 'fair'", "use turns, fifo"),
         ("[limits]\ntime = 48", 'with its unit, like "48h"'),
-        ("[limits]\nreservation = '0h'", "remove the line for no limit"),
+        ("[limits]\nidle = '0h'", "remove the line for no limit"),
         ("[limits]\ngpus_per_user = true", "a number above 0"),
         ("[limits]\ngpus_per_user = nan", "a number above 0"),
         ("[limits]\nover_budget = 'kill'", "use warn, end"),

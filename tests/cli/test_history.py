@@ -164,8 +164,11 @@ def test_totals_count_each_moment_once(log):
         None: [1, 4 * HOUR, 0, 0],
     }
     lines = [line.split() for line in output(cli("history")).splitlines()]
-    assert lines[2][0] == "outer" and lines[2][5:] == ["0,GPU-gone", "1m30s", "4h00m", "?", "whole"]
-    assert lines[5][-4:] == ["2.0", "1.0", "[over", "budget]"]
+    assert (
+        lines[2][0] == "outer"
+        and " ".join(lines[2][5:]) == "0,GPU-gone 1m30s 4h00m ? whole [2 inner]"
+    )
+    assert lines[3][-4:] == ["2.0", "1.0", "[over", "budget]"]
     assert ["0", "6", "5h00m", "3h00m", "5.17"] in lines
 
 

@@ -1,9 +1,16 @@
 import os
+import re
+import shutil
+from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.standin import Card
-from tests.support import GIB, cli, holder, output, python, waiter
+from tests.support import GIB, Job, cli, holder, output, python, run, waiter
+from tests.sweeps.helpers import until
+
+ALERTS = Path(__file__).parents[2] / "examples/alerts.yml"
 
 
 def parse(text):
@@ -62,3 +69,34 @@ def test_without_prometheus_client():
     """)
     assert result.returncode == 69
     assert result.stderr.endswith("run `pip install prometheus-client`\n")
+
+
+def test_use_by_user_with_and_without_claims(driver):
+    gpus, job, stranger = driver([Card(), Card()]), holder("--only=0"), Job("sleep", "600")
+    gpus.cards[1].processes = [(stranger.pid, 2 * GIB)]
+    gpus.save()
+    before = parse(output(cli("metrics")))
+    job.finish()
+    assert list(values(before, "user_unclaimed_memory_bytes", "user").values()) == [2 * GIB]
+
+    def seconds(samples):
+        return sum(values(samples, "user_gpu_seconds_total", "user").values())
+
+    assert until(lambda: seconds(parse(output(cli("metrics")))) > seconds(before))
+
+
+def test_the_sample_alerts_name_metrics_that_exist(driver):
+    gpus = driver([Card(), Card()])
+    gpus.cards[1].processes = [(Job("sleep", "600").pid, 60 * GIB)]
+    gpus.save()
+    holder("--time=1h"), waiter()
+    named = set(re.findall(r"gpuselect_\w+", ALERTS.read_text()))
+    assert named
+    until(lambda: named <= {sample.name for sample in parse(output(cli("metrics")))})
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool")
+def test_promtool_accepts_the_alerts_and_the_metrics(one_gpu):
+    holder().finish()
+    assert "SUCCESS" in output(run("promtool", "check", "rules", ALERTS))
+    output(run("promtool", "check", "metrics", input=cli("metrics").stdout))

@@ -52,7 +52,7 @@ def shown(overview):
 
 
 def metric(overview, name):
-    return list(values(parse(exposition(overview).decode()), name, by="id").values())
+    return list(values(parse(exposition(overview, {}).decode()), name, by="id").values())
 
 
 def test_a_sweep_is_one_row_with_its_counts(empty):
@@ -104,7 +104,9 @@ def test_a_paused_claim_and_one_that_cannot_be(empty):
 
 def test_an_overdue_claim_that_has_long_been_idle(empty):
     late = holding(1, time_limit=TimeLimit(clock.now().plus(-7210), is_enforced=False))
-    late = late._replace(idle=True, activity=Activity(idle_since=time.time() - 3 * 86400))
+    late = late._replace(
+        seconds_overdue=7210, idle=True, activity=Activity(idle_since=time.time() - 3 * 86400)
+    )
     overview = empty._replace(holdings=[late, holding(2)])
     assert "[overdue 2h00m] [idle 3d00h]" in shown(overview)
     assert metric(overview, "claim_overdue") == [1, 0]

@@ -6,6 +6,7 @@ from gpuselect._devices.gpu import Gpu, Machine
 from gpuselect._records import (
     ClaimRecord,
     Command,
+    Drain,
     Moment,
     Process,
     Requirements,
@@ -65,6 +66,10 @@ def claim(uid, gpus, time=None, gib=None, holder=None, **fields):
 
 def reservation(uid, gpus, seconds, **fields):
     return claim(uid, gpus, holder=Reservation(NOW.plus(seconds)), **fields)
+
+
+def drain(gpus, starts_in, seconds):
+    return claim(0, gpus, holder=Drain(NOW.plus(starts_in + seconds), NOW.plus(starts_in)))
 
 
 def waiter(name, uid, gpus, count=1, gib=None, of=None, **terms):

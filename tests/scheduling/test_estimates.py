@@ -7,7 +7,7 @@ from gpuselect._records import KILL_DELAY, RecentUse
 from gpuselect._scheduling.forecast import start_times
 from gpuselect._scheduling.plan import Start, make_plan
 from gpuselect._settings import Limits
-from tests.scheduling.snapshots import HOUR, NOW, claim, reservation, snapshot, waiter
+from tests.scheduling.snapshots import HOUR, NOW, claim, drain, reservation, snapshot, waiter
 
 GPUS = "ABC"
 
@@ -25,11 +25,14 @@ def random_state(dice):
         gpus = dice.choice([GPUS] * 4 + ["A", "BC"])
         count, gib = min(len(gpus), dice.choice([1, 1, 1, 2, 3])), dice.choice([None] * 4 + [30])
         time = dice.choice([None, HOUR / 2, HOUR, 4 * HOUR])
-        waiters.append(waiter(name, dice.choice(users), gpus, count, gib, enforced_time=time))
+        waiters.append(
+            waiter(name, dice.choice(users), gpus, count, gib, time=time, enforced_time=time)
+        )
     queue, limit = dice.choice(["turns", "turns", "fifo"]), dice.choice([None, None, 3])
     use = {uid: RecentUse(dice.choice([0, HOUR, 3 * HOUR]), NOW.wall) for uid in users}
     state = snapshot(GPUS, claims, waiters, queue=queue, limits=Limits(limit))
-    return state._replace(recent_use=use)
+    drains = [drain(dice.choice([GPUS, "A"]), dice.choice([0, 2, 5]) * HOUR, 3 * HOUR)]
+    return state._replace(recent_use=use, drains=drains * (dice.random() < 0.3))
 
 
 def real_starts(state, dice):
@@ -53,7 +56,8 @@ def real_starts(state, dice):
                 starts[waiters.pop(name).id] = now.wall
                 run(verdict.claim)
         if not plan.starting():
-            now = NOW.plus(running[0][0])
+            ends = [each[0] for each in running] + [each.expires.uptime for each in state.drains]
+            now = NOW.plus(min(end for end in ends if end > now.uptime))
             while running and running[0][0] <= now.uptime:
                 ended = heapq.heappop(running)[2]
                 use[ended.uid] = use.get(ended.uid, RecentUse()).with_claim(ended, now.wall)
@@ -62,7 +66,7 @@ def real_starts(state, dice):
 
 def test_no_waiter_starts_later_than_it_was_told():
     checked = 0
-    for seed in range(600):
+    for seed in range(800):
         dice = random.Random(seed)
         state = random_state(dice)
         promised = start_times(make_plan(state))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gpuselect._records import RecentUse
 from gpuselect._scheduling.plan import Start, make_plan
 from gpuselect._settings import Limits
-from tests.scheduling.snapshots import ALICE, BOB, HOUR, NOW, claim, snapshot, waiter
+from tests.scheduling.snapshots import ALICE, BOB, HOUR, NOW, claim, drain, snapshot, waiter
 
 GPUS = "ABCD"
 # Each rival submits its job again and again: how many GPUs, what share, how long, and in what way.
@@ -25,7 +25,7 @@ rivals = st.lists(
 )
 
 
-@settings(max_examples=25)
+@settings(max_examples=40)
 @given(
     rivals,
     st.integers(1, 4),
@@ -33,18 +33,20 @@ rivals = st.lists(
     st.sampled_from([0, 100 * HOUR, 2000 * HOUR]),
     st.sampled_from(["turns", "fifo"]),
     st.sampled_from([None, 4]),
+    st.sampled_from(["", "B", GPUS]),
 )
-def test_a_request_is_served(rivals, count, for_ever, used, queue, limit):
+def test_a_request_is_served(rivals, count, for_ever, used, queue, limit, drained):
     now, names = NOW, map(str, itertools.count())
     for_ever = for_ever if count < 4 else "nothing"
     owner = {"holds A": ALICE, "waits for A": BOB}.get(for_ever)
     running = [(math.inf, claim(owner, "A"))] if owner else []
+    drains = [drain(drained, day * 24 * HOUR, 4 * HOUR) for day in range(1, 60, 3) if drained]
     use, waiters = {ALICE: RecentUse(used, NOW.wall)}, {}
 
     def submit(uid):
         gpus, gib, seconds, way = rivals[uid - 10]
         terms = {
-            "timed": {"enforced_time": seconds},
+            "timed": {"enforced_time": seconds, "time": seconds},
             "urgent": {"priority": len(waiters) + int(now.uptime)},
             "reservation": {"reserves": seconds},
         }
@@ -60,7 +62,7 @@ def test_a_request_is_served(rivals, count, for_ever, used, queue, limit):
         assert now.uptime < 60 * 24 * HOUR, "starved"
         claims = [each for _, each in running]
         state = snapshot(GPUS, claims, waiters.values(), queue=queue, limits=Limits(limit))
-        plan = make_plan(state._replace(now=now, recent_use=use))
+        plan = make_plan(state._replace(now=now, recent_use=use, drains=drains))
         for name, verdict in plan.verdicts.items():
             if isinstance(verdict, Start):
                 uid = waiters.pop(name).uid
@@ -71,6 +73,8 @@ def test_a_request_is_served(rivals, count, for_ever, used, queue, limit):
                 waiters[name] = waiters[name]._replace(held_back_since=now.wall)
         if not plan.starting():
             running.sort(key=lambda each: each[0])
-            end, ended = running.pop(0)
-            now = NOW.plus(end)
+            ends = (each.expires.uptime for each in drains if each.expires.uptime > now.uptime)
+            now = NOW.plus(min([*ends, *(end for end, _ in running)]))
+        while running and running[0][0] <= now.uptime:
+            ended = running.pop(0)[1]
             use[ended.uid] = use.get(ended.uid, RecentUse()).with_claim(ended, now.wall)

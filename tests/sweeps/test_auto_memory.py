@@ -91,3 +91,25 @@ def test_a_measured_budget_gives_way_to_what_the_job_asks_for(driver, word, firs
     Path("go").touch()
     output(cli("wait"))
     assert (stored()[second].attempts, jobs()[1]["memory"]) == (attempts, 10 * GIB)
+
+
+def test_free_gpus_do_not_idle_while_the_first_job_is_measured(driver):
+    driver([Card(), Card()])
+    submit("--memory=auto", lines=[UNTIL_GO] * 3)
+    until(lambda: states() == ["running", "running", "queued"])
+    assert [claim["memory"] for claim in status()["claims"]] == [None, None]
+
+
+def test_no_job_starts_while_the_host_lacks_the_memory_that_the_first_took(driver, sysroot):
+    def set_free_memory(size):
+        sysroot.write("proc", meminfo=f"MemAvailable: {size // 1024} kB")
+
+    gpus = driver([Card()])
+    set_free_memory(50 * MIB)
+    large = "python -c 'import time; kept = b\"x\" * 200_000_000; time.sleep(600)'"
+    first, _ = submit("--memory=auto", lines=[large, "true"])
+    show_use(gpus, first, 2 * GIB)
+    until(lambda: "the host lacks the memory" in cli("jobs").stderr)
+    assert states() == ["running", "queued"]
+    set_free_memory(100 * GIB)
+    until(lambda: states() == ["running", "done"])
