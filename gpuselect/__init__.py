@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         NoSuchGpuError,
         UsageError,
     )
+    from gpuselect._hosts.cluster.cluster import GpuCluster as GpuCluster
     from gpuselect._memory.checkpoints import enable_memory_checkpoints, memory_checkpoint
     from gpuselect._memory.ledger import MemoryLedger
     from gpuselect._memory.pool import memory_pool
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from gpuselect._workers.pin_worker import pin_worker
     from gpuselect._workers.pools import GpuProcessPool, GpuThreadPool
 
-# Without GpuWorkerPlugin, so that `import *` and help() work where Dask is not installed.
+# Without the two for Dask, so that `import *` and help() work where Dask is not installed.
 __all__ = [
     "Build",
     "Claim",
@@ -79,6 +80,7 @@ _HOMES = {
     "_api.claim": "claim_best_gpu claim_gpus claim_rank_gpu",
     "_api.claim_object": "Claim",
     "_workers.dask": "GpuWorkerPlugin",
+    "_hosts.cluster.cluster": "GpuCluster",
     "_api.listing": "list_gpus rank_gpus",
     "_ranks.memory_report": "memory_report",
     "_sweeps.handles": "SubmittedJob submit submit_all",

@@ -67,6 +67,15 @@ def without_stale_masks(
     return environment
 
 
+def without_any_claim(environment: Mapping[str, str]) -> Mapping[str, str]:
+    """The environment without the masks and limits that claims have set."""
+    for change in reversed(_changes(environment)):
+        written = (change.written | change.limits).items()
+        unchanged = [name for name, each in written if environment.get(name) == each]
+        environment = changed(environment, values_in(change.before, unchanged))
+    return environment
+
+
 def claims_named_in(environment: Mapping[str, str]) -> set[str]:
     """The IDs of the claims under which this environment was made."""
     earlier = _changes(environment) if VARIABLE in environment else []

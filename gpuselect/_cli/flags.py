@@ -52,6 +52,10 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> Any:
     return group
 
 
+def add_hosts(group: Any, text: str) -> None:
+    group.add_argument("--hosts", action="append", metavar="HOSTS", help=f"{text}: a,b,me@c")
+
+
 def add_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the job")
 

@@ -5,6 +5,7 @@ import gc
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from gpuselect._cli.commands import COMMANDS, command_meant_by, load, parser_for, top_parser
 from gpuselect._cli.streams import OutputError, prepare_streams
@@ -12,6 +13,8 @@ from gpuselect._errors import GpuSelectError, UsageError
 from gpuselect._messages import say
 from gpuselect._sweeps.location import has_unfinished_jobs
 
+# What --hosts runs on each host.
+_AGENT_COMMAND = "_agent"
 # The commands whose output a shell evaluates.
 _EVALUATED = ("env", "release", "reserve")
 
@@ -23,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     prepare_streams()
     name, rest = "", list(sys.argv[1:] if arguments is None else arguments)
+    if rest == [_AGENT_COMMAND]:
+        return int(import_module("gpuselect._cli.hosts.agent").main())
     try:
         try:
             name, rest = _split(rest)

@@ -6,6 +6,7 @@ examples:
   gpuselect pick
   gpuselect pick -g 2 --min-cc 8.0 --min-free 30G
   gpuselect pick --memory 10G --policy pack --json
+  gpuselect pick --hosts a,b,c -g 4
 """
 
 import argparse
@@ -31,10 +32,15 @@ from gpuselect._units import format_size
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_request_flags(parser)
+    flags.add_hosts(parser, "say on which of these machines it would start soonest")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def main(options: argparse.Namespace) -> int:
+    if options.hosts:
+        from gpuselect._cli.hosts.pick import pick_host
+
+        return pick_host(options)
     settings = load_settings(options.machine)
     request = flags.read_request(options, settings)
     claimant = Claimant(Command, _processes.this_process(), os.environ)

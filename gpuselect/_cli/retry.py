@@ -17,6 +17,8 @@ from gpuselect._cli.submitted import add_ids, explainer, still_held
 from gpuselect._errors import UsageError
 from gpuselect._messages import say
 from gpuselect._sweeps.folder import own_folder
+from gpuselect._sweeps.following import tell_of_trouble
+from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.selection import Chosen, Index, all_jobs, split_ids, with_label
 from gpuselect._sweeps.steps import with_dependents
 from gpuselect._sweeps.submission import Submission
@@ -27,6 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_ids(parser)
     parser.add_argument("--failed", action="store_true", help="all your failed and lost jobs")
     parser.add_argument("--label", metavar="TEXT", help="those of them that have this label")
+    parser.add_argument(
+        "--assume-ended",
+        action="store_true",
+        help="do not wait for a silent host to say that a lost job no longer runs there",
+    )
 
 
 def main(options: argparse.Namespace) -> int:
@@ -43,15 +50,21 @@ def main(options: argparse.Namespace) -> int:
             again, blocked = with_dependents(submissions, chosen)
             for submission, jobs in again.items():
                 folder.mark_unfinished(submission.order.context, submission.name)
-                submission.record("retry", jobs=[job.id for job in jobs])
+                for event in ["retry"] + ["gone"] * options.assume_ended:
+                    submission.record(event, jobs=[job.id for job in jobs])
         for context in {submission.order.context for submission in again}:
             wake(folder, context)
     print("".join(f"{job.id}\n" for jobs in again.values() for job in jobs), end="")
     if held := sum(job.is_held for jobs in again.values() for job in jobs):
         say(still_held(held))
+    tell_of_trouble([each for each in again if each.in_doubt])
     for submission, reason in blocked.items():
         say(f"{submission.id} is not queued again: {reason}; retry that job too")
     return 1 if blocked.keys() & {each.submission for each in chosen} else 0
+
+
+def _may_retry(job: Job) -> bool:
+    return job.has_ended() or bool(job.attempt and job.attempt.is_in_doubt)
 
 
 def _choose(submissions: Sequence[Submission], options: argparse.Namespace) -> list[Chosen]:
@@ -63,8 +76,8 @@ def _choose(submissions: Sequence[Submission], options: argparse.Namespace) -> l
     for text in split_ids(options.ids):
         found = index.find(text, explainer(options))
         if len(found) > 1:
-            found = [each for each in found if each.job.has_ended() and each.job.state != "done"]
-        elif not (job := found[0].job).has_ended():
+            found = [each for each in found if _may_retry(each.job) and each.job.state != "done"]
+        elif not _may_retry(job := found[0].job):
             raise UsageError(f"job {job.id} is still {job.state}; wait for it, or cancel it first")
         chosen += found
     return chosen

@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="at its time limit, or if preempted and not pausable, end it and queue it again",
     )
+    flags.add_hosts(group, "run on whichever of these machines has room first")
     flags.add_request_flags(parser, "how many GPUs, all or none; 0 for none (default: 1)")
     flags.add_command(parser)
 
@@ -57,6 +58,7 @@ def main(options: argparse.Namespace) -> int:
         after_any=_read_dependencies(options.after_any, options),
         requeue=options.requeue,
         machine=options.machine,
+        hosts=options.hosts,
     )
     commands = _read_commands(options, order)
     refuse_if_too_large(order, commands)

@@ -49,7 +49,9 @@ def cancel(
         for submission, job in jobs
         if job.attempt and job.state == "running" and (failure or job.is_being_cancelled)
     ]
-    targets = {key: attempt.as_claim(key, submission.uid) for submission, key, attempt in running}
+    # The dispatcher has a job on another host ended there.
+    here = [each for each in running if each[2].host is None]
+    targets = {key: attempt.as_claim(key, submission.uid) for submission, key, attempt in here}
     ids = {request.id for request in requests} - {each.job.id for each in jobs}
     if folder:
         _withdraw(folder, ids, reason)
@@ -84,8 +86,12 @@ def cancel(
         _tell_of_deferral(failure)
     else:
         _wait_until(
-            lambda: all(_has_ended(submission, attempt) for submission, _, attempt in running)
+            lambda: all(_has_ended(submission, attempt) for submission, _, attempt in running),
+            _PATIENCE if here == running else _PATIENCE + CANCEL_GRACE,
         )
+    for _, key, attempt in running:
+        if attempt.host and (attempt.ended is None or attempt.is_in_doubt):
+            say(f"{attempt.host} has not confirmed that {key} ended; see `gpuselect status` there")
 
 
 def withdraw(
@@ -250,8 +256,8 @@ def _has_ended(submission: Submission, attempt: Attempt) -> bool:
     return attempt.ended is not None
 
 
-def _wait_until(condition: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + _PATIENCE
+def _wait_until(condition: Callable[[], bool], seconds: float = _PATIENCE) -> bool:
+    deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             return False

@@ -69,6 +69,8 @@ def obstacle_to_starting(submission: Submission) -> str | None:
     if obstacle := file_size_obstacle(submission):
         return obstacle
     inheritance = submission.order.inheritance
+    if submission.order.hosts:
+        return None
     # Some limits come out differently at each boot, so after one the jobs take what there is.
     if submission.order.submitted < time.time() - time.clock_gettime(time.CLOCK_BOOTTIME):
         return None
@@ -117,6 +119,9 @@ def context_name(order: Order, backend: Backend) -> str:
     facts: list[object] = [sys.executable, __version__, os.getegid(), sorted(os.getgroups())]
     # Release 0.2 may start a dispatcher for any context that it sees, and would miss format 2.
     facts.append(order.format)
+    if order.hosts:
+        # These decide which ssh runs, and with which keys.
+        facts.append([environment.get(name) for name in ("PATH", "HOME", "SSH_AUTH_SOCK")])
     # Two machines can have one name and one home folder, but never one boot ID.
     facts += [_processes.boot_id(), sys.getfilesystemencoding(), inheritance["nice"]]
     facts += [[hard for _, hard in inheritance["limits"].values()]]

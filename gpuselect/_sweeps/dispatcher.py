@@ -35,7 +35,7 @@ _SECONDS_BETWEEN_READINGS = 5.0
 _SECONDS_BETWEEN_LOOKS = 0.2
 
 
-class _Dispatcher:
+class Dispatcher:
     def __init__(self, folder: JobsFolder, context: str) -> None:
         self._folder = folder
         self._context = context
@@ -43,10 +43,10 @@ class _Dispatcher:
         self._listener.setblocking(False)
         # Threads write to this pipe to get the main thread's attention.
         self._nudges, self._nudge_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._supervisors = Supervisors(self._nudge)
+        self._supervisors = Supervisors(self.nudge)
         # One for each unfinished submission, by its name.
         self._starters: dict[str, Starter] = {}
-        self._processors = Processors(self._submissions)
+        self._processors = Processors(self.submissions)
         self._steps = Steps(folder)
 
     def run(self) -> None:
@@ -57,13 +57,11 @@ class _Dispatcher:
                 if callers or time.monotonic() >= next_reading:
                     next_reading = time.monotonic() + _SECONDS_BETWEEN_READINGS
                     self._read_journals()
-                for starter in self._starters.values():
-                    if starter.submission.running:
-                        has_others |= self._supervisors.look_after(starter.submission)
-                has_others |= self._steps.advance(self._submissions())
-                if self._give_way():
+                has_others |= self.look_after_running_jobs()
+                has_others |= self._steps.advance(self.submissions())
+                if self.must_give_way():
                     return
-                self._start_threads()
+                self.start_jobs()
                 if self._retire_finished():
                     return
             except Exception as error:
@@ -76,7 +74,7 @@ class _Dispatcher:
                     caller.close()
             self._sleep(_SECONDS_BETWEEN_LOOKS if has_others else next_reading - time.monotonic())
 
-    def _submissions(self) -> list[Submission]:
+    def submissions(self) -> list[Submission]:
         """Any thread may call this."""
         return [starter.submission for starter in list(self._starters.values())]
 
@@ -89,7 +87,7 @@ class _Dispatcher:
             os.read(self._nudges, 65536)
         self._supervisors.listen(ready)
 
-    def _nudge(self) -> None:
+    def nudge(self) -> None:
         with contextlib.suppress(BlockingIOError):
             os.write(self._nudge_end, b"\0")
 
@@ -117,12 +115,17 @@ class _Dispatcher:
             with self._folder.lock():
                 if submission := self._folder.open(each):
                     self._starters[each] = Starter(
-                        submission, self._supervisors, self._processors, self._nudge
+                        submission, self._supervisors, self._processors, self.nudge
                     )
                 else:
                     self._folder.mark_finished(self._context, each)
 
-    def _start_threads(self) -> None:
+    def look_after_running_jobs(self) -> bool:
+        """Returns whether any of them can end without this process being woken."""
+        running = (each for each in self.submissions() if each.running)
+        return sum(map(self._supervisors.look_after, running)) > 0
+
+    def start_jobs(self) -> None:
         starters = list(self._starters.values())
         chosen = choose_starters(starters)
         for starter in chosen:
@@ -131,7 +134,7 @@ class _Dispatcher:
             starter.stop()
             self._supervisors.show_queued(starter.submission)
 
-    def _give_way(self) -> bool:
+    def must_give_way(self) -> bool:
         """True if this process can start none of the jobs. A better one can then take over."""
         queued = [each.submission for each in self._starters.values() if each.submission.queued]
         if not queued or not all(map(obstacle_to_starting, queued)):
@@ -165,21 +168,29 @@ def _is_finished(submission: Submission) -> bool:
         return submission.is_finished()
 
 
-def serve(folder: JobsFolder, context: str) -> None:
+def serve(folder: JobsFolder, context: str, kind: type[Dispatcher] = Dispatcher) -> None:
     take_name(DISPATCHER_NAME)
+    prepare_to_start_jobs()
+    host_lock.hold(folder, context)
+    kind(folder, context).run()
+
+
+def prepare_to_start_jobs() -> None:
     # Jobs inherit the signals that are ignored here, except the two that `subprocess` resets.
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         is_ignored = number in (signal.SIGPIPE, signal.SIGXFSZ)
         signal.signal(number, signal.SIG_IGN if is_ignored else signal.SIG_DFL)
     signal.signal(signal.SIGHUP, lambda *_: None)
     lift_soft_limits()
-    host_lock.hold(folder, context)
     # Its supervisors are forks, and must find all their code loaded, whatever is installed by then.
     preload()
     import_module("gpuselect._pausing.keeper")
     route_messages()
-    _Dispatcher(folder, context).run()
+
+
+def main(arguments: list[str]) -> None:
+    serve(JobsFolder(arguments[0]), arguments[1])
 
 
 if __name__ == "__main__":
-    serve(JobsFolder(sys.argv[1]), sys.argv[2])
+    main(sys.argv[1:])

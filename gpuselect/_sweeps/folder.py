@@ -13,7 +13,7 @@ from gpuselect._errors import GpuSelectError
 from gpuselect._messages import say_once
 from gpuselect._store.folder import replacing, write_all
 from gpuselect._sweeps.location import JOBS_VARIABLE, UNFINISHED, jobs_path
-from gpuselect._sweeps.order import FORMAT_2_SUFFIX, Order, first_line
+from gpuselect._sweeps.order import FORMAT_2_SUFFIX, Commands, Order, first_line
 from gpuselect._sweeps.submission import JOURNAL, Submission
 
 KEPT_DAYS = 30
@@ -74,18 +74,36 @@ class JobsFolder:
             # A submission of one job goes by that job's ID.
             ids = self._new_ids(len(commands) + (len(commands) > 1))
             name = ids[0] + (FORMAT_2_SUFFIX if order.format == 2 else "")
-            path = os.path.join(self.path, name)
-            os.mkdir(path, 0o700)
-            try:
-                jobs = list(zip(ids[-len(commands) :], commands, strict=True))
-                with replacing(os.path.join(path, JOURNAL)) as descriptor:
-                    write_all(descriptor, first_line(order, jobs))
-                    os.fsync(descriptor)
-                    self.mark_unfinished(order.context, name)
-            except OSError:
-                shutil.rmtree(path, ignore_errors=True)
-                raise
-        return Submission(path)
+            with self._writing(
+                name, order, list(zip(ids[-len(commands) :], commands, strict=True))
+            ):
+                self.mark_unfinished(order.context, name)
+        return Submission(os.path.join(self.path, name))
+
+    def add_as(self, job_id: str, order: Order, command: str | list[str]) -> Submission:
+        """Store one job that the caller itself is about to start. No dispatcher serves it."""
+        with self.lock(), self._writing(job_id, order, [(job_id, command)]):
+            pass
+        return Submission(os.path.join(self.path, job_id))
+
+    def open_or_forbid(self, job_id: str) -> Submission | None:
+        """After None, `add_as` fails for this ID. So a job that has not started never will."""
+        with self.lock():
+            os.makedirs(os.path.join(self.path, job_id), 0o700, exist_ok=True)
+            return self.open(job_id)
+
+    @contextlib.contextmanager
+    def _writing(self, name: str, order: Order, jobs: Commands) -> Iterator[None]:
+        """The journal appears as the block ends."""
+        os.mkdir(path := os.path.join(self.path, name), 0o700)
+        try:
+            with replacing(os.path.join(path, JOURNAL)) as descriptor:
+                write_all(descriptor, first_line(order, jobs))
+                os.fsync(descriptor)
+                yield
+        except OSError:
+            shutil.rmtree(path, ignore_errors=True)
+            raise
 
     def submissions(self) -> list[Submission]:
         """All that can be read, oldest first."""

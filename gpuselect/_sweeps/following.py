@@ -43,6 +43,14 @@ def tell_of_trouble(submissions: Sequence[Submission]) -> None:
     for submission in unfinished:
         if submission.trouble and submission.ready:
             say_once(f"no job can start for now: {submission.trouble}")
+        for host, trouble in submission.host_troubles.items():
+            say_once(f"{host} is not used for now: {trouble}")
+        for job in submission.in_doubt.values():
+            if job.state == "queued" and job.attempt:
+                say_once(
+                    f"job {job.id} waits until {job.attempt.host} says that it has ended there; "
+                    f"if you know that it has, run `gpuselect retry --assume-ended {job.id}`"
+                )
     # The dispatcher cannot write down that the disk is full.
     if unfinished and (disk := shutil.disk_usage(unfinished[0].path)).total and not disk.free:
         say_once(
@@ -53,7 +61,7 @@ def tell_of_trouble(submissions: Sequence[Submission]) -> None:
 
 def shown_state(job: Job) -> str:
     """The journal calls a paused job running. Only its claim shows the difference."""
-    if job.state == "running" and job.attempt and job.attempt.gpus:
+    if job.state == "running" and job.attempt and job.attempt.gpus and not job.attempt.host:
         with contextlib.suppress(OSError), Folder(job.attempt.claims_folder) as folder:
             claim = read_claim(folder, job.id, names.CLAIM)[0]
             note = claim and read_pause_note(folder, claim)

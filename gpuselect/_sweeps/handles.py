@@ -103,6 +103,7 @@ class SubmitOptions(RequestOptions, total=False):
     requeue: bool
     wait: bool
     machine: str | None
+    hosts: str | Iterable[str] | None
 
 
 def submit(command: Command, **options: Unpack[SubmitOptions]) -> SubmittedJob:
@@ -117,7 +118,7 @@ def submit_all(commands: Iterable[Command], **options: Unpack[SubmitOptions]) ->
     checked = check_commands(map(_as_command, commands))
     words: dict[str, Any] = dict(options)
     waits, machine = words.pop("wait", False), words.pop("machine", None)
-    own = {key: words.pop(key, None) for key in ("gpus", "retries", "jobs")}
+    own = {key: words.pop(key, None) for key in ("gpus", "retries", "jobs", "hosts")}
     own |= {key: _dependencies(words.pop(key, None)) for key in ("after", "after_any")}
     requeue = bool(words.pop("requeue", False))
     order = make_order(words, str, **own, requeue=requeue, machine=machine and str(machine))

@@ -43,6 +43,15 @@ class Attempt:
     ended_for: EndedFor | None = None
     # Whether its use has been seen to settle, so that the host's free resources allow for it.
     has_settled: bool = False
+    # As an `outcome.Outcome`, once it has ended.
+    outcome: list[Any] | None = None
+    # For an attempt on another machine, that machine and the ID of its claim there.
+    host: str | None = None
+    claim_id: str = ""
+    # Whether it was given up because its host stopped answering, so that it may still be running.
+    is_in_doubt: bool = False
+    # Whether `retry` was asked for meanwhile.
+    is_retried: bool = False
     # Release 0.2 records neither of these.
     supervisor: Process | None = None
     began: Moment | None = None

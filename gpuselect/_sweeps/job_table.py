@@ -30,6 +30,10 @@ class JobTable:
         # Of the queued jobs, those that wait for other jobs, and those that can start.
         self.waiting: dict[str, Job] = {}
         self.ready: dict[str, Job] = {}
+        # Those whose last attempts may still be running on hosts that do not answer.
+        self.in_doubt: dict[str, Job] = {}
+        # By host, why it starts none of these jobs.
+        self.host_troubles: dict[str, str] = {}
         # Whether the jobs that it depends on have ever been seen to be finished.
         self.was_ready = not order.upstream()
         # What keeps the dispatcher from starting jobs, such as a broken driver.
@@ -65,6 +69,10 @@ class JobTable:
     def apply(self, event: str, at: float = 0.0, **fields: Any) -> None:
         if event == "trouble":
             self.trouble = fields["text"]
+        elif event == "host troubles":
+            self.host_troubles = fields["troubles"]
+        elif event == "found":
+            self._find_again(self.jobs[fields["job"]], fields["shell"])
         elif event == "ready":
             self.was_ready = True
             for job in list(self.waiting.values()):
@@ -108,8 +116,23 @@ class JobTable:
         elif event == "retry" and job.state == "queued" and job.is_held:
             # Release 0.2 shows a held job as failed, and its user has asked to run it.
             self._update([job], at, {}, hold=False)
+        elif event == "gone" and job.attempt and job.attempt.is_in_doubt:
+            job.attempt.is_in_doubt = False
+            self._file(job)
         elif event == "reported" and job.has_ended():
             job.is_reported = True
+
+    def _find_again(self, job: Job, shell: int) -> None:
+        """Its host answers again, so the attempt counts as running until the host says more."""
+        attempt = job.attempt
+        if attempt and attempt.is_in_doubt and attempt.shell.pid == shell:
+            attempt.is_in_doubt, attempt.ended = False, None
+            attempt.is_retried = job.state == "queued"
+            job.is_being_cancelled = job.state == "cancelled"
+            job.is_reported &= job.is_being_cancelled
+            job.reason = job.reason if job.is_being_cancelled else None
+            job.state, job.ended, job.is_waiting = "running", None, False
+            self._file(job)
 
     def _update(
         self, jobs: Iterable[Job], at: float, words: dict[str, Any], hold: bool | None
@@ -135,6 +158,7 @@ class JobTable:
             job.attempt.supervisor = Process(*fields["by"]) if "by" in fields else None
             job.attempt.began = Moment(*fields["began"]) if "began" in fields else None
             job.attempt.is_measured = job.is_measured()
+            job.attempt.host, job.attempt.claim_id = fields.get("host"), fields.get("claim_id", "")
             job.attempts += 1
             self.trouble = None
             job.state, job.reason = "running", None
@@ -147,6 +171,7 @@ class JobTable:
     ) -> None:
         if event == "begin":
             attempt.has_begun = True
+            attempt.process = Process(*fields.get("process", attempt.process))
         elif event == "adopted":
             attempt.supervisor = Process(*fields["by"])
         elif event == "ending":
@@ -166,7 +191,8 @@ class JobTable:
     def _end_attempt(self, job: Job, attempt: Attempt, at: float, fields: dict[str, Any]) -> None:
         # `outcome` is a `outcome.Outcome`.
         state, status, reason, rerun = fields["outcome"]
-        attempt.ended = at
+        attempt.ended, attempt.outcome = at, fields["outcome"]
+        attempt.is_in_doubt = fields.get("in_doubt", False)
         if rerun == "never began":
             job.attempts -= 1
             job.false_starts += 1
@@ -182,7 +208,7 @@ class JobTable:
             job.outgrown.append(attempt.budget or 0)
         if job.is_being_cancelled:
             self._end(job, "cancelled", at, status, job.reason)
-        elif rerun:
+        elif rerun or (attempt.is_retried and state != "done"):
             self._queue(job, at, keeps_place=rerun in _RERUN_FIRST)
             job.reason = reason
         else:
@@ -217,13 +243,15 @@ class JobTable:
     def _file(self, job: Job) -> None:
         """Put a job that has changed into the groups in which it now belongs."""
         is_queued = job.state == "queued"
-        is_ready = is_queued and not (job.is_waiting or job.is_held)
+        is_in_doubt = bool(job.attempt and job.attempt.is_in_doubt)
+        is_ready = is_queued and not (job.is_waiting or job.is_held or is_in_doubt)
         for group, belongs in (
             (self.queued, is_queued),
             (self.running, job.state == "running"),
             (self.unsuccessful, job.has_ended() and job.state != "done"),
             (self.waiting, job.is_waiting),
             (self.ready, is_ready),
+            (self.in_doubt, is_in_doubt),
         ):
             if belongs:
                 group[job.id] = job

@@ -38,6 +38,10 @@ class Order(NamedTuple):
     after: Dependencies
     after_any: Dependencies
     requeue: bool
+    # The machines that run its jobs, if this one does not.
+    hosts: Sequence[str] = ()
+    # For another machine's job, the variables that say which one it is there.
+    job_variables: Mapping[str, str] = {}
 
     @property
     def needs_gpus(self) -> bool:
@@ -45,7 +49,7 @@ class Order(NamedTuple):
 
     @property
     def format(self) -> int:
-        return 2 if self.after or self.after_any or self.requeue or not self.needs_gpus else 1
+        return 2 if self.upstream() or self.requeue or self.hosts or not self.needs_gpus else 1
 
     def upstream(self) -> set[str]:
         """The names of the submissions that it depends on."""
@@ -66,7 +70,9 @@ def read_first_line(line: bytes) -> tuple[Order, Commands]:
         fields = json.loads(line)
         if fields["format"] not in _FORMATS:
             raise ValueError("it was written by a later release of gpuselect")
-        stored = {"after": {}, "after_any": {}, "requeue": False} | fields["order"]
+        stored: dict[str, Any] = {"after": {}, "after_any": {}, "requeue": False}
+        stored |= Order._field_defaults | fields["order"]
+
         order = Order(*(stored[name] for name in Order._fields))
         return order, [(job_id, command) for job_id, command in fields["jobs"]]
     except (KeyError, TypeError):

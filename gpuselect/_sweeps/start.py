@@ -6,7 +6,7 @@ import pickle
 import socket
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant, Grant
@@ -159,7 +159,7 @@ def _start(submission: Submission, start: Start) -> ParentShell | None:
         take_cpus(order.inheritance)
         # Python would keep what the job prints from its log, and lose it if the job is ended.
         environment = {"PYTHONUNBUFFERED": "1", **(grant or order).environment}
-        environment |= job_variables(submission.id, job)
+        environment |= order.job_variables or job_variables(submission.id, job)
         if grant:
             environment |= _pin(submission, start, grant, command)
         else:
@@ -174,7 +174,6 @@ def _start(submission: Submission, start: Start) -> ParentShell | None:
         if grant:
             grant.files.record = record._replace(holder=holder)
             change_claim(grant.files.folder, job.id, holder=holder, is_measured=job.is_measured())
-        gpus = grant.gpus if grant else []
         submission.record(
             "start",
             job=job.id,
@@ -183,17 +182,25 @@ def _start(submission: Submission, start: Start) -> ParentShell | None:
             process=shell.process,
             parent=shell.shell,
             began=record.began or clock.now(),
-            claims_folder=grant.files.folder.path if grant else "",
-            gpus=record.gpus,
-            gpu_names=name_gpus(gpus),
-            budget=record.largest_budget(),
-            capacity=min(filter(None, map(capacity, gpus)), default=None),
             log_offset=os.path.getsize(submission.log(job)),
+            **details_of(grant),
         )
         if job.state != "running" or job.attempt is None or job.attempt.shell != shell.shell:
             return None
         undo.pop_all()
     return shell
+
+
+def details_of(grant: Grant | None) -> dict[str, Any]:
+    """What the journal keeps of an attempt's claim."""
+    gpus = grant.gpus if grant else []
+    return {
+        "claims_folder": grant.files.folder.path if grant else "",
+        "gpus": grant.record.gpus if grant else (),
+        "gpu_names": name_gpus(gpus),
+        "budget": grant.record.largest_budget() if grant else None,
+        "capacity": min(filter(None, map(capacity, gpus)), default=None),
+    }
 
 
 def _pin(

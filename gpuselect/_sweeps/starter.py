@@ -30,7 +30,7 @@ from gpuselect._sweeps.supervisors import Supervisors
 
 # Every waiter costs all the others time. So only the first few submissions stand in the queue,
 # and beyond those the first of each different request, which may fit where the others do not.
-_FIRST_IN_QUEUE = 16
+FIRST_IN_QUEUE = 16
 _MOST_REQUESTS = 64
 # Submissions enter the queue in order: the next waits until this one stands in it, or has started
 # this many jobs without having to, or has taken this many seconds.
@@ -85,7 +85,7 @@ def choose_starters(starters: Sequence["Starter"]) -> list["Starter"]:
 
 def _choose_waiters(jobs: Mapping["Starter", NextJob]) -> list["Starter"]:
     wanting = list(jobs)
-    if len(wanting) <= _FIRST_IN_QUEUE:
+    if len(wanting) <= FIRST_IN_QUEUE:
         return wanting
     # Each claim has a queue of its own, and the job that holds it may be waiting for that queue.
     live = _live_claim_ids() if any(each.outer for each in wanting) else set()
@@ -99,7 +99,7 @@ def _choose_waiters(jobs: Mapping["Starter", NextJob]) -> list["Starter"]:
             words = jobs[each].words
             key = (each.request_key, words.get("memory"), words.get("time"))
             first_of_each_request.setdefault(key, each)
-        chosen.update(queue[:_FIRST_IN_QUEUE])
+        chosen.update(queue[:FIRST_IN_QUEUE])
         chosen.update(list(first_of_each_request.values())[:_MOST_REQUESTS])
     return [each for each in wanting if each in chosen]
 

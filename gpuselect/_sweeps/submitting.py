@@ -3,7 +3,8 @@
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from importlib import import_module
+from typing import Any, cast
 
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant
@@ -51,6 +52,7 @@ def make_order(
     after_any: Dependencies,
     requeue: bool,
     machine: str | None,
+    hosts: object = None,
 ) -> Order:
     settings, needs_gpus = load_settings(machine), whole_number(gpus) != 0
     request = read_request(gpus if needs_gpus else None, words, settings, spell)
@@ -60,14 +62,20 @@ def make_order(
         raise UsageError("pause_idle: a submitted job is no notebook; use preemptible=True")
     retry_count = read_number(retries, spell("retries"), 0, _MOST_RETRIES)
     most_at_once = read_number(jobs, spell("jobs"), 1, MOST_JOBS)
-    stored = {key: _storable(key, value, request) for key, value in words.items()}
+    stored = storable_words(words, request)
     try:
         directory = os.getcwd()
     except FileNotFoundError:
         raise GpuSelectError("this folder has been deleted; cd to another one") from None
 
     environment = with_gpus_shown(users_environment())
-    if needs_gpus:
+    if hosts is not None:
+        given = {"gpus": gpus, "machine": machine, "memory": words.get("memory")}
+        hosts = import_module("gpuselect._hosts.checks").accept(
+            hosts, stored, given, spell, directory
+        )
+        backend = find_backend(request.backend, settings.machine)
+    elif needs_gpus:
         claimant = Claimant(Command, _processes.this_process(), environment, may_requeue=requeue)
         match = refuse_impossible(request, claimant, settings)
         backend = match.machine.backend
@@ -99,6 +107,7 @@ def make_order(
         after=after,
         after_any=after_any,
         requeue=requeue,
+        hosts=cast(Sequence[str], hosts or ()),
     )
     return order._replace(context=context_name(order, backend))
 
@@ -120,6 +129,17 @@ def refuse_gpu_words(words: Mapping[str, Any], spell: Spell) -> None:
         is_default = value is None or value is Request._field_defaults[key]
         if not is_default and key not in _WORDS_WITHOUT_GPUS:
             raise UsageError(f"{spell(key)} has no meaning for a job without GPUs; leave it out")
+
+
+def refuse_words_of_one_host(words: Mapping[str, Any], spell: Spell) -> None:
+    if is_auto(words.get("memory")):
+        raise UsageError(f"{spell('memory')} auto cannot work across hosts; give a budget")
+    for key in (each for each in ("machine", "reservation") if words.get(each) is not None):
+        raise UsageError(f"{spell(key)} cannot work across hosts; leave it out")
+
+
+def storable_words(words: Mapping[str, Any], request: Request) -> dict[str, Any]:
+    return {key: _storable(key, value, request) for key, value in words.items()}
 
 
 def _storable(key: str, value: object, request: Request) -> object:
@@ -155,8 +175,9 @@ def refuse_impossible(request: Request, claimant: Claimant, settings: Settings) 
 
 
 def check_command(command: Sequence[str], order: Order, shell_form: str) -> None:
-    # An earlier step may be the one that builds the program.
-    if not (order.upstream() and "/" in command[0] and " " not in command[0]):
+    # An earlier step may be the one that builds the program, and another host may have it.
+    may_come_later = order.upstream() and "/" in command[0]
+    if " " in command[0] or not (may_come_later or order.hosts):
         find_command(command, shell_form)
     warn_of_escape(command)
 

@@ -23,6 +23,7 @@ from gpuselect._sweeps.submitting import (
     read_request,
     refuse_gpu_words,
     refuse_impossible,
+    refuse_words_of_one_host,
 )
 from gpuselect._sweeps.wake import end_outdated_dispatcher, wake
 
@@ -72,7 +73,7 @@ def _running_on_gpus(chosen: Sequence[Chosen]) -> list[_Running]:
     return [
         (submission.order, job.id, job.attempt)
         for submission, job in chosen
-        if job.state == "running" and job.attempt and job.attempt.gpus
+        if job.state == "running" and job.attempt and job.attempt.gpus and not job.attempt.host
     ]
 
 
@@ -88,6 +89,9 @@ def _refuse_impossible(chosen: Sequence[Chosen], words: Mapping[str, Any], spell
         order = submission.order
         if not order.needs_gpus:
             refuse_gpu_words(words, spell)
+            continue
+        if order.hosts:
+            refuse_words_of_one_host(words, spell)
             continue
         settings = _settings_of(order)
         request = read_request(order.gpus, job.words | dict(words), settings, spell)
@@ -115,5 +119,8 @@ def _tell_what_stays(
 ) -> None:
     if "memory" in words and on_gpus:
         say(f"for {plural(on_gpus, 'running job')}, the new budget applies from the next attempt")
+    running = (job.attempt for _, job in chosen if job.state == "running")
+    if words and (count := sum(bool(each and each.host) for each in running)):
+        say(f"for {plural(count, 'job')} on other hosts, the change applies from the next attempt")
     if hold and (count := sum(each.job.state == "running" for each in chosen)):
         say(f"for {plural(count, 'running job')}, the hold applies only to a further attempt")

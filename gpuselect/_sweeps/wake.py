@@ -14,6 +14,7 @@ import socket
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
+from importlib import import_module
 
 from gpuselect import _processes
 from gpuselect._claims.job_processes import DISPATCHER_NAME, tag_process
@@ -30,6 +31,8 @@ from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_path
 _PATIENCE = 5.0
 _BACKLOG = 1024
 _PYTHON_VARIABLES = ("PYTHONHOME", "PYTHONUTF8")
+# The module of each kind of dispatcher.
+_OF_THIS_MACHINE, _OF_HOSTS = "gpuselect._sweeps.dispatcher", "gpuselect._hosts.jobs.dispatcher"
 # The descriptor on which a dispatcher gets its listening socket.
 LISTENER = 0
 
@@ -151,7 +154,10 @@ def _start(folder: JobsFolder, context: str) -> socket.socket | None:
         os.chmod(os.path.join(folder.path, f"{context}.socket"), 0o600)
         listener.listen(_BACKLOG)
         keep, path = [listener.fileno()], os.pathsep.join(map(os.path.abspath, sys.path))
-        become = functools.partial(_become_dispatcher, folder, context, keep[0], environment, path)
+        module = _OF_HOSTS if submission and submission.order.hosts else _OF_THIS_MACHINE
+        become = functools.partial(
+            _become_dispatcher, module, folder, context, keep[0], environment, path
+        )
         # Python warns of a fork beside threads, but this one only goes on to execute a program.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             reap(detach(DISPATCHER_NAME, become, keep))
@@ -159,7 +165,12 @@ def _start(folder: JobsFolder, context: str) -> socket.socket | None:
 
 
 def _become_dispatcher(
-    folder: JobsFolder, context: str, listener: int, submitted: Mapping[str, str], search_path: str
+    module: str,
+    folder: JobsFolder,
+    context: str,
+    listener: int,
+    submitted: Mapping[str, str],
+    search_path: str,
 ) -> None:
     """Keep nothing of a claim that the caller is in."""
     os.dup2(listener, LISTENER)
@@ -179,12 +190,11 @@ def _become_dispatcher(
     environment["PYTHONPATH"] = search_path
     environment[JOBS_VARIABLE] = os.path.dirname(folder.path)
     # A new program, so that `ps` does not show the submitted command for as long as this runs.
-    arguments = [sys.executable, "-P", "-m", "gpuselect._sweeps.dispatcher", folder.path, context]
+    arguments = [sys.executable, "-P", "-m", module, folder.path, context]
     with contextlib.suppress(OSError):
         os.execve(sys.executable, arguments, environment)
     # The interpreter has been removed or is not this user's to run, but it is loaded here.
-    from gpuselect._sweeps.dispatcher import serve
-
+    main = import_module(module).main
     os.environ.clear()
     os.environ.update(environment)
-    serve(folder, context)
+    main([folder.path, context])

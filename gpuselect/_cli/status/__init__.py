@@ -3,6 +3,7 @@
 examples:
   gpuselect
   gpuselect status --watch --user alice
+  gpuselect status --hosts a,b,c
   gpuselect status --json > machine.json
 """
 
@@ -10,6 +11,7 @@ import argparse
 import json
 
 from gpuselect._claims.overview import Overview, read_overview
+from gpuselect._cli.flags import add_hosts
 from gpuselect._cli.status.document import status_document
 from gpuselect._cli.users import add_user_flag, read_user
 from gpuselect._config import load_usable_settings, refreshed
@@ -25,12 +27,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--watch", action="store_true", help="redraw until q is pressed; in a pipe, print changes"
     )
     parser.add_argument("--interval", metavar="TIME", help="how often --watch looks (default: 1s)")
+    add_hosts(parser, "show these machines instead")
     add_user_flag(parser, "claims, requests and processes")
 
 
 def main(options: argparse.Namespace) -> int:
-    interval, uid = _read_interval(options), read_user(options)
-    settings = load_usable_settings(options.machine)
+    interval = _read_interval(options)
+    if options.hosts:
+        from gpuselect._cli.hosts.status import show_hosts
+
+        return show_hosts(options)
+    uid, settings = read_user(options), load_usable_settings(options.machine)
 
     def read() -> Overview:
         # A watch goes on while the site file is being edited.

@@ -1,0 +1,1 @@
+"""What --hosts shows, and the agent that answers for each host."""

@@ -1,0 +1,89 @@
+"""Dask's scheduler, for workers that come and go, and the keeper of what they leave behind."""
+
+import asyncio
+from typing import Any
+
+from distributed import Scheduler, Worker
+from distributed.core import Status
+from distributed.scheduler import TaskState
+from tornado.ioloop import PeriodicCallback
+
+from gpuselect._hosts.tls import Credentials
+
+GPU_RESOURCE = "GPU"
+_KEEPER = "results"
+_MILLISECONDS_BETWEEN_LOOKS = 1000
+
+
+class GpuScheduler(Scheduler):
+    def __init__(self, credentials: Credentials, gpus: int) -> None:
+        super().__init__(protocol="tls", port=0, dashboard=False, security=credentials.security())
+        self._gpus = gpus
+        # No task waits behind another on a worker, so it goes to whichever is free first.
+        self.WORKER_SATURATION = 1.0
+        self._keeper: Worker | None = None
+        self._keeper_lock = asyncio.Lock()
+        self.handlers["hand_over"] = self._hand_over
+        self.periodic_callbacks["keeper"] = PeriodicCallback(
+            self._close_empty_keeper, _MILLISECONDS_BETWEEN_LOOKS
+        )
+
+    def start_http_server(self, *_arguments: Any, **_keywords: Any) -> None:
+        """Even with no dashboard, Dask would serve its logs and metrics to anyone."""
+
+    def is_rootish(self, ts: TaskState) -> bool:
+        """Dask keeps such tasks in its own queue, whose length tells the hosts to ask for GPUs."""
+        resources = (ts.resource_restrictions or {}).items()
+        fits = all(name == GPU_RESOURCE and amount <= self._gpus for name, amount in resources)
+        return fits and not (ts.worker_restrictions or ts.host_restrictions)
+
+    def handle_worker_status_change(self, status: Any, worker: Any, stimulus_id: str) -> None:
+        """The keeper has no GPU, so it must never be given a task."""
+        state = self.workers.get(worker) if isinstance(worker, str) else worker
+        is_keeper = state is not None and state.name == _KEEPER
+        if is_keeper and status in ("running", Status.running):
+            status = Status.paused
+        super().handle_worker_status_change(status, worker, stimulus_id)
+
+    async def _hand_over(self, address: str, must_leave: bool) -> bool:
+        """Move the results that only this worker has. Returns whether it is to leave."""
+        async with self._keeper_lock:
+            held = self.workers[address].has_what if address in self.workers else ()
+            # Another holder may be leaving at the same time, so only the keeper's copies count.
+            keys = {ts.key for ts in held if all(w.name != _KEEPER for w in ts.who_has or ())}
+            if keys:
+                self._keeper = self._keeper or await _Keeper(
+                    self.address, name=_KEEPER, security=self.security
+                )
+                sources = {key: [address] for key in keys}
+                keys = await self.gather_on_worker(self._keeper.address, sources)
+            if (
+                any(key in self.tasks and self.tasks[key].who_has for key in keys)
+                and not must_leave
+            ):
+                return False
+            await self.remove_worker(address, stimulus_id="hand-over", expected=True, close=False)
+        return True
+
+    async def _close_empty_keeper(self) -> None:
+        async with self._keeper_lock:
+            if self._keeper and not self._keeper.data:
+                keeper, self._keeper = self._keeper, None
+                await keeper.close()
+
+
+class PlainWorker(Worker):
+    """A worker with one thread, no HTTP server, and nothing that changes its status by itself."""
+
+    def __init__(self, scheduler: str, **options: Any) -> None:
+        super().__init__(scheduler, nthreads=1, memory_limit=0, protocol="tls", **options)
+
+    def start_http_server(self, *_arguments: Any, **_keywords: Any) -> None:
+        pass
+
+
+class _Keeper(PlainWorker):
+    """It keeps results as bytes, since unpacking a GPU's array would use a GPU of this machine."""
+
+    def __init__(self, scheduler: str, **options: Any) -> None:
+        super().__init__(scheduler, deserialize=False, **options)

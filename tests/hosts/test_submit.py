@@ -1,0 +1,203 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.standin import Card
+from tests.supervisor.helpers import LINE
+from tests.support import Job, cli, holder, output, python, run, status
+from tests.sweeps.helpers import (
+    UNTIL_GO,
+    dispatchers,
+    gate,
+    jobs,
+    kill,
+    lines_of,
+    states,
+    stored,
+    submit,
+    until,
+)
+
+
+def test_a_list_goes_to_whichever_host_has_room_and_takes_turns_there(lab):
+    a, b = lab.add("a"), lab.add("b", 2)
+    rival = holder(**a.environment)
+    lines = [f"echo $LAB_HOST $CUDA_VISIBLE_DEVICES $GPUSELECT_JOB; {UNTIL_GO}"] * 4
+    ids = submit("--hosts=a,b", "--label=lr", lines=lines)
+    until(lambda: states() == ["running"] * 2 + ["queued"] * 2)
+    assert until(lambda: status(**a.environment)["waiting"])[0]["label"] == "lr"
+    rival.finish()
+    until(lambda: states().count("running") == 3)
+    assert [job["host"] for job in jobs()] == ["b", "b", "a", None]
+    assert "a:0" in output(cli("jobs"))
+    Path("go").touch()
+    output(cli("wait"))
+    said = [output(cli("logs", each)).split() for each in ids[:3]]
+    assert said == [["b", "0", ids[0]], ["b", "1", ids[1]], ["a", "0", ids[2]]]
+    until(lambda: not dispatchers() and not [*a.processes(), *b.processes()])
+    assert not list(lab.folder.glob("*/jobs/*/from-other-hosts/*/journal.jsonl"))
+
+
+def test_retries_steps_logs_and_failures_work_as_for_a_local_list(lab):
+    lab.add("a")
+    first = submit("-g0", "--", "sh", "-c", UNTIL_GO)
+    lines = [
+        "echo $GPUSELECT_ATTEMPT; test $GPUSELECT_ATTEMPT = 2",
+        "test -e mended || { echo 'Error: no data'; exit 3; }",
+    ]
+    flaky, broken = submit("--hosts=a", "--retries=1", "--after", *first, lines=lines)
+    (last,) = submit("-g0", f"--after={flaky},{broken}", "--", "true")
+    follower = Job("gpuselect", "logs", "-f", flaky)
+    assert states()[1:] == ["queued"] * 3
+    Path("go").touch()
+    assert "Error: no data" in cli("wait").stderr
+    assert output(follower.finish()).splitlines() == ["1", "gpuselect: attempt 2 begins on a", "2"]
+    ends = [
+        (job["state"], job["exit_status"], job["attempts"]) for job in jobs(flaky, broken, last)
+    ]
+    assert ends == [("done", 0, 2), ("failed", 3, 2), ("cancelled", None, 0)]
+    Path("mended").touch()
+    output(cli("retry", "--failed"))
+    output(cli("wait", broken, last))
+
+
+def test_cancel_and_a_time_limit_let_the_job_save_its_work(lab):
+    a = lab.add("a")
+    (job_id,) = submit("--hosts=a", lines=[LINE])
+    until(lambda: lines_of("pids"))
+    output(cli("cancel", job_id, "--reason=wrong data"))
+    assert (states(), lines_of("checkpoint")) == (["cancelled"], ["saved"])
+    assert (status(**a.environment)["claims"], "wrong data" in cli("logs", job_id).stdout) == (
+        [],
+        True,
+    )
+    line = f"test $GPUSELECT_ATTEMPT = 2 || {LINE}"
+    (job_id,) = submit("--hosts=a", "--time=1s", "--requeue", "--wait", lines=[line])
+    assert (stored()[job_id].attempts, "time limit of 1s" in cli("logs", job_id).stdout) == (
+        2,
+        True,
+    )
+
+
+def test_the_environment_travels_without_this_machines_mask_claim_or_agent(lab, driver):
+    a = lab.add("a")
+    driver([Card(), Card()])
+    odd = "a 'b' $(c)\n" + os.fsdecode(b"\xff")
+    claim = ["gpuselect", "run", "--only=1", "--memory=1G", "--"]
+    command = [
+        "gpuselect",
+        "submit",
+        "--hosts=a",
+        "--wait",
+        "--",
+        "sh",
+        "-c",
+        'env -0 >env; printf %s "$1" >word',
+        "-",
+        odd,
+    ]
+    # The stand-in's own variables would travel too.
+    unset = [f"-u{name}" for name in a.driver.environment]
+    output(run(*claim, "env", *unset, *command, ODD=odd, SSH_AUTH_SOCK="/none"))
+    seen = dict(
+        each.split("=", 1) for each in os.fsdecode(Path("env").read_bytes()).split("\0")[:-1]
+    )
+    assert (seen["ODD"], os.fsdecode(Path("word").read_bytes())) == (odd, odd)
+    assert (seen["CUDA_VISIBLE_DEVICES"], seen["GPUSELECT_DIR"]) == ("0", f"{a.home}/claims")
+    assert [name for name in seen if "SSH_" in name or "FRACTION" in name or "ALLOC" in name] == []
+
+
+@pytest.mark.parametrize(
+    "flag", ["--memory=auto", "-g0", "--reservation=1234abcd", "--machine=dgx-a100"]
+)
+def test_a_flag_that_cannot_work_across_hosts_is_refused(lab, flag):
+    refused = cli("submit", "--hosts=a", flag, "--", "true")
+    assert (refused.returncode, states()) == (2, [])
+
+
+def test_a_missing_folder_is_refused_at_once_with_the_hosts_name(lab, tmp_path, in_namespaces):
+    lab.add("a")
+    (work := tmp_path / "shared" / "work").mkdir(parents=True)
+    hidden = f'mount -t tmpfs none {work.parent} && eval \\"\\$SSH_ORIGINAL_COMMAND\\"'
+    lab.add("b").start(f'ForceCommand {" ".join(in_namespaces)} sh -c "{hidden}"')
+    refused = cli("submit", "--hosts=a,b", "--", "true", cwd=work)
+    assert (refused.returncode, f"b: {work} is missing" in refused.stderr, states()) == (
+        2,
+        True,
+        [],
+    )
+
+
+def test_requests_that_no_host_can_meet_or_that_wait_too_long(lab):
+    a = lab.add("a")
+    assert cli("submit", "--hosts=a,down", "-g2", "--", "true").returncode == 69
+    holder(**a.environment)
+    late = cli("submit", "--hosts=a,down", "--timeout=0", "--wait", "--", "true")
+    assert ("down is not used for now" in late.stderr, jobs()[0]["exit_status"]) == (True, 75)
+    assert status(**a.environment)["waiting"] == []
+
+
+def test_from_python_with_an_update_and_a_large_log(lab):
+    lab.add("a", 2)
+    code = """
+        import gpuselect
+        lines = ["head -c 9000000 /dev/zero", ["printenv", "GPUSELECT_MEMORY_FRACTION"]]
+        gate = gpuselect.submit("until [ -e go ]; do sleep 0.05; done", gpus=0)
+        print(*(job.id for job in gpuselect.submit_all(lines, hosts=["a"], after=gate)))
+    """
+    large, shared = output(python(code)).split()
+    output(cli("update", shared, "--memory=25%"))
+    assert cli("update", shared, "--memory=auto").returncode == 2
+    Path("go").touch()
+    output(cli("wait"))
+    assert os.path.getsize(jobs(large)[0]["log"]) == 9_000_000
+    assert float(output(cli("logs", shared))) == pytest.approx(0.25, abs=0.01)
+
+
+def test_jobs_outlive_the_submitter_and_leave_no_gpu_held(lab):
+    a = lab.add("a")
+    first, _ = submit("--hosts=a", lines=[f"echo before; {gate('one')}; echo after", gate("two")])
+    until(lambda: cli("logs", first).stdout and status(**a.environment)["waiting"])
+    kill(*dispatchers())
+    Path("one").touch()
+    until(lambda: not list(a.processes()))
+    # Any command of the owner would start the next dispatcher.
+    assert (lines_of("started"), status(**a.environment)["claims"]) == (["one"], [])
+    Path("two").touch()
+    output(cli("wait"))
+    assert (output(cli("logs", first)), lines_of("started")) == ("before\nafter", ["one", "two"])
+
+
+def test_a_host_that_dies_or_is_cut_off_costs_only_its_jobs_and_none_runs_twice(lab):
+    hosts = {name: lab.add(name) for name in ("dies", "cut", "stays")}
+    lines = [f"echo $LAB_HOST >>started; {UNTIL_GO}"] * 3
+    submit("--hosts=dies,cut,stays", "--retries=2", lines=[*lines, "true"])
+    until(lambda: len(lines_of("started")) == 3)
+    until(
+        lambda: sum(bool(job.attempt and job.attempt.has_begun) for job in stored().values()) == 3
+    )
+    on = {job["host"]: job["id"] for job in jobs()}
+    hosts["dies"].crash(), hosts["cut"].cut_off()
+    until(lambda: states().count("lost") == 2)
+    assert "waits until cut says" in cli("retry", "--failed").stderr
+    hosts["dies"].start()
+    until(lambda: len(lines_of("started")) == 4)
+    assert (lines_of("started")[-1], stored()[on["cut"]].state) == ("dies", "queued")
+    hosts["cut"].start()
+    until(lambda: stored()[on["cut"]].state == "running")
+    Path("go").touch()
+    output(cli("wait"))
+    assert [stored()[on[name]].attempts for name in hosts] == [2, 1, 1]
+
+
+def test_a_job_goes_on_when_its_agent_and_its_supervisor_are_killed(lab):
+    a = lab.add("a")
+    submit("--hosts=a", lines=[gate("one"), "true"])
+    until(lambda: lines_of("started"))
+    a.signal(signal.SIGKILL, b"_agent")
+    assert a.signal(signal.SIGKILL, b"gpuselect-watch")
+    Path("one").touch()
+    output(cli("wait"))
+    assert [job["attempts"] for job in jobs()] == [1, 1]
