@@ -12,6 +12,7 @@ from benchmarks import (
     handover,
     history,
     holders,
+    hosts,
     simulator,
     startup,
     submit,
@@ -34,6 +35,7 @@ BENCHMARKS = {
     "submit": submit.long_lists,
     "steps": submit.steps,
     "running": submit.running_jobs,
+    "hosts": hosts.spread_list,
     "sweep": sweep.pytorch_sweep,
     "auto": sweep.measured_budgets,
 }

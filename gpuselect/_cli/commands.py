@@ -1,7 +1,7 @@
 """The commands and their parsers.
 
 Each command is a module here with `add_arguments(parser)` and `main(options)`, and its docstring
-is its help. Only the one that is run gets imported.
+is its help: a summary, notes that are shown last, and examples. Only the one that is run gets imported.
 """
 
 import argparse
@@ -89,6 +89,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(**settings, formatter_class=formatter, allow_abbrev=False)
+        self._positionals.title, self._optionals.title = "arguments", "common flags"
 
     def error(self, message: str) -> NoReturn:
         hint = f"see `{self.prog} --help`"
@@ -97,6 +98,15 @@ class Parser(argparse.ArgumentParser):
             meant = nearest(unknown.partition("=")[0], self.flags())
             hint = f"did you mean {meant}?" if meant else hint
         raise UsageError(f"{message}; {hint}")
+
+    def operands(self) -> list[str]:
+        """The arguments that are not flags, as the usage shows them."""
+        forms = {"*": "[{}...]", "+": "{}...", "?": "[{}]", argparse.REMAINDER: "{}..."}
+        operands = (each for each in self._actions if not each.option_strings)
+        return [
+            forms.get(str(each.nargs), "{}").format(each.metavar or each.dest.upper())
+            for each in operands
+        ]
 
     def flags(self) -> dict[str, bool]:
         """Each flag, and whether it takes a value."""
@@ -145,9 +155,11 @@ def top_parser() -> Parser:
 
 def _fill(parser: Parser, name: str) -> Parser:
     command = load(name)
-    description, _, examples = (command.__doc__ or "").partition("\nexamples:")
-    parser.description, parser.epilog = description, f"examples:{examples}"
+    text, _, examples = (command.__doc__ or "").partition("\nexamples:")
+    summary, _, parser.epilog = text.partition("\n\n")
+    parser.description = f"{summary.strip()}\n\nexamples:{examples}"
     command.add_arguments(parser)
+    parser.usage = " ".join(["%(prog)s [FLAGS]", *parser.operands()])
     group = parser.add_argument_group("the machine")
     group.add_argument(
         "--machine",

@@ -15,6 +15,11 @@ _LONGEST_REASON = 500
 _GPUS_OF_A_JOB = "how many GPUs, all or none (default: 1)"
 GPUS_OF_A_LAUNCH = "the most GPUs on each node (default: as many as its ranks need)"
 _REQUEST = {key: word for key, word in WORDS.items() if word.help}
+_COMMON = ("memory", "min_free", "time", "timeout", "label")
+_PURPOSES = {
+    "which GPUs": "min_cc arch name only exclude prefer idle policy verify",
+    "its place in the queue": "priority preemptible reservation",
+}
 _LAYOUT = {
     "gpus_per_rank": Word(str, "N", "GPUs for each rank (default: 1)"),
     "ranks_per_gpu": Word(str, "N", "ranks on each GPU (default: 1, or more if GPUs are too few)"),
@@ -40,9 +45,12 @@ def add_request_flags(
     parser: argparse.ArgumentParser, gpus_help: str = _GPUS_OF_A_JOB, unlisted: Sequence[str] = ()
 ) -> None:
     """The `unlisted` words stay out of the help, but are read, so that an error can explain."""
-    group = parser.add_argument_group("the request")
-    group.add_argument("-g", "--gpus", metavar="N", help=gpus_help)
-    _add(group, _REQUEST | {key: WORDS[key]._replace(help=argparse.SUPPRESS) for key in unlisted})
+    words = _REQUEST | {key: WORDS[key]._replace(help=argparse.SUPPRESS) for key in unlisted}
+    parser.add_argument("-g", "--gpus", metavar="N", help=gpus_help)
+    _add(parser, {key: words.pop(key) for key in _COMMON})
+    for purpose, keys in _PURPOSES.items():
+        _add(parser.add_argument_group(purpose), {key: words.pop(key) for key in keys.split()})
+    _add(parser.add_argument_group("inside the job"), words)
 
 
 def add_layout_flags(parser: argparse.ArgumentParser) -> Any:
@@ -57,7 +65,9 @@ def add_hosts(group: Any, text: str) -> None:
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the job")
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help=argparse.SUPPRESS
+    )
 
 
 def _add(group: Any, words: dict[str, Word]) -> None:

@@ -8,6 +8,7 @@ examples:
   gpuselect submit --memory auto --label lr-sweep --wait -f jobs.txt
   for lr in 0.1 0.01; do echo "python train.py --lr $lr"; done | gpuselect submit --retries 1 -f -
   gpuselect submit -g 0 --after "$(gpuselect submit -f jobs.txt)" -- python plot.py
+  gpuselect submit --hosts a,b,c -f jobs.txt
 """
 
 import argparse
@@ -31,9 +32,9 @@ from gpuselect._sweeps.submitting import check_command, make_order, queue
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-f", "--file", help="one shell command a line; - is stdin")
     parser.add_argument("--retries", metavar="N", help="run a job that fails up to N more times")
-    parser.add_argument("--jobs", metavar="N", help="run at most N of these jobs at once")
     parser.add_argument("--wait", action="store_true", help="then wait, as `gpuselect wait` does")
     group = parser.add_argument_group("experiments")
+    group.add_argument("--jobs", metavar="N", help="run at most N of these jobs at once")
     for name, text in (("--after", "have succeeded"), ("--after-any", "have ended in any way")):
         text = f"start once these jobs or sweeps {text}"
         group.add_argument(name, metavar="IDS", action="append", help=text)

@@ -110,9 +110,9 @@ class RequestOptions(TypedDict, total=False):
     """The keywords of a request. docs/choosing.md says what each means."""
 
     memory: Annotated[_Size, Word(
-        parse_size, "SIZE", "share a GPU, with this budget on each: 20GiB, 512M, 25%")]
+        parse_size, "SIZE", "share a GPU with others, and use at most this: 20GiB, 25%")]
     min_free: Annotated[_Size, Word(
-        parse_size, "SIZE", "free memory that a GPU must have")]
+        parse_size, "SIZE", "only a GPU with this much free; it is still all yours")]
     min_cc: Annotated[CapabilityLike | None, Word(
         parse_capability, "X.Y", "lowest compute capability")]
     arch: Annotated[str | Iterable[str] | None, Word(
@@ -132,12 +132,12 @@ class RequestOptions(TypedDict, total=False):
     policy: Annotated[Policy | None, Word(
         _parse_policy, "NAME", "memory (the default), capability or pack")]
     timeout: Annotated[_Duration, Word(
-        parse_duration, "TIME", "longest wait: 30s, 10m, 1h30m; 0 never waits (default: wait)",
+        parse_duration, "TIME", "the longest wait for GPUs: 10m; 0 never waits",
         for_workers=True)]
     priority: Annotated[int | None, Word(
         _parse_priority, "N", "among your own waiting requests, the highest goes first")]
     time: Annotated[_Duration, Word(
-        _parse_time, "TIME", "the longest that the claim lasts; a command is then ended")]
+        _parse_time, "TIME", "the longest run once it has GPUs: 2h; a command is then ended")]
     preemptible: Annotated[bool, Word(
         bool, None, "use GPUs that nobody else wants, and be paused when somebody does")]
     pause_idle: Annotated[_Duration, Word(parse_duration)]

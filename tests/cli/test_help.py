@@ -18,7 +18,9 @@ def test_the_overview_names_every_command():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_command_has_examples_of_its_own_flags(name):
     parser = parser_for(name)
-    examples = parser.format_help().partition("\nexamples:\n")[2]
+    usage, _summary, examples, *rest = parser.format_help().split("\n\n")
+    assert ("\n" in usage, examples.startswith("examples:")) == (False, True)
+    assert next(each for each in rest if each.startswith("common flags:")).count("\n  -") <= 10
     uses = re.findall(rf"gpuselect {name}\b(.*)", examples)
     assert uses
     if name != "mpirun":

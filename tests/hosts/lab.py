@@ -118,7 +118,7 @@ class Lab:
 
 def listening_ports(pid):
     inodes = set()
-    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+    for descriptor in Path(f"/proc/{pid}").glob("fd/*"):
         with contextlib.suppress(OSError):
             inodes.add(os.readlink(descriptor).removeprefix("socket:[").removesuffix("]"))
     tables = (each.read_text().splitlines()[1:] for each in Path("/proc/net").glob("tcp*"))

@@ -133,7 +133,7 @@ def test_every_port_wants_the_runs_credentials_and_nobody_can_read_them(lab):
     assert not [
         each for each in Path().rglob("*") if each.is_file() and secret in each.read_bytes()
     ]
-    assert len([port for pid in pids for port in listening_ports(pid)]) == 2
+    assert len({port for pid in pids for port in listening_ports(pid)}) == 2
     stranger = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     stranger.check_hostname, stranger.verify_mode = False, ssl.CERT_NONE
     for address in program.ask("' '.join([cluster.scheduler_address, *client.nthreads()])").split():

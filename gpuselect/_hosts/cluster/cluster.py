@@ -25,6 +25,9 @@ except ModuleNotFoundError as error:
         "GpuCluster needs Dask; run `pip install distributed cryptography`", name=error.name
     ) from error
 
+import site
+from pathlib import Path
+
 from gpuselect._hosts.cluster.scheduler import GpuScheduler
 from gpuselect._hosts.tls import Credentials
 from gpuselect._scheduling.request import Request
@@ -61,7 +64,7 @@ class GpuCluster(SpecCluster):
             raise UsageError(f"{key} has no meaning here, since {_REFUSED[key]}; leave it out")
         count = parsed.gpu_count or 1
         check_hosts(names, count, words, None)
-        credentials = Credentials.new()
+        credentials, modules = Credentials.new(), _own_module_folders()
         super().__init__(
             scheduler={"cls": GpuScheduler, "options": {"credentials": credentials, "gpus": count}},
             security=credentials.security(),
@@ -74,8 +77,7 @@ class GpuCluster(SpecCluster):
             "gpus": count,
             "words": words,
             "folder": os.getcwd(),
-            # The modules beside the caller's script.
-            "modules": os.path.abspath(sys.path[0]),
+            "modules": modules,
         }
         for host in names:
             serve, tell = (functools.partial(each, host) for each in (self._serve, _tell))
@@ -84,13 +86,22 @@ class GpuCluster(SpecCluster):
             self._links[-1].start()
 
     def _serve(self, host: str, session: Session, _answer: object) -> None:
-        """The counts also show the host that this process is alive."""
-        while not self._stop.is_set():
-            session.send(str(len(self.scheduler.queued)))
-            deadline = time.monotonic() + _SECONDS_BETWEEN_COUNTS
-            while (left := deadline - time.monotonic()) > 0:
-                if line := session.read_line(left):
+        """Show what the workers print. A stderr that blocks must not hold up the counts."""
+        has_ended = threading.Event()
+        counter = threading.Thread(target=self._count, args=[session, has_ended], daemon=True)
+        counter.start()
+        try:
+            while not self._stop.is_set():
+                if line := session.read_line(_SECONDS_BETWEEN_COUNTS):
                     write_stderr(f"{host}: {printable(line)}\n")
+        finally:
+            has_ended.set()
+            counter.join(_SECONDS_TO_CLOSE)
+
+    def _count(self, session: Session, has_ended: threading.Event) -> None:
+        """The counts also show the host that this process is alive."""
+        while not has_ended.wait(_SECONDS_BETWEEN_COUNTS):
+            session.send(str(len(self.scheduler.queued)))
 
     def scale(self, n: int = 0, memory: object = None, cores: object = None) -> Any:
         # Dask itself asks for 0 as the cluster closes.
@@ -106,6 +117,13 @@ class GpuCluster(SpecCluster):
         deadline = time.monotonic() + _SECONDS_TO_CLOSE
         while any(each.is_alive() for each in self._links) and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
+
+
+def _own_module_folders() -> list[str]:
+    """Such as the folder of the caller's script. Each host has its own installed packages."""
+    installed = (sys.prefix, sys.base_prefix, site.getuserbase())
+    folders = map(Path, map(os.path.abspath, sys.path))
+    return [str(each) for each in folders if not any(map(each.is_relative_to, installed))]
 
 
 def _tell(host: str, trouble: str) -> None:

@@ -65,6 +65,11 @@ class GpuScheduler(Scheduler):
             await self.remove_worker(address, stimulus_id="hand-over", expected=True, close=False)
         return True
 
+    async def close(self, *arguments: Any, **keywords: Any) -> None:
+        if self._keeper:
+            await self._keeper.close()
+        await super().close(*arguments, **keywords)
+
     async def _close_empty_keeper(self) -> None:
         async with self._keeper_lock:
             if self._keeper and not self._keeper.data:
@@ -87,3 +92,17 @@ class _Keeper(PlainWorker):
 
     def __init__(self, scheduler: str, **options: Any) -> None:
         super().__init__(scheduler, deserialize=False, **options)
+
+    def update_data(self, data: dict[Any, Any], *arguments: Any, **keywords: Any) -> Any:
+        whole = {key: each for key, each in data.items() if not _is_error(each.header)}
+        return super().update_data(whole, *arguments, **keywords)
+
+    async def gather(self, who_has: dict[Any, list[str]]) -> dict[Any, object]:
+        await super().gather(who_has)
+        failed = [key for key in who_has if key not in self.data]
+        return {"status": "partial-fail", "keys": failed} if failed else {"status": "OK"}
+
+
+def _is_error(header: dict[str, Any]) -> bool:
+    """In place of a result that cannot be pickled, Dask sends the error."""
+    return header.get("serializer") == "error" or any(map(_is_error, header.get("sub-headers", ())))

@@ -114,7 +114,7 @@ def main(_arguments: list[str]) -> int:
     threading.Thread(target=_end_with_agent, args=[from_agent], daemon=True).start()
     with contextlib.suppress(OSError):
         os.chdir(brief["folder"])
-    sys.path[:0] = [brief["modules"]]
+    sys.path[:0] = [each for each in brief["modules"] if each not in sys.path]
     try:
         turn = Turn(brief)
         turn.begin()

@@ -30,6 +30,8 @@ class _TurnTaker(PlainWorker):
         self._is_turn_over = is_turn_over
         self._busy_at = time.monotonic()
         self._has_worked = False
+        # Its results, when some of them were last found not to be movable.
+        self._stays_for: set[Any] | None = None
 
     async def execute(self, *arguments: Any, **keywords: Any) -> Any:
         """Dask starts the next task only after this has returned."""
@@ -50,15 +52,15 @@ class _TurnTaker(PlainWorker):
         while self.status in (Status.running, Status.paused):
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
             if self.state.all_running_tasks or self.state.actors or self._awaits_inputs():
-                self._busy_at = max(self._busy_at, time.monotonic())
+                self._busy_at = time.monotonic()
                 continue
             must_leave = self.status == Status.paused or (self._has_worked and self._is_turn_over())
-            if must_leave or time.monotonic() > self._busy_at + _SECONDS_IDLE:
+            is_idle = time.monotonic() > self._busy_at + _SECONDS_IDLE
+            if must_leave or (is_idle and set(self.data) != self._stays_for):
                 self.status = Status.paused
                 if await self.scheduler.hand_over(address=self.address, must_leave=must_leave):
                     return
-                # It has a result that cannot be moved, and stays until somebody needs its GPUs.
-                self.status, self._busy_at = Status.running, time.monotonic() + _SECONDS_TO_JOIN
+                self.status, self._stays_for = Status.running, set(self.data)
 
     def _awaits_inputs(self) -> bool:
         return self.status == Status.running and bool(self.state.waiting or self.state.ready)
