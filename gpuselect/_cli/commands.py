@@ -1,7 +1,8 @@
 """The commands and their parsers.
 
 Each command is a module here with `add_arguments(parser)` and `main(options)`, and its docstring
-is its help: a summary, notes that are shown last, and examples. Only the one that is run gets imported.
+is its help: a summary, notes that are shown last, and examples.
+Only the one that is run gets imported.
 """
 
 import argparse

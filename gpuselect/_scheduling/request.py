@@ -112,7 +112,7 @@ class RequestOptions(TypedDict, total=False):
     memory: Annotated[_Size, Word(
         parse_size, "SIZE", "share a GPU with others, and use at most this: 20GiB, 25%")]
     min_free: Annotated[_Size, Word(
-        parse_size, "SIZE", "only a GPU with this much free; it is still all yours")]
+        parse_size, "SIZE", "only a GPU with this much free; this sets no budget")]
     min_cc: Annotated[CapabilityLike | None, Word(
         parse_capability, "X.Y", "lowest compute capability")]
     arch: Annotated[str | Iterable[str] | None, Word(

@@ -24,6 +24,7 @@ from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.lines import program_of
 from gpuselect._sweeps.messages import messages_to, report_if_bug
 from gpuselect._sweeps.no_gpu import Processors, group_of
+from gpuselect._sweeps.order import Order
 from gpuselect._sweeps.start import Start
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.supervisors import Supervisors
@@ -67,6 +68,11 @@ def next_job(submission: Submission) -> NextJob | None:
             words = words | {"memory": submission.peaks.budget(job.outgrown)}
         ready, ticket = len(submission.ready), ticket_at(job.queued_at)
         return NextJob(job.id, job.revision, words, job.priority(), ready, ticket)
+
+
+def program_name(job: Job, order: Order) -> str:
+    is_line = isinstance(job.command, str)
+    return (program_of(job.command_line()) or order.shell) if is_line else job.command[0]
 
 
 def choose_starters(starters: Sequence["Starter"]) -> list["Starter"]:
@@ -277,9 +283,7 @@ class Starter:
             sweep=Sweep(submission.id, wanted.queued) if len(submission.jobs) > 1 else None,
             starts_process=True,
             may_requeue=submission.order.requeue,
-            program=(program_of(job.command) or submission.order.shell)
-            if isinstance(job.command, str)
-            else job.command[0],
+            program=program_name(job, submission.order),
         )
         self._place.ticket = wanted.ticket
         try:

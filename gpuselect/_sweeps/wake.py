@@ -30,7 +30,7 @@ from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_path
 # A dispatcher answers within a second, unless the machine or the driver is in trouble.
 _PATIENCE = 5.0
 _BACKLOG = 1024
-_PYTHON_VARIABLES = ("PYTHONHOME", "PYTHONUTF8")
+_CALLERS_VARIABLES = ("PYTHONHOME", "PYTHONUTF8", "SSH_AUTH_SOCK")
 # The module of each kind of dispatcher.
 _OF_THIS_MACHINE, _OF_HOSTS = "gpuselect._sweeps.dispatcher", "gpuselect._hosts.jobs.dispatcher"
 # The descriptor on which a dispatcher gets its listening socket.
@@ -185,8 +185,8 @@ def _become_dispatcher(
         for name, value in submitted.items()
         if name and name != CLAIM_VARIABLE and not name.startswith("PYTHON")
     }
-    # It runs on this process's Python, which need not be the one that submitted the jobs.
-    environment |= {name: os.environ[name] for name in os.environ.keys() & _PYTHON_VARIABLES}
+    # It uses this process's Python and SSH agent, since the submitter's may be gone.
+    environment |= {name: os.environ[name] for name in os.environ.keys() & _CALLERS_VARIABLES}
     environment["PYTHONPATH"] = search_path
     environment[JOBS_VARIABLE] = os.path.dirname(folder.path)
     # A new program, so that `ps` does not show the submitted command for as long as this runs.

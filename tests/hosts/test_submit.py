@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.samples import run_sample, samples
 from tests.standin import Card
 from tests.supervisor.helpers import LINE
 from tests.support import Job, cli, holder, output, python, run, status
@@ -201,3 +202,9 @@ def test_a_job_goes_on_when_its_agent_and_its_supervisor_are_killed(lab):
     Path("one").touch()
     output(cli("wait"))
     assert [job["attempts"] for job in jobs()] == [1, 1]
+
+
+@pytest.mark.parametrize(("language", "code"), samples(needing="hosts"))
+def test_a_sample_of_the_manual_runs(lab, tmp_path, language, code):
+    lab.add("a", 2), lab.add("b")
+    output(run_sample(language, code, tmp_path))

@@ -13,7 +13,7 @@ from gpuselect._records import Sweep
 from gpuselect._sweeps import failures
 from gpuselect._sweeps.dispatcher import Dispatcher, serve
 from gpuselect._sweeps.folder import JobsFolder
-from gpuselect._sweeps.starter import FIRST_IN_QUEUE, NextJob, next_job
+from gpuselect._sweeps.starter import FIRST_IN_QUEUE, NextJob, next_job, program_name
 from gpuselect._sweeps.submission import Submission
 from gpuselect._units import format_duration, parse_duration
 
@@ -107,7 +107,8 @@ def _want(submission: Submission, wanted: NextJob) -> Want:
         after_any={},
         hosts=(),
     )
-    return Want(order, Sweep(submission.id, wanted.queued) if len(submission.jobs) > 1 else None)
+    sweep = Sweep(submission.id, wanted.queued) if len(submission.jobs) > 1 else None
+    return Want(order, sweep, program_name(submission.jobs[wanted.id], order))
 
 
 def main(arguments: list[str]) -> None:

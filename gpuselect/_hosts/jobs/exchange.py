@@ -24,6 +24,7 @@ class Want(NamedTuple):
     # It has the job's request, and only the variables that travel.
     order: Order
     sweep: Sweep | None
+    program: str
 
 
 class Assignment(NamedTuple):

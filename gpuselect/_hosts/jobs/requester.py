@@ -113,6 +113,7 @@ class Requester:
             environment,
             sweep=self.want.sweep,
             starts_process=True,
+            program=self.want.program,
             may_requeue=order.requeue,
         )
         return acquire(request, claimant, settings, self._place), request, settings
