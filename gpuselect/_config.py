@@ -165,7 +165,7 @@ def _parse_rules(limits: dict[str, Any], warnings: list[str]) -> Rules:
     def parse(entries: object, name: str) -> dict[str, Any]:
         entries = _section(entries, name)
         warnings.extend(
-            _check_unknown_limit(k, entries[k], name) for k in entries.keys() - LIMIT_KEYS
+            _check_unknown_limit(k, entries[k], name) for k in entries if k not in LIMIT_KEYS
         )
         try:
             return {key: LIMIT_KEYS[key](entries[key]) for key in entries if key in LIMIT_KEYS}
