@@ -50,6 +50,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # `eval "$(...)"` does not see our exit status, so the output itself must fail.
         with contextlib.suppress(OutputError):
             print(failure(status), end="", flush=True)
+    if arguments is None:
+        # The process ends now, and need not search its objects for garbage first.
+        gc.freeze()
     return status
 
 

@@ -22,6 +22,8 @@ from tests.support import (
     waiter,
 )
 
+pytestmark = pytest.mark.exhaustive
+
 
 @pytest.mark.parametrize("fault", ["error", "full disk", "kill"])
 @pytest.mark.parametrize("scenario", ["claim", "wait"])

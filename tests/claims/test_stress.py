@@ -8,6 +8,8 @@ from tests import witness
 from tests.accounts import needs_root
 from tests.support import output, python_job, run
 
+pytestmark = pytest.mark.exhaustive
+
 ROOT = Path(__file__).parents[2]
 
 

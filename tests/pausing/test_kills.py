@@ -22,6 +22,8 @@ from tests.pausing.helpers import (
 )
 from tests.support import Job, output
 
+pytestmark = pytest.mark.exhaustive
+
 
 @pytest.mark.parametrize("victim", ["pause", "resume"])
 def test_resume_finishes_whatever_a_kill_leaves(gpu, claims_dir, victim):

@@ -28,6 +28,8 @@ from tests.support import (
 )
 from tests.sweeps.helpers import UNTIL_GO, dispatchers, jobs, kill, lines_of, states, submit, until
 
+pytestmark = pytest.mark.exhaustive
+
 
 @pytest.mark.skipif(not shutil.which("tmux"), reason="tmux is not installed")
 def test_pausing_a_job_that_started_tmux_leaves_the_other_sessions_alone():

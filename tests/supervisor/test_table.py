@@ -11,7 +11,7 @@ from tests.supervisor.helpers import WAYS, Held, use
 from tests.support import GIB, cli, mask_for, output, status, supervisors, wait_for_exit
 from tests.sweeps.helpers import dispatchers, kill, lines_of, until
 
-pytestmark = pytest.mark.parametrize("way", WAYS)
+pytestmark = [pytest.mark.exhaustive, pytest.mark.parametrize("way", WAYS)]
 COMMANDS = ("run", "submit", "launch", "inner")
 
 

@@ -37,10 +37,12 @@ def states():
 
 
 def until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = (began := time.monotonic()) + PATIENCE
     while not (result := condition()):
         assert time.monotonic() < deadline, states()
-        time.sleep(0.02)
+        # A condition that starts a command must leave the processors to the work it waits for.
+        time.sleep(max(0.02, min(0.3, time.monotonic() - began)))
+        began = time.monotonic()
     return result
 
 

@@ -22,6 +22,8 @@ from tests.sweeps.helpers import (
     until,
 )
 
+pytestmark = pytest.mark.exhaustive
+
 LINES = [f"echo a >>runs; {UNTIL_GO}; exit 3", "echo b >>runs"]
 
 

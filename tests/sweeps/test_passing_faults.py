@@ -26,6 +26,8 @@ from tests.sweeps.helpers import (
     until,
 )
 
+pytestmark = pytest.mark.exhaustive
+
 
 def site(text):
     Path(os.environ["GPUSELECT_CONFIG"]).write_text(text)

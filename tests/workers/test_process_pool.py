@@ -7,8 +7,10 @@ from concurrent.futures.process import BrokenProcessPool
 import pytest
 
 from gpuselect import GpuProcessPool, UsageError, claim_best_gpu
+from tests.pausing.helpers import is_stopped
 from tests.standin import Card
 from tests.support import Job, mask_for, output, run, status, wait_for_exit, waiter
+from tests.sweeps.helpers import until
 from tests.workers import tasks
 
 
@@ -114,6 +116,7 @@ def test_a_busy_worker_keeps_its_gpu_until_it_follows_its_killed_owner(script):
     job = Job(*command)
     worker = int(job.line())
     os.kill(worker, signal.SIGSTOP)
+    until(lambda: is_stopped(worker))
     job.kill()
     assert (mask_for("--only=1"), mask_for("--only=2")) == (75, "2")
     os.kill(worker, signal.SIGCONT)
