@@ -191,6 +191,8 @@ class JobTable:
     def _end_attempt(self, job: Job, attempt: Attempt, at: float, fields: dict[str, Any]) -> None:
         # `outcome` is a `outcome.Outcome`.
         state, status, reason, rerun = fields["outcome"]
+        if fields.get("ran") is not None:
+            at = min(at, attempt.started + fields["ran"])
         attempt.ended, attempt.outcome = at, fields["outcome"]
         attempt.is_in_doubt = fields.get("in_doubt", False)
         if rerun == "never began":

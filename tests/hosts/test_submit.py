@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -164,11 +165,12 @@ def test_jobs_outlive_the_submitter_and_leave_no_gpu_held(lab):
     kill(*dispatchers())
     Path("one").touch()
     until(lambda: not list(a.processes()))
-    # Any command of the owner would start the next dispatcher.
+    noticed_after = time.time()
     assert (lines_of("started"), status(**a.environment)["claims"]) == (["one"], [])
     Path("two").touch()
     output(cli("wait"))
     assert (output(cli("logs", first)), lines_of("started")) == ("before\nafter", ["one", "two"])
+    assert jobs(first)[0]["ended"] < noticed_after
 
 
 def test_a_host_that_dies_or_is_cut_off_costs_only_its_jobs_and_none_runs_twice(lab):
@@ -183,6 +185,7 @@ def test_a_host_that_dies_or_is_cut_off_costs_only_its_jobs_and_none_runs_twice(
     hosts["dies"].crash(), hosts["cut"].cut_off()
     until(lambda: states().count("lost") == 2)
     assert "waits until cut says" in cli("retry", "--failed").stderr
+    output(cli("retry", "--assume-ended", on["dies"]))
     hosts["dies"].start()
     until(lambda: len(lines_of("started")) == 4)
     assert (lines_of("started")[-1], stored()[on["cut"]].state) == ("dies", "queued")
@@ -208,3 +211,12 @@ def test_a_job_goes_on_when_its_agent_and_its_supervisor_are_killed(lab):
 def test_a_sample_of_the_manual_runs(lab, tmp_path, language, code):
     lab.add("a", 2), lab.add("b")
     output(run_sample(language, code, tmp_path))
+
+
+def test_a_list_that_is_cancelled_on_its_only_host_does_not_come_back(lab):
+    a = lab.add("a")
+    submit("--hosts=a", "--retries=1", lines=[gate("one")] * 2)
+    until(lambda: lines_of("started") and status(**a.environment)["waiting"])
+    cli("cancel", "--all", "--reason=mine now", **a.environment)
+    assert "mine now" in cli("wait").stderr
+    assert (states(), lines_of("started")) == (["failed"] * 2, ["one"])

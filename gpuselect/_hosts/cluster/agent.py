@@ -83,7 +83,7 @@ def _keep_asking(brief: Mapping[str, Any], workers: list[_Worker]) -> None:
                 # It takes that for Ctrl-C, and leaves the queue.
                 worker.process.terminate()
         elif is_short and not waiting and time.monotonic() >= ask_again_at:
-            workers.append(_Worker(brief))
+            workers.append(_Worker({**brief, "is_first": not workers}))
 
 
 def _end(workers: Sequence[_Worker]) -> None:

@@ -116,8 +116,10 @@ def main(_arguments: list[str]) -> int:
         os.chdir(brief["folder"])
     sys.path[:0] = [each for each in brief["modules"] if each not in sys.path]
     try:
-        turn = Turn(brief)
-        turn.begin()
+        # That a worker waits is news only while its host has no other.
+        with contextlib.redirect_stderr(sys.stderr if brief["is_first"] else None):
+            turn = Turn(brief)
+            turn.begin()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     except (KeyboardInterrupt, WithdrawnError):
         return 0

@@ -128,7 +128,8 @@ class _Agent:
             return Progress(output, outcome=refusal if job.state == "failed" else None)
         process = attempt.process if attempt.has_begun else None
         outcome = Outcome(*attempt.outcome) if attempt.outcome and process else None
-        return Progress(output, process, attempt.peak, has_ended and not is_cut, outcome)
+        ran = attempt.ended and attempt.ended - attempt.started
+        return Progress(output, process, attempt.peak, has_ended and not is_cut, outcome, ran)
 
 
 def _read_output(log: str, offset: int) -> bytes:

@@ -78,6 +78,8 @@ class Progress(NamedTuple):
     peak: int | None = None
     is_over: bool = True
     outcome: Outcome | None = None
+    # Its length in seconds, once it is over. The news of that may come much later.
+    ran: float | None = None
 
 
 class News(NamedTuple):

@@ -43,7 +43,7 @@ class Link:
         self._wants = wants
         self._nudge = nudge
         self._collected: list[str] = []
-        self._heard_at = time.monotonic()
+        self._heard_at, self._failures = time.monotonic(), 0
         self._stop = threading.Event()
         # Held while the host's news is recorded.
         self._lock = threading.Lock()
@@ -57,12 +57,14 @@ class Link:
 
     def give_up_if_silent(self) -> None:
         with self._lock:
-            if time.monotonic() > self._heard_at + _SECONDS_BEFORE_LOST:
+            # The first failure may only mean that this machine has been stopped for a while.
+            if self._failures > 1 and time.monotonic() > self._heard_at + _SECONDS_BEFORE_LOST:
                 for submission, job, attempt in self._attempts():
                     records.lose(submission, job, attempt)
 
     def _on_trouble(self, text: str) -> None:
         self.standings, self.trouble = {}, text
+        self._failures += 1
         self._nudge()
 
     def _serve(self, _session: Session, answer: dict[str, Any]) -> None:
@@ -118,7 +120,7 @@ class Link:
 
     def _record(self, news: News) -> None:
         with self._lock:
-            self._heard_at = time.monotonic()
+            self._heard_at, self._failures = time.monotonic(), 0
             has_changed, self.standings = news.standings != self.standings, news.standings
             for submission, job, attempt in self._attempts():
                 progress = news.progress.get(attempt.claim_id)

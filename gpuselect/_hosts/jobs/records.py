@@ -60,7 +60,7 @@ def note_progress(submission: Submission, job: Job, attempt: Attempt, progress: 
     has_retries = attempt.has_begun and job.failures < submission.order.retries
     if outcome.state == "failed" and outcome.rerun is None and has_retries:
         outcome = outcome._replace(rerun="retry")
-    submission.record_of(job, attempt, "end", outcome=outcome, peak=progress.peak)
+    submission.record_of(job, attempt, "end", outcome=outcome, peak=progress.peak, ran=progress.ran)
     # The host is about to delete its own record.
     submission.sync()
     return True
