@@ -1,6 +1,7 @@
 """The cluster object, which runs the scheduler and tells each host how much work is waiting."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import os
@@ -20,6 +21,7 @@ from gpuselect._sweeps.submitting import refuse_words_of_one_host, storable_word
 
 try:
     from distributed import SpecCluster
+    from distributed.utils import silence_logging_cmgr
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "GpuCluster needs Dask; run `pip install distributed cryptography`", name=error.name
@@ -53,7 +55,7 @@ class GpuCluster(SpecCluster):
     def __init__(
         self, hosts: str | Iterable[str], gpus: int = 1, **request: Unpack[RequestOptions]
     ) -> None:
-        self._stop = threading.Event()
+        self._stop, self._quiet = threading.Event(), contextlib.ExitStack()
         self._links: list[threading.Thread] = []
         names, parsed = parse_hosts(hosts, "hosts"), parse_request(gpus, request, Settings())
         words = storable_words(request, parsed)
@@ -65,10 +67,11 @@ class GpuCluster(SpecCluster):
         count = parsed.gpu_count or 1
         check_hosts(names, count, words, None)
         credentials, modules = Credentials.new(), _own_module_folders()
+        # Dask's own `silence_logs` would end before the last workers have left.
+        self._quiet.enter_context(silence_logging_cmgr(logging.ERROR))
         super().__init__(
             scheduler={"cls": GpuScheduler, "options": {"credentials": credentials, "gpus": count}},
             security=credentials.security(),
-            silence_logs=logging.ERROR,
         )
         question = {
             "task": "workers",
@@ -117,6 +120,7 @@ class GpuCluster(SpecCluster):
         deadline = time.monotonic() + _SECONDS_TO_CLOSE
         while any(each.is_alive() for each in self._links) and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
+        self._quiet.close()
 
 
 def _own_module_folders() -> list[str]:
