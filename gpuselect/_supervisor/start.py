@@ -73,6 +73,8 @@ class NewSupervisor:
         claim, files = grant.record, grant.files
         is_command = isinstance(claim.holder, Command)
         speaks = is_command and bool(claim.budgets or claim.time_limit or claim.preemptible)
+        # A reservation outlives its shell, but a file can still take its messages.
+        speaks |= shell is not None and os.path.isfile("/proc/self/fd/2")
         kept = [] if shell else [*files.marked(), *filter(None, [files.bell()])]
         brief = {
             "marks": 0 if shell else len(files.marked()),

@@ -11,7 +11,18 @@ import pytest
 
 from gpuselect import _processes
 from tests.supervisor.helpers import Held, site, use
-from tests.support import GIB, Job, cli, holder, mask_for, output, status, wait_for_exit, waiter
+from tests.support import (
+    GIB,
+    Job,
+    cli,
+    holder,
+    mask_for,
+    output,
+    run,
+    status,
+    wait_for_exit,
+    waiter,
+)
 from tests.sweeps.helpers import lines_of, until
 
 NOT_COMMANDS = ("python", "hook", "pool")
@@ -133,6 +144,13 @@ def test_a_claim_that_holds_memory_stays_until_that_is_freed(gpus, claim):
     waiting = waiter()
     use(gpus, shell.pid, 0)
     assert waiting.line() == "0"
+
+
+def test_a_reservation_whose_shell_has_ended_says_so_in_its_log():
+    site('idle = "1s"')
+    output(run("sh", "-c", "gpuselect reserve --for 1h 2>log; :"))
+    holder()
+    until(lambda: "because it was idle" in Path("log").read_text())
 
 
 def test_neither_a_command_nor_a_shell_with_work_inside_is_released():
