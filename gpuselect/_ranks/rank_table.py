@@ -70,6 +70,8 @@ def sparkline(series: Series, top: int, bars: str = _BARS) -> str:
 
 def _size_column(key: str) -> _Column:
     def cell(row: RankRow) -> str:
+        if not row["indices"]:
+            return "-"
         if key == "memory_peak" and row[key] is None and row["device_memory_peak"]:
             return f"unknown (device: {format_size(row['device_memory_peak'])})"
         return format_size(row[key])

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from gpuselect._hosts.jobs import records
+from gpuselect._sweeps.folder import JobsFolder
+from gpuselect._sweeps.location import jobs_path
 from tests.samples import run_sample, samples
 from tests.standin import Card
 from tests.supervisor.helpers import LINE
@@ -185,7 +188,6 @@ def test_a_host_that_dies_or_is_cut_off_costs_only_its_jobs_and_none_runs_twice(
     hosts["dies"].crash(), hosts["cut"].cut_off()
     until(lambda: states().count("lost") == 2)
     assert "waits until cut says" in cli("retry", "--failed").stderr
-    output(cli("retry", "--assume-ended", on["dies"]))
     hosts["dies"].start()
     until(lambda: len(lines_of("started")) == 4)
     assert (lines_of("started")[-1], stored()[on["cut"]].state) == ("dies", "queued")
@@ -220,3 +222,18 @@ def test_a_list_that_is_cancelled_on_its_only_host_does_not_come_back(lab):
     cli("cancel", "--all", "--reason=mine now", **a.environment)
     assert "mine now" in cli("wait").stderr
     assert (states(), lines_of("started")) == (["failed"] * 2, ["one"])
+
+
+def test_the_owner_can_say_that_a_job_on_a_silent_host_has_ended(lab):
+    a, b = lab.add("a"), lab.add("b")
+    rival = holder(**b.environment)
+    (job_id,) = submit("--hosts=a,b", lines=[f"test $LAB_HOST = b || {{ {gate('one')}; }}"])
+    until(lambda: lines_of("started"))
+    kill(*dispatchers()), a.cut_off(), rival.finish()
+    # This is what the dispatcher would record 20 s from now.
+    (submission,) = JobsFolder(jobs_path(os.environ)).submissions()
+    records.lose(submission, job := submission.jobs[job_id], job.attempt)
+    assert "--assume-ended" in cli("retry", job_id).stderr
+    output(cli("retry", "--assume-ended", job_id))
+    output(cli("wait"))
+    assert [(job["host"], job["attempts"]) for job in jobs()] == [("b", 2)]
