@@ -47,7 +47,7 @@ lint: .venv/.dev
 
 benchmark:
 	$(PYTHON) -m venv .venv-benchmark
-	.venv-benchmark/bin/python -m pip install -q -e . -r benchmarks/requirements.txt
+	.venv-benchmark/bin/python -m pip install -q -e '.[dask]' -r benchmarks/requirements.txt
 	PATH="$(CURDIR)/.venv-benchmark/bin:$$PATH" python -m benchmarks
 
 $(BIN)/python:
