@@ -171,9 +171,14 @@ def libc() -> Any:
     return ctypes.CDLL(None, use_errno=True)
 
 
-def is_stopped(process: Process) -> bool:
+def state(process: Process) -> str | None:
+    """The letter that `ps` shows, if the process can be seen from here."""
     found = stat(process.pid) if process.space == own_space() else None
-    return found is not None and found.state == "T"
+    return found.state if found else None
+
+
+def is_stopped(process: Process) -> bool:
+    return state(process) == "T"
 
 
 def is_bare_fork(pid: int) -> bool:

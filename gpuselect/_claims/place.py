@@ -18,7 +18,7 @@ from gpuselect._store import names
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import read_ending
 from gpuselect._store.scan import Contents
-from gpuselect._store.waiters import LONGEST_NAP, QueueReader, WaiterFiles
+from gpuselect._store.waiters import LONGEST_NAP, QueueReader, WaiterFiles, will_ring
 from gpuselect._store.wakeup import Wakeup, ring_doorbell
 from gpuselect._units import MIB
 
@@ -28,6 +28,9 @@ _NOTABLE_MEMORY = 64 * MIB
 # A waiter that could start, and has not after this long, must see things differently: it may have
 # another site file. It is then passed over, so that no two waiters defer to each other for ever.
 _START_PATIENCE = 15.0
+# A waiter far back makes a routine plan only rarely. A plan takes longer the longer the queue is,
+# so hundreds of waiters would otherwise keep the processors busy.
+_SECONDS_BETWEEN_PLANS_PER_PLACE = 0.5
 
 
 def ticket_at(moment: float) -> int:
@@ -125,11 +128,15 @@ class Place:
 
         snapshot = take_snapshot(machine, settings, folder, contents, everyone())
         snapshot = snapshot._replace(settling=self._settling(machine, contents, deadline))
-        while True:
-            plan = make_plan(snapshot)
+        plan = make_plan(snapshot)
+        for is_first in (True, False):
             if not self.queue.check(folder, [*plan.front, *plan.ahead_of(waiter)[-1:]]):
-                return self._without_laggards(plan, waiter)
-            snapshot = snapshot._replace(waiters=everyone())
+                break
+            if not is_first:
+                # Many may have been stopped or killed at once, and a plan for each is too slow.
+                self.queue.check(folder, snapshot.waiters)
+            plan = make_plan(snapshot._replace(waiters=everyone()))
+        return self._without_laggards(plan, waiter)
 
     def _settling(self, machine: Machine, contents: Contents, deadline: float) -> frozenset[str]:
         """The GPUs on which a claim may have ended so lately that its memory is still in use."""
@@ -197,6 +204,17 @@ class Place:
 
     def sleep(self, folder: Folder, watch: Watch, machine: Machine, deadline: float) -> bool:
         """Returns whether an event ended the sleep."""
+        rest = 0 if watch.is_front or self.fault else watch.place * _SECONDS_BETWEEN_PLANS_PER_PLACE
+        next_plan = min(time.monotonic() + rest, deadline)
+        while not self._nap(folder, watch, machine, deadline):
+            if time.monotonic() >= next_plan or not self.is_queued():
+                return False
+            # As long as those ahead are awake, they will wake this waiter when it has work to do.
+            if not all(will_ring(folder, each) for each in watch.waiters):
+                return False
+        return True
+
+    def _nap(self, folder: Folder, watch: Watch, machine: Machine, deadline: float) -> bool:
         # Events do the waking. The nap is for what has no event, such as Ctrl-Z on another waiter.
         nap = min(2.0 if watch.is_front else 1.0 + watch.place / 20, LONGEST_NAP)
         wake_at = min([deadline, *(self._settled_at.values() if watch.is_front else ())])

@@ -17,6 +17,9 @@ from gpuselect._store.wakeup import Doorbell, ring_doorbell
 LONGEST_NAP = 10.0
 # One that is this late for its next look is frozen, in a way that /proc may not show.
 _LATENESS = 10.0
+# One that only waits for a processor gets longer. If a crowd of waiters on a busy machine took each
+# other for frozen, all would act as the front of the queue, and keep the machine busy for good.
+_LATENESS_IF_RUNNABLE = 120.0
 # Adding this to the time makes release 0.1 take the waiter for frozen, and go ahead of it.
 _STEP_ASIDE = 86400.0
 _ROUTINE_CHECKS = 32
@@ -131,6 +134,12 @@ class QueueReader:
         return has_changed
 
 
+def will_ring(folder: Folder, waiter: Waiter) -> bool:
+    """Whether it is awake, and of a release that wakes other waiters."""
+    found = _read_waiter(folder, waiter.ticket, waiter.id)
+    return found is not None and not (found.is_stopped or found.is_fifo_only)
+
+
 def _read_waiter(folder: Folder, ticket: int, waiter_id: str) -> Waiter | None:
     file = folder.read(names.waiter_name(ticket, waiter_id))
     if file is None or not file.is_locked:
@@ -138,9 +147,10 @@ def _read_waiter(folder: Folder, ticket: int, waiter_id: str) -> Waiter | None:
     waiter = decode_waiter(file.content, waiter_id, file.uid, ticket)
     if waiter is None or (waiter.process and _processes.is_running(waiter.process) is False):
         return None
+    state = _processes.state(waiter.process) if waiter.process else None
+    lateness = _LATENESS_IF_RUNNABLE if state == "R" else _LATENESS
     next_look_in = file.modified - time.time()
     is_punctual = any(
-        -_LATENESS < next_look_in - offset < LONGEST_NAP + _LATENESS for offset in (0, _STEP_ASIDE)
+        -lateness < next_look_in - offset < LONGEST_NAP + _LATENESS for offset in (0, _STEP_ASIDE)
     )
-    is_stopped = waiter.process is not None and _processes.is_stopped(waiter.process)
-    return waiter._replace(is_stopped=True) if is_stopped or not is_punctual else waiter
+    return waiter._replace(is_stopped=True) if state == "T" or not is_punctual else waiter

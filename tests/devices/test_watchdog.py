@@ -4,22 +4,14 @@ import math
 import os
 import signal
 import threading
-import time
 
 import pytest
 
 from gpuselect._devices import watchdog
 from gpuselect._errors import DriverError
+from tests.pausing.helpers import until
 from tests.standin import Card
-from tests.support import GIB, PATIENCE, holder, python_job, supervisors, waiter
-
-
-def until(condition):
-    """For states that no process announces."""
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+from tests.support import GIB, holder, python_job, supervisors, waiter
 
 
 def test_callers_give_up_without_piling_up_and_the_driver_may_recover(monkeypatch):
