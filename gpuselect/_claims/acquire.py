@@ -147,11 +147,10 @@ class _Acquisition:
             return
         with folder.lock(LOCK_PATIENCE):
             latest = self._scan(folder)
-            if _decisive(latest) != _decisive(contents):
+            missed_a_waiter = self._waiting and self._waiting.place.queue.remove_dead(folder)
+            if missed_a_waiter or _decisive(latest) != _decisive(contents):
                 match, plan, decision = self._decide(folder, latest)
             clear_leftovers(folder, latest)
-            if self._waiting:
-                self._waiting.place.queue.remove_dead(folder)
             if decision is None or self._has_old_reading(decision):
                 return
             if decision.new_gang and self._unprobed(decision.new_gang.gpus):

@@ -94,12 +94,12 @@ class Waiting:
         with folder.lock(LOCK_PATIENCE):
             latest = scan(folder)
             clear_leftovers(folder, latest)
-            self.place.queue.remove_dead(folder)
+            missed_a_waiter = self.place.queue.remove_dead(folder)
             last = max((ticket for ticket, _ in latest.queue if ticket < 10**17), default=0)
             self.place.enqueue(
                 folder, waiter._replace(ticket=max(last + 1, ticket_at(time.time())))
             )
-        return latest.queue == contents.queue
+        return latest.queue == contents.queue and not missed_a_waiter
 
     def for_lock(self, folder: Folder) -> None:
         who, remedy, is_stopped = wording.lock_holder(folder)

@@ -117,11 +117,17 @@ class QueueReader:
             return [w._replace(held_back_since=since[w.id]) if w.id in since else w for w in live]
         return live
 
-    def remove_dead(self, folder: Folder) -> None:
-        """Call it with the folder's lock. Without that, a file being written also seems dead."""
-        for key in [key for key, waiter in self._known.items() if waiter is None]:
-            if _read_waiter(folder, *key) is None:
+    def remove_dead(self, folder: Folder) -> bool:
+        """Returns whether any waiter that seemed dead is alive.
+
+        Call it with the folder's lock. Without that, a file being written also seems dead.
+        """
+        suspects = [key for key, waiter in self._known.items() if waiter is None]
+        for key in suspects:
+            self._known[key] = _read_waiter(folder, *key)
+            if self._known[key] is None:
                 remove_waiter_files(folder, *key)
+        return any(self._known[key] for key in suspects)
 
     def _check(self, folder: Folder, keys: Sequence[_Key]) -> bool:
         has_changed = False

@@ -6,6 +6,11 @@ import subprocess
 
 import pytest
 
+from gpuselect import GpuBusyError, claim_best_gpu
+from gpuselect._records import Requirements, Waiter
+from gpuselect._store.folder import Folder
+from gpuselect._store.format import encode_waiter
+from gpuselect._store.names import waiter_name
 from tests.standin import Card
 from tests.support import GIB, HOLD, cli, holder, mask_for, status, waiter
 
@@ -55,6 +60,23 @@ def test_a_stopped_waiter_holds_nobody_back_and_keeps_its_place(machine):
     later = waiter("-g4")
     first.finish()
     assert (large.line(), later.has_spoken()) == ("0,1,2,3", False)
+
+
+def test_a_waiter_whose_record_is_being_written_keeps_its_place(one_gpu, monkeypatch):
+    """A sweep writes a new record for each of its jobs, under the ticket that it already has."""
+    ahead = Waiter("0000000a", os.geteuid(), 1, None, Requirements(1, ("GPU-1",)))
+    with Folder(f"{os.environ['GPUSELECT_DIR']}/described", create=True) as folder:
+        record = folder.create_locked(waiter_name(ahead.ticket, ahead.id), b"")
+    lock = Folder.lock
+
+    def lock_after_the_writer(folder, patience):
+        os.pwrite(record, encode_waiter(ahead), 0)
+        return lock(folder, patience)
+
+    monkeypatch.setattr(Folder, "lock", lock_after_the_writer)
+    with pytest.raises(GpuBusyError, match=ahead.id), claim_best_gpu(timeout=0):
+        pass
+    os.close(record)
 
 
 def test_a_killed_waiter_holds_nobody_back(machine):

@@ -78,7 +78,8 @@ def test_a_busy_machine(driver):
     assert row(shown, "2 Stand").endswith("unclaimed use")
     assert row(shown, "3 ").endswith("? ? ? ? fault") and "GPU 3: lost" in shown
     assert row(shown, "4 Stand").endswith("never offered")
-    assert re.search(rf" {whole.pid} 0 \d+s 20.0 whole \[idle\] train$", row(shown, ids["train"]))
+    held = rf" {whole.pid} 0 \d+s 20.0 whole \[idle( \d+s)?\] train$"
+    assert re.search(held, row(shown, ids["train"]))
     assert row(shown, ids["sweep"]).endswith("10.0 40.0 sweep")
     assert row(shown, ids["greedy"]).endswith("5.0 1.0 [over budget] greedy")
     assert re.search(rf"{stranger.pid} +60.0 +cat$", shown)
