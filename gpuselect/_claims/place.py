@@ -126,16 +126,18 @@ class Place:
             bisect.insort(waiters, waiter, key=lambda each: (each.ticket, each.id))
             return waiters
 
+        def is_outdated(plan: Plan) -> bool:
+            return self.queue.check(folder, [*plan.front, *plan.ahead_of(waiter)[-1:]])
+
         snapshot = take_snapshot(machine, settings, folder, contents, everyone())
         snapshot = snapshot._replace(settling=self._settling(machine, contents, deadline))
         plan = make_plan(snapshot)
-        for is_first in (True, False):
-            if not self.queue.check(folder, [*plan.front, *plan.ahead_of(waiter)[-1:]]):
-                break
-            if not is_first:
+        if is_outdated(plan):
+            plan = make_plan(snapshot._replace(waiters=everyone()))
+            if is_outdated(plan):
                 # Many may have been stopped or killed at once, and a plan for each is too slow.
                 self.queue.check(folder, snapshot.waiters)
-            plan = make_plan(snapshot._replace(waiters=everyone()))
+                plan = make_plan(snapshot._replace(waiters=everyone()))
         return self._without_laggards(plan, waiter)
 
     def _settling(self, machine: Machine, contents: Contents, deadline: float) -> frozenset[str]:
