@@ -65,6 +65,14 @@ def mask_for(*request, **environment):
     return result.returncode or result.stdout.strip()
 
 
+def until(condition):
+    """Wait for something that has no event."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
 def wait_for_exit(pid):
     """Wait for a process that need not be our child."""
     with contextlib.suppress(ProcessLookupError):

@@ -2,7 +2,6 @@
 
 import math
 import os
-import signal
 from unittest.mock import Mock
 
 import pytest
@@ -17,10 +16,10 @@ from gpuselect._records import Requirements, Waiter
 from gpuselect._scheduling.plan import Start
 from gpuselect._scheduling.watching import Watch
 from gpuselect._store.folder import Folder
+from gpuselect._store.names import waiter_name
 from gpuselect._store.scan import scan
 from gpuselect._store.waiters import WaiterFiles
-from tests.pausing.helpers import until
-from tests.support import Job
+from tests.support import Job, until
 
 
 class Queue:
@@ -71,7 +70,7 @@ def test_a_few_plans_get_past_many_waiters_that_froze_at_once(queue, monkeypatch
 def test_a_waiter_that_only_lacks_a_processor_may_be_later(queue, state, seconds_late, is_stopped):
     job = Job("sh", "-c", "while :; do :; done") if state == "R" else Job("cat")
     if state == "T":
-        job.signal(signal.SIGSTOP)
+        job.stop()
     process = _processes.find(job.pid)
     until(lambda: _processes.state(process) == state)
     queue.add(process).promise_next_look(-seconds_late)
@@ -90,7 +89,7 @@ def test_a_waiter_far_back_sleeps_on_until_it_cannot_rely_on_being_woken(queue, 
         if len(naps) == 3 and event == "the one ahead freezes":
             freeze(ahead)
         elif len(naps) == 3:
-            queue.folder.remove(f"{last.ticket}-{last.id}.wait")
+            queue.folder.remove(waiter_name(last.ticket, last.id))
         return len(naps) > 3
 
     monkeypatch.setattr(place_module.Wakeup, "sleep", nap)

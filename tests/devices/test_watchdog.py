@@ -9,9 +9,8 @@ import pytest
 
 from gpuselect._devices import watchdog
 from gpuselect._errors import DriverError
-from tests.pausing.helpers import until
 from tests.standin import Card
-from tests.support import GIB, holder, python_job, supervisors, waiter
+from tests.support import GIB, holder, python_job, supervisors, until, waiter
 
 
 def test_callers_give_up_without_piling_up_and_the_driver_may_recover(monkeypatch):

@@ -6,7 +6,6 @@ import os
 import select
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from gpuselect._claims.planning import visit
@@ -85,11 +84,3 @@ def steps(gpu):
     """The checkpoints and restores so far."""
     calls = (call for call in gpu.calls() if call.startswith("cuCheckpointProcess"))
     return [call.removeprefix("cuCheckpointProcess") for call in calls]
-
-
-def until(condition):
-    """Wait for something that has no event."""
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)

@@ -19,12 +19,11 @@ from tests.pausing.helpers import (
     start,
     status,
     steps,
-    until,
     works,
 )
 from tests.samples import samples
 from tests.standin import Card
-from tests.support import GIB, Job, holder, output, python, python_job, run, waiter
+from tests.support import GIB, Job, holder, output, python, python_job, run, until, waiter
 
 
 def test_a_paused_job_holds_nothing_and_resumes_through_the_queue(gpu):

@@ -9,18 +9,8 @@ import pytest
 from gpuselect._claims.pause_trouble import pause_trouble
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import scan
-from tests.pausing.helpers import (
-    PROGRAM,
-    cli,
-    id_of,
-    is_stopped,
-    mask_for,
-    start,
-    steps,
-    until,
-    works,
-)
-from tests.support import Job, output
+from tests.pausing.helpers import PROGRAM, cli, id_of, is_stopped, mask_for, start, steps, works
+from tests.support import Job, output, until
 
 pytestmark = pytest.mark.exhaustive
 

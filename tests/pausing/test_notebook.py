@@ -3,10 +3,10 @@
 import pytest
 
 from gpuselect import UsageError, claim_best_gpu
-from tests.pausing.helpers import mask_for, status, steps, until
+from tests.pausing.helpers import mask_for, status, steps
 from tests.pausing.kernel import Kernel
 from tests.samples import samples
-from tests.support import PATIENCE, holder
+from tests.support import PATIENCE, holder, until
 
 WORK = "print(driver.cuCtxSynchronize()[0].name, kept)"
 

@@ -17,7 +17,6 @@ from tests.pausing.helpers import (
     start,
     status,
     steps,
-    until,
     works,
 )
 from tests.standin import Card
@@ -30,6 +29,7 @@ from tests.support import (
     python_job,
     request_job,
     run,
+    until,
     wait_for_exit,
     waiter,
 )
