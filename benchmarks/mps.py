@@ -46,7 +46,7 @@ def ranks() -> Rows:
 
 def large_jobs() -> Rows:
     job = _resnet(150, 512, 224)
-    _all_at_once([_resnet(1)])
+    _all_at_once([_resnet(1, 512, 224)])
     for flags in ("--memory=45%", "--memory=45% --mps"):
         yield "2 jobs that each fill the GPU", flags, submit_and_wait([job] * 2, *flags.split())
 
