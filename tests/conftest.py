@@ -44,6 +44,8 @@ def claims_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
     monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
+    # NumPy's threads would otherwise spin for 0.1 s in each process that imports it.
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     say_once.cache_clear()
     yield tmp_path / "claims"
     support.end_jobs()

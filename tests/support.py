@@ -65,12 +65,15 @@ def mask_for(*request, **environment):
     return result.returncode or result.stdout.strip()
 
 
-def until(condition):
-    """Wait for something that has no event."""
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+def until(condition, explain=lambda: "it never happened"):
+    """Wait for something that has no event, and return the condition's value."""
+    deadline = (began := time.monotonic()) + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, explain()
+        # A condition that starts a command must leave the processors to the work it waits for.
+        time.sleep(max(0.02, min(0.3, time.monotonic() - began)))
+        began = time.monotonic()
+    return result
 
 
 def wait_for_exit(pid):

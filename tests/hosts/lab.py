@@ -30,6 +30,7 @@ class Host:
             "GPUSELECT_JOBS_DIR": str(self.home / "jobs"),
             "HOME": str(self.home),
             "LAB_HOST": name,
+            "OPENBLAS_NUM_THREADS": "1",
         }
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]

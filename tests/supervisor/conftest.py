@@ -1,5 +1,6 @@
 import pytest
 
+from gpuselect._sweeps.location import has_unfinished_jobs
 from tests.standin import Card
 from tests.support import cli
 
@@ -9,4 +10,5 @@ def gpus(claims_dir, driver, tmp_path, monkeypatch):
     """One stand-in GPU, whose processes the test sets."""
     monkeypatch.chdir(tmp_path)
     yield driver([Card()])
-    cli("cancel", "--all")
+    if has_unfinished_jobs():
+        cli("cancel", "--all")

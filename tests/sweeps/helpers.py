@@ -3,13 +3,13 @@
 import json
 import os
 import signal
-import time
 from pathlib import Path
 
 from gpuselect._sweeps.folder import JobsFolder
 from gpuselect._sweeps.location import jobs_path
 from gpuselect._sweeps.selection import all_jobs
-from tests.support import PATIENCE, cli, output, wait_for_exit
+from tests import support
+from tests.support import cli, output, wait_for_exit
 
 # A job that runs until the test makes the file `go`.
 UNTIL_GO = "until [ -e go ]; do sleep 0.05; done"
@@ -37,13 +37,7 @@ def states():
 
 
 def until(condition):
-    deadline = (began := time.monotonic()) + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, states()
-        # A condition that starts a command must leave the processors to the work it waits for.
-        time.sleep(max(0.02, min(0.3, time.monotonic() - began)))
-        began = time.monotonic()
-    return result
+    return support.until(condition, explain=states)
 
 
 def gate(name):

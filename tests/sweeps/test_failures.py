@@ -70,12 +70,12 @@ def test_only_the_last_attempt_of_a_huge_log_is_read_and_its_text_stays_text():
     assert output(cli("logs", "--tail=1", job_id)) == "gpuselect: attempt 2 begins"
 
 
-@pytest.mark.parametrize("count", [1, 2, 30_000, 50_000])
 @pytest.mark.parametrize("ending", ["", "; printf end"])
-def test_the_tail_of_a_log(count, ending):
+def test_the_tail_of_a_log(ending):
     (job_id,) = submit("--wait", lines=[f"seq 40000{ending}"])
     whole = Path(jobs()[0]["log"]).read_text().splitlines(keepends=True)
-    assert cli("logs", f"--tail={count}", job_id).stdout == "".join(whole[-count:])
+    for count in (1, 2, 30_000, 50_000):
+        assert cli("logs", f"--tail={count}", job_id).stdout == "".join(whole[-count:])
 
 
 def test_the_logs_of_several_jobs_have_headings():

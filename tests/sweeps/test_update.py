@@ -139,24 +139,21 @@ def test_more_time_is_refused_if_a_waiter_was_promised_the_gpu():
     assert time_limit() == 5400
 
 
-@pytest.mark.parametrize(
-    ("flags", "code", "says"),
-    [
-        (["--time=3h"], 69, "more than the limit"),
-        (["--memory=99G"], 69, "can give"),
-        (["--memory=lots"], 2, "--memory"),
-        (["--time=0"], 2, "--time"),
-        (["--priority=high"], 2, "--priority"),
-        (["--jobs=0"], 2, "--jobs"),
-        (["--label=x"], 2, "either IDs or --label"),
-    ],
-)
-def test_a_bad_change_changes_nothing(flags, code, says):
+def test_a_bad_change_changes_nothing():
     site('time = "2h"')
     ids = submit("--time=1h", lines=[gate("go")] * 2)
     until(lambda: lines_of("started"))
-    result = cli("update", *ids, "--hold", *flags)
-    assert (result.returncode, says in result.stderr) == (code, True)
+    for flag, code, says in [
+        ("--time=3h", 69, "more than the limit"),
+        ("--memory=99G", 69, "can give"),
+        ("--memory=lots", 2, "--memory"),
+        ("--time=0", 2, "--time"),
+        ("--priority=high", 2, "--priority"),
+        ("--jobs=0", 2, "--jobs"),
+        ("--label=x", 2, "either IDs or --label"),
+    ]:
+        result = cli("update", *ids, "--hold", flag)
+        assert (result.returncode, says in result.stderr) == (code, True), flag
     assert (time_limit(), jobs()[1]["held"]) == (3600, False)
 
 
