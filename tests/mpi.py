@@ -43,6 +43,6 @@ def mpich(monkeypatch):
     return Mpi("MPICH", _MPICH / "bin/mpirun")
 
 
-@pytest.fixture(params=["ompi", "mpich"])
+@pytest.fixture(params=["ompi", pytest.param("mpich", marks=pytest.mark.exhaustive)])
 def mpi(request):
     return request.getfixturevalue(request.param)

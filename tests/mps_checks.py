@@ -9,6 +9,8 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
+
 from gpuselect import _processes
 from gpuselect._supervisor.mps import control
 from tests.support import GIB, Job, cli, output, run, status
@@ -29,6 +31,11 @@ def allocate(gibibytes):
 
 def check(function):
     ALL.append(function)
+    return function
+
+
+def fault_check(function):
+    ALL.append(pytest.param(function, marks=pytest.mark.exhaustive))
     return function
 
 
@@ -125,7 +132,7 @@ def the_jobs_that_we_end_leave_their_neighbours_unharmed(busy):
     assert finish() == [("cancelled", 1)] * 4 + [("failed", 1), ("done", 1)]
 
 
-@check
+@fault_check
 def the_neighbours_of_a_killed_job_run_again(busy):
     ids = sweep(busy, "abc")
     kill(pid_of("a"))
@@ -134,7 +141,7 @@ def the_neighbours_of_a_killed_job_run_again(busy):
     assert "MPS server" in output(cli("logs", ids[1]))
 
 
-@check
+@fault_check
 def the_neighbour_of_a_job_that_exits_with_kernels_in_flight_runs_again(busy):
     sweep(busy, ["LEAVES=leave a", "b"])
     Path("leave").touch()
@@ -142,7 +149,7 @@ def the_neighbour_of_a_job_that_exits_with_kernels_in_flight_runs_again(busy):
     assert finish() == [("done", 1), ("done", 2)]
 
 
-@check
+@fault_check
 def a_stopped_client_loses_its_context_like_any_other(busy):
     sweep(busy, "ab")
     stopped = _processes.find(pid_of("a"))
@@ -155,7 +162,7 @@ def a_stopped_client_loses_its_context_like_any_other(busy):
     assert finish()[1] == ("done", 1)
 
 
-@check
+@fault_check
 def the_jobs_of_a_killed_server_run_again(busy):
     sweep(busy, "ab")
     kill(*servers())
@@ -163,7 +170,7 @@ def the_jobs_of_a_killed_server_run_again(busy):
     assert [state for state, _ in finish()] == ["done", "done"]
 
 
-@check
+@fault_check
 def a_killed_daemon_is_replaced_and_its_jobs_run_again(busy):
     sweep(busy, "ab")
     kill(*(killed := daemons()))
@@ -172,7 +179,7 @@ def a_killed_daemon_is_replaced_and_its_jobs_run_again(busy):
     assert [state for state, _ in finish()] == ["done", "done"]
 
 
-@check
+@fault_check
 def nothing_is_left_when_all_of_gpuselect_is_killed(busy):
     job = Job("gpuselect", "run", "--mps", "--", *busy, "a")
     pid_of("a")
@@ -181,7 +188,7 @@ def nothing_is_left_when_all_of_gpuselect_is_killed(busy):
     assert job.finish().returncode == 0
 
 
-@check
+@fault_check
 def a_client_that_misses_its_server_is_noticed(busy):
     job = Job("gpuselect", "run", "--mps", "--", "env", "CUDA_MPS_PIPE_DIRECTORY=.", *busy, "a")
     assert f"process {job.pid} " in job.says("without its MPS server")

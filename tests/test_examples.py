@@ -3,12 +3,15 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from tests.standin import Card
 from tests.support import holder, output, run, status
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
+@pytest.mark.exhaustive
 def test_the_demo_on_a_machine_with_no_gpu(driver):
     driver([])
     result = run("bash", EXAMPLES / "demo.sh")

@@ -7,6 +7,7 @@ from tests.samples import PAGES, ROOT, run_sample, samples
 from tests.support import output
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("language", "code"), samples())
 def test_a_sample_runs(machine, tmp_path, language, code):
     machine("dgx-a100")

@@ -9,6 +9,8 @@ from tests import releases
 from tests.samples import ROOT
 from tests.support import GIB, cli, holder, mask_for, output, python_job, run, status, waiter
 
+pytestmark = pytest.mark.exhaustive
+
 
 @pytest.fixture(scope="session")
 def old(tmp_path_factory):

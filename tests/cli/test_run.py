@@ -119,6 +119,7 @@ def test_pick_ranks_and_explains_and_claims_nothing(machine, claims_dir):
     assert not claims_dir.exists()
 
 
+@pytest.mark.exhaustive
 def test_sixty_four_jobs_at_once_on_eight_gpus(machine, tmp_path):
     machine("dgx-a100")
     # The witness is a directory that only one job on a GPU can have made.

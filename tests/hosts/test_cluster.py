@@ -92,7 +92,9 @@ def test_workers_queue_join_and_leave_and_their_results_stay(lab):
     assert holds(a) == holds(b) == [0, 0]
 
 
-@pytest.mark.parametrize("task", ["where", "with_slow_reports"])
+@pytest.mark.parametrize(
+    "task", ["where", pytest.param("with_slow_reports", marks=pytest.mark.exhaustive)]
+)
 def test_a_worker_gives_way_between_tasks_and_never_during_one(lab, task):
     a, program = lab.add("a"), Program("a")
     program.ask(f"len(futures := client.map({task}, 'xyz'))")
@@ -107,6 +109,7 @@ def test_a_worker_gives_way_between_tasks_and_never_during_one(lab, task):
     assert sorted(lines_of("started")) == list("xyz")
 
 
+@pytest.mark.exhaustive
 def test_a_result_that_cannot_be_moved_is_not_computed_again_and_again(lab):
     a, program = lab.add("a"), Program("a")
     Path("x").touch()
@@ -116,6 +119,7 @@ def test_a_result_that_cannot_be_moved_is_not_computed_again_and_again(lab):
     assert (lines_of("started"), holder(**a.environment).mask) == (["x"], "0")
 
 
+@pytest.mark.exhaustive
 def test_tasks_go_on_elsewhere_when_a_host_dies_and_end_with_their_program(lab):
     a, b = lab.add("a"), lab.add("b")
     rival, program = holder(**b.environment), Program("a,b")

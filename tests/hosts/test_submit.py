@@ -162,6 +162,7 @@ def test_from_python_with_an_update_and_a_large_log(lab):
     assert float(output(cli("logs", shared))) == pytest.approx(0.25, abs=0.01)
 
 
+@pytest.mark.exhaustive
 def test_jobs_outlive_the_submitter_and_leave_no_gpu_held(lab):
     a = lab.add("a")
     first, _ = submit("--hosts=a", lines=[f"echo before; {gate('one')}; echo after", gate("two")])
@@ -177,6 +178,7 @@ def test_jobs_outlive_the_submitter_and_leave_no_gpu_held(lab):
     assert jobs(first)[0]["ended"] < noticed_after
 
 
+@pytest.mark.exhaustive
 def test_a_host_that_dies_or_is_cut_off_costs_only_its_jobs_and_none_runs_twice(lab):
     hosts = {name: lab.add(name) for name in ("dies", "cut", "stays")}
     lines = [f"echo $LAB_HOST >>started; {UNTIL_GO}"] * 3
@@ -199,6 +201,7 @@ def test_a_host_that_dies_or_is_cut_off_costs_only_its_jobs_and_none_runs_twice(
     assert [stored()[on[name]].attempts for name in hosts] == [2, 1, 1]
 
 
+@pytest.mark.exhaustive
 def test_a_job_goes_on_when_its_agent_and_its_supervisor_are_killed(lab):
     a = lab.add("a")
     submit("--hosts=a", lines=[gate("one"), "true"])
@@ -210,6 +213,7 @@ def test_a_job_goes_on_when_its_agent_and_its_supervisor_are_killed(lab):
     assert [job["attempts"] for job in jobs()] == [1, 1]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("language", "code"), samples(needing="hosts"))
 def test_a_sample_of_the_manual_runs(lab, tmp_path, language, code):
     lab.add("a", 2), lab.add("b")
@@ -225,6 +229,7 @@ def test_a_list_that_is_cancelled_on_its_only_host_does_not_come_back(lab):
     assert (states(), lines_of("started")) == (["failed"] * 2, ["one"])
 
 
+@pytest.mark.exhaustive
 def test_the_owner_can_say_that_a_job_on_a_silent_host_has_ended(lab):
     a, b = lab.add("a"), lab.add("b")
     rival = holder(**b.environment)

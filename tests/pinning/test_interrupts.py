@@ -11,6 +11,7 @@ from tests.standin import Card
 from tests.support import output, python, run
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", KINDS)
 def test_interrupts_leave_nothing_behind(driver, kind):
     driver([Card(), Card()])

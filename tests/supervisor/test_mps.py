@@ -161,6 +161,7 @@ def test_only_the_jobs_under_the_server_cannot_be_paused(driver):
     assert "under MPS" in cli("pause", served["id"]).stderr
 
 
+@pytest.mark.exhaustive
 def test_a_job_that_keeps_failing_with_a_cuda_error_ends_up_without_mps(driver):
     driver([Card()], live=True)
     faults = {"shared": "an illegal memory access", "own": "device-side assert triggered"}
@@ -172,6 +173,7 @@ def test_a_job_that_keeps_failing_with_a_cuda_error_ends_up_without_mps(driver):
     assert "run again without MPS" in output(cli("logs", ids[0]))
 
 
+@pytest.mark.exhaustive
 def test_a_job_that_a_faulted_server_keeps_refusing_ends_up_without_it(driver):
     driver([Card()], live=True)
     mps_checks.sweep(BUSY, "abc")

@@ -13,7 +13,10 @@ from tests.supervisor.helpers import LINE
 from tests.support import Job, cli, holder, output, run, status
 from tests.sweeps.helpers import UNTIL_GO, dispatchers, gate, kill, lines_of, states, submit, until
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="0.2 needs os.pidfd_open")
+pytestmark = [
+    pytest.mark.exhaustive,
+    pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="0.2 needs os.pidfd_open"),
+]
 
 
 @pytest.fixture
