@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -30,6 +31,15 @@ _KEPT = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|TMPDIR|PYTHONPATH|LD_LIBRARY_PATH|CUDA_(HOME|PATH)"
     r"|(OCL|PYTEST|OMPI_MCA|PRTE_MCA|PMIX_MCA)_.*"
 )
+
+
+def pytest_configure():
+    # `nohup` and `&` ignore these signals. Jobs would inherit that, but they inherit no handler.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(
+                number, signal.default_int_handler if number == signal.SIGINT else lambda *_: None
+            )
 
 
 @pytest.fixture(autouse=True)
