@@ -154,7 +154,7 @@ def test_a_bad_change_changes_nothing():
     ]:
         result = cli("update", *ids, "--hold", flag)
         assert (result.returncode, says in result.stderr) == (code, True), flag
-    assert (time_limit(), jobs()[1]["held"]) == (3600, False)
+        assert (time_limit(), jobs()[1]["held"]) == (3600, False), flag
 
 
 def test_cancel_queued_leaves_what_has_started():
