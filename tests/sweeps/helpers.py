@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 from gpuselect._sweeps.folder import JobsFolder
-from gpuselect._sweeps.location import jobs_path
+from gpuselect._sweeps.location import has_unfinished_jobs, jobs_path
 from gpuselect._sweeps.selection import all_jobs
 from tests import support
 from tests.support import cli, output, wait_for_exit
@@ -24,6 +24,11 @@ def submit(*arguments, lines=None, **environment):
 
 def jobs(*arguments, **environment):
     return json.loads(output(cli("jobs", "--json", *arguments, **environment)))["jobs"]
+
+
+def cancel_unfinished():
+    if has_unfinished_jobs():
+        cli("cancel", "--all")
 
 
 def stored():
