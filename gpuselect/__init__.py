@@ -3,7 +3,12 @@
 The names here are the whole public interface. Each is imported when it is first used.
 """
 
+import os as _os
+
 __version__ = "0.3.0"
+
+# Without this, torch.cuda.is_available() starts CUDA, and a later claim can hide no GPU.
+_os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 # Importing typing for its TYPE_CHECKING would cost more than all the rest of this file.
 TYPE_CHECKING = False

@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 
 def printable(text: str) -> str:
@@ -75,25 +74,3 @@ def _is_slip(typed: str, name: str) -> bool:
     # Short words are often two letters apart by chance, as `tier` and `time` are.
     one_wrong = len(typed) == len(name) == 4 and sum(map(str.__ne__, typed, name)) == 1
     return shorter >= 5 or one_wrong or sorted(typed) == sorted(name)
-
-
-_OURS = ("gpuselect.", "contextlib")
-
-
-def warn_caller(message: str) -> None:
-    warning_for_caller()(message)
-
-
-def warning_for_caller() -> Callable[[str], None]:
-    """A function that warns about the present line, even later and from another thread."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OURS):
-        frame = frame.f_back
-    return functools.partial(
-        warnings.warn_explicit,
-        category=RuntimeWarning,
-        filename=frame.f_code.co_filename,
-        lineno=frame.f_lineno,
-        module=frame.f_globals.get("__name__", "<string>"),
-        registry=frame.f_globals.setdefault("__warningregistry__", {}),
-    )

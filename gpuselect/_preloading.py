@@ -8,10 +8,13 @@ from importlib import import_module
 
 _IMPORTED_LATE = (
     "gpuselect._accounts",
+    "gpuselect._claims.leftovers",
     "gpuselect._claims.lookup",
+    "gpuselect._claims.repeats",
     "gpuselect._claims.strangers",
     "gpuselect._claims.needs",
     "gpuselect._claims.waiting",
+    "gpuselect._pinning.guarding",
     "gpuselect._pinning.limits.variables",
     "gpuselect._pinning.memory_policy",
     "gpuselect._pinning.placement",
@@ -23,6 +26,7 @@ _IMPORTED_LATE = (
     "gpuselect._scheduling.slices",
     "gpuselect._store.history_files",
     "gpuselect._store.pausing",
+    "gpuselect._store.saved_history",
 )
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import signal
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -200,11 +201,46 @@ def is_shell(pid: int) -> bool:
     return bool(re.fullmatch(_SHELL, os.path.basename(link(pid, "exe"))))
 
 
+def has_job_control(shell: int) -> bool:
+    """Such a shell is interactive. It shows in that the shell ignores Ctrl-Z itself."""
+    return has_signal(shell, signal.SIGTSTP, "SigIgn")
+
+
+def session(pid: int) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.getsid(pid)
+    return None
+
+
+def is_daemon(pid: int) -> bool:
+    """Whether it has left its session, its folder and its output, as ssh-agent does."""
+    # ssh-agent also hides its links.
+    has_left = link(pid, "cwd") in ("/", "") and link(pid, "fd/1") in (os.devnull, "")
+    return has_left and session(pid) == pid
+
+
+def has_loaded_cuda(pid: int) -> bool:
+    return "/libcuda.so" in read(pid, "maps")
+
+
 def lineage(pid: int) -> Iterator[Process]:
     """The process and then its ancestors, nearest first."""
     while pid > 0 and (found := stat(pid)):
         yield Process(pid, found.start, own_space())
         pid = found.parent
+
+
+def started_before(start: int, uptime: float) -> bool:
+    """Whether a process with this `start` is surely older than that moment of the boot clock."""
+    return (start + 1) / os.sysconf("SC_CLK_TCK") <= uptime
+
+
+def descendants(pid: int) -> list[int]:
+    """The process and all below it."""
+    found = [pid]
+    for each in found:
+        found += children(each)
+    return found
 
 
 def children(pid: int, thread: int | None = None) -> list[int]:

@@ -239,6 +239,10 @@ class ClaimRecord(NamedTuple):
     program: str | None = None
     # Under a private MPS server, the ID of the claim, launch, pool or sweep that it serves.
     mps_group: str | None = None
+    # Names the workers that keep their claims until every one of them has been served.
+    team: str | None = None
+    # For a former claim, how much its process holds with nothing allocated, if that is known.
+    context_size: int | None = None
 
     @property
     def process(self) -> Process | None:

@@ -21,8 +21,8 @@ class Limits(NamedTuple):
     # The largest `time` that a request may give, and the one that it gets if it gives none.
     time: float | None = None
     reservation: float | None = None
-    # What happens to a job that stays over its memory budget.
-    over_budget: Literal["warn", "end"] = "warn"
+    # When a job over its memory budget is ended: if it takes from another's, never, or always.
+    over_budget: Literal["protect", "warn", "end"] = "protect"
     # What happens to a shell or a Python claim that is past its time.
     overdue: Literal["warn", "end"] = "warn"
     # A shell or a reservation that has held no GPU memory for this long makes way for a waiter.
@@ -49,7 +49,7 @@ class Rules(NamedTuple):
 
 
 def _generosity(value: Any) -> float:
-    return {None: math.inf, "warn": 1, "end": 0}.get(value, value)
+    return {None: math.inf, "warn": 2, "protect": 1, "end": 0}.get(value, value)
 
 
 class Settings(NamedTuple):
@@ -153,5 +153,7 @@ LIMIT_KEYS: Parsers = {
     "reservation_total": _or_unlimited(lambda value: _parse_time_limit("reservation_total", value)),
     "idle": _or_unlimited(lambda value: _parse_time_limit("idle", value)),
     "overdue": lambda value: _parse_choice(value, "a value of overdue", ("warn", "end")),
-    "over_budget": lambda value: _parse_choice(value, "a value of over_budget", ("warn", "end")),
+    "over_budget": lambda value: _parse_choice(
+        value, "a value of over_budget", ("protect", "warn", "end")
+    ),
 }

@@ -9,14 +9,20 @@ gpuselect_release() {
     eval "$(gpuselect release --shell sh)"
 }
 
+# Without its claim a script must not go on, but an interactive shell must not be closed.
+case $- in
+*i*) gpuselect_stop=return ;;
+*) gpuselect_stop=exit ;;
+esac
+
 # xargs splits the request into words as a shell would, but runs nothing in it. After an unclosed
 # quote it would still run gpuselect with the words so far, so the quotes are checked first.
 if ! printf '%s' "${GPUSELECT_REQUEST-}" | xargs true 2>/dev/null; then
     echo "gpuselect: GPUSELECT_REQUEST has a quote that is not closed; close it" >&2
-    return 2
+    $gpuselect_stop 2
 fi
 
-# xargs exits with 123 if gpuselect failed, and gpuselect has then printed a line that fails with
-# the right status. After any other failure, such as gpuselect not being found, `false` does that.
+# A gpuselect that fails prints a line that stops a script with the right status. One that is
+# missing or killed prints nothing, so the line after `||` does it.
 eval "$(printf '%s' "${GPUSELECT_REQUEST-}" | xargs gpuselect env --shell sh ||
-    [ $? = 123 ] || echo false)"
+    echo "$gpuselect_stop 1")"

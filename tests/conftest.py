@@ -61,6 +61,15 @@ def claims_dir(tmp_path, monkeypatch):
     support.end_jobs()
 
 
+@pytest.fixture(autouse=True)
+def _without_real_gpus(request, claims_dir, monkeypatch):
+    """Beside real GPUs, a described machine's masks would hide every GPU."""
+    if os.path.exists("/dev/nvidiactl") and not request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("driver")([])
+        monkeypatch.setenv("GPUSELECT_SYSROOT", str(claims_dir.with_name("root")))
+        monkeypatch.setattr("gpuselect._devices.described.backend._real_backend", lambda: None)
+
+
 @pytest.fixture(scope="session")
 def standin_libraries(tmp_path_factory):
     return standin.build(tmp_path_factory.mktemp("standin"))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 FIRST_RELEASE = "29ce280"
 SECOND_RELEASE = "412e632"
+THIRD_RELEASE = "eda198c"
 
 
 def extract(commit, folder):

@@ -10,7 +10,7 @@ import pytest
 from tests.support import run
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 _BLOCK = re.compile(r"(?:<!-- needs: (.*) -->\n)?```(python|sh|toml)\n((?s:.*?))```")
 
 

@@ -23,21 +23,53 @@ _Result = TypeVar("_Result")
 
 
 def claim_best_gpu(
-    function: None = None, /, *, optional: bool = False, **request: Unpack[RequestOptions]
+    function: None = None,
+    /,
+    *,
+    optional: bool = False,
+    allow_late: bool = False,
+    **request: Unpack[RequestOptions],
 ) -> Claim[ClaimedGpu]:
     """Claim the best GPU. In a rank of a launcher, this is `claim_rank_gpu()`."""
     if function is not None:
         raise UsageError(
             "claim_best_gpu takes keywords only; write @claim_best_gpu(), or claim_gpus(2) for two"
         )
-    return _claim(None, request, functools.partial(find_claimant, is_alone=False), _first, optional)
+    return _claim(
+        None,
+        request,
+        functools.partial(find_claimant, is_alone=False),
+        _first,
+        optional,
+        allow_late,
+    )
 
 
 def claim_gpus(
-    count: int = 1, /, *, optional: bool = False, **request: Unpack[RequestOptions]
+    count: int = 1,
+    /,
+    *,
+    optional: bool = False,
+    allow_late: bool = False,
+    **request: Unpack[RequestOptions],
 ) -> Claim[Sequence[ClaimedGpu]]:
     """Claim several GPUs, all or none."""
-    return _claim(count, request, functools.partial(find_claimant, is_alone=True), tuple, optional)
+    return _claim(
+        count, request, functools.partial(find_claimant, is_alone=True), tuple, optional, allow_late
+    )
+
+
+def claim_for_worker(
+    team: str | None, optional: bool, allow_late: bool, request: Mapping[str, object]
+) -> Claim[ClaimedGpu]:
+    """One GPU, for a worker that keeps it for life. `team` is as in `Claimant`."""
+
+    def identify(
+        kind: type[PythonCode], process: Process, environment: Mapping[str, str]
+    ) -> Claimant:
+        return find_claimant(kind, process, environment, is_alone=True)._replace(team=team)
+
+    return _claim(1, request, identify, _first, optional, allow_late)
 
 
 def claim_rank_gpu(
@@ -49,6 +81,7 @@ def claim_rank_gpu(
     mask: str | None = None,
     local_size: int | None = None,
     optional: bool = False,
+    allow_late: bool = False,
     **request: Unpack[RequestOptions],
 ) -> Claim[Any]:
     """Claim this rank's GPU together with the other ranks; collective if `comm` is given.
@@ -62,7 +95,7 @@ def claim_rank_gpu(
     present = _first if gpus_per_rank == 1 else tuple
     if comm is None:
         as_rank = functools.partial(identify, layout=layout(), local_size=local_size)
-        return _claim(None, request, as_rank, present, optional)
+        return _claim(None, request, as_rank, present, optional, allow_late)
     from gpuselect._ranks.collective import hold_collectively
 
     # Checked inside the collective call, so that one rank's mistake reaches them all.
@@ -81,6 +114,7 @@ def _claim(
     identify: Callable[[type[PythonCode], Process, Mapping[str, str]], Claimant],
     present: Callable[[tuple[ClaimedGpu, ...]], _Result],
     optional: bool,
+    allow_late: bool,
 ) -> Claim[_Result]:
     request = parse_request(count, options, load_settings())
     if request.pause_idle is not None:
@@ -91,10 +125,12 @@ def _claim(
 
     def claimant() -> Claimant:
         found = identify(PythonCode, _processes.this_process(), os.environ)
-        # A rank may join its parent's claim, but its threads and tasks compete for its GPUs.
+        # A process may join its parent's claim, but its threads and tasks compete for its GPUs.
         caller = this_caller()
-        is_whole_rank = caller.is_on_main_thread and not shares_thread(caller)
-        return found._replace(may_join=found.may_join and is_whole_rank)
+        is_whole = caller.is_on_main_thread and not shares_thread(caller)
+        return found._replace(
+            may_join=found.may_join and is_whole, may_repeat=is_whole, allow_late=bool(allow_late)
+        )
 
     def take_async() -> Awaitable[PinnedClaim]:
         from gpuselect._pinning.async_hold import hold_async

@@ -5,6 +5,7 @@ from typing import Unpack
 
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.matching import refuse_unknown_exclusions
 from gpuselect._claims.planning import preview
 from gpuselect._config import described_machine, load_settings
 from gpuselect._devices.backend import find_backend
@@ -29,5 +30,6 @@ def rank_gpus(**request: Unpack[RequestOptions]) -> list[Gpu]:
         runtime_gpus=lambda machine: gpus_in_sight(machine, through_cuda=False)
     )
     planned = preview(parsed, claimant, settings)
+    refuse_unknown_exclusions(planned.match)
     topology = planned.match.machine.topology
     return best_first(planned.verdict.candidates, planned.waiter.prefers, topology)

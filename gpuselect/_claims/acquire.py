@@ -5,9 +5,15 @@ import time
 from typing import TYPE_CHECKING
 
 from gpuselect._claims.claimant import Claimant, Grant
-from gpuselect._claims.commit import LOCK_PATIENCE, clear_leftovers, commit, finish
+from gpuselect._claims.commit import LOCK_PATIENCE, clear_ended, commit, finish
 from gpuselect._claims.decision import Decision, decide, join
-from gpuselect._claims.matching import Match, match_request, refuse_if_hopeless, why_hopeless
+from gpuselect._claims.matching import (
+    Match,
+    match_request,
+    refuse_if_hopeless,
+    refuse_if_late,
+    why_hopeless,
+)
 from gpuselect._claims.planning import completed, read_contents, take_snapshot
 from gpuselect._config import refreshed
 from gpuselect._devices.backend import find_backend
@@ -19,7 +25,7 @@ from gpuselect._messages import say
 from gpuselect._scheduling.plan import Plan, Start, make_plan
 from gpuselect._scheduling.request import Request
 from gpuselect._settings import Settings
-from gpuselect._store.container import warn_once_if_private
+from gpuselect._store.container import check_if_private
 from gpuselect._store.folder import (
     Folder,
     FolderLockedError,
@@ -57,7 +63,7 @@ def acquire(
 
 
 def _decisive(contents: Contents) -> tuple[object, ...]:
-    return contents.claims, contents.queue, contents.drains
+    return contents.claims, contents.queue, contents.drains, set(contents.former)
 
 
 class _Acquisition:
@@ -121,7 +127,7 @@ class _Acquisition:
         path = folder_path(self._settings, self._backend.subfolder)
         with explain_failures(path), Folder(path, create=True) as folder:
             if self._backend.is_real:
-                warn_once_if_private(folder)
+                check_if_private(folder)
             try:
                 self._commit_or_wait(folder)
             except FolderLockedError:
@@ -137,6 +143,7 @@ class _Acquisition:
         match, plan, decision = self._decide(folder, contents)
         if decision is None:
             assert plan is not None
+            self._wait().refuse_if_endless(plan, match.waiter, self._claimant)
             # Two shells that each kept their old claim while waiting could wait for ever.
             self._wait().wait(folder, contents, match, plan, lambda: self._end_replaced(folder))
             return
@@ -150,7 +157,7 @@ class _Acquisition:
             missed_a_waiter = self._waiting and self._waiting.place.queue.remove_dead(folder)
             if missed_a_waiter or _decisive(latest) != _decisive(contents):
                 match, plan, decision = self._decide(folder, latest)
-            clear_leftovers(folder, latest)
+            clear_ended(folder, latest, self._waiting.reused if self._waiting else ())
             if decision is None or self._has_old_reading(decision):
                 return
             if decision.new_gang and self._unprobed(decision.new_gang.gpus):
@@ -192,6 +199,7 @@ class _Acquisition:
         if not (place and place.ticket):
             # A new request that cannot be met is refused. One with a ticket waits for the repair.
             refuse_if_hopeless(match, self._settings)
+            refuse_if_late(match, self._claimant)
             return match._replace(waiter=waiter)
         place.fault = self._find_fault(match)
         if place.fault:

@@ -41,11 +41,23 @@ class Claimant(NamedTuple):
     in_task: bool = False
     # The ID of its outer claim, if it knows one.
     inside: str | None = None
+    # Whether a launcher started it. Its node's only rank has no `rank`.
+    is_rank: bool = False
     rank: RankId | None = None
     # The ranks or workers that it claims together with.
     ranks: "LocalRanks | None" = None
     # Whether a request for just what the outer claim has makes it a member of that claim.
     may_join: bool = False
+    # Whether it shares a claim of its parent, or of another rank, if it asks for the same again.
+    may_repeat: bool = False
+    # Whether its launcher has all ranks run one script, in which they claim the same GPUs.
+    reruns_script: bool = False
+    # Whether it may claim although CUDA shows it GPUs that may be other people's.
+    allow_late: bool = True
+    # Names the workers that keep their claims until every one of them has been served.
+    team: str | None = None
+    # The IDs of the claims that only the waiting thread would end.
+    lasting: frozenset[str] = frozenset()
     # A claim that ends as this one begins.
     replaces: ClaimRecord | None = None
     # A paused claim that is to get its GPUs back.

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections.abc import Collection
 from typing import Any
 
 from gpuselect._claims.claimant import Claimant, Grant
@@ -10,11 +11,13 @@ from gpuselect._claims.matching import Match
 from gpuselect._devices.gpu import Machine
 from gpuselect._errors import WithdrawnError
 from gpuselect._messages import say_once
-from gpuselect._records import ClaimRecord, Member, PauseNote, Unknown, holder_obstacle
+from gpuselect._records import ClaimRecord, Drain, Member, PauseNote, Unknown, holder_obstacle
 from gpuselect._store import history, names
 from gpuselect._store.claim_files import (
     ClaimFiles,
     end_claim,
+    keep_as_former,
+    keep_saved,
     note_seat_taken,
     remove_files,
     rewrite_record,
@@ -91,21 +94,31 @@ def finish(folder: Folder, claim: ClaimRecord, reason: str) -> None:
     """End a claim that another process may still hold open. `reason` is for the history."""
     # The claim's supervisor removes this note as soon as the claim has ended.
     activity = read_activity(folder, claim)
+    if folder.is_of_real_gpus() and not isinstance(claim.holder, Drain | Unknown):
+        keep_as_former(folder, claim)
     end_claim(folder, claim)
     history.note_end(folder, claim, activity.memory_peak, activity.idle_seconds, reason)
 
 
-def clear_leftovers(folder: Folder, contents: Contents) -> None:
-    """Call it with the folder's lock. The folder is sticky, so each user clears only their own."""
+def clear_ended(folder: Folder, contents: Contents, unread: Collection[str] = ()) -> None:
+    """Call it with the folder's lock. The folder is sticky, so each user clears only their own.
+
+    `contents` is from `read_contents`. The `unread` GPUs may have leftovers that it does not show.
+    """
     for claim in contents.ended:
         # A claim that is still marked has a supervisor, which knows more about it and will log it.
         is_ours = claim.uid == os.geteuid() and not isinstance(claim.holder, Unknown)
-        if is_ours and claim.id not in contents.marked:
+        is_judged = claim.sweep or not any(uuid in unread for uuid in claim.gpus)
+        if is_ours and is_judged and claim.id not in contents.marked:
+            if claim in contents.former:
+                keep_as_former(folder, claim)
             history.append(folder, claim, None)
             remove_files(folder, claim)
+    keep_saved(folder, (*contents.claims, *contents.drains))
     for path in lost_records(folder, contents):
         from gpuselect._claims.wording import lost_record_warning
 
         say_once(lost_record_warning(path))
     for name in contents.litter:
-        folder.remove(name)
+        if not (unread and name.endswith(names.FORMER)):
+            folder.remove(name)

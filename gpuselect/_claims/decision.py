@@ -104,6 +104,7 @@ def held_by(claim: ClaimRecord, match: Match, claimant: Claimant) -> ClaimRecord
         preemptible=waiter.terms.preemptible,
         pause=None,
         rank=claimant.rank,
+        team=claimant.team,
         sweep=waiter.sweep,
         priority=waiter.terms.priority,
         # What runs inside a job under MPS is a client of that job's server.
@@ -142,7 +143,7 @@ def _stranger_warnings(plan: Plan, waiter: Waiter, granted: ClaimRecord) -> list
     warnings, before = [], Availability(plan.snapshot, None)
     for load in (before.load(waiter, uuid) for uuid in granted.gpus):
         gpu = load.gpu
-        if load.has_strangers or (load.has_hidden_user() and gpu.utilization):
+        if load.has_working_stranger and (load.has_strangers or gpu.utilization):
             use = format_size(load.stranger_memory or None)
             busy = f", utilization: {gpu.utilization}%" if gpu.utilization else ""
             warnings.append(

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from gpuselect._claims.commit import clear_leftovers, with_aliases
+from gpuselect._claims.commit import clear_ended, with_aliases
+from gpuselect._claims.planning import read_contents
 from gpuselect._claims.wording import describe_drain
 from gpuselect._devices.gpu import Gpu, Machine
 from gpuselect._errors import GpuBusyError
@@ -10,7 +11,6 @@ from gpuselect._records import ClaimRecord, Drain, Moment
 from gpuselect._store import clock, names
 from gpuselect._store.claim_files import ClaimFiles
 from gpuselect._store.folder import Folder
-from gpuselect._store.scan import scan
 from gpuselect._store.wakeup import ring_doorbell
 
 _LOCK_PATIENCE = 10.0
@@ -38,8 +38,8 @@ def add_drain(
         started=now.wall,
     )
     with folder.lock(_LOCK_PATIENCE):
-        contents = scan(folder)
-        clear_leftovers(folder, contents)
+        contents = read_contents(folder, machine)
+        clear_ended(folder, contents)
         files = ClaimFiles(folder.path, with_aliases(record, machine))
         files.publish(folder)
         files.close()

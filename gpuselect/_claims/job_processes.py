@@ -2,7 +2,8 @@
 
 A process belongs to a claim if it holds the claim, carries the claim's tag, has the claim in its
 environment, or descends from such a process. It then belongs to the claims around that one too.
-Two kinds of process belong to no job: gpuselect's own helpers, and a tmux server.
+What a shell started before it claimed is not that claim's. Two kinds of process belong to no job:
+gpuselect's own helpers, and a tmux server.
 """
 
 import contextlib
@@ -13,9 +14,9 @@ from typing import NamedTuple
 
 from gpuselect import _processes
 from gpuselect._claims.fence import claims_named_in
-from gpuselect._devices.gpu import Gpu
+from gpuselect._devices.gpu import Gpu, with_readings
 from gpuselect._processes import Process
-from gpuselect._records import ClaimRecord
+from gpuselect._records import ClaimRecord, Reservation, Shell
 from gpuselect._scheduling.snapshot import Owner
 
 # Release 0.2 spares its helpers by these names too.
@@ -55,6 +56,20 @@ def tag_process(pid: int, claim: ClaimRecord | None) -> Callable[[], None]:
     return undo
 
 
+def untag_process(pid: int, claim_id: str) -> None:
+    """Take a claim out of a process's tag. The outermost claim around it stays."""
+    with contextlib.suppress(OSError, ValueError):
+        tag, hard = resource.prlimit(pid, _processes.TAG_LIMIT)
+        if _has_tag(tag, claim_id):
+            outermost = tag >> _ID_BITS << _ID_BITS
+            is_inner = tag - outermost == int(claim_id, 16) and outermost != _TAGGED
+            resource.prlimit(pid, _processes.TAG_LIMIT, (outermost if is_inner else hard, hard))
+
+
+def is_tagged(pid: int, claim_id: str) -> bool:
+    return _has_tag(_processes.tag(pid), claim_id)
+
+
 def _has_tag(tag: int, claim_id: str) -> bool:
     if tag // _TAGGED != 1 or len(claim_id) != 8 or claim_id.strip("0123456789abcdef"):
         return False
@@ -81,6 +96,11 @@ class Membership:
         # No process of a job is older than the one that made its claim.
         self._oldest = min(map(_holder_start, self._claims), default=float("inf"))
         self._known: dict[int, _Descent] = {}
+        self._of_shells = {
+            claim.holder.process.pid: (claim.id, claim.began.uptime)
+            for claim in self._claims
+            if isinstance(claim.holder, Shell) and claim.began
+        }
 
     def claims_of(self, pid: int) -> frozenset[str]:
         """The IDs of the claims that this process belongs to."""
@@ -103,6 +123,9 @@ class Membership:
         if above.is_tmux_server and environment.get("TMUX_PANE") == "%0":
             # The server's first pane is that of the job which started it. Later ones are not.
             above = above._replace(claims=above.from_tmux, from_tmux=frozenset())
+        claim_id, began = self._of_shells.get(found.parent, ("", 0.0))
+        if _processes.started_before(found.start, began):
+            above = above._replace(claims=above.claims - {claim_id})
         process = Process(pid, found.start, _processes.own_space())
         own = [
             claim
@@ -171,7 +194,10 @@ def is_kept_by_spared(job: ClaimRecord) -> bool:
 
 
 def find_owners(
-    gpus: Sequence[Gpu], claims: Sequence[ClaimRecord], described: bool
+    gpus: Sequence[Gpu],
+    claims: Sequence[ClaimRecord],
+    described: bool,
+    former: Sequence[ClaimRecord] = (),
 ) -> dict[int, Owner]:
     """Whose the driver's processes are, by PID. One that is not known to be running is left out."""
     if described:
@@ -189,4 +215,41 @@ def find_owners(
             served = (c for c in claims if c.mps_group == group and c.uid == owner.uid)
             ids = frozenset(each for claim in served for each in (claim.id, *claim.outer))
             owners[pid] = owner._replace(claims=ids, is_mps_server=True)
+    earlier = Membership(former)
+    for pid, owner in owners.items() if former else ():
+        own = (c for c in former if c.id in earlier.claims_of(pid) or _ran_in_reservation(owner, c))
+        owners[pid] = owner._replace(former=tuple(own))
     return owners
+
+
+def _ran_in_reservation(owner: Owner, claim: ClaimRecord) -> bool:
+    """Other users cannot read the environment that would show it, so this goes by the time."""
+    if not isinstance(claim.holder, Reservation) or owner.claims or owner.uid != claim.uid:
+        return False
+    process, ended = owner.process, claim.holder.expires
+    is_same_boot = process is not None and process.space.startswith(ended.boot)
+    return bool(process and is_same_boot and _processes.started_before(process.start, ended.uptime))
+
+
+class KnownOwners:
+    """`find_owners` for one claim that is sampled often. Each process is looked up only once."""
+
+    def __init__(self, claim: ClaimRecord) -> None:
+        self._claim = claim
+        # By PID, whose each listed process is. None for one that is not running here.
+        self.listed: dict[int, Owner | None] = {}
+
+    def find(self, gpus: Sequence[Gpu]) -> dict[int, Owner]:
+        known, self.listed = self.listed, {}
+        owners: dict[int, Owner] = {}
+        for gpu in gpus:
+            listed = {each.pid: each for each in gpu.processes or ()}
+            for pid in listed.keys() - known.keys():
+                alone = with_readings(gpu, processes=(listed[pid],))
+                known[pid] = find_owners([alone], [self._claim], described=False).get(pid)
+            self.listed |= {pid: known[pid] for pid in listed}
+            found = {pid: owner for pid in listed if (owner := known[pid]) is not None}
+            # In a container, one PID that is not here shows that they all are the host's PIDs.
+            if len(found) == len(listed) or _processes.in_host_namespace():
+                owners |= found
+        return owners

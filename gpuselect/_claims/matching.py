@@ -1,7 +1,7 @@
 """From a claimant and its request to the waiter that would stand for them in the queue."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpuselect import _processes
@@ -10,13 +10,14 @@ from gpuselect._claims.fence import without_stale_masks
 from gpuselect._claims.outer import find_outer
 from gpuselect._devices.backend import no_gpu_remedy
 from gpuselect._devices.gpu import Gpu, Machine, capacity, summarize
-from gpuselect._errors import NoSuchGpuError
+from gpuselect._errors import NoSuchGpuError, UsageError
 from gpuselect._messages import say_once
 from gpuselect._records import ClaimRecord, Command, Pool, Preferences, PythonCode, Terms, Waiter
 from gpuselect._scheduling import requirements
 from gpuselect._scheduling.request import Request, selected
 from gpuselect._scheduling.snapshot import outer_claim
 from gpuselect._settings import Settings
+from gpuselect._store.container import has_own_gpus
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents
 from gpuselect._units import Percent, Size
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _HIDDEN_BY = "hidden by "
 _LONGEST_PROGRAM = 40
+_HOW_TO_NAME = "give an index from `gpuselect status`, or the start of a UUID like GPU-3fa9"
 
 
 class NoGpuVisibleError(NoSuchGpuError):
@@ -47,6 +49,8 @@ class Match(NamedTuple):
     # Whether the claimant becomes a member of its outer claim, and so need not queue.
     joins_outer: bool
     time_limit: float | None
+    # The words of `exclude` that name no GPU, or "".
+    unknown_exclusions: str = ""
 
     def mask_name(self) -> str:
         return self.machine.backend.narrowest_mask(self.machine, self.environment)
@@ -80,6 +84,14 @@ def match_request(
         fence, hidden = read_fence(claimant, machine, environment)
         outer = find_outer(claimant, request.reservation, contents.claims, fence)
     ranks = _ranks(claimant, fence, outer)
+    repeated = None
+    if claimant.may_repeat and not ranks and (outer or any(each.rank for each in contents.claims)):
+        from gpuselect._claims.repeats import repeated_claim
+
+        repeated = repeated_claim(request, claimant, outer, fence, contents.claims)
+        outer = repeated or outer
+        # The repeated share already waited for an idle GPU, and now computes there itself.
+        request = request._replace(idle=request.idle and not (repeated and request.memory))
     if claimant.ranks and not ranks:
         request = request._replace(gpu_count=claimant.ranks.layout.gpus_per_rank)
     ruled_out = {**(failed_probes or {}), **hidden}
@@ -117,15 +129,30 @@ def match_request(
         sweep=claimant.sweep,
         program=paused.program if paused else _program_of(claimant),
     )
-    joins_outer = not ranks and _joins(claimant, requires.gpu_count, outer)
-    _warn_of_idle_selectors(request, machine)
-    return Match(waiter, machine, outer, fence, environment, unfit, ranks, joins_outer, time_limit)
+    joins_outer = bool(repeated) or (not ranks and _joins(claimant, requires.gpu_count, outer))
+    if unknown := _naming_no_gpu(request.prefer, machine):
+        say_once(
+            f"prefer names {unknown}, which is no GPU here, so that has no effect; {_HOW_TO_NAME}"
+        )
+    return Match(
+        waiter,
+        machine,
+        outer,
+        fence,
+        environment,
+        unfit,
+        ranks,
+        joins_outer,
+        time_limit,
+        _naming_no_gpu(request.exclude, machine),
+    )
 
 
 def refuse_if_hopeless(match: Match, settings: Settings) -> None:
     """Raise if no amount of waiting would help."""
     machine, waiter = match.machine, match.waiter
     have, count = len(waiter.requires.gpus), waiter.requires.gpu_count
+    refuse_unknown_exclusions(match)
     if have >= count:
         if waiter.terms.reserves is not None:
             requirements.refuse_long_reservation(waiter.terms.reserves, settings)
@@ -146,6 +173,35 @@ def refuse_if_hopeless(match: Match, settings: Settings) -> None:
     raise NoSuchGpuError(
         f"{which} here can ever meet the request{reasons}; ask for less, or see `gpuselect pick`"
     )
+
+
+def refuse_unknown_exclusions(match: Match) -> None:
+    """A typing error would otherwise put the job on the very GPU that it was to avoid."""
+    if unknown := match.unknown_exclusions:
+        raise NoSuchGpuError(f"exclude names {unknown}, which is no GPU here; {_HOW_TO_NAME}")
+
+
+def refuse_if_late(match: Match, claimant: Claimant) -> None:
+    """CUDA reads the mask only as it starts, and libraries take whatever GPUs it shows them."""
+    if claimant.thread or not must_hide_gpus(claimant, match.fence, match.outer):
+        return
+    has_started = claimant.runtime_gpus and claimant.runtime_gpus(match.machine) is not None
+    if has_started and len(match.fence) > match.waiter.requires.gpu_count:
+        raise UsageError(
+            "CUDA has already started in this process, so a claim can no longer hide the other "
+            "GPUs from it; claim before the first use of CUDA, or start the script with "
+            "`gpuselect run`, or give allow_late=True and use only gpu.torch_device"
+        )
+
+
+def must_hide_gpus(claimant: Claimant, fence: Sequence[Gpu], outer: ClaimRecord | None) -> bool:
+    """Whether it sees GPUs that may be other people's, and has not promised to avoid them."""
+    # MPI may have started CUDA before a rank could claim.
+    if claimant.allow_late or claimant.is_rank or has_own_gpus(claimant.environment):
+        return False
+    if outer is None:
+        return True
+    return outer.process != claimant.process and any(gpu.uuid not in outer.gpus for gpu in fence)
 
 
 def why_hopeless(match: Match, refusal: NoSuchGpuError) -> str:
@@ -172,16 +228,9 @@ def read_fence(
     }
 
 
-def _warn_of_idle_selectors(request: Request, machine: Machine) -> None:
-    """A typing error in `exclude` would otherwise put the job on the very GPU it was to avoid."""
-    for key, words in (("exclude", request.exclude), ("prefer", request.prefer)):
-        if machine.gpus and (
-            idle := [each for each in words if not selected([each], machine.gpus)]
-        ):
-            say_once(
-                f"{key} names {','.join(idle[:8])}, which is no GPU here, so that has no effect; "
-                "give an index from `gpuselect status`, or the start of a UUID like GPU-3fa9"
-            )
+def _naming_no_gpu(words: Sequence[str], machine: Machine) -> str:
+    unknown = [word for word in words if machine.gpus and not selected([word], machine.gpus)]
+    return ",".join(unknown[:8])
 
 
 def _program_of(claimant: Claimant) -> str | None:

@@ -9,6 +9,7 @@ from gpuselect._claims.living_pids import LivingPids
 from gpuselect._claims.over_limits import broken_limits, limits_for, seconds_overdue
 from gpuselect._claims.planning import read_plan, visit
 from gpuselect._claims.strangers import Stranger, find_strangers
+from gpuselect._claims.unsupervised import restart_supervisors
 from gpuselect._claims.wording import why_waiting
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu, Machine
@@ -131,6 +132,8 @@ def read_overview(settings: Settings, backend_name: str | None = None) -> Overvi
         shown = [c for c in (*contents.claims, *contents.paused) if _concerns(machine, c.gpus)]
         activities = {claim.id: read_activity(folder, claim) for claim in shown if folder}
         lost = lost_records(folder, contents) if folder else []
+        if folder:
+            restart_supervisors(folder, shown, backend)
     snapshot = plan.snapshot
     pids, working = LivingPids(snapshot), {gpu.uuid for gpu in machine.gpus if not gpu.fault}
     holdings, before_the_plan = [], Availability(snapshot, None)

@@ -1,15 +1,13 @@
 """Watching the GPU memory that a claim uses: now, at its peak, and against its budget."""
 
 import contextlib
-import dataclasses
 import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from gpuselect import _processes
-from gpuselect._claims.job_processes import find_owners
+from gpuselect._claims.job_processes import KnownOwners
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu, capacity, short_name
 from gpuselect._devices.rest import DriverRest
@@ -21,6 +19,9 @@ from gpuselect._scheduling.snapshot import Owner
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import SHORTEST_PAUSE, ActivityWriter
 from gpuselect._units import MIB, format_size
+
+if TYPE_CHECKING:
+    from gpuselect._claims.harm import Guard
 
 # Short enough to catch a peak of 100 ms, even when the thread wakes a little late.
 _PERIOD = 0.075
@@ -76,11 +77,13 @@ class PeakMeter:
         # The percentage of its least busy GPU. Zero if others compute there too.
         self.utilization = 0
         self.on_sample: Callable[[], None] | None = None
+        # Looks at the machine's other GPUs, once the thread has made it.
+        self.guard: Guard | None = None
+        # The latest readings.
+        self.gpus = gpus if backend.is_real else ()
         self._record = record
-        self._gpus = gpus if backend.is_real else ()
         self._backend = backend
-        # By PID, whose each listed process is. None for one that is not running here.
-        self._owners: dict[int, Owner | None] = {}
+        self._owners = KnownOwners(record)
         # The PIDs on its GPUs that have been judged, and others that may be strangers.
         self._familiar = {each.pid for gpu in gpus for each in gpu.processes or ()}
         self._newcomers: set[int] = set()
@@ -97,21 +100,21 @@ class PeakMeter:
 
     def sample(self) -> None:
         """Read the GPUs' processes now."""
-        if not self._gpus or self._is_suspended:
+        if not self.gpus or self._is_suspended:
             return
         with self._lock, contextlib.suppress(GpuSelectError, OSError):
-            self._gpus = [self._backend.read_again(gpu) for gpu in self._gpus]
-            owners = self._find_owners()
-            used = {gpu.uuid: memory_used_by(self._record.id, gpu, owners) for gpu in self._gpus}
+            self.gpus = [self._backend.read_again(gpu) for gpu in self.gpus]
+            owners = with_reserved_use(self._record, self._owners.find(self.gpus))
+            used = {gpu.uuid: memory_used_by(self._record.id, gpu, owners) for gpu in self.gpus}
             self.used = {uuid: size for uuid, size in used.items() if size is not None}
             self.latest = _most(*used.values())
             self.peak = _most(self.peak, self.latest)
             if self.latest is None and not self.peak:
                 # The zero that was read before the job began is not its peak: that is unknown.
                 self.peak = None
-            self.device_peak = _most(self.device_peak, *map(_in_use, self._gpus))
+            self.device_peak = _most(self.device_peak, *map(_in_use, self.gpus))
             self.excess = self._find_excess()
-            is_empty = not any(may_hold_memory(self._record, gpu, owners) for gpu in self._gpus)
+            is_empty = not any(may_hold_memory(self._record, gpu, owners) for gpu in self.gpus)
             self.empty_since = (self.empty_since or time.monotonic()) if is_empty else None
             self._newcomers = {pid for pid in owners if not owners[pid].claims} - self._familiar
             if self._record.mps_group:
@@ -122,14 +125,16 @@ class PeakMeter:
         period: float = _PERIOD,
         folder: Folder | None = None,
         tell: Callable[[str], None] = say,
+        make_guard: "Callable[[], Guard] | None" = None,
     ) -> None:
         """Sample in a thread until `stop`, and call `on_sample` once every period.
 
         Given the claims folder, the thread also keeps the claim's activity note there, and tells
         of the first stranger that joins an exclusive claim, and of a process that is not under MPS.
+        `make_guard` is called in the thread, so that a short claim never imports its code.
         """
         self._activity = ActivityWriter(folder, self._record) if folder else None
-        if not self._gpus:
+        if not self.gpus:
             # A described machine has nothing to sample, but its claims have notes too.
             period, self.on_sample = SHORTEST_PAUSE, None
 
@@ -139,12 +144,18 @@ class PeakMeter:
             checks_mps = bool(folder) and isinstance(self._record.holder, Command | Pool)
             # A plain sleep costs half of what waiting on an Event does.
             time.sleep(period)
-            rest = DriverRest(self._backend)
+            rest = DriverRest(self._backend, self._record.process)
+            if make_guard and self.gpus and not self._is_stopped:
+                # After an upgrade, its module may no longer fit this process.
+                with contextlib.suppress(ImportError):
+                    self.guard = make_guard()
             while not self._is_stopped:
                 with self._lock:
-                    if self._gpus and not self._is_suspended and rest.is_over():
+                    if self.gpus and not self._is_suspended and rest.is_over():
                         self._look()
-                        rest.after_look(self._gpus)
+                        if self.guard and not self._is_stopped:
+                            self.guard.look(self.excess)
+                        rest.after_look(self.gpus)
                     self._count_idle_time()
                     notice = self._stranger_notice(folder) if folder and is_on_guard else None
                 if notice:
@@ -159,14 +170,14 @@ class PeakMeter:
                     self.on_sample()
                 time.sleep(period)
 
-        if self._gpus or folder:
+        if self.gpus or folder:
             # A job that may start no more threads still runs, only unwatched.
             with contextlib.suppress(RuntimeError):
                 threading.Thread(target=run, name="gpuselect-peak", daemon=True).start()
 
     def pids(self) -> set[int]:
         """All the processes that the driver listed at the last sample."""
-        return set(self._owners)
+        return set(self._owners.listed)
 
     def suspend(self) -> None:
         """Leave the driver alone until `carry_on`, because this idle process may be paused."""
@@ -185,7 +196,7 @@ class PeakMeter:
     def finish(self) -> bool:
         """Stop, and take a last sample. Returns False if the driver did not answer in time."""
         self.stop()
-        if not self._gpus:
+        if not self.gpus:
             return True
         sampling = threading.Thread(target=self.sample, name="gpuselect-peak", daemon=True)
         # From 3.12, Python starts no thread as it exits.
@@ -198,10 +209,10 @@ class PeakMeter:
         """Free memory is one cheap call, while a full sample grows with the GPU's processes."""
         with contextlib.suppress(GpuSelectError, OSError):
             now = time.monotonic()
-            processes = 1 + max(len(gpu.processes or ()) for gpu in self._gpus)
+            processes = 1 + max(len(gpu.processes or ()) for gpu in self.gpus)
             pause_each = (now - self._sampled_at) / processes
             if pause_each >= _LONGEST_PAUSE_EACH or (
-                pause_each >= _SHORTEST_PAUSE_EACH and any(map(self._may_have_changed, self._gpus))
+                pause_each >= _SHORTEST_PAUSE_EACH and any(map(self._may_have_changed, self.gpus))
             ):
                 self._sampled_at = now
                 self.sample()
@@ -209,14 +220,15 @@ class PeakMeter:
                 self._next_idle_check = now + _IDLE_CHECK_PERIOD
                 loads = [
                     0 if self.used.get(gpu.uuid) == 0 else self._backend.utilization(gpu)
-                    for gpu in self._gpus
+                    for gpu in self.gpus
                 ]
                 self._is_idle = all(load == 0 for load in loads)
                 self.utilization = min(load or 0 for load in loads) if self._is_alone() else 0
 
     def _is_alone(self) -> bool:
-        computing = (p.pid for gpu in self._gpus for p in gpu.processes or () if not p.graphics)
-        return all(self._record.id in (self._owners.get(p) or Owner()).claims for p in computing)
+        computing = (p.pid for gpu in self.gpus for p in gpu.processes or () if not p.graphics)
+        owners = (self._owners.listed.get(pid) or Owner() for pid in computing)
+        return all(self._record.id in owner.claims for owner in owners)
 
     def _count_idle_time(self) -> None:
         now = time.monotonic()
@@ -232,11 +244,11 @@ class PeakMeter:
             if newcomers and not self._is_stopped:
                 from gpuselect._claims.strangers import stranger_notice
 
-                return stranger_notice(folder, self._record, self._gpus, newcomers)
+                return stranger_notice(folder, self._record, self.gpus, newcomers)
         return None
 
     def _note_outside_mps(self, owners: Mapping[int, Owner]) -> None:
-        clients = {pid for gpu in self._gpus for pid in gpu._mps_clients}
+        clients = {pid for gpu in self.gpus for pid in gpu._mps_clients}
         self._outside_mps = {
             pid: self._outside_mps.get(pid, self._sampled_at)
             for pid, owner in owners.items()
@@ -257,25 +269,9 @@ class PeakMeter:
     def _may_have_changed(self, gpu: Gpu) -> bool:
         return gpu.memory_free is None or self._backend.free_memory(gpu) != gpu.memory_free
 
-    def _find_owners(self) -> dict[int, Owner]:
-        """Look each process up in /proc only once, when it first appears."""
-        known, self._owners = self._owners, {}
-        owners: dict[int, Owner] = {}
-        for gpu in self._gpus:
-            listed = {each.pid: each for each in gpu.processes or ()}
-            for pid in listed.keys() - known.keys():
-                alone = dataclasses.replace(gpu, processes=(listed[pid],))
-                known[pid] = find_owners([alone], [self._record], described=False).get(pid)
-            self._owners |= {pid: known[pid] for pid in listed}
-            found = {pid: owner for pid in listed if (owner := known[pid]) is not None}
-            # In a container, one PID that is not here shows that they all are the host's PIDs.
-            if len(found) == len(listed) or _processes.in_host_namespace():
-                owners |= found
-        return with_reserved_use(self._record, owners)
-
     def _find_excess(self) -> Excess | None:
         since = self.excess.since if self.excess else time.monotonic()
-        for gpu in self._gpus:
+        for gpu in self.gpus:
             used, budget = self.used.get(gpu.uuid, 0), self._record.budget(gpu.uuid)
             if budget and used > budget + BUDGET_SLACK:
                 return Excess(gpu, used, budget, since)

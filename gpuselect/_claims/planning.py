@@ -41,8 +41,16 @@ def visit(
 
 
 def read_contents(folder: Folder, machine: Machine | None) -> Contents:
-    """Scan the folder. GPUs that release 0.1 claimed under an alias get their own UUIDs."""
+    """Scan the folder, and see what ended claims have left behind.
+
+    GPUs that release 0.1 claimed under an alias get their own UUIDs.
+    """
     contents = scan(folder, uuids_of(machine) if machine else ())
+    if contents.ended or contents.former:
+        from gpuselect._claims.leftovers import with_leftovers
+
+        is_real = machine is not None and machine.backend.is_real
+        contents = with_leftovers(contents, machine.gpus if machine and is_real else None)
     uuids = {gpu._alias: gpu.uuid for gpu in machine.gpus if gpu._alias} if machine else {}
     if not uuids:
         return contents
@@ -79,7 +87,9 @@ def take_snapshot(
         for claim in contents.ended:
             if claim.uid is not None and claim.id in contents.marked:
                 use[claim.uid] = use.get(claim.uid, RecentUse()).with_claim(claim, claim.clock(now))
-    owners = find_owners(machine.gpus, contents.claims, not machine.backend.is_real)
+    owners = find_owners(
+        machine.gpus, contents.claims, not machine.backend.is_real, contents.former
+    )
     snapshot = Snapshot(machine, contents.claims, waiters, settings, now, owners, use)
     limits = {uid: limits_of(uid, settings.rules) for uid in {waiter.uid for waiter in waiters}}
     return snapshot._replace(drains=contents.drains, limits=limits)

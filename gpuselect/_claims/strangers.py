@@ -7,6 +7,7 @@ from gpuselect import _processes
 from gpuselect._claims.job_processes import find_owners
 from gpuselect._devices.gpu import Gpu, GpuProcess, short_name
 from gpuselect._records import ClaimRecord, Gang, Reservation
+from gpuselect._scheduling.load import is_beyond_context
 from gpuselect._scheduling.snapshot import Owner
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import scan
@@ -34,7 +35,8 @@ def find_strangers(
         here = [claim for claim in claims if gpu.uuid in claim.gpus]
         for process in gpu.processes or ():
             owner = owners.get(process.pid)
-            if not process.graphics and not _is_covered(owner, here):
+            is_astray = is_beyond_context(process) and _is_off_its_seat(owner, gpu, claims)
+            if is_astray or not (process.graphics or _is_covered(owner, here)):
                 yield _stranger(gpu, process, owner, claims)
 
 
@@ -48,7 +50,9 @@ def stranger_notice(
     if not all(isinstance(holder, Gang | Reservation) for holder in around):
         return None
     for each in find_strangers(gpus, claims, find_owners(gpus, claims, described=False)):
-        if each.pid in pids and each.uid is not None:
+        # The wrapper's table tells of a rank on its sibling's GPU.
+        is_sibling = each.claim and claim.seat is not None and claim.outer[0] in each.claim.outer
+        if each.pid in pids and each.uid is not None and not is_sibling:
             return (
                 f"process {each.pid} of {each.user()} ({each.program}) has started to compute on "
                 f"GPU {short_name(each.gpu)} without a claim on it, so this job may slow down or "
@@ -67,6 +71,14 @@ def _is_covered(owner: Owner | None, claims_on_gpu: Sequence[ClaimRecord]) -> bo
         or (isinstance(claim.holder, Reservation) and claim.uid == owner.uid)
         for claim in claims_on_gpu
     )
+
+
+def _is_off_its_seat(owner: Owner | None, gpu: Gpu, claims: Sequence[ClaimRecord]) -> bool:
+    """A launch's claim covers all its ranks' GPUs, but each rank has been given only its own."""
+    if owner is None or owner.is_mps_server:
+        return False
+    seats = [each for each in claims if each.id in owner.claims and each.seat is not None]
+    return bool(seats) and all(gpu.uuid not in each.gpus for each in seats)
 
 
 def _stranger(

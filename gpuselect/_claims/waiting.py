@@ -6,10 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from gpuselect._claims import wording
-from gpuselect._claims.commit import LOCK_PATIENCE, clear_leftovers
+from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.commit import LOCK_PATIENCE, clear_ended
+from gpuselect._claims.deadlock import why_endless
 from gpuselect._claims.matching import Match
 from gpuselect._claims.notice import Notice
 from gpuselect._claims.place import Place, ticket_at
+from gpuselect._claims.planning import read_contents
+from gpuselect._claims.unsupervised import restart_supervisors
 from gpuselect._devices.gpu import Machine
 from gpuselect._errors import DriverError, GpuBusyError
 from gpuselect._interrupts import interruptible
@@ -18,7 +22,7 @@ from gpuselect._records import ClaimRecord, Waiter
 from gpuselect._scheduling.plan import Plan
 from gpuselect._scheduling.watching import what_to_watch
 from gpuselect._store.folder import Folder
-from gpuselect._store.scan import Contents, scan
+from gpuselect._store.scan import Contents
 
 # A running process gives the folder's lock back soon, even on a machine with no idle core.
 _LOCK_GRACE = 10.0
@@ -57,6 +61,10 @@ class Waiting:
         with interruptible():
             return earlier.backend.read_some(earlier, wanted, self._time_left())
 
+    def refuse_if_endless(self, plan: Plan, waiter: Waiter, claimant: Claimant) -> None:
+        if not self.place.fault and (cause := why_endless(plan.snapshot, waiter, claimant)):
+            raise GpuBusyError(f"this request would wait for ever, because {cause}")
+
     def wait(
         self,
         folder: Folder,
@@ -72,7 +80,8 @@ class Waiting:
         remarks = wording.remarks(plan, waiter, match.hidden_by_mask(), match.mask_name())
         self._give_up_if_late(lambda: [place.fault or wording.why_waiting(plan, waiter), *remarks])
         before_queueing()
-        if not place.is_queued(waiter) and not self._enqueue(folder, contents, waiter):
+        restart_supervisors(folder, watch.claims, match.machine.backend)
+        if not place.is_queued(waiter) and not self._enqueue(folder, contents, match):
             return
         if waiter.id in plan.kept_idle_for:
             place.note_idle_gpus()
@@ -88,16 +97,16 @@ class Waiting:
         # A routine look from far back in the queue leaves the driver alone.
         self.slept = (waiter, "candidates" if was_woken else "none")
 
-    def _enqueue(self, folder: Folder, contents: Contents, waiter: Waiter) -> bool:
+    def _enqueue(self, folder: Folder, contents: Contents, match: Match) -> bool:
         """Returns whether the queue is otherwise still as it was planned."""
         preload()
         with folder.lock(LOCK_PATIENCE):
-            latest = scan(folder)
-            clear_leftovers(folder, latest)
+            latest = read_contents(folder, match.machine)
+            clear_ended(folder, latest, self.reused)
             missed_a_waiter = self.place.queue.remove_dead(folder)
             last = max((ticket for ticket, _ in latest.queue if ticket < 10**17), default=0)
             self.place.enqueue(
-                folder, waiter._replace(ticket=max(last + 1, ticket_at(time.time())))
+                folder, match.waiter._replace(ticket=max(last + 1, ticket_at(time.time())))
             )
         return latest.queue == contents.queue and not missed_a_waiter
 

@@ -123,6 +123,14 @@ def remarks(plan: Plan, waiter: Waiter, hidden_by_mask: Sequence[Gpu], mask: str
             f"nobody has claimed GPU {name_gpus(unclaimed)}, but {mask} hides that from this "
             "request; unset it if it is not meant to"
         )
+    verdict, gpus = plan.verdicts[waiter.id], plan.snapshot.gpus()
+    obstacles = verdict.obstacles if isinstance(verdict, Wait) else {}
+    if shared := {gpus[uuid]: each for uuid, each in obstacles.items() if each.can_be_shared}:
+        has_leftovers = all(each.holders for each in shared.values())
+        how = "--memory (in Python, memory)"
+        if not has_leftovers:
+            how = "--min-free or --memory (in Python, min_free or memory)"
+        found.append(f"to share GPU {name_gpus(shared)} instead, say what you need with {how}")
     for claim in plan.snapshot.claims:
         if (trouble := pause_trouble(claim)) and set(claim.gpus) & set(waiter.requires.gpus):
             found.append(

@@ -19,7 +19,7 @@ from gpuselect._cli import flags
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuSelectError
-from gpuselect._jobs.escapes import warn_of_escape
+from gpuselect._jobs.escapes import refuse_escape
 from gpuselect._jobs.job import run_job
 from gpuselect._ranks.identity import identify
 from gpuselect._ranks.launchers import detect_rank
@@ -68,8 +68,7 @@ def _bind(
             run_without_gpu(flags.read_command(options, "bind"), reporter)
     if not options.dry_run:
         command = flags.read_command(options, "bind")
-        if claimant.rank is None or claimant.rank.local_rank == 0:
-            warn_of_escape(command)
+        refuse_escape(command)
         run_job(request, claimant, settings, command, reporter)
 
     from gpuselect._ranks.dry_run import show_map

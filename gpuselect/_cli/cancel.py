@@ -26,7 +26,7 @@ from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuSelectError, UsageError
 from gpuselect._messages import plural, say
 from gpuselect._records import ClaimRecord, Waiter
-from gpuselect._sweeps.cancelling import cancel, withdraw
+from gpuselect._sweeps.cancelling import cancel, cancellable, withdraw
 from gpuselect._sweeps.folder import own_folder
 from gpuselect._sweeps.other_folders import submissions_elsewhere
 from gpuselect._sweeps.selection import Chosen, Index, all_jobs, split_ids
@@ -59,7 +59,7 @@ def main(options: argparse.Namespace) -> int:
         with own_folder() as jobs_folder, contextlib.suppress(OSError):
             submissions = jobs_folder.submissions()
     with visit(backend, settings) as (folder, contents):
-        live: list[_Live] = [*contents.claims, *contents.paused, *read_waiters(folder, contents)]
+        live: list[_Live] = [*cancellable(contents), *read_waiters(folder, contents)]
         is_for_anyone = options.ids and os.geteuid() == 0
         allowed = [each for each in live if is_for_anyone or each.uid == uid]
         known = {submission.id for submission in submissions}

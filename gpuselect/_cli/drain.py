@@ -24,8 +24,8 @@ from gpuselect._messages import say
 from gpuselect._records import Drain
 from gpuselect._scheduling.request import parse_selectors, selected
 from gpuselect._scheduling.snapshot import claims_inside
-from gpuselect._settings import Settings
 from gpuselect._store import clock
+from gpuselect._store.container import refuse_if_private
 from gpuselect._store.folder import Folder, FolderLockedError, explain_failures, folder_path
 from gpuselect._units import parse_duration
 
@@ -58,6 +58,8 @@ def main(options: argparse.Namespace) -> int:
     backend = find_backend(options.backend, settings.machine)
     machine = backend.read()
     gpus, path = _read_gpus(options.only, machine), folder_path(settings, backend.subfolder)
+    if backend.is_real:
+        refuse_if_private(path)
     try:
         with explain_failures(path), Folder(path, create=True) as folder:
             record = add_drain(folder, machine, gpus, starts, duration, reason)
@@ -73,8 +75,6 @@ def main(options: argparse.Namespace) -> int:
     on_them = (each for each in claims if set(each.gpus) & set(record.gpus))
     if staying := [c for c in on_them if not c.ends_by or c.ends_by.seconds_until(starts) < 0]:
         say(f"the work of {name_holders(staying)} goes on, and may last into the drain")
-    if settings.dir == Settings().dir:
-        say(f"a reboot that empties /tmp ends the drain; to keep it, set dir in {settings.file}")
     return 0
 
 

@@ -1,10 +1,12 @@
 """Claim GPUs for as long as this shell lives, and print the exports.
 
-A second call from one shell replaces the first claim. If no GPU can be claimed, `eval` of the
-output fails, so a script can stop there.
+A second call from one shell replaces the first claim. Jobs that the shell has put in the background
+keep the claim under which they started. If no GPU can be claimed, the output stops a script.
 
 examples:
-  eval "$(gpuselect env -g 2)" || exit
+  eval "$(gpuselect env -g 2 || echo exit 1)"
+  eval "$(gpuselect env -g 2)"               (at a prompt)
+  eval "`gpuselect env`"                     (tcsh)
   gpuselect env --memory 10G | source        (fish)
   gpuselect env --shell slurm --pid "$SLURM_TASK_PID"
 """
@@ -46,8 +48,8 @@ def main(options: argparse.Namespace) -> int:
             "nothing was claimed, since env can set this shell's mask only if the shell reads its "
             f"output; write {how_to_evaluate(sys.argv[1:], syntax)}"
         )
+    first, undo = _claim_to_replace(shell, settings), hook.read_undo(shell)
     supervisor = NewSupervisor(find_backend(request.backend, settings.machine), settings)
-    first, undo = _own_hook(shell, settings), hook.read_undo(shell)
     # A reservation's exports stay in force: the shell's claim is then an inner one.
     undo = undo if undo and undo.is_hook else None
     environment, is_alone = hook.environment_without(undo), request.gpu_count is not None
@@ -77,6 +79,13 @@ def main(options: argparse.Namespace) -> int:
         grant.files.release()
         raise
     return 0
+
+
+def _claim_to_replace(shell: Process, settings: Settings) -> ClaimRecord | None:
+    with visit(find_backend(None, settings.machine), settings) as (folder, contents):
+        first = hook.hook_of(shell, hook.read_undo(shell), contents)
+        is_kept = folder and first and hook.leave_to_background_jobs(folder, contents, first)
+    return None if is_kept else first
 
 
 def _own_hook(shell: Process, settings: Settings) -> ClaimRecord | None:

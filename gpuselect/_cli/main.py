@@ -45,11 +45,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     if status and name in _EVALUATED and not sys.stdout.isatty():
+        from gpuselect._cli.shell_flags import syntax_in
         from gpuselect._jobs.shell import failure
 
-        # `eval "$(...)"` does not see our exit status, so the output itself must fail.
+        # `eval "$(...)"` does not see our exit status, so the output itself must fail. Without its
+        # claim, a script would go on with every GPU in sight.
         with contextlib.suppress(OutputError):
-            print(failure(status), end="", flush=True)
+            print(failure(status, syntax_in(rest), name != "release"), end="", flush=True)
     if arguments is None:
         # The process ends now, and need not search its objects for garbage first.
         gc.freeze()

@@ -1,7 +1,7 @@
 """End this shell's claim and print the exports that undo it, or end a claim by its ID.
 
-No process is signalled: a job that still runs goes on without a claim. A request that is still
-waiting is withdrawn. Root may end anyone's, and ends a drain this way.
+No process is signalled. This shell's background jobs keep its claim, unless you give the ID. A
+request that is still waiting is withdrawn. Root may end anyone's, and ends a drain this way.
 
 examples:
   eval "$(gpuselect release)"
@@ -56,13 +56,15 @@ def main(options: argparse.Namespace) -> int:
                     f"claim {found.id} is paused, and without it the job could never go on; "
                     f"use `gpuselect resume {found.id}` first, or `gpuselect cancel {found.id}`"
                 )
+            elif options.id is None and hook.leave_to_background_jobs(folder, contents, found):
+                say(f"this shell's background jobs keep claim {found.id} until they end")
             else:
                 _release(folder, contents, found)
     if undo and (options.id is None or (found and found.id == undo.claim_id)):
         hook.restore_cpus(undo, shell)
         if sys.stdout.isatty():
             say(
-                "the claim has ended, but this shell still has its mask, and would use those GPUs "
+                "this shell has left its claim, but still has its mask, and would use those GPUs "
                 f"without a claim; to undo that, run {how_to_evaluate(['release'], syntax)}"
             )
         else:

@@ -75,8 +75,9 @@ def main(options: argparse.Namespace) -> int:
     environment = hook.environment_without(undo)
     claimant = Claimant(Reservation, _processes.this_process(), environment, duration=duration)
     backend = find_backend(request.backend, settings.machine)
-    # Only a process of its owner can see that it is idle, and release it.
-    supervisor = NewSupervisor(backend, settings) if settings.limits.idle else None
+    # A process of its owner tells the terminal when it expires, and releases it if it is idle.
+    has_reader = sys.stderr.isatty() or _processes.is_shell(shell.pid)
+    supervisor = NewSupervisor(backend, settings) if has_reader or settings.limits.idle else None
     grant = acquire(request, claimant, settings)
     try:
         variables = stale_variables(grant, claimant) | context_variables(

@@ -1,7 +1,7 @@
 """Wait for GPUs, claim them, and run a command on them.
 
 The command replaces gpuselect, so the terminal, signals and exit status are its own. The claim
-ends when the command does.
+lasts until the command has ended, and so has whatever it left on the GPUs.
 
 examples:
   gpuselect run -- python train.py
@@ -16,7 +16,7 @@ from gpuselect import _processes
 from gpuselect._claims.claimant import find_claimant
 from gpuselect._cli import flags
 from gpuselect._config import load_settings
-from gpuselect._jobs.escapes import warn_of_escape
+from gpuselect._jobs.escapes import refuse_escape
 from gpuselect._jobs.job import run_job
 from gpuselect._records import Command
 
@@ -30,7 +30,7 @@ def main(options: argparse.Namespace) -> int:
     settings = load_settings(options.machine)
     request = flags.read_request(options, settings)
     command = flags.read_command(options, "run")
-    warn_of_escape(command)
+    refuse_escape(command)
     is_alone = request.gpu_count is not None
     claimant = find_claimant(Command, _processes.this_process(), os.environ, is_alone)
     run_job(request, claimant, settings, command)

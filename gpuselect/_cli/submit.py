@@ -26,7 +26,7 @@ from gpuselect._sweeps.file_size import refuse_if_too_large
 from gpuselect._sweeps.folder import own_folder
 from gpuselect._sweeps.order import Dependencies, Order
 from gpuselect._sweeps.selection import all_jobs, find_jobs
-from gpuselect._sweeps.submitting import check_command, make_order, queue
+from gpuselect._sweeps.submitting import check_programs, make_order, queue
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -97,8 +97,8 @@ def _read_commands(options: argparse.Namespace, order: Order) -> Sequence[str | 
     if options.file is None:
         command = flags.read_command(options, "submit")
         shell_form = "echo {} | gpuselect submit -f -` or `gpuselect submit -- bash -c {}"
-        check_command(command, order, shell_form)
+        check_programs([command], order, shell_form)
         return [command]
     if options.command not in ([], ["--"]):
         raise UsageError("both -f and a command were given; give one of them, not both")
-    return read_list(options.file)
+    return read_list(options.file, order.needs_gpus)

@@ -1,6 +1,7 @@
 """The current device of PyTorch and CuPy. They call it "cuda" on AMD's GPUs too."""
 
 import sys
+from collections.abc import Callable
 
 
 def tell_frameworks(ordinal: int) -> None:
@@ -12,6 +13,22 @@ def tell_frameworks(ordinal: int) -> None:
     cupy_cuda = getattr(sys.modules.get("cupy"), "cuda", None)
     if cupy_cuda is not None:
         cupy_cuda.Device(ordinal).use()
+
+
+def keep_device_count() -> None:
+    """Call it before a late claim sets the mask. PyTorch counts by that, and keeps the count."""
+    if count := _device_counter():
+        count()
+
+
+def forget_device_count() -> None:
+    """Call it when the mask has changed in time. Older releases of PyTorch keep any count."""
+    if forget := getattr(_device_counter(), "cache_clear", None):
+        forget()
+
+
+def _device_counter() -> Callable[[], int] | None:
+    return getattr(getattr(sys.modules.get("torch"), "cuda", None), "device_count", None)
 
 
 def ask_frameworks() -> int | None:

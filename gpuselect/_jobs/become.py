@@ -13,6 +13,8 @@ from gpuselect._errors import GpuSelectError
 
 # A job inherits the claim's files from this number on, above those that scripts redirect by hand.
 FIRST_INHERITED_DESCRIPTOR = 50
+# Python sets the first if there is no locale, and importing gpuselect sets the second.
+_ADDED_AT_START = {"LC_CTYPE": "C.UTF-8", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 _SHELL_BUILTINS = ("cd", "source", ".", "export", "exec", "ulimit", "module", "time", "for")
 
 
@@ -56,13 +58,12 @@ def _remedy_for_shell_syntax(command: Sequence[str], shell_form: str) -> str | N
 
 
 def users_environment() -> dict[str, str]:
-    """The environment as the user gave it. Python adds LC_CTYPE to it if no locale is set."""
-    environment = dict(os.environ)
-    if environment.get("LC_CTYPE") == "C.UTF-8" and (
-        original := _processes.environment(os.getpid())
-    ):
-        del environment["LC_CTYPE"]
-        environment |= {name: original[name] for name in original.keys() & {"LC_CTYPE"}}
+    """The environment as the user gave it."""
+    environment, original = dict(os.environ), _processes.environment(os.getpid())
+    for name, value in _ADDED_AT_START.items() if original else ():
+        if environment.get(name) == value:
+            del environment[name]
+            environment |= {name: original[name]} if name in original else {}
     return environment
 
 

@@ -7,10 +7,16 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuselect import _processes
+from gpuselect._claims.commit import change_claim
 from gpuselect._claims.fence import changed, values_in
+from gpuselect._claims.job_processes import untag_process
+from gpuselect._claims.leftovers import leftovers_of
 from gpuselect._processes import Process
 from gpuselect._records import ClaimRecord, Shell, Unknown
+from gpuselect._store import names
+from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents
+from gpuselect._store.wakeup import ring_doorbell
 
 _UNDO_VARIABLE = "GPUSELECT_UNDO"
 
@@ -68,6 +74,36 @@ def restore_cpus(undo: Undo | None, shell: Process) -> None:
     if undo and undo.cpus:
         with contextlib.suppress(OSError):
             os.sched_setaffinity(shell.pid, undo.cpus)
+
+
+def leave_to_background_jobs(folder: Folder, contents: Contents, claim: ClaimRecord) -> bool:
+    """Take the shell out of its claim, if it has started jobs that still need that claim."""
+    if not isinstance(claim.holder, Shell):
+        return False
+    shell, helpers = claim.holder.process, _helpers_of(claim.holder.process)
+    if all(each.pid in helpers for each in leftovers_of(claim, (), contents.claims)):
+        return False
+    for pid in (shell.pid, *helpers):
+        untag_process(pid, claim.id)
+    # No process has this PID, so to everyone it is as if the shell had exited.
+    change_claim(folder, claim.id, holder=Shell(shell._replace(pid=0)))
+    ring_doorbell(folder, claim.id + names.WATCH)
+    return True
+
+
+def _helpers_of(shell: Process) -> list[int]:
+    """Those that run for this `$(gpuselect ...)`, and those of an `exec > >(tee log)`.
+
+    They end only after the shell's next claim, so it would wait for ever if they kept the last.
+    """
+    above = list(_processes.lineage(os.getpid()))
+    caller = above[above.index(shell) - 1] if shell in above[1:] else above[0]
+    outputs = (_processes.link(shell.pid, each) for each in ("fd/1", "fd/2"))
+    pipes = {each for each in outputs if each.startswith("pipe:")}
+    readers = (
+        pid for pid in _processes.children(shell.pid) if _processes.link(pid, "fd/0") in pipes
+    )
+    return [pid for top in (caller.pid, *readers) for pid in _processes.descendants(top)]
 
 
 def hook_of(shell: Process, undo: Undo | None, contents: Contents) -> ClaimRecord | None:

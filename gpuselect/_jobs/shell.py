@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from gpuselect import _processes
 from gpuselect._errors import UsageError
 
-SHELLS = ("sh", "fish", "slurm")
+SHELLS = ("sh", "csh", "fish", "slurm")
+_SYNTAX_OF = {"bash": "sh", "zsh": "sh", "dash": "sh", "ksh": "sh", "tcsh": "csh", "bsd-csh": "csh"}
 
 
 def evaluating_shell() -> int:
@@ -37,8 +38,10 @@ def _reads_any(pid: int, pipes: set[str]) -> bool:
 
 def parse_shell(name: str | None, pid: int) -> str:
     if name is None:
-        return "fish" if _processes.program_name(pid) == "fish" else "sh"
-    shell = {"bash": "sh", "zsh": "sh", "dash": "sh", "ksh": "sh"}.get(name.lower(), name.lower())
+        # A script's process has the script's name, so the program itself is asked for.
+        name = os.path.basename(_processes.link(pid, "exe")).removesuffix(" (deleted)")
+        name = name if name in (*SHELLS, *_SYNTAX_OF) else "sh"
+    shell = _SYNTAX_OF.get(name.lower(), name.lower())
     if shell not in SHELLS:
         raise UsageError(f"--shell: {name!r} is not known; use {', '.join(SHELLS)}")
     return shell
@@ -53,6 +56,9 @@ def _assignment(name: str, value: str | None, shell: str) -> str:
     if shell == "slurm":
         # Slurm reads these lines itself, and would keep any quotes as part of the value.
         return f"unset {name}" if value is None else f"export {name}={' '.join(value.splitlines())}"
+    if shell == "csh":
+        # The semicolons are there because backquotes join the lines.
+        return f"unsetenv {name};" if value is None else f"setenv {name} {_for_csh(value)};"
     if shell == "fish":
         quoted = re.sub(r"(['\\])", r"\\\1", value or "")
         # `true` is there because erasing an unset variable fails. The semicolons are there because
@@ -61,12 +67,28 @@ def _assignment(name: str, value: str | None, shell: str) -> str:
     return f"unset {name}" if value is None else f"export {name}={shlex.quote(value)}"
 
 
+def _for_csh(value: str) -> str:
+    """Quotes do not keep csh's `eval` from expanding `{`, `*` and `!`, so printf makes those."""
+    if shlex.quote(value) == value or not value:
+        return shlex.quote(value)
+    spelled = re.sub(rb"[^\w/.,:=]", lambda byte: b"\\%03o" % byte[0][0], os.fsencode(value))
+    return f"\"`printf '{spelled.decode()}'`\""
+
+
 def how_to_evaluate(arguments: Sequence[str], shell: str) -> str:
     """What to type so that the shell acts on the output of this gpuselect command."""
     command = shlex.join(["gpuselect", *arguments])
-    return f"{command} | source" if shell == "fish" else f'eval "$({command})"'
+    forms = {"fish": f"{command} | source", "csh": f'eval "`{command}`"'}
+    return forms.get(shell, f'eval "$({command})"')
 
 
-def failure(status: int) -> str:
-    """A line that fails with this status, without ending the shell. Slurm ignores it."""
-    return f"/bin/sh -c 'exit {status}'\n"
+def failure(status: int, shell: str, stops_script: bool) -> str:
+    """A line that fails with this status. It never ends an interactive shell. Slurm ignores it."""
+    fail = f"/bin/sh -c 'exit {status}'"
+    stopping = {
+        "sh": f"case $- in *i*) {fail} ;; *) exit {status} ;; esac",
+        "csh": f"if (! $?prompt) exec {fail}; {fail}",
+        # In fish, `exit` would end only the `source`.
+        "fish": f"status is-interactive; or exec {fail}; {fail}",
+    }
+    return f"{stopping.get(shell, fail) if stops_script else fail}\n"

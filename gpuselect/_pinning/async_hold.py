@@ -48,8 +48,12 @@ async def _hold_in_turn(request: Request, claimant: Claimant, settings: Settings
                 _waits[wait] = loop
                 wait.start()
             grant = await asyncio.wrap_future(wait.outcome)
-            others_wait = list(_waits.values()).count(loop) > 1
-            if held := adopt(grant, request, asker, settings, others_wait=others_wait):
+            others = [
+                each.claimant
+                for each, its in list(_waits.items())
+                if its is loop and each is not wait
+            ]
+            if held := adopt(grant, request, asker, settings, waiting=others):
                 return held
         except BaseException:
             wait.cancel()
@@ -66,6 +70,7 @@ class _Wait(threading.Thread):
         self.outcome: Future[Grant] = Future()
         # A running future cannot be cancelled, so a grant that comes late still reaches it.
         self.outcome.set_running_or_notify_cancel()
+        self.claimant = claimant
         self._place = Place()
         self._arguments = (request, claimant, settings, self._place)
 

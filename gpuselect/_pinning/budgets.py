@@ -13,6 +13,7 @@ from gpuselect._messages import say
 from gpuselect._pinning import pin
 from gpuselect._pinning import pinned_claims as registry
 from gpuselect._pinning.limits.calls import apply_limits
+from gpuselect._pinning.limits.names import TENSORFLOW_GROWTH
 from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._scheduling.request import Request
 
@@ -21,6 +22,8 @@ def attach(held: PinnedClaim, request: Request, *_: object) -> None:
     """A budget that is only inherited is enforced and watched by the claim that asked for it."""
     with registry.lock:
         held.enforced = pin.is_enforced(held.grant, request)
+        # A thread's claim sets no other variable.
+        held.set_variables({**TENSORFLOW_GROWTH})
         held.after_unpinning.append(_enforce_budgets)
         _enforce_budgets()
     held.meter.on_sample = _excess_reporter(held)

@@ -3,65 +3,68 @@
 import contextlib
 import gc
 import os
-import threading
+import sys
+from collections.abc import Sequence
 
 from gpuselect._claims.claimant import Grant
 from gpuselect._claims.peak import PeakMeter
-from gpuselect._devices.gpu import Gpu, short_name
-from gpuselect._messages import warning_for_caller
+from gpuselect._devices.gpu import Gpu
+from gpuselect._errors import GpuSelectError
 from gpuselect._pinning import pinned_claims as registry
-from gpuselect._pinning.caches import return_idle_memory
-from gpuselect._units import GIB, format_size
+from gpuselect._pinning.caches import read_caches, return_idle_memory
+from gpuselect._scheduling.load import BARE_CONTEXT
+from gpuselect._store import names
+from gpuselect._store.claim_files import keep_as_former
+from gpuselect._units import GIB, MIB
 
-# Well above a CUDA context with its libraries, which stays for as long as the process does.
-_MUCH = 2 * GIB
-_SECONDS_TO_END = 2.0
+# The kernels and libraries that a program has loaded can take a context past the usual size.
+_LARGEST_CONTEXT = 2 * GIB
+# cuBLAS keeps its workspace for good.
+_WORKSPACE = 256 * MIB
+# By PID and GPUs, the ID of the latest former claim. A loop of blocks needs only that one.
+_former: dict[tuple[int, tuple[str, ...]], str] = {}
 
 
 def free_leftovers(grant: Grant, meter: PeakMeter) -> None:
-    """Empty the frameworks' caches before the next job comes, and warn if much stays behind.
+    """Empty the frameworks' caches before the next job comes, and protect what stays behind.
 
     The meter's latest sample must be fresh.
     """
-    if grant.outer or not grant.machine.backend.is_real:
+    if not grant.machine.backend.is_real:
         return
     for gpu in grant.gpus:
         return_idle_memory(gpu)
-        if _is_held_by_another_claim(gpu) or not _holds_much(meter, gpu):
-            continue
-        # Tensors in reference cycles, as in most models, are freed only by a collection.
-        gc.collect()
+    last_on = [gpu for gpu in grant.gpus if not _is_held_by_another_claim(gpu)]
+    if not any(_holds_much(meter, gpu) for gpu in last_on):
+        return
+    # Tensors in reference cycles, as in most models, are freed only by a collection.
+    gc.collect()
+    for gpu in last_on:
         return_idle_memory(gpu)
-        if _holds_much(meter, gpu):
-            _warn_unless_ending(meter, gpu)
+    if any(_holds_much(meter, gpu) for gpu in last_on):
+        folder, key = grant.files.folder, (os.getpid(), grant.record.gpus)
+        keep_as_former(folder, grant.record._replace(context_size=_context_size(meter, last_on)))
+        if key in _former:
+            folder.remove(_former[key] + names.FORMER)
+        _former[key] = grant.record.id
 
 
-def _warn_unless_ending(meter: PeakMeter, gpu: Gpu) -> None:
-    """Most scripts end soon after their claim, and that frees the memory."""
-    warn = warning_for_caller()
-
-    def check() -> None:
-        is_ending = not any(each.is_alive() and not each.daemon for each in threading.enumerate())
-        if not is_ending and not _is_held_by_another_claim(gpu) and _holds_much(meter, gpu):
-            warn(
-                f"this process still holds {format_size(meter.used[gpu.uuid])} on GPU "
-                f"{short_name(gpu)} after its claim has ended, and the next job there may run out "
-                "of memory; delete your tensors before the claim ends, or end the process"
-            )
-
-    timer = threading.Timer(_SECONDS_TO_END, check)
-    timer.daemon = True
-    # From 3.12, Python starts no thread as it exits.
-    with contextlib.suppress(RuntimeError):
-        timer.start()
+def _context_size(meter: PeakMeter, gpus: Sequence[Gpu]) -> int | None:
+    """What the process holds beyond its frameworks' memory, which nothing but its exit can free."""
+    if not (sys.modules.get("torch") or sys.modules.get("cupy")):
+        return None
+    with contextlib.suppress(AttributeError, RuntimeError, GpuSelectError):
+        rest = (meter.used.get(g.uuid, 0) - read_caches(g, find_largest=False).held for g in gpus)
+        return min(max(0, *rest) + _WORKSPACE, _LARGEST_CONTEXT)
+    return None
 
 
 def _holds_much(meter: PeakMeter, gpu: Gpu) -> bool:
-    """The GPU is read again only if the last sample showed much, which is rare."""
+    """The GPU is read again only if the last sample showed much."""
     return (
-        meter.used.get(gpu.uuid, 0) > _MUCH
+        meter.used.get(gpu.uuid, 0) > BARE_CONTEXT
         and meter.finish()
-        and meter.used.get(gpu.uuid, 0) > _MUCH
+        and meter.used.get(gpu.uuid, 0) > BARE_CONTEXT
     )
 
 

@@ -58,10 +58,11 @@ def pin_variables(
     )
     limits = dict(to_server)
     if grant.record.budgets:
+        from gpuselect._pinning.limits.names import TENSORFLOW_GROWTH
         from gpuselect._pinning.limits.variables import fraction_variable, limit_variables
 
         gpus = claimed_gpus(grant, ordinals_in(shown))
-        limits |= fraction_variable(gpus)
+        limits |= fraction_variable(gpus) | TENSORFLOW_GROWTH
         if backend.has_ordinals and is_enforced(grant, request):
             limits |= limit_variables(gpus, environment, command)
             # The driver's limit lasts as long as the process, so a block of Python code gets none.

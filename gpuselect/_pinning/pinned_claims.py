@@ -76,6 +76,16 @@ def expects_other_claims(task: "Task[Any]") -> bool:
     )
 
 
+def expects_late_claims(caller: Caller) -> bool:
+    """Whether another task's function gives `allow_late`, and so needs the other GPUs in sight."""
+    task = caller.task
+    others = sys.modules["asyncio"].all_tasks(task.get_loop()) - {task} if task else ()
+    codes = (getattr(other.get_coro(), "cr_code", None) for other in others)
+    # The keywords of each call in a function are kept as a tuple among its constants.
+    constants = (each for code in codes if code for each in code.co_consts)
+    return any(isinstance(each, tuple) and "allow_late" in each for each in constants)
+
+
 def _package(coroutine: object) -> str:
     frame = getattr(coroutine, "cr_frame", None)
     return str(frame.f_globals.get("__name__", "")).partition(".")[0] if frame else ""
@@ -104,6 +114,8 @@ class PinnedClaim:
         self.pid = os.getpid()
         self.meter = PeakMeter(grant.record, grant.gpus, grant.machine.backend)
         self.enforced = False
+        # Whether it has narrowed the mask to its own GPUs, although other tasks may claim too.
+        self.hides_from_tasks = False
         self.previous_variables: dict[str, str | None] = {}
         # Makes the device that was current before this claim current again.
         self.restore_device: Callable[[], None] | None = None
@@ -129,6 +141,8 @@ def change_environment(variables: Changes) -> None:
 # is about to change.
 active: list[PinnedClaim] = []
 lock = threading.RLock()
+# By the ID of its claim, the thread that made each pool that has not been shut down.
+open_pools: dict[str, threading.Thread] = {}
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 

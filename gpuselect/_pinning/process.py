@@ -7,25 +7,36 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from gpuselect._claims import fence
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.job_processes import tag_process
+from gpuselect._claims.matching import must_hide_gpus
+from gpuselect._claims.peak import PeakMeter
+from gpuselect._devices.frameworks import forget_device_count, keep_device_count
 from gpuselect._devices.gpu import Gpu, Machine, name_gpus
-from gpuselect._errors import GpuBusyError
+from gpuselect._errors import GpuBusyError, UsageError
 from gpuselect._interrupts import uninterrupted
-from gpuselect._messages import warn_caller
 from gpuselect._pinning import pin
 from gpuselect._pinning import pinned_claims as registry
-from gpuselect._pinning.pinned_claims import Caller, PinnedClaim, expects_other_claims, this_caller
-from gpuselect._records import Seat
+from gpuselect._pinning.pinned_claims import (
+    Caller,
+    PinnedClaim,
+    expects_late_claims,
+    expects_other_claims,
+    this_caller,
+)
+from gpuselect._records import Member, Seat
 from gpuselect._scheduling.request import Request
 from gpuselect._settings import Limits, Settings
 from gpuselect._store import history
+
+if TYPE_CHECKING:
+    from gpuselect._claims.harm import Guard
 
 # Each module has `attach(held, request, settings, seat)`, and is imported only for such requests.
 _FEATURES: dict[str, Callable[[Request, Limits], bool]] = {
@@ -43,9 +54,13 @@ def features_of(request: Request, settings: Settings) -> list[ModuleType]:
     return [import_module(f"gpuselect.{name}") for name in names]
 
 
-def gpus_in_sight(machine: Machine, through_cuda: bool) -> list[Gpu] | None:
+def gpus_in_sight(machine: Machine, through_cuda: bool, is_task: bool = False) -> list[Gpu] | None:
     """What CUDA shows this process, or None if it has not started. `through_cuda` starts it."""
     with registry.lock:
+        # Tasks that work together would hang if they took turns on the first one's GPU. So the
+        # next one asks for any GPU, and is refused when it gets another.
+        if is_task and any(held.hides_from_tasks for held in registry.active):
+            return None
         return machine.backend.runtime_gpus(machine, start=through_cuda)
 
 
@@ -59,11 +74,16 @@ def from_this_thread(claimant: Claimant) -> Claimant:
             others = [held for held in registry.active if held.caller.task and held not in around]
             environment = registry.environment_without(others)
     is_main = caller.is_on_main_thread
+    pools = (each for each, thread in list(registry.open_pools.items()) if thread is caller.thread)
     return claimant._replace(
         environment=environment,
-        runtime_gpus=functools.partial(gpus_in_sight, through_cuda=not is_main),
+        runtime_gpus=functools.partial(
+            gpus_in_sight, through_cuda=not is_main, is_task=bool(caller.task)
+        ),
         thread=None if is_main else threading.get_native_id(),
         in_task=caller.task is not None,
+        # Another task may shut a pool down while this one waits.
+        lasting=frozenset(() if caller.task else pools),
         inside=claimant.inside or (around[-1].grant.record.id if around else None),
     )
 
@@ -105,9 +125,9 @@ def adopt(
     claimant: Claimant,
     settings: Settings,
     seat: Seat | None = None,
-    others_wait: bool = False,
+    waiting: Sequence[Claimant] = (),
 ) -> PinnedClaim | None:
-    """Pin the caller to a grant. `others_wait` tells that other tasks are claiming too.
+    """Pin the caller to a grant. `waiting` are the other tasks that are claiming too.
 
     If another thread has meanwhile started CUDA without these GPUs, they are released again and
     the result is None.
@@ -117,50 +137,90 @@ def adopt(
         with uninterrupted():
             with registry.lock:
                 registry.register(held)
-                is_pinned = _pin(held, request, claimant, others_wait)
+                is_pinned = _pin(held, request, claimant, waiting)
             if not is_pinned:
                 let_go(held)
                 return None
             for feature in features_of(request, settings):
                 feature.attach(held, request, settings, seat)
-            held.meter.start(folder=grant.files.folder)
+            start_sampling(held.meter, grant, settings)
         return held
     except BaseException:
         let_go(held)
         raise
 
 
-def _pin(held: PinnedClaim, request: Request, claimant: Claimant, others_wait: bool) -> bool:
+def start_sampling(meter: PeakMeter, grant: Grant, settings: Settings) -> None:
+    def make_guard() -> "Guard":
+        from gpuselect._pinning import guarding
+
+        return guarding.make_guard(grant, settings)
+
+    # A member is guarded together with its outer claim.
+    can_harm = grant.record.budgets or len(grant.machine.gpus) > len(grant.gpus)
+    is_guarded = can_harm and not isinstance(grant.record.holder, Member)
+    meter.start(folder=grant.files.folder, make_guard=make_guard if is_guarded else None)
+
+
+def _pin(
+    held: PinnedClaim, request: Request, claimant: Claimant, waiting: Sequence[Claimant]
+) -> bool:
     grant, backend = held.grant, held.grant.machine.backend
+    must_hide = must_hide_gpus(claimant, grant.fence, grant.outer)
+    other_tasks = registry.of_other_tasks(held.caller, registry.enclosing())
     # CUDA reads the mask once, as it starts. After that, `seen` is all that the process can use.
     seen = backend.runtime_gpus(grant.machine)
-    if seen is not None and not {gpu.uuid for gpu in seen}.issuperset(grant.record.gpus):
+    is_out_of_sight = seen is not None and not {*grant.record.gpus} <= {gpu.uuid for gpu in seen}
+    if must_hide or (is_out_of_sight and any(other.hides_from_tasks for other in other_tasks)):
+        _refuse_to_move_device(grant, other_tasks)
+    if is_out_of_sight:
         return False
-    own_mask = pin.gpus_to_show(grant, claimant)
-    shown = grant.fence
+    if seen is not None:
+        # This comes before the mask, which from now on is right only for new processes.
+        _make_current(held, seen, has_started=True)
+        keep_device_count()
+        backend.note_mask()
+    is_one_of_several = bool(waiting) or shares_thread(held.caller)
+    if is_one_of_several and must_hide and not other_tasks:
+        # The other GPUs stay in sight only for a task that has promised to keep off them.
+        is_promised = any(each.allow_late for each in waiting) or expects_late_claims(held.caller)
+        must_hide = held.hides_from_tasks = not is_promised
+    shown, is_main = grant.fence, held.caller.is_on_main_thread
     # The environment belongs to the whole process, so only the main thread changes it.
-    if held.caller.is_on_main_thread and (others_wait or shares_thread(held.caller)):
+    if is_main and is_one_of_several and not held.hides_from_tasks:
         if seen is None and backend.has_ordinals:
-            shown = _mask_for_several_tasks(grant)
+            shown = _mask_for_several_tasks(grant, must_hide)
             held.set_variables(
                 {**backend.mask_variables(shown, grant.machine, request.ids, os.environ)}
             )
-    elif held.caller.is_on_main_thread:
-        shown = own_mask
+    elif is_main:
+        shown = pin.gpus_to_show(grant, claimant)
         held.undo.append(tag_process(os.getpid(), grant.record))
         variables = pin.stale_variables(grant, claimant)
-        variables |= pin.pin_variables(grant, request, claimant)
-        too_late = () if seen is None else (*backend.mask_names, fence.VARIABLE)
-        held.set_variables({name: variables[name] for name in variables if name not in too_late})
-        if seen is not None and len(seen) > len(own_mask):
-            _warn_too_late(grant, pin.ordinals_in(seen))
+        held.set_variables(variables | pin.pin_variables(grant, request, claimant))
+    if seen is None:
+        forget_device_count()
+        _make_current(held, shown, has_started=False)
+    return True
 
-    held.gpus = pin.claimed_gpus(grant, pin.ordinals_in(shown if seen is None else seen))
+
+def _make_current(held: PinnedClaim, shown: Sequence[Gpu], has_started: bool) -> None:
+    held.gpus = pin.claimed_gpus(held.grant, pin.ordinals_in(shown))
     ordinal = held.gpus[0].ordinal
     # Before CUDA starts, device 0 is the default anyway, and choosing it would start CUDA.
-    if ordinal is not None and (seen is not None or ordinal > 0):
-        held.restore_device = backend.make_current(ordinal)
-    return True
+    if ordinal is not None and (has_started or ordinal > 0):
+        held.restore_device = held.grant.machine.backend.make_current(ordinal)
+
+
+def _refuse_to_move_device(grant: Grant, other_tasks: Sequence[PinnedClaim]) -> None:
+    """The tasks of a thread share its mask and its current device."""
+    for other in other_tasks:
+        if other.grant.record.gpus[: len(grant.gpus)] != grant.record.gpus:
+            raise UsageError(
+                f"another asyncio task has GPU {name_gpus(other.grant.gpus)}, and a claim of GPU "
+                f"{name_gpus(grant.gpus)} would change its current device too; use threads or "
+                "processes, or give allow_late=True in every task and use only gpu.torch_device"
+            )
 
 
 def shares_thread(caller: Caller) -> bool:
@@ -170,27 +230,18 @@ def shares_thread(caller: Caller) -> bool:
     return caller.task is not None and expects_other_claims(caller.task)
 
 
-def _mask_for_several_tasks(grant: Grant) -> list[Gpu]:
+def _mask_for_several_tasks(grant: Grant, must_hide: bool) -> list[Gpu]:
     """All the GPUs that any task may claim, since one mask has to serve them all.
 
     Those of earlier claims keep their ordinals. The first claim's come first, so that "cuda:0" is
     its own GPU, as it would be if no other task came.
     """
-    is_first = not any(held.previous_variables for held in registry.active)
     machine = grant.machine
+    mask = machine.backend.mask_names[0]
+    is_first = not any(mask in held.previous_variables for held in registry.active)
     leading = grant.gpus if is_first else machine.backend.visible_gpus(machine, os.environ)
-    return list({gpu.uuid: gpu for gpu in (*leading, *grant.fence)}.values())
-
-
-def _warn_too_late(grant: Grant, ordinals: Mapping[str, int]) -> None:
-    if grant.outer and set(grant.outer.gpus) >= {gpu.uuid for gpu in grant.fence}:
-        return
-    warn_caller(
-        f"CUDA had started before GPU {name_gpus(grant.gpus)} was claimed, so the others cannot "
-        f'be hidden and "cuda:0" may be someone else\'s. Use gpu.torch_device '
-        f'("cuda:{ordinals[grant.gpus[0].uuid]}"), or claim sooner: before '
-        "torch.cuda.is_available() or any other use of CUDA"
-    )
+    further = grant.gpus if must_hide else grant.fence
+    return list({gpu.uuid: gpu for gpu in (*leading, *further)}.values())
 
 
 def let_go(held: PinnedClaim) -> None:

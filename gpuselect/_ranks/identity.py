@@ -32,9 +32,11 @@ def identify(
     claimant = Claimant(holder_type, process, environment)
     given = None if local_size is None else parse_count(local_size, "the local size")
     rank = detect_rank(environment)
+    claimant = claimant._replace(is_rank=rank is not None)
     if rank is None or (size := given or rank.local_size) == 1:
         return as_only_rank(claimant, layout)
 
+    claimant = claimant._replace(reruns_script=rank.launcher.name == "Lightning")
     launcher = _launcher_process(rank.launcher, process, environment)
     rank_id = RankId(_launch_key(rank.launcher, launcher, environment), rank.local_rank, rank.rank)
     if layout is None:

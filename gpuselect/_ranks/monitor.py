@@ -81,6 +81,7 @@ class Monitor:
                 say(notice)
         row["cpus"] = parse_ranges(row["cpus"])
         self._rows[row["rank"]] = row | {
+            "other_gpus": {},
             "ended": None,
             "ended_first": False,
             # For a rank with a budget this is unknown until its memory has been measured.

@@ -81,7 +81,7 @@ def _size_column(key: str) -> _Column:
 
 def _print(rows: Sequence[RankRow], title: str, extra: Sequence[_Column], key: str) -> None:
     """Of a large job, only the ranks that stand out by their value for `key` are shown."""
-    notes = {row["rank"]: _marks(row) for row in rows}
+    notes = {row["rank"]: _marks(row, rows) for row in rows}
     footer: list[str] = []
     if len(rows) > MOST_ROWS:
         rows, footer = _summarise(rows, key, notes)
@@ -103,10 +103,16 @@ def _print(rows: Sequence[RankRow], title: str, extra: Sequence[_Column], key: s
     write_stderr("".join(f"{line}\n" for line in (f"gpuselect: {title}", *lines, *footer)))
 
 
-def _marks(row: RankRow) -> list[str]:
+def _marks(row: RankRow, rows: Sequence[RankRow]) -> list[str]:
     marks = ["ended first"] if row.get("ended_first") else []
     if row.get("over_budget"):
         marks.append(f"over its budget of {format_size(row['memory_budget'])}")
+    for uuid, other in row["other_gpus"].items():
+        owners = (
+            each["rank"] for each in rows if uuid in each["gpus"] and each["host"] == row["host"]
+        )
+        whose = next((f" (rank {rank}'s)" for rank in owners), "")
+        marks.append(f"{format_size(other['memory_peak'])} on GPU {other['index']}{whose}")
     return marks
 
 
@@ -120,6 +126,8 @@ def _summarise(
     over = [row for row in rows if row.get("over_budget")]
     shown = {row["rank"] for row in over[:_MOST_OF_A_KIND]}
     shown |= {row["rank"] for row in rows if row.get("ended_first")}
+    astray = [row for row in rows if row["other_gpus"]]
+    shown |= {row["rank"] for row in astray[:_MOST_OF_A_KIND]}
     known = sorted((row for row in rows if row[key] is not None), key=lambda row: row[key])
     facts = []
     if known:
@@ -134,6 +142,7 @@ def _summarise(
         shown.add(rows[0]["rank"])
     facts += [f"unknown for {len(rows) - len(known)}"] if len(known) < len(rows) else []
     facts += [f"{len(over)} over budget"] if over else []
+    facts += [f"{len(astray)} on another GPU than their own"] if astray else []
     hosts = plural(len({row["host"] for row in rows}), "host")
     return [row for row in rows if row["rank"] in shown], [
         f"{_HEADINGS[key]} of {len(rows)} ranks on {hosts}: {', '.join(facts)}",

@@ -15,7 +15,7 @@ from gpuselect._claims.peak import PeakMeter
 from gpuselect._pinning.nics import card_names
 from gpuselect._pinning.placement import numa_nodes_of, shared_core_notice
 from gpuselect._ranks.launchers import Rank
-from gpuselect._ranks.rank_row import RankRow, rank_row
+from gpuselect._ranks.rank_row import RankRow, rank_row, with_other_gpus
 from gpuselect._units import format_ranges
 
 # The pause between a rank's reports is this fraction of its age, up to the longest pause. A long
@@ -47,6 +47,7 @@ class Reporter:
         self._next_report = 0.0
         self._sent: RankRow = {}
         self._unsent: RankRow = {}
+        self._other_gpus: dict[str, Any] = {}
 
     def send(self, **news: Any) -> None:
         payload = json.dumps({"rank": self._rank, **news}).replace("@", r"\u0040")
@@ -81,16 +82,19 @@ class Reporter:
     def _note_sample(self, meter: PeakMeter) -> None:
         # Between two reports the highest use is kept, so that no spike is lost.
         used = dict(self._unsent.get("used", {}))
-        for uuid, size in meter.used.items():
-            if size is not None:
-                used[uuid] = max(size, used.get(uuid, 0))
-        news = self._unsent = {"used": used, "memory_peak": meter.peak}
+        uses = meter.guard.other_gpus.uses if meter.guard else {}
+        for uuid, size in (meter.used | {uuid: uses[uuid].total() for uuid in uses}).items():
+            used[uuid] = max(size, used.get(uuid, 0))
+        news: RankRow = {"used": used, "memory_peak": meter.peak, "other_gpus": self._other_gpus}
+        news = self._unsent = with_other_gpus(news, uses.values())
+        self._other_gpus = news["other_gpus"]
         if meter.latest is None:
             news["device_memory_peak"] = meter.device_peak
 
         # A new peak goes at once, since the supervisor may be killed together with its rank.
         now = time.monotonic()
-        is_due = now >= self._next_report or meter.peak != self._sent.get("memory_peak")
+        has_peak = any(news[key] != self._sent.get(key) for key in ("memory_peak", "other_gpus"))
+        is_due = now >= self._next_report or has_peak
         if is_due and self._has_room(0):
             if news != self._sent:
                 self.send(**news | {"device_memory_peak": meter.device_peak})

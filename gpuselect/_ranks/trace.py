@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterable, Mapping
 
 from gpuselect._messages import say
-from gpuselect._ranks.rank_row import RankRow
+from gpuselect._ranks.rank_row import RankRow, indices_of
 from gpuselect._ranks.timeline import Timeline
 from gpuselect._store.folder import replacing, write_all
 
@@ -68,7 +68,7 @@ def _lines(timeline: Timeline, rows: Mapping[int, RankRow], steps: Iterable[int]
     columns = [
         (row["host"], rank, index, timeline.series[rank, uuid])
         for rank, row in sorted(rows.items())
-        for uuid, index in zip(row["gpus"], row["indices"], strict=True)
+        for uuid, index in indices_of(row).items()
         if (rank, uuid) in timeline.series
     ]
     text = io.StringIO()

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 
 from gpuselect._errors import UsageError
-from gpuselect._ranks.rank_row import RankRow
+from gpuselect._ranks.rank_row import RankRow, indices_of
 from gpuselect._units import Percent, Size, format_size, parse_size, size_in_bytes
 
 
@@ -31,10 +31,16 @@ class MemoryWarnings:
     def check(self, row: RankRow, used: Mapping[str, int]) -> list[str]:
         """The warnings not yet given. `used` is the rank's present use of each of its GPUs."""
         warnings = []
-        for uuid, index in zip(row["gpus"], row["indices"], strict=True):
+        for uuid, index in indices_of(row).items():
             sharers = self._sharers.setdefault((row["host"], uuid), {})
             sharers[row["rank"]] = used.get(uuid, 0)
-            rank, text = self._judge(row, f"GPU {index}", sharers)
+            if other := row["other_gpus"].get(uuid):
+                there = row | {"memory_budget": None, "memory_total": other["memory_total"]}
+                rank, text = self._judge(there, f"GPU {index}", sharers)
+                if text and rank == row["rank"]:
+                    text += f"; its own is GPU {','.join(row['indices'])}"
+            else:
+                rank, text = self._judge(row, f"GPU {index}", sharers)
             if text and rank not in self._named:
                 self._named.add(rank)
                 warnings.append(f"rank {rank} on {row['host']} {text}")

@@ -26,6 +26,8 @@ class Obstacle(NamedTuple):
     reason: str
     holders: tuple[ClaimRecord | Waiter, ...] = ()
     drain: Drain | None = None
+    # Whether a request that gave a smaller size could start there.
+    can_be_shared: bool = False
 
 
 class Availability:
@@ -40,7 +42,8 @@ class Availability:
         self.gpus = snapshot.gpus()
         self.rivals = claims_inside(outer, snapshot.claims)
         self._known_processes = {owner.process for owner in snapshot.owners.values()}
-        self._known_processes |= {claim.process for claim in snapshot.claims}
+        former = (claim for owner in snapshot.owners.values() for claim in owner.former)
+        self._known_processes |= {claim.process for claim in (*snapshot.claims, *former)}
         # By user and sweep, the IDs of the claims that the sweep's other jobs may join.
         self._joinable: dict[tuple[int | None, str], frozenset[str]] = {}
         for claim in self.rivals:
@@ -50,6 +53,7 @@ class Availability:
         self._loads: dict[tuple[str, Requester], Load] = {}
         self._drains: dict[tuple[Terms, float], dict[str, Drain]] = {}
         self._usable: dict[tuple[Requirements, Requester], list[str]] = {}
+        self._avoids_strangers: dict[tuple[Requirements, Requester], bool] = {}
         self._reserved_for: dict[tuple[Requirements, Requester], float] = {}
         self._free_within: dict[tuple[str, Requirements, Requester, bool], float] = {}
 
@@ -66,7 +70,28 @@ class Availability:
         process = waiter.process if waiter.process in self._known_processes else None
         uid = None if waiter.terms.reserves is None else waiter.uid
         joinable = waiter.sweep and self._joinable.get((waiter.uid, waiter.sweep.id))
-        return Requester(process, uid, joinable or frozenset(), frozenset(self.drains(waiter)))
+        drained, has_all = frozenset(self.drains(waiter)), self._has_outer_budget(waiter.requires)
+        return Requester(process, uid, joinable or frozenset(), drained, has_all)
+
+    def _has_outer_budget(self, requires: Requirements) -> bool:
+        if self.outer is None or not self.outer.budgets:
+            return False
+        gpus = (self.gpus[uuid] for uuid in requires.gpus if uuid in self.gpus)
+        sizes = (size_in_bytes(requires.memory or 0, capacity(gpu) or 0) for gpu in gpus)
+        return max(sizes, default=0) >= min(self.outer.budgets)
+
+    def avoids_strangers(self, waiter: Waiter) -> bool:
+        """A request that says nothing of memory waits for clean GPUs, if there are enough."""
+        requires = waiter.requires
+        if requires.threshold is None:
+            return False
+        key = (requires, self.requester(waiter))
+        if key not in self._avoids_strangers:
+            in_service = (u for u in requires.gpus if u in self.gpus and u not in key[1].drained)
+            loads = (self.load(waiter, uuid) for uuid in in_service)
+            clean = sum(not each.has_working_stranger or self._is_settling(each) for each in loads)
+            self._avoids_strangers[key] = clean >= requires.gpu_count
+        return self._avoids_strangers[key]
 
     def drains(self, waiter: Waiter, delay: float = 0.0) -> dict[str, Drain]:
         """By UUID, the drains that it would run into if it started after `delay` seconds."""
@@ -110,7 +135,7 @@ class Availability:
         if uuid not in self.gpus:
             return Obstacle("only visible in the waiter's own container")
         load = self.load(waiter, uuid)
-        obstacle = _obstacle(waiter.requires, load)
+        obstacle = _obstacle(waiter.requires, load, self.avoids_strangers(waiter))
         if not obstacle and self._is_settling(load):
             return Obstacle("its last job's memory is still being freed")
         return obstacle
@@ -133,8 +158,9 @@ class Availability:
             return not any(uuid in each.gpus for each in self.rivals if each.id in claim_ids)
         load = self.load(waiter, uuid)
         if self._is_settling(load):
-            load = load._replace(stranger_memory=0, has_strangers=False, unexplained=0)
-        return not _obstacle(waiter.requires, load.keeping_only(claim_ids))
+            load = load.without_strangers()
+        load = load.keeping_only(claim_ids)
+        return not _obstacle(waiter.requires, load, self.avoids_strangers(waiter))
 
     def can_start_beside(self, waiter: Waiter, claim_ids: Collection[str]) -> bool:
         fitting = sum(self.fits_beside(waiter, uuid, claim_ids) for uuid in waiter.requires.gpus)
@@ -217,7 +243,7 @@ class Availability:
         return load.gpu.uuid in self.snapshot.settling and load.has_hidden_user()
 
 
-def _obstacle(requires: Requirements, load: Load) -> Obstacle | None:
+def _obstacle(requires: Requirements, load: Load, avoids_strangers: bool) -> Obstacle | None:
     gpu, rivals, room = load.gpu, load.rivals, load.room
     if gpu.fault:
         return Obstacle(gpu.fault)
@@ -225,6 +251,8 @@ def _obstacle(requires: Requirements, load: Load) -> Obstacle | None:
     shared = not load.is_held_whole()
     if rivals and (requires.memory is None or requires.idle or one_at_a_time or not shared):
         return Obstacle("shared by" if shared else "held by", rivals)
+    if load.former and requires.memory is None:
+        return Obstacle("still in use after the claim of", load.former, can_be_shared=True)
     if takes_one_process(gpu) and load.has_strangers:
         return Obstacle("in exclusive-process mode, and in use")
     in_use = load.has_strangers or load.has_hidden_user()
@@ -241,8 +269,10 @@ def _obstacle(requires: Requirements, load: Load) -> Obstacle | None:
         shortage = f"{format_size(max(0, room))} to give, {format_size(least)} needed"
         return Obstacle(f"{shortage}, shared by" if rivals else shortage, rivals)
     threshold = whole if requires.threshold is None else size_in_bytes(requires.threshold, whole)
-    if in_use and load.stranger_memory > threshold:
-        return Obstacle(f"others use {format_size(load.stranger_memory)} of {format_size(whole)}")
+    is_avoided = avoids_strangers and load.has_working_stranger
+    if is_avoided or (in_use and load.stranger_memory > threshold):
+        reason = f"others use {format_size(load.stranger_memory)} of {format_size(whole)}"
+        return Obstacle(reason, can_be_shared=True)
     return None
 
 

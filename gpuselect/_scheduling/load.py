@@ -4,10 +4,15 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from gpuselect._devices.gpu import Gpu, capacity, takes_one_process
-from gpuselect._records import ClaimRecord, Process, Reservation
+from gpuselect._devices.gpu import Gpu, GpuProcess, capacity, takes_one_process
+from gpuselect._records import ClaimRecord, Pool, Process, PythonCode, Reservation
 from gpuselect._scheduling.snapshot import Owner
-from gpuselect._units import MIB
+from gpuselect._units import GIB, MIB
+
+# A process with no more than this on a GPU has only a CUDA context there, with its libraries.
+BARE_CONTEXT = GIB
+# Such a process still counts as at work if the GPU is this many percent busy.
+_BUSY = 10
 
 # The driver gives one memory figure for each process, however many claims that process holds.
 # So budgets are compared with use for each process, or for each claim that has no process.
@@ -24,6 +29,8 @@ class Requester(NamedTuple):
     may_join: frozenset[str] = frozenset()
     # The UUIDs of the GPUs whose drains it would run into.
     drained: frozenset[str] = frozenset()
+    # Whether it has all of its outer claim's budget, and so shares it with that claim's processes.
+    has_outer_budget: bool = False
 
     def view_of(self, claim: ClaimRecord) -> ClaimRecord:
         return claim.as_share() if claim.id in self.may_join else claim
@@ -46,6 +53,15 @@ class Load(NamedTuple):
     committed: Mapping[_Account, int]
     # The room that an exclusive claim needs, on a MIG slice that shares its memory with others.
     least_for_exclusive: int = 0
+    # Whether a program without a claim does more here than keep an idle context.
+    has_working_stranger: bool = False
+    # The claims that have ended, but whose processes keep more than a context here.
+    former: tuple[ClaimRecord, ...] = ()
+
+    def without_strangers(self) -> "Load":
+        return self._replace(
+            stranger_memory=0, has_strangers=False, has_working_stranger=False, unexplained=0
+        )
 
     def is_held_whole(self) -> bool:
         return any(rival.budgets is None for rival in self.rivals)
@@ -70,25 +86,31 @@ def measure_load(
     outer: ClaimRecord | None = None,
     requester: Requester = Requester(),  # noqa: B008 (it is immutable)
 ) -> Load:
-    """What the `outer` claim uses never counts, because an inner claim never waits for it."""
+    """The `outer` claim's other processes reduce the free memory, but do not count as strangers."""
     rivals = tuple(requester.view_of(rival) for rival in rivals if gpu.uuid in rival.gpus)
     budgets: Counter[_Account] = Counter()
     for rival in rivals:
         budgets[_account(rival)] += rival.budget(gpu.uuid) or 0
     used: Counter[_Account] = Counter()
-    stranger_memory, has_strangers, has_unknown_pids = 0, False, False
-    for process in gpu.processes or ():
+    strangers: list[GpuProcess] = []
+    unknown: list[GpuProcess] = []
+    former: dict[str, ClaimRecord] = {}
+    outer_memory = 0
+    for process in (each for each in gpu.processes or () if not each.graphics):
         owner = owners.get(process.pid)
-        if process.graphics:
-            continue
         if owner is None:
-            has_unknown_pids = True
+            unknown.append(process)
         elif holder := next((rival for rival in rivals if rival.id in owner.claims), None):
             used[_account(holder)] += process.memory or 0
-        elif not _is_requesters(owner, requester) and not (outer and outer.id in owner.claims):
-            stranger_memory += process.memory or 0
-            # A private server outlasts its last job by an instant, and computes nothing itself.
-            has_strangers |= not owner.is_mps_server or takes_one_process(gpu)
+        elif not _is_requesters(owner, requester):
+            kept = (each for each in owner.former if is_beyond_context(process, each))
+            former |= {
+                each.id: each for each in kept if _is_in_the_way(each, gpu, outer, requester)
+            }
+            if not (outer and outer.id in owner.claims):
+                strangers.append(process)
+            elif is_beyond_context(process) and not requester.has_outer_budget:
+                outer_memory += process.memory or 0
 
     # If the requester has overspent an earlier budget, its new budget will cover that.
     committed = {
@@ -98,18 +120,63 @@ def measure_load(
     unexplained = 0 if outer else unexplained_memory(gpu, owners)
     whole = capacity(gpu) if gpu.memory_free is not None else None
     if outer and outer.budgets is not None:
-        whole, stranger_memory, has_strangers = outer.budget(gpu.uuid), 0, False
+        whole, strangers = outer.budget(gpu.uuid), []
+    unclaimed = outer_memory + sum(each.memory or 0 for each in strangers)
     # Unexplained memory may be a rival's. Counting it again is the safe side.
-    taken = stranger_memory + unexplained + sum(committed.values())
-    room = None if whole is None else whole - taken
+    room = None if whole is None else whole - unclaimed - unexplained - sum(committed.values())
 
     if any(rival.budgets is None for rival in rivals):
         unexplained = 0
     unused = sum(max(0, budget - used[account]) for account, budget in budgets.items())
     unexplained = max(0, unexplained - unused)
-    has_strangers = has_strangers or (has_unknown_pids and not rivals and not outer)
-    stranger_memory += unexplained
-    return Load(gpu, rivals, whole, room, stranger_memory, has_strangers, unexplained, committed)
+    # A private server outlasts its last job by an instant, and computes nothing itself.
+    strangers = [p for p in strangers if not owners[p.pid].is_mps_server or takes_one_process(gpu)]
+    # Other users cannot tell which programs run inside a reservation.
+    reserving = {rival.uid for rival in rivals if isinstance(rival.holder, Reservation)}
+    certain = [each for each in strangers if owners[each.pid].uid not in reserving]
+    unknown = [] if rivals or outer else unknown
+    return Load(
+        gpu,
+        rivals,
+        whole,
+        room,
+        unclaimed + unexplained,
+        bool(strangers or unknown),
+        unexplained,
+        committed,
+        has_working_stranger=_is_at_work(gpu, certain, unknown, unexplained, bool(rivals)),
+        former=tuple(former.values()),
+    )
+
+
+def is_beyond_context(process: GpuProcess, former: ClaimRecord | None = None) -> bool:
+    context_size = max(BARE_CONTEXT, (former and former.context_size) or 0)
+    return not process.graphics and (process.memory or 0) > context_size
+
+
+def _is_in_the_way(
+    former: ClaimRecord, gpu: Gpu, outer: ClaimRecord | None, requester: Requester
+) -> bool:
+    """Whether an ended claim's leftovers block this request. A program's own leftovers do not."""
+    is_own = isinstance(former.holder, PythonCode | Pool) and former.process == requester.process
+    return gpu.uuid in former.gpus and not is_own and (outer is None or outer.id in former.outer)
+
+
+def _is_at_work(
+    gpu: Gpu,
+    strangers: Sequence[GpuProcess],
+    unknown: Sequence[GpuProcess],
+    unexplained: int,
+    is_claimed: bool,
+) -> bool:
+    """Whether any stranger does more than keep an idle context. /proc lacks the `unknown` ones."""
+    unlisted = unexplained - sum(each.memory or 0 for each in unknown)
+    if unlisted > max(BARE_CONTEXT, driver_overhead(gpu)):
+        return True
+    # The load may also be that of a claim, or of the desktop.
+    has_other_load = is_claimed or any(each.graphics for each in gpu.processes or ())
+    is_busy = (gpu.utilization or 0) >= _BUSY and not has_other_load
+    return any(is_busy or is_beyond_context(each) for each in (*strangers, *unknown))
 
 
 def unexplained_memory(gpu: Gpu, owners: Mapping[int, Owner]) -> int:

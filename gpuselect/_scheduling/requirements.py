@@ -40,6 +40,7 @@ def find_eligible(
         gpu: gpu.fault
         or (outer and gpu.uuid not in outer.gpus and f"outside the outer claim {outer.id}")
         or ruled_out.get(gpu.uuid)
+        or (request.idle and outer and _shared_reason(outer))
         or (gpu in excluded and "never offered at this site")
         or unfit_reason(gpu, request)
         or _size_reason(gpu, request.memory, request, outer)
@@ -84,6 +85,13 @@ def find_eligible(
         request.idle,
     )
     return Eligibility(requires, unfit)
+
+
+def _shared_reason(outer: ClaimRecord) -> str | None:
+    is_shared = outer.budgets is not None or outer.fraction < 1
+    return (
+        f"never sure to be idle, since the outer claim {outer.id} shares it" if is_shared else None
+    )
 
 
 def _unnamed_integrated(

@@ -17,6 +17,8 @@ class Owner(NamedTuple):
     uid: int | None = None
     # Whether it is a private MPS server, which works for all those claims and belongs to no job.
     is_mps_server: bool = False
+    # The claims that it worked under, and that have ended.
+    former: tuple[ClaimRecord, ...] = ()
 
 
 class Snapshot(NamedTuple):

@@ -4,11 +4,12 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gpuselect._interrupts import uninterrupted
-from gpuselect._records import ClaimRecord, Moment, Reservation
-from gpuselect._store import marks, names
+from gpuselect._messages import say_once
+from gpuselect._records import ClaimRecord, Drain, Moment, Reservation
+from gpuselect._store import clock, marks, names
 from gpuselect._store.folder import Folder, unlock, write_all
 from gpuselect._store.format import encode_claim
 
@@ -44,6 +45,7 @@ class ClaimFiles:
             self._lock = folder.create_locked(record.id + names.CLAIM, encode_claim(record))
             if record.expires:
                 _keep_until(folder, self._lock, record, record.expires)
+                _save(folder, record)
             else:
                 marks.place(self.folder.marked, record.id, record.gpus)
             # Without a bell, waiters notice the end a moment later.
@@ -111,6 +113,46 @@ def _keep_until(folder: Folder, descriptor: int, claim: ClaimRecord, expires: Mo
         os.utime(name, times, dir_fd=folder.descriptor, follow_symlinks=False)
 
 
+def _save(folder: Folder, claim: ClaimRecord) -> None:
+    if isinstance(claim.holder, Reservation | Drain) and (path := folder.saved_path()):
+        from gpuselect._store import saved
+
+        try:
+            saved.save(folder, path, claim)
+        except OSError as error:
+            say_once(
+                f"{claim.id} will not outlast a reboot that empties /tmp, because {path} cannot be "
+                f"written ({error.strerror}); make it a directory with mode 1777"
+            )
+
+
+def keep_saved(folder: Folder, claims: Iterable[ClaimRecord]) -> None:
+    """Save this user's reservations and drains, and put back those that a reboot has taken.
+
+    Earlier releases see only the claims folder, and save nothing. Call it with the folder's lock.
+    """
+    if (path := folder.saved_path()) is None:
+        return
+    from gpuselect._store import saved
+
+    saved.remove_ended(folder, path)
+    # A release takes no lock, so a record that is missing now may have just been released.
+    lost = {claim.id for claim in saved.read_lost(folder, path)}
+    for claim in claims:
+        if isinstance(claim.holder, Reservation | Drain) and os.geteuid() in (0, claim.uid):
+            with contextlib.suppress(OSError):
+                if claim.id in lost and claim.id + names.CLAIM not in folder:
+                    _write_anew(folder, claim, claim.holder.expires)
+                if claim.id + names.CLAIM in folder:
+                    saved.save(folder, path, claim)
+
+
+def _write_anew(folder: Folder, claim: ClaimRecord, expires: Moment) -> None:
+    with folder.replacing(claim.id + names.CLAIM, claim.uid) as descriptor:
+        write_all(descriptor, encode_claim(claim))
+        _keep_until(folder, descriptor, claim, expires)
+
+
 def rewrite_record(folder: Folder, claim: ClaimRecord, suffix: str = names.CLAIM) -> bool:
     """Call it with the folder's lock. False if the record is not there.
 
@@ -128,6 +170,10 @@ def rewrite_record(folder: Folder, claim: ClaimRecord, suffix: str = names.CLAIM
 
 
 def remove_files(folder: Folder, claim: ClaimRecord) -> None:
+    if isinstance(claim.holder, Reservation | Drain) and (path := folder.saved_path()):
+        from gpuselect._store import saved
+
+        saved.remove(path, claim)
     suffixes = (names.BELL, names.CLAIM, names.PAUSED, names.TOMBSTONE)
     for suffix in (
         *suffixes,
@@ -154,6 +200,15 @@ def end_claim(folder: Folder, claim: ClaimRecord) -> None:
     ring_bell(folder, claim.id)
 
 
+def keep_as_former(folder: Folder, claim: ClaimRecord) -> None:
+    """Note whose the processes are that stay on the GPUs of a claim that is ending."""
+    if isinstance(claim.holder, Reservation) and clock.seconds_until(claim.holder.expires) > 0:
+        claim = claim._replace(holder=Reservation(clock.now()))
+    # Without the note they are strangers, whom requests avoid too.
+    with contextlib.suppress(OSError), folder.replacing(claim.id + names.FORMER, claim.uid) as file:
+        write_all(file, encode_claim(claim))
+
+
 def was_released(folder: Folder, claim_id: str) -> bool:
     # A paused claim has a tombstone too, and resuming removes that first. Hence the second look.
     tombstone = claim_id + names.TOMBSTONE
@@ -163,9 +218,8 @@ def was_released(folder: Folder, claim_id: str) -> bool:
 def change_expiry(folder: Folder, reservation: ClaimRecord, expires: Moment) -> ClaimRecord:
     """Make a reservation end at another time. Call it with the folder's lock."""
     changed = reservation._replace(holder=Reservation(expires))
-    with folder.replacing(changed.id + names.CLAIM, changed.uid) as descriptor:
-        write_all(descriptor, encode_claim(changed))
-        _keep_until(folder, descriptor, changed, expires)
+    _write_anew(folder, changed, expires)
+    _save(folder, changed)
     for name in set(names.reserved_names(reservation)) - set(names.reserved_names(changed)):
         folder.remove(name)
     ring_bell(folder, changed.id)

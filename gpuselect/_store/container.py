@@ -1,11 +1,13 @@
-"""Noticing a claims folder that no other container, service or Slurm job can see."""
+"""Noticing a claims folder that other containers, services, jobs or users cannot see."""
 
 import contextlib
 import os
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuselect import _processes
+from gpuselect._errors import UsageError
 from gpuselect._messages import say
 from gpuselect._store.folder import Folder
 
@@ -33,9 +35,13 @@ class Mount(NamedTuple):
 
 
 def mount_of(path: str) -> Mount:
+    return _mount_for("self", path)
+
+
+def _mount_for(pid: str, path: str) -> Mount:
     path = os.path.realpath(path)
     found = Mount("", "/", "unknown")
-    for mount in _mounts("self"):
+    for mount in _mounts(pid):
         is_above = f"{path}/".startswith(mount.point.rstrip("/") + "/")
         if is_above and len(mount.point) >= len(found.point):
             found = mount
@@ -50,21 +56,35 @@ def _mounts(pid: str) -> list[Mount]:
     return mounts
 
 
-def private_folder_warning(path: str) -> str | None:
-    """What to say if jobs elsewhere on this machine cannot see the claims in this folder."""
+def refuse_if_private(path: str) -> None:
+    """Jobs elsewhere on this machine use the same GPUs, and would not see claims in this folder."""
     mount = mount_of(path)
+    if mount.point == "/" or has_own_gpus(os.environ):
+        return
+    remedy = (
+        "have everyone use a local folder that all can see, such as /var/lib/gpuselect, through "
+        "dir in the site file or GPUSELECT_DIR"
+    )
+    user = (_processes.user_name(os.geteuid()), str(os.geteuid()))
     if "/systemd-private-" in mount.root:
-        return (
-            f"{path} is private to this service, so its claims exclude nobody outside; "
-            f"set PrivateTmp=no, or BindPaths={path}"
-        )
-    if _belongs_to_slurm_job(mount) and _slurm_jobs_share_gpus():
-        return (
-            f"{path} is private to this Slurm job, so its claims exclude nobody outside; "
-            "ask Slurm for whole GPUs (--gpus), or set dir in the site file to a local folder "
-            "that all jobs share, such as /var/lib/gpuselect"
-        )
-    marked = any(map(os.path.exists, _CONTAINER_MARKERS))
+        whose, remedy = "service", f"set PrivateTmp=no, or BindPaths={path}"
+    elif _belongs_to_slurm_job(mount):
+        whose, remedy = "Slurm job", f"ask Slurm for whole GPUs (--gpus), or {remedy}"
+    elif os.path.basename(mount.point) == "tmp" and os.path.basename(mount.root) in user:
+        whose = "user"
+    elif _is_unknown_to_init(path, mount):
+        whose = "job or login"
+    else:
+        return
+    raise UsageError(
+        f"{path} is private to this {whose}, so a claim there would keep no other job off its "
+        f"GPU; {remedy}"
+    )
+
+
+def container_notice(path: str) -> str | None:
+    """Nothing shows whether a container's GPUs are its own, so it is told and not refused."""
+    mount, marked = mount_of(path), any(map(os.path.exists, _CONTAINER_MARKERS))
     contained = "overlay" in mount_of("/").kind if _processes.in_host_namespace() else True
     own_disk = mount.point == "/" and (marked or "overlay" in mount.kind)
     own_tmpfs = marked and mount.kind == "tmpfs" and mount.root == "/" and mount.point != path
@@ -76,28 +96,39 @@ def private_folder_warning(path: str) -> str | None:
     return None
 
 
+def has_own_gpus(environment: Mapping[str, str]) -> bool:
+    """Whether Slurm has given this job whole GPUs, which no other job can have."""
+    return any(map(environment.get, _SLURM_GPUS)) and not any(map(environment.get, _SLURM_SHARES))
+
+
 def _belongs_to_slurm_job(mount: Mount) -> bool:
+    """job_container/tmpfs and most plugins mount a folder that is named after the job."""
     job = os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID")
-    if not job:
+    return job in re.findall(r"\d+", mount.root)
+
+
+def _is_unknown_to_init(path: str, mount: Mount) -> bool:
+    """Whether the machine's first process has our root folder, but another folder at this path."""
+    if _source("/", "1") != _source("/", "self") or _source(path, "1") == _source(path, "self"):
         return False
-    # job_container/tmpfs and most plugins mount a folder that is named after the job.
-    if job in re.findall(r"\d+", mount.root):
-        return True
-    # Others mount a new tmpfs, which the machine's first process does not have.
-    hosts_devices = {each.device for each in _mounts("1")} if mount.kind == "tmpfs" else set()
-    return bool(hosts_devices) and mount.root == "/" and mount.device not in hosts_devices
+    # A folder of the machine's may have been mounted here on purpose, from another path.
+    is_new_disk = mount.device not in {each.device for each in _mounts("1")}
+    return is_new_disk or (os.path.basename(mount.point) == "tmp" and mount.root != "/tmp")
 
 
-def _slurm_jobs_share_gpus() -> bool:
-    """Where Slurm gives each job GPUs of its own, a private folder does no harm."""
-    return any(map(os.environ.get, _SLURM_SHARES)) or not any(map(os.environ.get, _SLURM_GPUS))
+def _source(path: str, pid: str) -> tuple[str, str]:
+    """The device, and the path on it, to which a path leads for this process."""
+    mount = _mount_for(pid, path)
+    inside = os.path.realpath(path).removeprefix(mount.point)
+    return mount.device, os.path.normpath(os.path.join(mount.root, inside.lstrip("/")))
 
 
-def warn_once_if_private(folder: Folder) -> None:
+def check_if_private(folder: Folder) -> None:
     if folder.path in _checked:
         return
+    refuse_if_private(folder.path)
     _checked.add(folder.path)
-    if warning := private_folder_warning(folder.path):
+    if notice := container_notice(folder.path):
         with contextlib.suppress(OSError):
             os.close(folder.create(_WARNED))
-            say(warning)
+            say(notice)

@@ -18,6 +18,7 @@ from gpuselect._store.marks import Marked
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 _DESCRIBED = "/described"
+_SAVED = "/var/tmp/gpuselect-saved"
 _LARGEST_RECORD = 2**20
 
 # A forked child must not keep the folder locked after its parent has died.
@@ -84,7 +85,8 @@ class Folder:
         try:
             self.descriptor = os.open(path, _DIRECTORY)
         except FileNotFoundError:
-            if not create:
+            # After a reboot, what was saved is read through a new folder.
+            if not (create or os.path.isdir(self.saved_path() or "")):
                 raise
             _make_shared_directory(path)
             self.descriptor = os.open(path, _DIRECTORY)
@@ -104,6 +106,14 @@ class Folder:
     def close(self) -> None:
         while self.marked:
             os.close(self.marked.pop().descriptor)
+
+    def saved_path(self) -> str | None:
+        """Where its reservations, drains and history outlast a reboot. A site's own folder does."""
+        base = self.path.removesuffix(_DESCRIBED)
+        return _SAVED + self.path.removeprefix(base) if base == Settings().dir else None
+
+    def is_of_real_gpus(self) -> bool:
+        return not self.path.endswith(_DESCRIBED)
 
     def is_in_place(self) -> bool:
         try:

@@ -95,6 +95,8 @@ def encode_claim(claim: ClaimRecord) -> bytes:
         began=_as_object(claim.began),
         program=claim.program,
         mps_group=claim.mps_group,
+        team=claim.team,
+        context_size=claim.context_size,
         drain=_drain_fields(claim.holder) if isinstance(claim.holder, Drain) else None,
     )
 
@@ -179,6 +181,8 @@ def decode_claim(content: bytes, claim_id: str, uid: int) -> ClaimRecord | None:
             began=_part(fields, "began", _moment),
             mps_group=optional(fields.get("mps_group"), str),
             program=optional(fields.get("program"), str),
+            team=optional(fields.get("team"), str),
+            context_size=optional(fields.get("context_size"), int),
         )
         # From anyone but root it is an ordinary reservation, which the site's limits count.
         if expires and uid == 0 and (drain := fields.get("drain")):

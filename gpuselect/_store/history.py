@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from typing import NamedTuple
 
 from gpuselect._records import ClaimRecord, Drain, Gang, Unknown
@@ -16,6 +17,7 @@ from gpuselect._store.scan import with_pauses
 FULL_LOG_SIZE = 768 * 1024
 # The reason of a claim that ended with its job, or with its block of code.
 FINISHED = "finished"
+FILE_NAME = re.compile(r"history-([0-9]+)(?:(?:\.([0-9]+))?(\.old)?\.jsonl|\.totals\.json)")
 
 
 class PastClaim(NamedTuple):
@@ -168,6 +170,16 @@ def append(
             if past.ended is not None:
                 recent_use.add(folder, record, past.ended)
             append_line(folder, uid, encode_line(past))
+            if (path := folder.saved_path()) and uid == os.geteuid():
+                from gpuselect._store.saved_history import save
+
+                save(folder, path, uid)
+
+
+def names_of(folder: Folder, uid: int) -> list[str]:
+    """The names of this user's logs and totals."""
+    matches = map(FILE_NAME.fullmatch, folder.names())
+    return sorted(match[0] for match in matches if match and match[1] == str(uid))
 
 
 def append_line(folder: Folder, uid: int, line: bytes) -> None:

@@ -8,9 +8,9 @@ before. We move that file to safety as history-UID.N.old.jsonl as soon as we see
 """
 
 import contextlib
+import itertools
 import json
 import os
-import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,13 +19,21 @@ from typing import NamedTuple
 from gpuselect._records import ClaimRecord
 from gpuselect._store.folder import Folder, write_all
 from gpuselect._store.format import optional, tuple_of, typed
-from gpuselect._store.history import FINISHED, PastClaim, as_last_seen, is_worth_keeping
+from gpuselect._store.history import (
+    FILE_NAME,
+    FINISHED,
+    FULL_LOG_SIZE,
+    PastClaim,
+    as_last_seen,
+    is_worth_keeping,
+    names_of,
+)
 from gpuselect._store.hourly_totals import HourlyTotals, decode_totals, encode_totals
 
 _FULL_LOGS_KEPT = 10
+KEPT_SIZE = _FULL_LOGS_KEPT * FULL_LOG_SIZE
 _LONGEST_LINE = 2**20
 _LARGEST_TOTALS = 64 * 2**20
-_FILE_NAME = re.compile(r"history-([0-9]+)(?:(?:\.([0-9]+))?(\.old)?\.jsonl|\.totals\.json)")
 
 
 class History(NamedTuple):
@@ -41,6 +49,13 @@ def read(folder: Folder, unlogged: Sequence[ClaimRecord] = ()) -> History:
     for uid in users_with_history(folder):
         logged, older[uid] = read_user(folder, uid)
         claims += logged
+    if path := folder.saved_path():
+        from gpuselect._store.saved_history import earlier_copies
+
+        for uid, copy in earlier_copies(folder, path):
+            logged, totals = read_user(copy, uid)
+            claims += logged
+            older[uid] = totals.plus(older.get(uid, HourlyTotals({})))
     # An end that was logged is more exact than the time at which the claim was last seen.
     logged_ends = {claim.key() for claim in claims if claim.ended} if unlogged else set()
     last_seen = (as_last_seen(folder, each) for each in unlogged if is_worth_keeping(each))
@@ -63,6 +78,15 @@ def rearrange(folder: Folder, uid: int, is_full: bool) -> None:
         folder.rename(f"history-{uid}.jsonl", f"history-{uid}.{number + 1}.jsonl")
 
 
+def keep_only_totals(folder: Folder, uid: int) -> None:
+    """For a folder in which nothing is logged any more."""
+    rearrange(folder, uid, is_full=True)
+    logs = _full_logs(folder, uid)
+    for log, next_log in itertools.zip_longest(logs, logs[1:], fillvalue=""):
+        _add_to_totals(folder, uid, log, next_log)
+        folder.remove(log)
+
+
 def _add_to_totals(folder: Folder, uid: int, log: str, next_log: str) -> None:
     totals = _read_totals(folder, uid)
     if _number_of(log) <= totals.last_log:
@@ -80,14 +104,14 @@ def _add_to_totals(folder: Folder, uid: int, log: str, next_log: str) -> None:
 
 
 def users_with_history(folder: Folder) -> set[int]:
-    return {int(match[1]) for match in map(_FILE_NAME.fullmatch, folder.names()) if match}
+    return {int(match[1]) for match in map(FILE_NAME.fullmatch, folder.names()) if match}
 
 
 def read_user(folder: Folder, uid: int) -> tuple[list[PastClaim], HourlyTotals]:
     """The lines of the user's logs, and the totals of the logs that have been deleted."""
     # A job that ends meanwhile may rename a log, and then the reading starts again.
     for _ in range(3):
-        names = _names(folder, uid)
+        names = names_of(folder, uid)
         older = _read_totals(folder, uid)
         claims: list[PastClaim] = []
         for name in names:
@@ -95,7 +119,7 @@ def read_user(folder: Folder, uid: int) -> tuple[list[PastClaim], HourlyTotals]:
                 logged = list(_read_log(folder, name))
                 older = _noting_gap(older, name, logged)
                 claims += logged
-        if names == _names(folder, uid):
+        if names == names_of(folder, uid):
             break
     return claims, older
 
@@ -108,18 +132,13 @@ def _noting_gap(totals: HourlyTotals, log: str, claims: list[PastClaim]) -> Hour
     return totals._replace(incomplete_until=max(totals.incomplete_until, first_end))
 
 
-def _names(folder: Folder, uid: int) -> list[str]:
-    matches = map(_FILE_NAME.fullmatch, folder.names())
-    return sorted(match[0] for match in matches if match and match[1] == str(uid))
-
-
 def _full_logs(folder: Folder, uid: int) -> list[str]:
-    return sorted(filter(_number_of, _names(folder, uid)), key=_number_of)
+    return sorted(filter(_number_of, names_of(folder, uid)), key=_number_of)
 
 
 def _number_of(name: str) -> int:
     """The N in the name of a full log, and 0 for any other file."""
-    match = _FILE_NAME.fullmatch(name)
+    match = FILE_NAME.fullmatch(name)
     return int(match[2]) if match and match[2] else 0
 
 

@@ -30,6 +30,20 @@ class HourlyTotals(NamedTuple):
     # The GPU-seconds of the hours that have grown too old. A counter must never go down.
     expired_gpu_seconds: float = 0.0
 
+    def plus(self, other: "HourlyTotals") -> "HourlyTotals":
+        hours, waste = dict(self.hours), dict(self.waste)
+        for key, total in other.hours.items():
+            hours[key] = hours.get(key, Total()).plus(total)
+        for hour, each in other.waste.items():
+            waste[hour] = waste.get(hour, Waste()).plus(each)
+        return self._replace(
+            hours=hours,
+            rows_dropped_until=max(self.rows_dropped_until, other.rows_dropped_until),
+            incomplete_until=max(self.incomplete_until, other.incomplete_until),
+            waste=waste,
+            expired_gpu_seconds=self.expired_gpu_seconds + other.expired_gpu_seconds,
+        )
+
     def waste_within(self, period: Period) -> Waste:
         total = Waste()
         for hour, waste in self.waste.items():

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 
 from gpuselect._records import ClaimRecord, Drain, Reservation
 
@@ -11,6 +12,8 @@ CLAIM, PAUSED = ".claim", ".paused"
 BELL = ".bell"
 # Says that the claim was released, although its job may still hold its files open.
 TOMBSTONE = ".ended"
+# The record of a claim that has ended, while its processes keep memory on its GPUs.
+FORMER = ".former"
 # Notes on a claim.
 ACTIVITY, PAUSE_NOTE, NEED = ".activity", ".pause", ".need"
 # Says who ends the claim or the request, and why.
@@ -21,6 +24,8 @@ CONTROL = ".control"
 WATCH = ".watch"
 # An empty file for each GPU of a reservation. Its name repeats what the record says.
 RESERVED = ".reserved"
+# An empty file which says that this folder knows of a saved reservation or drain.
+SAVED = ".saved"
 # A waiter's record. Its name begins with the ticket.
 WAIT = ".wait"
 # A FIFO that anyone may write to, to wake a waiter.
@@ -35,6 +40,10 @@ DRAFT = ".draft"
 
 def new_id() -> str:
     return os.urandom(4).hex()
+
+
+def is_record(name: str) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{8}\.claim", name))
 
 
 def waiter_name(ticket: int, waiter_id: str) -> str:

@@ -22,7 +22,7 @@ _WAITER_NAME = re.compile(r"([1-9][0-9]{0,17})-([0-9a-f]{8})\.wait")
 _OTHER_NAME = re.compile(
     r"([0-9a-f]{8})(?:\..*)?"
     r"(\.(?:claim|paused|bell|ended|ending|activity|pause|need|control|watch|reserved"
-    r"|wake|turn|withdrawn|draft))"
+    r"|wake|turn|withdrawn|draft|former))"
 )
 
 
@@ -44,6 +44,8 @@ class Contents(NamedTuple):
     recent_use_files: tuple[str, ...] = ()
     # These are no claims: they overlap with the jobs that still run, and count as nobody's use.
     drains: tuple[ClaimRecord, ...] = ()
+    # Claims that have ended, but whose processes may still keep memory on their GPUs.
+    former: tuple[ClaimRecord, ...] = ()
 
 
 def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
@@ -73,6 +75,13 @@ def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
             paused.append(claim)
         else:
             live.append(claim)
+    if path := folder.saved_path():
+        from gpuselect._store.saved import read_lost
+
+        here = {claim.id for claim in (*live, *ended, *drains)}
+        for claim in (each for each in read_lost(folder, path) if each.id not in here):
+            in_force = drains if isinstance(claim.holder, Drain) else live
+            (in_force if is_alive(claim, False, False) else ended).append(claim)
     for claim, gang in gangs:
         (live if _gang_is_alive(claim.id, gang, live) else ended).append(claim)
 
@@ -82,7 +91,10 @@ def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
     }
     if any(marked[each] for each in unrecorded):
         live += _unrecorded(folder, uuids, unrecorded)
+    noted = (read_claim(folder, id, names.FORMER)[0] for id in files if names.FORMER in files[id])
+    former = tuple(filter(None, noted))
     in_use = recorded | marked.keys() | {waiter_id for _, waiter_id in queue}
+    in_use.update(claim.id for claim in former)
     turns = (
         (each, folder.status(each + names.TURN)) for each in files if names.TURN in files[each]
     )
@@ -98,6 +110,7 @@ def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
         tuple(name for groups in litter for group in groups for name in group),
         tuple(use_files),
         tuple(sorted(drains, key=lambda drain: (drain.started or 0, drain.id))),
+        former,
     )
 
 

@@ -61,6 +61,13 @@ def ring_doorbell(folder: Folder, name: str) -> bool:
     return False
 
 
+def is_abandoned(folder: Folder, name: str) -> bool:
+    """Whether this doorbell is there, but the process that made it has been killed."""
+    if listened := folder.open(name, os.O_WRONLY, stat.S_IFIFO):
+        os.close(listened[0])
+    return not listened and name in folder
+
+
 class Wakeup:
     """Listens to bells and processes. It remembers which have already signalled their end."""
 

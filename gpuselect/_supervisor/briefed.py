@@ -6,17 +6,21 @@ import json
 import os
 import time
 from _socket import CMSG_LEN, socket
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
+from gpuselect import _processes
+from gpuselect._claims.unsupervised import needs_restart, restart_command
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu, GpuProcess
-from gpuselect._records import Process
+from gpuselect._records import Process, Reservation
 from gpuselect._settings import Settings
+from gpuselect._store import clock
 from gpuselect._store.folder import Folder, folder_path
 from gpuselect._store.format import decode_claim
 from gpuselect._store.notes import read_ending
 from gpuselect._supervisor.loop import KeptFiles, Supervisor
-from gpuselect._supervisor.telling import JobStderr
+from gpuselect._supervisor.telling import JobStderr, expired_message
 
 if TYPE_CHECKING:
     from gpuselect._ranks.reporter import Reporter
@@ -37,7 +41,7 @@ def serve(connection: socket, settings: Settings, reporter: "Reporter | None") -
     descriptors = array.array("i", attachments[0][2] if attachments else b"")
     listener = Process(*brief["listener"])
     stderr = JobStderr(
-        descriptors.pop() if brief["has_stderr"] else None, listener, brief["speaks"]
+        descriptors.pop() if brief["has_stderr"] else None, claim, listener, brief["speaks"]
     )
     kept = KeptFiles(descriptors[: brief["marks"]], *descriptors[brief["marks"] :])
     backend = find_backend(*brief["backend"])
@@ -45,18 +49,28 @@ def serve(connection: socket, settings: Settings, reporter: "Reporter | None") -
     folder = Folder(f"/proc/self/fd/{kept.marked[0]}/." if kept.marked else path)
     folder.path = path
     gpus = [
-        Gpu(uuid=uuid, index=at, mig_index=mig, name="", processes=tuple(map(_listed, pids)))
-        for uuid, at, mig, pids in brief["gpus"]
+        Gpu(uuid=uuid, index=at, mig_index=mig, name="", processes=_as_processes(listed))
+        for uuid, at, mig, listed in brief["gpus"]
     ]
     # The ranks of a launch share one stderr, so each message says which rank it is about.
     who = f"rank {claim.rank.world_rank} on {os.uname().nodename}: " if claim.rank else ""
 
     class OfRunningJob(Supervisor):
+        def runs(self) -> bool:
+            # Without its terminal and the site's `idle`, nothing is left to do for a reservation.
+            is_reservation = isinstance(self.claim.holder, Reservation)
+            if is_reservation and not (settings.limits.idle or _processes.is_running(listener)):
+                self.leave()
+            return super().runs()
+
         def look(self) -> float:
             stderr.follow()
             return super().look()
 
         def after_exit(self) -> None:
+            expires = self.claim.expires
+            if expires and clock.seconds_until(expires) <= 0:
+                self.tell(expired_message(self.claim))
             # A launcher waits for these to close, and must not have to wait for the job's children.
             stderr.close()
             if reporter:
@@ -71,8 +85,28 @@ def serve(connection: socket, settings: Settings, reporter: "Reporter | None") -
             connection.send(b"%d" % os.getpid())
     if reporter:
         supervisor.meter.on_sample = reporter.on_growth(supervisor.meter)
-    supervisor.run(also=[listener] if claim.process is None else [])
+    with _deputy(restart_command(folder, claim, backend) if needs_restart(claim) else None):
+        supervisor.run(also=[listener] if claim.process is None else [])
 
 
-def _listed(pid: int) -> GpuProcess:
-    return GpuProcess(pid, None, False)
+@contextlib.contextmanager
+def _deputy(restart: Sequence[str] | None) -> Iterator[None]:
+    """A sleeping shell that runs this command if the supervisor is killed."""
+    deputy = None
+    if restart:
+        import subprocess
+
+        with contextlib.suppress(OSError):
+            script = 'read -r _ || exec "$@"'
+            deputy = subprocess.Popen(
+                ["/bin/sh", "-c", script, "deputy", *restart], stdin=subprocess.PIPE
+            )
+    try:
+        yield
+    finally:
+        if deputy:
+            deputy.communicate(b"\n")
+
+
+def _as_processes(listed: list[Any] | None) -> tuple[GpuProcess, ...] | None:
+    return None if listed is None else tuple(map(GpuProcess._make, listed))

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from gpuselect import _processes
-from gpuselect._claims.job_processes import processes_by_job
+from gpuselect._claims.job_processes import Membership, processes_by_job
 from gpuselect._processes import Process, send_signal
 from gpuselect._records import ClaimRecord, Command, Reservation, Shell
 from gpuselect._supervisor.mps.control import end_contexts
@@ -70,14 +70,18 @@ def is_only_released(claim: ClaimRecord) -> bool:
     if not isinstance(claim.holder, Shell):
         return isinstance(claim.holder, Reservation)
     shell = claim.holder.process
-    # A shell with job control ignores Ctrl-Z itself.
-    is_interactive = _processes.has_signal(shell.pid, signal.SIGTSTP, "SigIgn")
-    return is_interactive or shell in _processes.lineage(os.getpid())
+    return _processes.has_job_control(shell.pid) or shell in _processes.lineage(os.getpid())
 
 
 def as_job(process: Process) -> ClaimRecord:
     """A job that consists of this process and its descendants."""
     return ClaimRecord(f"pid {process.pid}", _processes.owner(process.pid), Command(process), ())
+
+
+def with_outsiders(job: ClaimRecord, processes: Sequence[Process]) -> list[ClaimRecord]:
+    """The job, and one more for each of these processes that is not a part of it."""
+    inside = Membership([job])
+    return [job, *(as_job(each) for each in processes if not inside.claims_of(each.pid))]
 
 
 def has_program(processes: Sequence[Process]) -> bool:

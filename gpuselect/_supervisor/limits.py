@@ -2,12 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
+from gpuselect._claims.harm import END_REASONS
 from gpuselect._claims.peak import Excess
 from gpuselect._config import refreshed
-from gpuselect._records import KILL_DELAY, ClaimRecord, Command, PythonCode, Reservation, Shell
+from gpuselect._records import (
+    KILL_DELAY,
+    ClaimRecord,
+    Command,
+    Process,
+    PythonCode,
+    Reservation,
+    Shell,
+)
 from gpuselect._settings import Settings
 from gpuselect._store import clock
 from gpuselect._supervisor.ending import is_only_released
@@ -21,15 +30,17 @@ OVER_BUDGET_GRACE = 10.0
 _SECONDS_BETWEEN_WARNINGS = 600.0
 
 
-_END_REASONS = {"time": "time limit", "budget": "over budget"}
+_END_REASONS = {"time": "time limit", **END_REASONS}
 
 
 class Breach(NamedTuple):
     """Why a job is to be ended, and what it is told."""
 
-    kind: Literal["time", "budget", "failed restore", "preempted"]
+    kind: Literal["time", "budget", "trespass", "failed restore", "preempted"]
     message: str
     grace: float = KILL_DELAY
+    # Processes to end with the job, although they may be in no claim.
+    also: Sequence[Process] = ()
 
     def end_reason(self) -> str:
         return _END_REASONS.get(self.kind, self.kind)

@@ -1,7 +1,7 @@
 """The supervisor's loop, which is the same however the job began.
 
-If a supervisor is killed, its job and its claim go on. Only its limits are then not enforced, and
-its end and peak may be missing from the history.
+If a supervisor is killed, its job and its claim go on. A job with a time limit gets a new one. Any
+other is no longer watched, and its end and peak may be missing from the history.
 """
 
 import contextlib
@@ -9,12 +9,14 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from gpuselect import _processes
 from gpuselect._claims.commit import finish
-from gpuselect._claims.job_processes import SUPERVISOR_NAME, is_kept_by_spared
-from gpuselect._claims.peak import BUDGET_SLACK, Excess, PeakMeter
+from gpuselect._claims.harm import Guard, Harm, excess_of_process
+from gpuselect._claims.job_processes import SUPERVISOR_NAME, is_kept_by_spared, processes_of
+from gpuselect._claims.leftovers import keeps_memory, leftovers_of, may_go_on
+from gpuselect._claims.peak import Excess, PeakMeter
 from gpuselect._config import refreshed
 from gpuselect._detaching import show_command_line
 from gpuselect._devices.backend import Backend
@@ -22,12 +24,18 @@ from gpuselect._devices.gpu import Gpu
 from gpuselect._records import ClaimRecord, Command, Pool, Process, PythonCode, Reservation, Shell
 from gpuselect._settings import Settings
 from gpuselect._store import clock, history, marks, names
-from gpuselect._store.claim_files import end_claim, remove_files, ring_bell, was_released
-from gpuselect._store.folder import Folder
+from gpuselect._store.claim_files import (
+    end_claim,
+    keep_as_former,
+    remove_files,
+    ring_bell,
+    was_released,
+)
+from gpuselect._store.folder import Folder, FolderLockedError, try_flock, wait_for_lock
 from gpuselect._store.notes import read_ending, write_ending
 from gpuselect._store.scan import is_alive, read_record, scan, with_pauses
-from gpuselect._store.wakeup import Doorbell, Wakeup
-from gpuselect._supervisor.ending import end_jobs, is_only_released
+from gpuselect._store.wakeup import Doorbell, Wakeup, ring_doorbell
+from gpuselect._supervisor.ending import CANCEL_GRACE, end_jobs, is_only_released, with_outsiders
 from gpuselect._supervisor.limits import Breach, Limits, make_room_for
 from gpuselect._supervisor.mps.control import stop_abandoned
 from gpuselect._supervisor.squatting import release_if_in_the_way, seconds_to_next_check
@@ -37,6 +45,9 @@ if TYPE_CHECKING:
     from gpuselect._pausing.keeper import Keeper
 
 _LONGEST_NAP = 30.0
+_LOCK_PATIENCE = 10.0
+# Nothing announces that a leftover process has freed its memory.
+_SECONDS_BETWEEN_SEARCHES = 1.0
 # Short jobs do without the code for pausing. Others load it now, before an upgrade can replace it.
 _SECONDS_BEFORE_LOADING = 2.0
 
@@ -52,7 +63,10 @@ class KeptFiles(NamedTuple):
 
 
 class Supervisor:
-    """Follows one claim to its end. `tell` writes to the job's stderr, and must not block."""
+    """Follows one claim to its end. `tell` writes to the job's stderr, and must not block.
+
+    `gpus` are readings of the whole machine.
+    """
 
     def __init__(
         self,
@@ -67,12 +81,14 @@ class Supervisor:
         self.claim = claim
         self.folder = folder
         self.backend = backend
-        self.meter = PeakMeter(claim, gpus, backend)
+        self.meter = PeakMeter(claim, [gpu for gpu in gpus if gpu.uuid in claim.gpus], backend)
         self.tell = tell
         # Why the supervisor has ended the job, if it has.
         self.breach: Breach | None = None
         # Whether the job may be ended for a waiter, if it cannot be paused.
         self.may_requeue = False
+        self._harm: Breach | None = None
+        self._gpus = gpus
         self._kept = kept
         self._settings = settings
         self._limits = Limits(settings, tell)
@@ -90,7 +106,7 @@ class Supervisor:
         """It looks at the job again when one of `also` ends."""
         # Python code samples itself, from a thread, and keeps its own note.
         if isinstance(self.claim.holder, Command | Shell | Reservation):
-            self.meter.start(folder=self.folder, tell=self.tell)
+            self.meter.start(folder=self.folder, tell=self.tell, make_guard=self._make_guard)
         elif self.claim.budgets and self._settings.limits.over_budget == "end":
             self.meter.start()
         try:
@@ -101,6 +117,8 @@ class Supervisor:
                 os.close(self._kept.bell)
         self.after_exit()
         self.watch_while(self._is_locked)
+        with contextlib.suppress(OSError, FolderLockedError):
+            self.keep_for_leftovers()
         self._record_end()
         if self.claim.mps_group:
             stop_abandoned()
@@ -111,13 +129,51 @@ class Supervisor:
             record = read_record(self.folder, self.claim.id)[0]
             self.claim = record or self.claim
             return record is not None and is_alive(record, is_locked=False, is_marked=False)
+        if isinstance(self.claim.holder, Shell):
+            # The shell may have left the claim to its background jobs.
+            record = read_record(self.folder, self.claim.id)[0] or self.claim
+            self.claim = self.claim._replace(holder=record.holder)
         is_running = self.claim.process and _processes.is_running(self.claim.process)
         # Python code takes its record away as it releases. Elsewhere, only a cleaner does.
         is_held = bool(self._kept.marked or read_record(self.folder, self.claim.id)[0])
         return bool(is_running) and is_held and not was_released(self.folder, self.claim.id)
 
+    def leave(self) -> NoReturn:
+        """End this process, and let the claim go on without it."""
+        self.meter.stop()
+        self._doorbell.remove(self.folder)
+        raise SystemExit
+
     def after_exit(self) -> None:
         """Called once the job's own process has ended, or its claim has been released."""
+
+    def keep_for_leftovers(self) -> None:
+        """Hold the claim's lock for what the job has left behind, so that its limits still apply.
+
+        Until the lock is taken, everyone else finds the same leftovers by `read_contents`.
+        """
+        left, holder = self._left_behind(), self.claim.process
+        if not left or holder is None or _processes.is_running(holder):
+            return
+        with contextlib.ExitStack() as stack:
+            with self.folder.lock(_LOCK_PATIENCE):
+                opened = self.folder.open(self.claim.id + names.CLAIM)
+                if opened is None:
+                    return
+                stack.callback(os.close, opened[0])
+                if not may_go_on(self.claim, self.other_claims()):
+                    return
+                wait_for_lock(try_flock, opened[0], _LOCK_PATIENCE)
+            while left and not was_released(self.folder, self.claim.id):
+                self._sleep(min(self.look(), _SECONDS_BETWEEN_SEARCHES), left)
+                left = self._left_behind()
+
+    def _left_behind(self) -> list[Process]:
+        self.meter.sample()
+        # Most jobs leave nothing, and then the folder need not be read.
+        if not leftovers_of(self.claim, self.meter.gpus, ()):
+            return []
+        return leftovers_of(self.claim, self.meter.gpus, self.other_claims())
 
     def look(self) -> float:
         """Do what is due. Returns the seconds until something else will be."""
@@ -134,7 +190,7 @@ class Supervisor:
             return seconds
         if is_rung or (self.claim.ends_by and clock.seconds_until(self.claim.ends_by) < 1):
             self._read_time_limit()
-        breach = self._limits.check(self.claim, self._excess())
+        breach = self._harm or self._limits.check(self.claim, self._excess())
         if self._keeper and self._keeper.in_the_way_of:
             breach = breach or make_room_for(self._keeper.in_the_way_of)
         if breach:
@@ -149,17 +205,19 @@ class Supervisor:
             write_ending(self.folder, self.claim, ending._replace(untold=None))
 
     def _excess(self) -> Excess | None:
-        """The driver counts memory by process, so the claims of one program's threads add up."""
-        excess, claim = self.meter.excess, self.claim
-        if excess is None or not isinstance(claim.holder, PythonCode | Pool):
+        excess = self.meter.excess
+        if excess is None or not isinstance(self.claim.holder, PythonCode | Pool):
             return excess
-        uuid = excess.gpu.uuid
-        own = [c for c in self.other_claims() if c.process == claim.process and uuid in c.gpus]
-        ids = {claim.id, *(each.id for each in own)}
-        budgets = [each.budget(uuid) for each in (claim, *own) if ids.isdisjoint(each.outer)]
-        total = sum(filter(None, budgets))
-        is_within = None in budgets or excess.used <= total + BUDGET_SLACK
-        return None if is_within else excess._replace(budget=total)
+        return excess_of_process(excess, self.claim, self.other_claims())
+
+    def _make_guard(self) -> Guard:
+        where = (self._gpus, self.backend, self.folder, self._settings)
+        return Guard(self.claim, *where, self.tell, self._note_harm)
+
+    def _note_harm(self, harm: Harm) -> None:
+        """The sampling thread calls this."""
+        self._harm = Breach(harm.kind, harm.ending_message(), CANCEL_GRACE, harm.processes)
+        ring_doorbell(self.folder, self.claim.id + names.WATCH)
 
     def _make_way(self) -> float:
         """Apply the site's `idle`. Returns the seconds until it is to be applied again."""
@@ -187,7 +245,7 @@ class Supervisor:
             return
         others = self.other_claims()
         announce(self.folder, [self.claim], others, breach.end_reason())
-        survivors = end_jobs([self.claim], breach.grace, others)
+        survivors = end_jobs(with_outsiders(self.claim, breach.also), breach.grace, others)
         with contextlib.suppress(OSError):
             if not survivors and is_kept_by_spared(self.claim) and self._is_locked():
                 end_claim(self.folder, self.claim)
@@ -205,11 +263,11 @@ class Supervisor:
     def watch_while(self, condition: Callable[[], object], also: Sequence[Process] = ()) -> None:
         """The condition is checked again when the claim or one of `also` may have ended."""
         while condition():
-            seconds = min(self.look(), _LONGEST_NAP)
-            doorbells = [self._doorbell, *(self._keeper.doorbells() if self._keeper else ())]
-            self._wakeup.sleep(
-                self.folder, [self.claim], seconds, processes=also, doorbells=doorbells
-            )
+            self._sleep(min(self.look(), _LONGEST_NAP), also)
+
+    def _sleep(self, seconds: float, also: Sequence[Process]) -> None:
+        doorbells = [self._doorbell, *(self._keeper.doorbells() if self._keeper else ())]
+        self._wakeup.sleep(self.folder, [self.claim], seconds, processes=also, doorbells=doorbells)
 
     def _load_keeper(self) -> "Keeper":
         from gpuselect._pausing.keeper import Keeper
@@ -226,6 +284,12 @@ class Supervisor:
     def _is_later_attempt(self, record: ClaimRecord | None) -> bool:
         return record is not None and record.started != self.claim.started
 
+    def _may_leave_memory(self) -> bool:
+        """A child of the job may still be on its way to the GPU."""
+        claim, gpus = self.claim, self.meter.gpus
+        is_run = bool(gpus) and isinstance(claim.holder, Command) and not claim.sweep
+        return keeps_memory(claim, gpus) or (is_run and bool(processes_of(claim)))
+
     def _record_end(self) -> None:
         folder, claim = self.folder, self.claim
         self.meter.stop()
@@ -234,6 +298,8 @@ class Supervisor:
         self._doorbell.remove(folder)
         if self._is_later_attempt(read_record(folder, claim.id)[0]):
             return
+        if self._may_leave_memory():
+            keep_as_former(folder, claim)
         history.note_end(folder, claim, self.meter.peak, self.meter.idle_seconds, self.end_reason())
         # If the record was deleted, the marks are all that shows the claim of the job's children.
         if claim.id + names.CLAIM in folder or was_released(folder, claim.id):

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from gpuselect import _processes
 from gpuselect._claims.claimant import Grant
 from gpuselect._claims.job_processes import SUPERVISOR_NAME
+from gpuselect._claims.unsupervised import RESTART
 from gpuselect._config import load_usable_settings
 from gpuselect._detaching import detach, python_command, reap
 from gpuselect._devices.backend import Backend, find_backend
@@ -24,8 +25,8 @@ from gpuselect._settings import Settings
 from gpuselect._store import names
 from gpuselect._store.folder import Folder, folder_path
 from gpuselect._store.format import encode_claim
-from gpuselect._store.scan import read_record
-from gpuselect._store.wakeup import ring_doorbell
+from gpuselect._store.scan import read_record, with_pauses
+from gpuselect._store.wakeup import is_abandoned, ring_doorbell
 
 if TYPE_CHECKING:
     from gpuselect._ranks.reporter import Reporter
@@ -83,7 +84,7 @@ class NewSupervisor:
             "listener": shell or claim.process,
         }
         # A reader waits for every copy of a pipe to close. For a rare message it is opened anew.
-        if pid := self._send(claim, grant.gpus, kept, brief, speaks or not _is_own_pipe(2)):
+        if pid := self._send(claim, grant.machine.gpus, kept, brief, speaks or not _is_own_pipe(2)):
             let_hold_threads(pid)
 
     def attach(self, claim: ClaimRecord, is_own: bool = False, is_new: bool = False) -> None:
@@ -93,7 +94,7 @@ class NewSupervisor:
         """
         pauses = is_new or bool(claim.pause and claim.pause.keeper)
         is_in_use = not claim.preemptible if is_new else bool(claim.pause and claim.pause.is_in_use)
-        gpus = [gpu for gpu in self._backend.read().gpus if gpu.uuid in claim.gpus]
+        gpus = self._backend.read().gpus
         brief = {"marks": 0, "pauses": pauses, "in_use": is_in_use, "listener": claim.process}
         self._send(claim, gpus, [], brief | {"speaks": is_own}, has_stderr=is_own)
 
@@ -112,8 +113,9 @@ class NewSupervisor:
             "id": claim.id,
             "record": encode_claim(claim).decode(),
             "gpus": [
-                (gpu.uuid, gpu.index, gpu.mig_index, [each.pid for each in gpu.processes or ()])
+                (gpu.uuid, gpu.index, gpu.mig_index, gpu.processes)
                 for gpu in gpus
+                if gpu.uuid in claim.gpus or not gpu.fault
             ],
             "backend": [self._backend.name, self._backend.description],
             "has_stderr": bool(stderr),
@@ -164,11 +166,20 @@ def command_for_python(claim: ClaimRecord, backend: Backend) -> list[str]:
 
 
 def main(arguments: list[str]) -> None:
-    """Start the supervisor of a Python claim, whose own process may have started CUDA."""
+    """Start a supervisor in a killed one's place, or for Python code, which cannot fork one."""
     claim_id, *flags, _, backend_name = arguments
     settings = load_usable_settings()
     backend = find_backend(backend_name, settings.machine)
     supervisor = NewSupervisor(backend, settings)
     with Folder(folder_path(settings, backend.subfolder)) as folder:
-        if claim := read_record(folder, claim_id)[0]:
+        claim, doorbell = read_record(folder, claim_id)[0], claim_id + names.WATCH
+        if claim and RESTART not in flags:
             supervisor.attach(claim, is_own=True, is_new=ONLY_LIMITS not in flags)
+        # Of several who notice at once, only the one that takes the doorbell away goes on.
+        elif (
+            claim
+            and is_abandoned(folder, doorbell)
+            and folder.rename(doorbell, doorbell + names.DRAFT)
+        ):
+            folder.remove(doorbell + names.DRAFT)
+            supervisor.attach(with_pauses(folder, claim))

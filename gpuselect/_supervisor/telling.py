@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from gpuselect import _processes
 from gpuselect._accounts import acting_as
+from gpuselect._claims.job_processes import processes_of
 from gpuselect._messages import printable
 from gpuselect._records import ClaimRecord, Ending, Process, Reservation, Shell
 from gpuselect._store import names
@@ -22,7 +23,10 @@ _SUPERVISOR_PATIENCE = 1.0
 class JobStderr:
     """The supervisor's copy of a process's stderr. Whoever reads that waits until it is closed."""
 
-    def __init__(self, descriptor: int | None, process: Process, is_kept: bool) -> None:
+    def __init__(
+        self, descriptor: int | None, claim: ClaimRecord, process: Process, is_kept: bool
+    ) -> None:
+        self._claim = claim
         self._descriptor = descriptor
         self._process = process
         # Whether messages go there even after the process has sent its stderr elsewhere.
@@ -49,7 +53,14 @@ class JobStderr:
         with self._lock:
             copy = None if self._descriptor is None else os.dup(self._descriptor)
         if copy is None:
-            tell_process(self._process, os.geteuid(), message)
+            # Once the job's own process has ended, one that it has left behind is told.
+            listeners = (
+                [self._process]
+                if _processes.is_running(self._process)
+                else processes_of(self._claim)
+            )
+            for listener in listeners[:1]:
+                tell_process(listener, os.geteuid(), message)
             return
         # A pipe that nobody reads must not keep the job from being ended.
         with contextlib.suppress(RuntimeError):
@@ -105,6 +116,13 @@ def released_message(claim: ClaimRecord, how: str) -> str:
     return (
         f"claim {claim.id} was {how}, so what still uses its GPUs may collide with other jobs; "
         f"{remedy}"
+    )
+
+
+def expired_message(reservation: ClaimRecord) -> str:
+    return (
+        f"reservation {reservation.id} has expired, so its GPUs may now be another job's; run "
+        '`eval "$(gpuselect release)"`, and claim again before you start more work'
     )
 
 

@@ -109,7 +109,11 @@ class RunningAttempt:
         job, submission, measuring = self.job, self.submission, self.measuring
         status = self.exit_status()
         ended_for = self.stored.ended_for
-        has_failed = bool(status or ended_for) and ended_for not in ("time", "preempted")
+        has_failed = bool(status or ended_for) and ended_for not in (
+            "time",
+            "preempted",
+            "trespass",
+        )
         may_be_taken_down = self.stored.is_under_mps and bool(status) and not ended_for
         evidence = Evidence(
             status,

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from gpuselect._pinning.limits.names import TENSORFLOW_GROWTH
 from gpuselect._units import GIB, MIB
 
 _MARGIN = 0.10
@@ -36,7 +37,7 @@ _OUT_OF_MEMORY = re.compile(
 
 def framework_variables(environment: Mapping[str, str], is_last_resort: bool) -> dict[str, str]:
     """JAX and TensorFlow would take most of the GPU as they start, whatever they need."""
-    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **TENSORFLOW_GROWTH}
     if is_last_resort and not any(name.endswith("_CLIENT_MEM_FRACTION") for name in environment):
         # By itself, JAX keeps to three quarters of even a whole GPU.
         variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"

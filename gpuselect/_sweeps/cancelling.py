@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gpuselect import _processes
 from gpuselect._accounts import acting_as
-from gpuselect._claims.job_processes import is_kept_by_spared
+from gpuselect._claims.job_processes import is_kept_by_spared, processes_of
 from gpuselect._claims.planning import read_waiters
 from gpuselect._claims.release import release, withdraw_request
 from gpuselect._devices.backend import Backend
@@ -31,6 +31,13 @@ from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.wake import wake
 
 _PATIENCE = 3.0
+
+
+def cancellable(contents: Contents) -> list[ClaimRecord]:
+    """A job whose holder has ended may have left processes, and may have lost its supervisor."""
+    over = {each.id: each for each in (*contents.former, *contents.ended) if not each.sweep}
+    ended = (c for c in over.values() if c.process and _processes.is_running(c.process) is False)
+    return [*contents.claims, *contents.paused, *filter(processes_of, ended)]
 
 
 def cancel(
@@ -56,7 +63,7 @@ def cancel(
     if folder:
         _withdraw(folder, ids, reason)
     contents = scan(folder) if folder else Contents()
-    claims = [*contents.claims, *contents.paused]
+    claims = cancellable(contents)
     named = [
         c for c in claims if c.id in ids or (c.id in targets and c.process == targets[c.id].process)
     ]

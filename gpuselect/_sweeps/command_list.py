@@ -16,12 +16,12 @@ _LARGEST_LIST = 32 * MIB
 _LONGEST_LINE = 100 * KIB
 
 
-def read_list(path: str) -> list[str]:
+def read_list(path: str, has_claim: bool = True) -> list[str]:
     """The commands in a file, or on stdin for `-`."""
     name = "stdin" if path == "-" else path
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-            return parse_list(file.read(_LARGEST_LIST + 1), name)
+            return parse_list(file.read(_LARGEST_LIST + 1), name, has_claim)
     except (OSError, AttributeError) as error:
         cause = getattr(error, "strerror", "it is closed")
         raise UsageError(
@@ -29,7 +29,7 @@ def read_list(path: str) -> list[str]:
         ) from None
 
 
-def parse_list(content: bytes, name: str) -> list[str]:
+def parse_list(content: bytes, name: str, has_claim: bool = True) -> list[str]:
     """Blank lines and comments are skipped, and a backslash continues a line, as in a script."""
     if len(content) > _LARGEST_LIST:
         raise UsageError(f"{name} is larger than 32 MiB; submit it in parts")
@@ -57,11 +57,13 @@ def parse_list(content: bytes, name: str) -> list[str]:
         raise UsageError(f"{name} ends in a backslash, so it may be cut short; finish the line")
     if not commands:
         raise UsageError(f"{name} holds no command; write one shell command a line")
-    check_lines(commands, numbers, name)
+    check_lines(commands, numbers, name, has_claim)
     return commands
 
 
-def check_commands(commands: Iterable[str | list[str]]) -> list[str | list[str]]:
+def check_commands(
+    commands: Iterable[str | list[str]], has_claim: bool = True
+) -> list[str | list[str]]:
     """For commands that Python code gives. They have the limits of a list in a file."""
     checked: list[str | list[str]] = []
     size = 0
@@ -80,7 +82,7 @@ def check_commands(commands: Iterable[str | list[str]]) -> list[str | list[str]]
     if not checked:
         raise UsageError("there is no command to submit; give at least one")
     if lines := {at: each for at, each in enumerate(checked, 1) if isinstance(each, str)}:
-        check_lines(list(lines.values()), list(lines), "the commands")
+        check_lines(list(lines.values()), list(lines), "the commands", has_claim)
     return checked
 
 

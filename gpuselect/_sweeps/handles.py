@@ -12,7 +12,7 @@ from gpuselect._config import MACHINE_VARIABLE, load_usable_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import UsageError
 from gpuselect._interrupts import uninterrupted
-from gpuselect._scheduling.request import RequestOptions
+from gpuselect._scheduling.request import RequestOptions, whole_number
 from gpuselect._sweeps.cancelling import cancel
 from gpuselect._sweeps.command_list import check_commands
 from gpuselect._sweeps.file_size import refuse_if_too_large
@@ -22,7 +22,7 @@ from gpuselect._sweeps.location import has_unfinished_jobs
 from gpuselect._sweeps.order import Dependencies
 from gpuselect._sweeps.selection import Chosen, all_jobs, find_jobs
 from gpuselect._sweeps.steps import as_dependencies
-from gpuselect._sweeps.submitting import check_command, make_order, queue
+from gpuselect._sweeps.submitting import check_programs, make_order, queue
 from gpuselect._sweeps.wake import revive_dispatchers
 from gpuselect._units import TimeDelta, parse_duration
 
@@ -116,15 +116,16 @@ def submit_all(commands: Iterable[Command], **options: Unpack[SubmitOptions]) ->
     """Queue a job for each command, as one sweep."""
     if isinstance(commands, str | bytes) or not isinstance(commands, Iterable):
         raise UsageError("submit_all takes a list of commands; for one command, call submit")
-    checked = check_commands(map(_as_command, commands))
+    checked = check_commands(map(_as_command, commands), whole_number(options.get("gpus")) != 0)
     words: dict[str, Any] = dict(options)
     waits, machine = words.pop("wait", False), words.pop("machine", None)
     own = {key: words.pop(key, None) for key in ("gpus", "retries", "jobs", "hosts")}
     own |= {key: _dependencies(words.pop(key, None)) for key in ("after", "after_any")}
     own |= {key: bool(words.pop(key, False)) for key in ("requeue", "mps")}
     order = make_order(words, str, **own, machine=machine and str(machine))
-    for command in {each[0]: each for each in checked if isinstance(each, list)}.values():
-        check_command(command, order, "gpuselect.submit({})")
+    check_programs(
+        [each for each in checked if isinstance(each, list)], order, "gpuselect.submit({})"
+    )
     refuse_if_too_large(order, checked)
     if has_unfinished_jobs():
         revive_dispatchers()

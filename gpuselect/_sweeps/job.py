@@ -10,7 +10,7 @@ State = Literal["queued", "running", "done", "failed", "cancelled", "lost"]
 # The word for --memory that has the budget measured.
 AUTO = "auto"
 # Why gpuselect itself ends a job.
-EndedFor = Literal["time", "budget", "failed restore", "preempted"]
+EndedFor = Literal["time", "budget", "trespass", "failed restore", "preempted"]
 
 
 @dataclass(slots=True)

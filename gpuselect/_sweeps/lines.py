@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 
 from gpuselect._errors import UsageError
-from gpuselect._jobs.escapes import escape_warning
+from gpuselect._jobs.escapes import why_it_escapes
+from gpuselect._jobs.shell_syntax import Pipeline, is_assignment, pipelines
 from gpuselect._messages import say
-from gpuselect._sweeps.shell_syntax import Pipeline, is_assignment, pipelines
 
 # These change only the shell that runs them.
 _SETS_UP = re.compile(
@@ -40,8 +40,8 @@ _HOOKS = {
 _ACTIVATES = re.compile(rf"\b({'|'.join(_HOOKS)})\s+activate\b")
 
 
-def check_lines(lines: Sequence[str], numbers: Sequence[int], name: str) -> None:
-    """Refuse a line that can only be meant for the later ones, and warn of doubtful ones."""
+def check_lines(lines: Sequence[str], numbers: Sequence[int], name: str, has_claim: bool) -> None:
+    """Refuse a line that leaves its claim, or can only be meant for the later ones."""
     warnings: dict[str, int] = {}
     shapes: set[str] = set()
     for line, number in zip(lines, numbers, strict=True):
@@ -62,9 +62,8 @@ def check_lines(lines: Sequence[str], numbers: Sequence[int], name: str) -> None
                 warnings.setdefault(
                     "it has no effect on the others, which are separate jobs", number
                 )
-        found = (escape_warning(each) for part in parts for each in part.commands)
-        if warning := next(filter(None, found), None):
-            warnings.setdefault(warning, number)
+        if reason := why_it_escapes([each for part in parts for each in part.commands], has_claim):
+            raise UsageError(f"line {number} of {name}: {reason}")
     for warning, number in list(warnings.items())[:_MOST_WARNINGS]:
         say(f"line {number} of {name}: {warning}")
 

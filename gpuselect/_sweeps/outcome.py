@@ -37,7 +37,11 @@ class Evidence(NamedTuple):
 
 _KILLED_AT_SHUTDOWN = [128 + each for each in (signal.SIGHUP, signal.SIGTERM, signal.SIGKILL)]
 _MOST_FALSE_STARTS = 4
-_REASONS = {"time": "its time was up", "budget": "it stayed over its budget"}
+_REASONS = {
+    "time": "its time was up",
+    "budget": "it stayed over its budget",
+    "trespass": "it used another claim's GPU",
+}
 
 
 def decide(attempt: Attempt, evidence: Evidence, retries_left: int) -> Outcome:

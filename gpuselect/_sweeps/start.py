@@ -134,7 +134,7 @@ def _run(submission: Submission, start: Start, orders: socket.socket, dispatcher
             return NoGpuSupervisor(attempt)
         files = grant.files
         kept, backend = KeptFiles(files.marked(), files.take_bell()), grant.machine.backend
-        claim = (grant.record, files.folder, kept, grant.gpus, backend, settings)
+        claim = (grant.record, files.folder, kept, grant.machine.gpus, backend, settings)
         supervisor = JobSupervisor(attempt, *claim, unlock=files.close_lock)
         if request.preemptible:
             supervisor.offer_to_pause()

@@ -16,12 +16,14 @@ from gpuselect._devices.backend import find_backend
 from gpuselect._devices.watchdog import timeout_for_a_look
 from gpuselect._errors import GpuSelectError, UsageError
 from gpuselect._jobs.become import find_command, users_environment
-from gpuselect._jobs.escapes import warn_of_escape
+from gpuselect._jobs.escapes import refuse_escape
 from gpuselect._jobs.job import context_variables
 from gpuselect._messages import say, say_once
 from gpuselect._records import Command
 from gpuselect._scheduling.request import WORDS, Request, parse_request, whole_number, with_mps
 from gpuselect._settings import Settings
+from gpuselect._store.container import refuse_if_private
+from gpuselect._store.folder import folder_path
 from gpuselect._sweeps.command_list import MOST_JOBS, shell_for_lines
 from gpuselect._sweeps.context import context_name, read_inheritance
 from gpuselect._sweeps.folder import own_folder
@@ -177,15 +179,19 @@ def refuse_impossible(request: Request, claimant: Claimant, settings: Settings) 
     with visit(backend, settings, machine) as (folder, contents):
         match = match_request(request, claimant, settings, machine, folder, contents)
     refuse_if_hopeless(match, settings)
+    if backend.is_real:
+        refuse_if_private(folder_path(settings, backend.subfolder))
     return match
 
 
-def check_command(command: Sequence[str], order: Order, shell_form: str) -> None:
-    # An earlier step may be the one that builds the program, and another host may have it.
-    may_come_later = order.upstream() and "/" in command[0]
-    if " " in command[0] or not (may_come_later or order.hosts):
-        find_command(command, shell_form)
-    warn_of_escape(command)
+def check_programs(commands: Sequence[Sequence[str]], order: Order, shell_form: str) -> None:
+    for command in {each[0]: each for each in commands}.values():
+        # An earlier step may be the one that builds the program, and another host may have it.
+        may_come_later = order.upstream() and "/" in command[0]
+        if " " in command[0] or not (may_come_later or order.hosts):
+            find_command(command, shell_form)
+    for command in commands:
+        refuse_escape(command, order.needs_gpus)
 
 
 def queue(order: Order, commands: Sequence[str | list[str]]) -> Submission:

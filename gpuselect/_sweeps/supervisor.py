@@ -65,7 +65,7 @@ class JobSupervisor(Supervisor):
 
     def end(self, breach: Breach) -> None:
         # A command that has succeeded stays so, if all that is left of it is off the GPU.
-        if self._attempt.runs() or self.meter.latest:
+        if self._attempt.runs() or self.meter.latest or breach.kind == "trespass":
             breach = self._attempt.note_ending(breach)
         super().end(breach)
 
@@ -86,6 +86,9 @@ class JobSupervisor(Supervisor):
                 self.watch_while(lambda: is_bell_held(self.folder, self.claim.id))
                 self._end_leftovers()
         self._unlock()
+
+    def keep_for_leftovers(self) -> None:
+        """`after_exit` has ended them."""
 
     def _end_leftovers(self) -> None:
         """End what the job has left on the GPU."""
@@ -111,9 +114,7 @@ class JobSupervisor(Supervisor):
         processes = (p for p in processes_of(self.claim, inner) if not own.claims_of(p.pid))
         if self.meter.latest is None:
             # The driver does not say whose memory is whose, as in some containers.
-            return [
-                each for each in processes if "/libcuda.so" in _processes.read(each.pid, "maps")
-            ]
+            return [each for each in processes if _processes.has_loaded_cuda(each.pid)]
         return [each for each in processes if each.pid in self.meter.pids()]
 
 
@@ -150,7 +151,7 @@ def adopt(attempt: RunningAttempt) -> JobSupervisor | NoGpuSupervisor | None:
         with messages_to(None):
             settings = load_usable_settings()
             backend = find_backend(request["backend"], settings.machine)
-            gpus = [gpu for gpu in backend.read().gpus if gpu.uuid in claim.gpus]
+            gpus = backend.read().gpus
         supervisor = JobSupervisor(attempt, claim, folder, KeptFiles(), gpus, backend, settings)
         if claim.preemptible:
             supervisor.offer_to_pause()

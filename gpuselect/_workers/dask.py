@@ -71,7 +71,8 @@ class GpuWorkerPlugin(WorkerPlugin):
                 "a Dask worker needs a process of its own to get a GPU of its own; "
                 "use LocalCluster(processes=True), or `dask worker`"
             )
-        claim = claim_gpus(1, optional=self._optional, **self._request)
+        # `setup` gives each task's thread its device, as a claim in that thread would.
+        claim = claim_gpus(1, optional=self._optional, allow_late=True, **self._request)
         with as_whole_thread():
             gpu = claim.acquire()[0]
         self._claims[worker.id] = claim

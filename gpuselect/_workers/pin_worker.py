@@ -1,12 +1,13 @@
 """Pinning the workers of other libraries' pools."""
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Unpack
 
-from gpuselect._api.claim import claim_gpus
+from gpuselect._api.claim import claim_for_worker
 from gpuselect._devices.gpu import ClaimedGpu
 from gpuselect._errors import UsageError
 from gpuselect._pinning.pinned_claims import as_whole_thread, on_main_thread
@@ -22,7 +23,12 @@ class _Pinned:
 
 
 def pin_worker(
-    initarg: None = None, /, *, optional: bool = False, **request: Unpack[RequestOptions]
+    initarg: None = None,
+    /,
+    *,
+    optional: bool = False,
+    allow_late: bool = False,
+    **request: Unpack[RequestOptions],
 ) -> ClaimedGpu:
     """Claim a GPU for the rest of this worker's life, be it a process or a thread.
 
@@ -33,14 +39,24 @@ def pin_worker(
             "pin_worker takes keywords only; "
             'give initializer=functools.partial(pin_worker, memory="10G") and no initargs'
         )
-    claim = claim_gpus(1, optional=optional, **request)
+    claim = claim_for_worker(_test_run(), optional, allow_late, request)
     pinned: _Pinned | None = getattr(_this_thread, "pinned", None)
     if pinned is None or pinned.pid != os.getpid():
         with as_whole_thread():
-            pinned = _this_thread.pinned = _Pinned(claim.acquire()[0])
+            pinned = _this_thread.pinned = _Pinned(claim.acquire())
         if not on_main_thread():
             _release_when_dropped(pinned, claim.release)
     return pinned.gpu
+
+
+def _test_run() -> str | None:
+    """The run of pytest-xdist, if this is one of its workers. None of those ends before the rest.
+
+    Other pools do their work with the workers that have got a GPU, so there a worker may wait.
+    """
+    find_parent = getattr(sys.modules.get("multiprocessing"), "parent_process", None)
+    is_worker = "xdist" in sys.modules and on_main_thread() and not (find_parent and find_parent())
+    return os.environ.get("PYTEST_XDIST_TESTRUNUID") if is_worker else None
 
 
 def _release_when_dropped(pinned: _Pinned, release: Callable[[], None]) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -13,8 +14,14 @@ from gpuselect._devices.gpu import short_name
 from gpuselect._errors import UsageError
 from gpuselect._messages import plural, say_once
 from gpuselect._pinning.leftovers import free_leftovers
-from gpuselect._pinning.pinned_claims import PinnedClaim
-from gpuselect._pinning.process import acquire_blocking, from_this_thread, gpus_in_sight, hold
+from gpuselect._pinning.pinned_claims import PinnedClaim, open_pools
+from gpuselect._pinning.process import (
+    acquire_blocking,
+    from_this_thread,
+    gpus_in_sight,
+    hold,
+    start_sampling,
+)
 from gpuselect._records import Pool, PythonCode
 from gpuselect._scheduling.gang import LocalRanks, seat_claim
 from gpuselect._scheduling.rank_map import Seat, parse_layout
@@ -67,7 +74,8 @@ class PoolClaim:
         self._grant = grant = acquire_blocking(self._request, claimant, self._settings)
         self._to_servers = _join_servers(grant) if mps else {}
         self._meter = PeakMeter(grant.record, grant.gpus, grant.machine.backend)
-        self._meter.start(folder=grant.files.folder)
+        start_sampling(self._meter, grant, self._settings)
+        open_pools[grant.record.id] = threading.current_thread()
         self._stop_watching: Callable[[], None] = lambda: None
         if self._request.has_limits(self._settings.limits):
             from gpuselect._supervisor.python_limits import watch
@@ -82,8 +90,13 @@ class PoolClaim:
         order = sorted(range(len(seats)), key=lambda at: gpus[:at].count(gpus[at]))
         return [self._assign(seats, seats[at]) for at in order]
 
+    def note_shutdown(self) -> None:
+        """From now on the claim ends by itself, so it is worth waiting for."""
+        open_pools.pop(self._grant.record.id, None)
+
     def release(self) -> None:
         grant = self._grant
+        self.note_shutdown()
         try:
             self._stop_watching()
             if self._meter.finish() and self._has_threads:

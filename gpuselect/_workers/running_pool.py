@@ -67,6 +67,7 @@ class RunningPool:
         if self._owner != os.getpid():
             return
         with uninterrupted():
+            self._claim.note_shutdown()
             self._threads.shutdown(wait=False, cancel_futures=cancel_futures)
             if not self._is_closed:
                 self._start_closing()

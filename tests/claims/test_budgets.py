@@ -81,7 +81,9 @@ def test_a_budget_larger_than_any_gpu_fails_without_waiting(one_gpu):
 
 def test_gpus_on_which_strangers_compute_come_last(driver):
     stranger = [(os.getpid(), 400 * MIB)]
-    driver([card(processes=stranger), card(processes=stranger), card(used=GIB), card(used=2 * GIB)])
+    driver(
+        [card(processes=stranger), card(processes=stranger), card(used=600 * MIB), card(used=GIB)]
+    )
     assert [holder().mask for _ in range(3)] == ["2", "3", "0"]
 
 

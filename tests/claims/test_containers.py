@@ -85,20 +85,41 @@ def test_a_private_folder_is_warned_of_once(driver, in_namespaces, tmp_path, sha
 
 
 @pytest.mark.parametrize(
-    ("source", "slurm", "warns"),
+    ("source", "slurm", "whose"),
     [
-        ("70812/.70812/_tmp", {}, True),
-        ("job-70812", {"SLURM_JOB_GPUS": "0", "SLURM_SHARDS_ON_NODE": "1"}, True),
-        ("70812/.70812/_tmp", {"SLURM_JOB_GPUS": "0"}, False),
-        ("scratch708120", {}, False),
+        ("70812/.70812/_tmp", {}, "Slurm job"),
+        ("job-70812", {"SLURM_JOB_GPUS": "0", "SLURM_SHARDS_ON_NODE": "1"}, "Slurm job"),
+        ("70812/.70812/_tmp", {"SLURM_JOB_GPUS": "0"}, None),
+        ("scratch708120", {}, None),
+        ("systemd-private-3fa9-train.service-x/tmp", {}, "service"),
+        ("tmp-inst/root", {}, "user"),
     ],
 )
-def test_a_slurm_jobs_own_tmp_is_noticed(driver, in_namespaces, tmp_path, source, slurm, warns):
+def test_a_private_tmp_is_refused(driver, in_namespaces, tmp_path, source, slurm, whose):
     driver([Card()])
     (tmp_path / source).mkdir(parents=True)
     (tmp_path / "tmp").mkdir()
-    script = f"mount --bind {tmp_path}/{source} {tmp_path}/tmp && gpuselect run -- true"
+    script = f"mount --bind {tmp_path}/{source} {tmp_path}/tmp && gpuselect run -- echo ran"
     settings = {"GPUSELECT_DIR": tmp_path / "tmp/gpuselect", "SLURM_JOB_ID": 70812, **slurm}
     result = run(*in_namespaces, "sh", "-c", script, **settings)
-    assert result.returncode == 0, result.stderr
-    assert ("private to this Slurm job" in result.stderr) == warns
+    assert (result.returncode, result.stdout) == ((2, "") if whose else (0, "ran\n"))
+    assert (f"private to this {whose}" in result.stderr) == bool(whose)
+
+
+def test_a_tmp_that_only_this_job_has_is_refused_whatever_its_name(driver, in_namespaces, tmp_path):
+    driver([Card()])
+    for name in ("tmp", "machines"):
+        (tmp_path / name).mkdir()
+    folder = tmp_path / "tmp/gpuselect"
+    script = f"""
+        mount -t tmpfs none {folder.parent}
+        gpuselect run -- true; echo $?; gpuselect submit -- true; echo $?
+        mount --bind {tmp_path}/machines {folder}; gpuselect run -- true; echo $?
+    """
+    result = run(
+        *in_namespaces, "sh", "-c", 'unshare --mount sh -c "$0"; :', script, GPUSELECT_DIR=folder
+    )
+    assert (result.stdout.split(), "private to this job" in result.stderr) == (
+        ["2", "2", "0"],
+        True,
+    )

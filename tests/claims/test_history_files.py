@@ -2,7 +2,10 @@
 
 import itertools
 import os
+import shutil
 import time
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -130,3 +133,21 @@ def test_each_hour_is_charged_as_the_sum_of_its_shares_up_to_one_gpu(shares):
     total = time_on_one_gpu(claims, Period())
     assert total.gpu_seconds == sum(min(1, level) for level in levels) * HOUR
     assert total.shared_seconds == sum(level > 0 for level in levels) * HOUR
+
+
+def test_an_old_copy_can_be_cut_down_to_its_totals(tmp_path):
+    path = shutil.copytree(Path(__file__).parents[1] / "stored-by-0.3/claims", tmp_path / "copy")
+    for file in path.glob("history-0*"):
+        file.rename(file.with_name(file.name.replace("-0", f"-{os.geteuid()}", 1)))
+
+    def counted(opened):
+        claims, totals = history_files.read_user(opened, os.geteuid())
+        rows = history_files.merged(claims)
+        return len(rows), totals.with_claims(rows, 1798675999).hours
+
+    with Folder(str(path)) as opened, mock.patch("time.time", return_value=1798675999):
+        rows, before = counted(opened)
+        history_files.keep_only_totals(opened, os.geteuid())
+        left, after = counted(opened)
+    assert rows > left == 0
+    assert after == {key: pytest.approx(total, abs=0.02) for key, total in before.items()}

@@ -181,4 +181,4 @@ def test_described_claims_stay_apart_from_real_ones(driver, tmp_path):
     saved.write_text(output(cli("status", "--json", GPUSELECT_MACHINE=None)))
     holder(GPUSELECT_MACHINE=None)
     assert mask_for(GPUSELECT_MACHINE=None) == 75
-    assert mask_for(GPUSELECT_MACHINE=saved) == "0"
+    assert mask_for(GPUSELECT_MACHINE=saved) == "-1,0"

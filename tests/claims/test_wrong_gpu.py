@@ -8,7 +8,20 @@ from pathlib import Path
 import pytest
 
 from tests.standin import Card
-from tests.support import GIB, HOLD, Job, cli, holder, mask_for, output, run, status, waiter
+from tests.support import (
+    GIB,
+    HOLD,
+    MIB,
+    Job,
+    cli,
+    holder,
+    mask_for,
+    output,
+    request_job,
+    run,
+    status,
+    waiter,
+)
 
 
 def environment_inside(*request, **environment):
@@ -70,10 +83,11 @@ def test_a_waiter_heeds_an_exclusion_made_while_it_waits(machine):
     assert patient.line() == "1"
 
 
-def test_digits_can_be_the_start_of_a_uuid_and_a_selector_of_nothing_is_told(driver):
+def test_digits_can_be_the_start_of_a_uuid_and_an_exclusion_of_nothing_is_refused(driver):
     driver([Card(uuid="GPU-01234567-0000-0000-0000-000000000000"), Card()])
     assert [mask_for(f"--exclude={prefix}") for prefix in ("0123", "01234", "012345")] == ["1"] * 3
-    assert "exclude names 9, which is no GPU" in cli("run", "--exclude=9", "--", "true").stderr
+    refused = cli("run", "--exclude=0,9", "--", "true")
+    assert (refused.returncode, "exclude names 9, which is no GPU" in refused.stderr) == (69, True)
 
 
 def test_an_exclusive_claim_beside_a_stranger_is_told(driver):
@@ -81,6 +95,51 @@ def test_an_exclusive_claim_beside_a_stranger_is_told(driver):
     said = cli("run", "--only=0", "--", "true").stderr
     assert [each in said for each in ("30.0 GiB", "90%", "--idle")] == [True] * 3
     assert cli("run", "--only=1", "--", "true").stderr == ""
+
+
+@pytest.mark.parametrize(
+    "stranger",
+    [
+        {"processes": [(os.getpid(), 39 * GIB)]},
+        {"processes": [(os.getpid(), 600 * MIB)], "utilization": 90},
+        {"used": 39 * GIB},
+    ],
+    ids=["large", "small and busy", "in another container"],
+)
+def test_a_request_waits_for_a_clean_gpu_unless_it_says_what_it_needs(driver, stranger):
+    driver([Card(**stranger), Card()])
+    first = holder()
+    assert (first.mask, mask_for("--min-free=30G"), mask_for("--memory=30G")) == ("1", "0", "0")
+    patient = request_job()
+    patient.says("to share GPU 0 instead, say what you need with --min-free or --memory")
+    first.finish()
+    assert patient.line() == "1"
+
+
+def test_where_too_few_gpus_are_clean_the_emptiest_are_taken(driver):
+    driver([Card(processes=[(os.getpid(), size * GIB)]) for size in (30, 10, 20)] + [Card()])
+    assert mask_for("-g2") == "1,3"
+    assert [holder("--only=0-2").mask for _ in range(2)] == ["1", "2"]
+
+
+def test_a_desktop_and_idle_contexts_keep_nobody_out(driver):
+    contexts = [(Job("cat").pid, 900 * MIB) for _ in range(2)]
+    driver([Card(), Card(processes=contexts, graphics=[(1, 3 * GIB)], utilization=30)])
+    assert [holder("--timeout=0").mask for _ in range(2)] == ["0", "1"]
+
+
+def test_a_forgotten_described_machine_puts_no_job_on_a_real_gpu(driver, machine):
+    driver([Card(), Card()])
+    machine("polaris")
+    code = """
+import concurrent.futures, gpuselect
+from gpuselect._devices.nvidia import cuda
+claim = gpuselect.claim_best_gpu()
+print(type(concurrent.futures.ThreadPoolExecutor().submit(claim.acquire).exception()).__name__)
+with claim as gpu: print(gpu.index, cuda.visible_devices())
+"""
+    for start, index in (([], 0), (["gpuselect", "run", "--only=1", "--"], 1)):
+        assert output(run(*start, sys.executable, "-c", code)) == f"UsageError\n{index} []"
 
 
 def test_people_can_reserve_the_gpu_that_they_already_use(driver):

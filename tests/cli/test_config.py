@@ -116,7 +116,7 @@ def test_a_relative_path_survives_a_change_of_folder(config, machine):
         ("[limits]\nidle = '0h'", "remove the line for no limit"),
         ("[limits]\ngpus_per_user = true", "a number above 0"),
         ("[limits]\ngpus_per_user = nan", "a number above 0"),
-        ("[limits]\nover_budget = 'kill'", "use warn, end"),
+        ("[limits]\nover_budget = 'kill'", "use protect, warn, end"),
         ("[exclude]\na = 1", "exclude must list GPUs"),
         pytest.param("[limits]\ngpus_per_user = 1" + "0" * 400, "a number above 0", id="large"),
         pytest.param("threshold = 0x" + "f" * 9000, "far too long", id="long"),

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from gpuselect import _processes
 from tests.support import PATIENCE, Job, cli, holder, mask_for, output, run, status, waiter
 
 SHOW = 'echo "${CUDA_VISIBLE_DEVICES-unset}"'
@@ -70,24 +71,54 @@ def test_a_second_call_replaces_the_first_and_release_undoes_it(shell):
     assert job.line() == "0"
 
 
-@pytest.mark.parametrize("shell", [needs("fish")])
-@pytest.mark.parametrize("form", ["gpuselect {} | source", "eval (gpuselect {})"])
-def test_fish(shell, form):
-    steps = [
-        form.format(step) + "; echo $status $CUDA_VISIBLE_DEVICES"
-        for step in ("env -g2", "env -g9", "release")
-    ]
-    assert output(run(shell, "-c", "; ".join(steps))).splitlines() == ["0 0,1", "69 0,1", "0"]
+OTHER_FORMS = [
+    ("fish", "gpuselect {} | source"),
+    ("fish", "eval (gpuselect {})"),
+    ("fish", "set exports (gpuselect {}); or exit; eval $exports"),
+    ("tcsh", 'eval "`gpuselect {} || echo exit 1`"'),
+    ("tcsh", "eval `gpuselect {}`"),
+]
+
+
+@pytest.mark.parametrize(("shell", "form"), OTHER_FORMS)
+def test_fish_and_tcsh(shell, form, tmp_path):
+    if not shutil.which(shell):
+        pytest.skip("not installed")
+    steps = ("env -g2", "release", "reserve --for=1h --only=3", "release", "env -g9")
+    script = tmp_path / "job"
+    lines = (f"{form.format(step)}\nprintenv CUDA_VISIBLE_DEVICES\n" for step in steps)
+    script.write_text(f"#!{shutil.which(shell)}\n{''.join(lines)}")
+    script.chmod(0o755)
+    odd = "0,1,2,3,'!x$y"
+    result = run(script, CUDA_VISIBLE_DEVICES=odd)
+    assert (result.returncode, result.stdout.split()) == (69, ["0,1", odd, "3", odd])
 
 
 @pytest.mark.parametrize(
     ("request_", "code"), [("-g9", 69), ("-g4 --timeout 0", 75), ("--oops", 2)]
 )
-def test_a_failure_fails_the_eval_and_keeps_the_first_claim(request_, code):
+def test_a_failure_fails_the_eval_at_a_prompt_and_keeps_the_first_claim(request_, code):
     holder("--only=3")
     script = f'eval "$(gpuselect env)"; eval "$(gpuselect env {request_})"; echo $?; {SHOW}; read _'
-    job = Job("bash", "-c", script)
+    job = Job("bash", "--norc", "-ic", script)
     assert (job.line(), job.line(), mask_for("--only=0")) == (str(code), "0", 75)
+
+
+@pytest.mark.parametrize(
+    ("hook", "code"),
+    [
+        ('eval "$(gpuselect env -g9)"', 69),
+        ('eval "$(gpuselect reserve --for 1h -g9)"', 69),
+        ('eval "$(gpuselect env --oops || echo exit 1)"', 2),
+        ('eval "$(gpuselect-is-missing env || echo exit 1)"', 1),
+        ('eval "$(timeout -s KILL 0.01 gpuselect env || echo exit 1)"', 1),
+        ("GPUSELECT_REQUEST=-g9; . gpuselect-hook.sh", 69),
+        ("hook=$(command -v gpuselect-hook.sh); PATH=/usr/bin:/bin; . $hook", 1),
+    ],
+)
+def test_a_failed_hook_stops_a_script(hook, code):
+    result = run("bash", "-c", f"{hook}; echo went on")
+    assert (result.returncode, result.stdout) == (code, "")
 
 
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM])
@@ -95,12 +126,51 @@ def test_a_shell_that_gave_up_its_claim_to_wait_loses_its_mask_too(interruption)
     holder("--only=3")
     second = "sh -c 'echo $$ >&2; exec gpuselect env -g4'"
     script = f'eval "$(gpuselect env)"; eval "$({second})"; echo $?; {SHOW}; read _'
-    job = Job("bash", "-c", script)
+    job = Job("bash", "--norc", "-ic", script)
     while not (pid := job.says("")).isdigit():
         pass
     job.says("waiting for")
     os.kill(int(pid), interruption)
     assert (job.line(), job.line(), mask_for("--only=0")) == ("130", "unset", "0")
+
+
+BACKGROUND = """sh -c 'echo "$CUDA_VISIBLE_DEVICES $$"; exec sleep 600' &"""
+
+
+@pytest.mark.parametrize(
+    ("shell", "hook"),
+    [("bash", 'eval "$(gpuselect env | cat || echo exit 1)"'), ("sh", ". gpuselect-hook.sh")],
+)
+def test_background_jobs_keep_their_claims(shell, hook):
+    job = Job(shell, "-c", f"for i in 1 2 3 4 5; do {hook}; {BACKGROUND} done")
+    pids = dict(job.line().split() for _ in range(4))
+    assert sorted(pids) == ["0", "1", "2", "3"]
+    job.says("waiting for")
+    # The fifth call was started under the fourth claim, and must not keep that one going.
+    os.kill(int(pids["3"]), signal.SIGKILL)
+    assert job.line().split()[0] == "3"
+    assert (job.process.wait(PATIENCE), mask_for()) == (0, 75)
+    (second,) = (each for each in status()["claims"] if each["pid"] == int(pids["1"]))
+    output(cli("cancel", second["id"]))
+    assert [bool(_processes.find(int(pids[each]))) for each in "012"] == [True, False, True]
+    assert mask_for() == "1"
+
+
+def test_release_leaves_the_claim_to_background_jobs_but_not_to_older_ones_or_helpers():
+    daemon = "(cd /; setsid sh -c 'echo $$ >&2; exec timeout 90 sleep 90' >/dev/null &); read _"
+    hook = 'eval "$(gpuselect env)";'
+    steps = [BACKGROUND, hook, f"exec > >(cat); {daemon};", hook]
+    steps += [BACKGROUND, f'eval "$(gpuselect release)"; {SHOW}; read _']
+    job = Job("bash", "-c", " ".join(steps))
+    job.line()
+    while not (daemon_pid := job.says("")).isdigit():
+        pass
+    job.tell()
+    mask, pid = job.line().split()
+    assert (mask, job.line(), mask_for("--only=0")) == ("0", "unset", 75)
+    for each in (pid, daemon_pid):
+        os.kill(int(each), signal.SIGTERM)
+    assert holder("--only=0").mask == "0"
 
 
 def test_the_hook_file_takes_a_request_and_runs_nothing_in_it(tmp_path):

@@ -35,8 +35,8 @@ def test_claims_status_metrics_and_doctor_agree_on_health(driver):
 
 @pytest.mark.parametrize("policy", ["memory", "capability", "pack"])
 def test_a_card_with_a_contained_error_is_offered_last(driver, policy):
-    used = 0 if policy == "pack" else 30 * GIB
-    driver([Card(ecc_errors=1, capability=(9, 0), used=30 * GIB - used), Card(used=used)])
+    used = 0 if policy == "pack" else GIB
+    driver([Card(ecc_errors=1, capability=(9, 0), used=GIB - used), Card(used=used)])
     order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     assert holder(f"--policy={policy}", **order).mask == "1"
     assert mask_for(f"--policy={policy}", **order) == "0"

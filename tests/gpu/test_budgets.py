@@ -47,8 +47,6 @@ print(next(p.memory for g in gpuselect.list_gpus() for p in g.processes if p.pid
 """.format
 TENSOR = "import torch; kept = torch.empty(2**32, dtype=torch.uint8, device='cuda')"
 CUPY_LIMIT = "import cupy; print(cupy.get_default_memory_pool().get_limit() // 2**20)"
-OUTLIVE_TIMERS = """import threading
-[each.join() for each in threading.enumerate() if isinstance(each, threading.Timer)]"""
 
 RUN = ["gpuselect", "run", "--memory=2G", "--"]
 JOBS = {
@@ -75,8 +73,6 @@ JOBS = {
     "torch's cache": ([], LEAVE(TENSOR + "; del kept")),
     "async's cache": ([], SETS(ASYNC) + LEAVE(TENSOR + "; del kept")),
     "cupy's cache": ([], LEAVE("import cupy; cupy.empty(2**32, cupy.uint8)")),
-    "kept tensor": ([], LEAVE(TENSOR) + OUTLIVE_TIMERS),
-    "kept to the end": ([], LEAVE(TENSOR)),
     "exported for torch": (
         ["env", "PYTORCH_ALLOC_CONF=per_process_memory_fraction:0.8", *RUN],
         FILL + "print(fill())",
@@ -143,13 +139,6 @@ def test_a_peak_of_100_ms_reaches_history(results, folder):
 @pytest.mark.parametrize("job", ["torch's cache", "async's cache", "cupy's cache"])
 def test_leaving_a_block_returns_the_cache(results, job):
     assert int(output(results[job])) < GIB
-    assert "still holds" not in results[job].stderr
-
-
-def test_leaving_a_block_warns_of_what_is_kept(results):
-    assert int(output(results["kept tensor"])) > 4 * GIB
-    assert "still holds" in results["kept tensor"].stderr
-    assert "still holds" not in results["kept to the end"].stderr
 
 
 @pytest.mark.parametrize("job", [name for name in JOBS if name.startswith("exported")])

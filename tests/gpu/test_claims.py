@@ -71,7 +71,7 @@ def test_reading_the_machine_does_not_fix_the_mask():
 
 def test_a_claim_after_cuda_has_started(script, times_on_the_gpu):
     code = """
-        assert torch.cuda.is_available()
+        torch.cuda.init()
         for _ in range(2):
             with claim_best_gpu() as gpu:
                 assert get_device() == gpu.ordinal == torch.cuda.current_device()
@@ -104,7 +104,7 @@ def test_ranks_of_torchrun_share_it(script, times_on_the_gpu, under):
     assert times_on_the_gpu(run(*under, *torchrun, script(code))) == 2
 
 
-def test_lightnings_children_join_the_claim(script, times_on_the_gpu, tmp_path):
+def test_lightnings_ranks_share_the_claim_of_each_run(script, times_on_the_gpu, tmp_path):
     pytest.importorskip("lightning")
     code = """
         import lightning
@@ -122,7 +122,8 @@ def test_lightnings_children_join_the_claim(script, times_on_the_gpu, tmp_path):
                 assert self.device.type == "cuda"
                 show(work())
 
-        with claim_gpus(1, timeout=0):
+        @claim_gpus(1, timeout=0)
+        def fit():
             # NCCL refuses two ranks on one GPU.
             strategy = lightning.pytorch.strategies.DDPStrategy(
                 parallel_devices=[torch.device("cuda:0")] * 2,
@@ -131,8 +132,10 @@ def test_lightnings_children_join_the_claim(script, times_on_the_gpu, tmp_path):
             )
             trainer = lightning.Trainer(strategy=strategy, max_epochs=1, barebones=True)
             trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(32, 4), batch_size=4))
+
+        fit(), fit()
     """
-    assert times_on_the_gpu(run(sys.executable, script(code), cwd=tmp_path)) == 2
+    assert times_on_the_gpu(run(sys.executable, script(code), cwd=tmp_path)) == 4
 
 
 def test_a_waiter_finds_a_killed_jobs_memory_free(single_gpu):

@@ -9,6 +9,8 @@ PRELUDE = """
         import asyncio, contextlib, os
         from gpuselect import *
         from gpuselect._devices.nvidia import cuda
+        from functools import partial
+        claim_late = partial(claim_best_gpu, allow_late=True)
         def mask(): return os.environ.get("CUDA_VISIBLE_DEVICES")
         def is_right(gpu):
             "Start CUDA, as a job would, and ask it which GPU the ordinal means."
@@ -25,26 +27,26 @@ WORK = """
 WAYS = {
     "with": """
         async def task(together):
-            with claim_best_gpu(): return await work(together)
+            with claim_late(): return await work(together)
     """,
     "async with": """
         async def task(together):
-            async with claim_best_gpu(): return await work(together)
+            async with claim_late(): return await work(together)
     """,
     "one claim for all": """
-        claim = claim_best_gpu()
+        claim = claim_late()
         async def task(together):
             async with claim: return await work(together)
     """,
     "acquire": """
         async def task(together):
-            claim = claim_best_gpu()
+            claim = claim_late()
             claim.acquire()
             try: return await work(together)
             finally: claim.release()
     """,
     "decorator": """
-        task = claim_best_gpu()(work)
+        task = claim_late()(work)
     """,
 }
 
@@ -55,7 +57,8 @@ def printed(code, **environment):
 
 @pytest.fixture
 def cards(driver):
-    return driver([Card(used=6 * 2**30), Card(used=3 * 2**30), Card(name="New", speed=9)])
+    desktops = [Card(graphics=[(1, size * 2**30)]) for size in (6, 3)]
+    return driver([*desktops, Card(name="New", speed=9)])
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -94,7 +97,7 @@ def test_a_later_task_of_another_kind_gets_another_gpu(cards):
             other = asyncio.create_task(first(go_on))
             await asyncio.sleep(0)
             print(current_gpu())
-            with claim_best_gpu() as gpu:
+            with claim_best_gpu(allow_late=True) as gpu:
                 go_on.set()
                 await other
                 print(gpu.index, is_right(gpu), get_device() == gpu.ordinal)
@@ -188,7 +191,7 @@ def test_a_claim_that_a_finished_task_acquired_stays_the_threads(one_gpu):
 def test_a_block_may_be_left_by_another_task_or_thread(machine):
     machine("dgx-a100")
     assert printed("""
-        claim = claim_best_gpu()
+        claim = claim_late()
         async def stream():
             async with claim: yield
         async def bystander(go_on):
@@ -224,25 +227,24 @@ def test_acquiring_again_in_a_child_task_changes_nothing(one_gpu):
     """) == ["True"]
 
 
-def test_a_lone_claim_beside_a_new_task_has_its_gpu_as_device_0(cards):
+def test_a_lone_claim_beside_a_new_task_narrows_the_mask(cards):
     assert printed("""
         async def heartbeat(): await asyncio.sleep(60)
         async def main():
             beating = asyncio.create_task(heartbeat())
-            with claim_best_gpu() as gpu: print(gpu.index, gpu.torch_device, is_right(gpu))
+            with claim_best_gpu() as gpu: print(mask(), gpu.torch_device, is_right(gpu))
         asyncio.run(main())
     """) == ["2 cuda:0 True"]
 
 
-def test_the_first_of_unlike_tasks_does_not_hide_the_others_gpus(cards):
+def test_the_first_task_does_not_hide_the_gpus_from_one_that_allows_a_late_claim(cards):
     assert printed("""
-        from gpuselect import claim_best_gpu as claim
         async def train(together):
             with claim_best_gpu() as gpu:
                 print(gpu.index, is_right(gpu))
                 await together.wait()
         async def evaluate(together):
-            with claim() as gpu:
+            with claim_best_gpu(allow_late=True) as gpu:
                 print(gpu.index, is_right(gpu))
                 await together.wait()
         async def main():
@@ -276,7 +278,7 @@ def test_a_claim_in_a_tasks_subprocess_never_gets_another_tasks_gpu(machine):
             command = "gpuselect run --timeout=0 -- printenv CUDA_VISIBLE_DEVICES".split()
             return int(subprocess.check_output(command, env=os.environ | mask))
         async def task(together):
-            async with claim_best_gpu() as gpu:
+            async with claim_late() as gpu:
                 await together.wait()
                 print(child(CUDA_VISIBLE_DEVICES=str(gpu.index)) == gpu.index, child())
                 await together.wait()
@@ -291,9 +293,41 @@ def test_tasks_that_take_turns_are_not_told_of_a_circle_of_waits(machine):
     machine("dgx-a100")
     main = """
         async def task():
-            async with claim_best_gpu(only="0,1"): await asyncio.sleep(0.01)
+            async with claim_late(only="0,1"): await asyncio.sleep(0.01)
         async def main(): await asyncio.gather(*(task() for _ in range(16)))
         asyncio.run(main())
     """
     result = python(PRELUDE + main)
     assert output(result) == "" and "circle" not in result.stderr
+
+
+@pytest.mark.parametrize("statement", ["with", "async with"])
+def test_a_second_task_may_not_move_the_first_ones_device(cards, statement):
+    assert printed(f"""
+        async def task(done):
+            try:
+                {statement} claim_best_gpu() as gpu:
+                    assert is_right(gpu)
+                    await done.wait()
+                    return mask() == str(gpu.index), len(cuda.visible_devices())
+            except UsageError as error:
+                done.set()
+                return "allow_late=True" in str(error), 0
+        async def main():
+            done = asyncio.Event()
+            print(sorted(await asyncio.gather(task(done), task(done))))
+        asyncio.run(main())
+    """) == ["[(True, 0), (True, 1)]"]
+
+
+def test_tasks_may_share_one_gpu_and_then_see_only_that(cards):
+    assert printed("""
+        async def task(together):
+            async with claim_best_gpu(memory="10G", only=1) as gpu:
+                await together.wait()
+                return mask(), gpu.torch_device
+        async def main():
+            together = asyncio.Barrier(2)
+            print(set(await asyncio.gather(task(together), task(together))))
+        asyncio.run(main())
+    """) == ["{('1', 'cuda:0')}"]

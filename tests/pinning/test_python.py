@@ -2,11 +2,12 @@
 
 import os
 import signal
+from textwrap import dedent
 
 import pytest
 
 from tests.standin import Card
-from tests.support import GIB, cli, holder, mask_for, output, python, python_job, status
+from tests.support import GIB, cli, holder, mask_for, output, python, python_job, run, status
 
 PRELUDE = """
         import os, threading, warnings
@@ -35,18 +36,48 @@ def test_before_cuda_the_mask_is_narrowed_and_restored(b_is_best):
     assert b_is_best.calls() == []
 
 
-def test_after_cuda_the_gpu_becomes_current_and_a_warning_says_why(b_is_best):
+def test_importing_gpuselect_keeps_torchs_check_from_starting_cuda(b_is_best):
+    variable = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    assert printed(f"\n        print(os.environ[{variable!r}])") == ["1"]
+    assert variable not in output(cli("run", "--", "env"))
+
+
+@pytest.mark.parametrize("claim", ["claim_best_gpu().acquire()", "pin_worker()"])
+def test_a_claim_after_cuda_is_refused_before_it_waits(b_is_best, claim):
+    holder("-g2")
+    error = python(f"{PRELUDE}\n        cuda.visible_devices(); {claim}").stderr.splitlines()[-1]
+    assert all(each in error for each in ("UsageError", "allow_late=True", "gpuselect run"))
+
+
+def test_a_late_claim_makes_its_gpu_current_and_gives_children_its_mask(b_is_best):
     result = python(
         PRELUDE
         + """
         cuda.visible_devices()
-        with claim_best_gpu() as gpu: print(gpu.index, gpu.torch_device, get_device(), mask())
-        print(get_device())
+        with claim_best_gpu(allow_late=True) as gpu, claim_best_gpu() as inner:
+            print(gpu.index, gpu.torch_device, inner.torch_device, get_device(), flush=True)
+            os.system("printenv CUDA_VISIBLE_DEVICES")
+        print(get_device(), mask())
     """
     )
-    assert output(result).splitlines() == ["1 cuda:1 1 None", "None"]
-    assert result.stderr.startswith("<string>:")
-    assert '"cuda:0" may be someone else' in result.stderr
+    assert (output(result).splitlines(), result.stderr) == (
+        ["1 cuda:1 cuda:1 1", "1", "None None"],
+        "",
+    )
+
+
+@pytest.mark.parametrize(
+    ("start", "count"),
+    [
+        ("env", 2),
+        ("gpuselect run -g2 --", 1),
+        ("env SLURM_JOB_ID=7 SLURM_JOB_GPUS=0,1", 1),
+        ("env RANK=0 LOCAL_RANK=0 WORLD_SIZE=1", 1),
+    ],
+)
+def test_a_claim_after_cuda_is_fine_in_a_rank_or_among_ones_own_gpus(b_is_best, start, count):
+    code = f"cuda.visible_devices(); print(len(claim_gpus({count}).acquire()))"
+    assert output(run(*start.split(), "python", "-c", dedent(PRELUDE) + code)) == str(count)
 
 
 def test_a_second_block_gets_only_what_cuda_still_sees(b_is_best):
@@ -83,14 +114,15 @@ def test_cuda_starting_while_the_main_thread_waits(driver):
         + """
         def start(): input(); cuda.visible_devices(); print("started")
         threading.Thread(target=start).start()
-        with claim_best_gpu(only=1) as gpu: print(gpu.ordinal, get_device(), mask())
+        with claim_best_gpu(only=1, allow_late=True) as gpu:
+            print(gpu.ordinal, get_device(), mask())
     """
     )
     job.says("waiting for")
     job.tell()
     job.line()
     others.finish()
-    assert job.line() == "1 1 None"
+    assert job.line() == "1 1 1"
 
 
 def test_a_forked_child_neither_ends_nor_prolongs_the_block(one_gpu):

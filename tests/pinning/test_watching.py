@@ -1,16 +1,29 @@
 """What a Python claim does about its memory and its time, while it lasts and as it ends."""
 
 import json
+import os
 import time
 from pathlib import Path
 
 import pytest
 
+from gpuselect._processes import user_name
 from gpuselect._records import ClaimRecord, Unknown
 from gpuselect._store import notes
 from gpuselect._store.notes import ActivityWriter
 from tests.standin import Card
-from tests.support import GIB, PATIENCE, cli, mask_for, output, python, python_job, status
+from tests.support import (
+    GIB,
+    MIB,
+    PATIENCE,
+    cli,
+    mask_for,
+    output,
+    python,
+    python_job,
+    status,
+    waiter,
+)
 
 FRAMEWORKS = Path(__file__).parents[1] / "memory" / "frameworks"
 HOLDER = """
@@ -82,40 +95,52 @@ def test_leaving_empties_the_caches_of_running_frameworks_only(cards):
             print(len(torch.cuda.blocks))
         print(len(torch.cuda.blocks), cupy.get_default_memory_pool().free_bytes())
     """
-    assert output(python(code, PYTHONPATH=FRAMEWORKS)).splitlines() == ["False None", "2", "1 0"]
+    assert output(python(code, PYTHONPATH=FRAMEWORKS)).splitlines() == ["False None", "1", "1 0"]
 
 
 @pytest.mark.parametrize("claim", ["claim_best_gpu()", "GpuThreadPool()"])
-def test_a_process_that_goes_on_is_warned_if_it_still_holds_much(cards, claim):
-    job = holding(cards, claim, 50 * GIB)
+def test_memory_that_outlives_a_block_is_given_to_nobody(cards, claims_dir, claim):
+    job = holding(cards, claim, 30 * GIB)
     job.tell()
-    warning = job.says("RuntimeWarning: this process still holds 50.0 GiB on GPU 0")
-    # A pool's claim ends in a thread of the pool's, far from any line of the user's.
-    assert warning.startswith("<string>:3:") or "Pool" in claim
+    assert (job.line(), status()["claims"]) == ("left", [])
+    requests = ("--min-free=10G", "--memory=50G", "--memory=40G")
+    assert [mask_for(each) for each in requests] == [75, 75, "0"]
+    patient = waiter()
+    assert (
+        f"still in use after the claim of {user_name(os.geteuid())} (pid {job.pid})"
+        in patient.notice
+    )
+    use(cards, job, 600 * MIB)
+    assert (patient.line(), list(claims_dir.glob("*.former"))) == ("0", [])
 
 
-@pytest.mark.parametrize(
-    ("size", "then"),
-    [
-        (50 * GIB, "print('saved')"),
-        (50 * GIB, "import atexit; atexit.register(outlive_timers)"),
-        (GIB, "outlive_timers()"),
-    ],
-)
-def test_a_script_that_ends_or_holds_little_is_not_warned(cards, size, then):
-    job = python_job(f"""
-        import gpuselect, threading
-        def outlive_timers():
-            [each.join() for each in threading.enumerate() if isinstance(each, threading.Timer)]
+@pytest.mark.parametrize(("tensors", "expected"), [(0, "0"), (GIB, 75)])
+def test_a_large_context_is_told_from_tensors(cards, tensors, expected):
+    code = f"""
+        import gpuselect, torch
         with gpuselect.claim_best_gpu():
-            print("inside"); input()
-        {then}
+            torch.cuda.hold(0, {tensors}, "active_allocated"); print(); input()
+        print("left"); input()
+    """
+    job = python_job(code, PYTHONPATH=FRAMEWORKS)
+    job.line()
+    use(cards, job, 1600 * MIB)
+    job.tell()
+    assert (job.line(), mask_for()) == ("left", expected)
+
+
+def test_a_process_can_claim_again_beside_what_it_has_kept(cards, claims_dir):
+    job = python_job("""
+        import gpuselect
+        print(); input()
+        for _ in range(3):
+            with gpuselect.claim_best_gpu(timeout=0): pass
+        print("left"); input()
     """)
     job.line()
-    use(cards, job, size)
+    use(cards, job, 70 * GIB)
     job.tell()
-    ended = job.finish()
-    assert (ended.returncode, ended.stderr) == (0, "")
+    assert (job.line(), len(list(claims_dir.glob("*.former")))) == ("left", 1)
 
 
 @pytest.mark.parametrize("claim", ["claim_best_gpu()", "GpuProcessPool()"])

@@ -1,4 +1,4 @@
-"""Commands whose work would run outside the claim, and the forms that the warnings advise."""
+"""Commands whose work would run outside the claim, and the forms that the refusals advise."""
 
 import os
 import shlex
@@ -6,13 +6,13 @@ import shutil
 
 import pytest
 
-from gpuselect._jobs.escapes import escape_warning
+from gpuselect._jobs.escapes import why_it_escapes
 from tests.ranks.launches import brief_rank, open_mpi
 from tests.support import cli, mask_for, output, run
 
 
-def warning_for(line):
-    return escape_warning(shlex.split(line))
+def refusal_of(line):
+    return why_it_escapes([shlex.split(line)])
 
 
 @pytest.mark.parametrize(
@@ -33,10 +33,15 @@ def warning_for(line):
         ("env CUDA_VISIBLE_DEVICES=0 job", "CUDA_VISIBLE_DEVICES=0 replaces the mask"),
         ("A=1 HIP_VISIBLE_DEVICES=0 job", "HIP_VISIBLE_DEVICES=0 replaces the mask"),
         ("sudo job", "keep it with sudo -E"),
+        ("sudo -E docker run --gpus all image", "does not inherit the mask"),
+        ("docker run --rm --name a -itd -e CUDA_VISIBLE_DEVICES image", "outlives the claim"),
+        ("nohup timeout 1h tmux -L own new -d job", "tmux hands"),
+        ("bash -c 'cd data && CUDA_VISIBLE_DEVICES=0,1 ./train'", "replaces the mask"),
+        ("bash -lc './prepare; docker run --gpus all image'", "does not inherit the mask"),
     ],
 )
 def test_what_leaves_the_claim(line, words):
-    assert words in warning_for(line)
+    assert words in refusal_of(line)
 
 
 @pytest.mark.parametrize(
@@ -53,20 +58,33 @@ def test_what_leaves_the_claim(line, words):
         "singularity exec --nv image.sif train -e 3",
         "docker run --gpus all -e CUDA_VISIBLE_DEVICES image train -d data",
         "bash job.sh",
+        "tmux ls",
+        "screen -Dm job",
+        "env CUDA_VISIBLE_DEVICES= job",
+        "env CUDA_VISIBLE_DEVICES=-1 job",
+        "sh -c 'CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES%%,*} job'",
+        "sh -c './train && ssh host ./notify'",
+        "sh -c 'docker run -d redis; ./train'",
         "deepspeed --num_nodes=1 --no_local_rank train.py --num_gpus 2 -e 3",
         "accelerate launch --gpu_ids all train.py",
     ],
 )
 def test_what_stays_inside(line):
-    assert warning_for(line) is None
+    assert refusal_of(line) is None
 
 
-def test_run_and_a_nodes_first_rank_warn_and_go_on(four_gpus):
+def test_run_bind_and_submit_refuse_before_they_claim(four_gpus):
     command = ["env", "CUDA_VISIBLE_DEVICES=3", "echo", "ran"]
-    results = [brief_rank(open_mpi(n, 2), command=command) for n in range(2)]
-    results.append(cli("run", "--", *command))
-    assert [output(each) for each in results] == ["ran"] * 3
-    assert ["replaces the mask" in each.stderr for each in results] == [True, False, True]
+    results = [brief_rank(open_mpi(1, 2), command=command)]
+    results += [cli(name, "--", *command) for name in ("run", "submit")]
+    outcomes = [
+        (each.returncode, each.stdout, "replaces the mask" in each.stderr) for each in results
+    ]
+    assert (outcomes, mask_for("-g4")) == ([(2, "", True)] * 3, "0,1,2,3")
+
+
+def test_a_job_without_gpus_may_hand_its_work_to_a_server():
+    assert why_it_escapes([["ssh", "host", "./notify"]], has_claim=False) is None
 
 
 @pytest.mark.parametrize("server", ["tmux", "screen"])
@@ -79,7 +97,7 @@ def test_the_advised_form_gives_each_job_its_own_gpu(four_gpus, tmp_path, gate, 
     job = tmp_path / "job"
     job.write_text(f"#!/bin/sh\necho $CUDA_VISIBLE_DEVICES > {said}\nflock -s {gate.path} true\n")
     job.chmod(0o755)
-    advice = warning_for(f"{server} job").partition("instead: ")[2].replace("JOB", str(job))
+    advice = refusal_of(f"{server} job").partition("instead: ")[2].replace("JOB", str(job))
     # The servers are this test's own, and end with their jobs.
     private = {"TMUX_TMPDIR": sockets, "SCREENDIR": sockets, "TMUX": None, "STY": None}
     masks = []

@@ -56,6 +56,25 @@ class Launch:
             self.now += self.monitor.tick() + 1e-9
 
 
+def test_a_rank_on_its_siblings_gpu_is_named_everywhere(ompi, driver, gate, tmp_path):
+    standin, trace = driver([Card(), Card()]), tmp_path / "m.csv"
+    job = ompi.start(
+        "--mask=job", "--warn-at=70%", "--trace", trace, "--map=0,1", "-n", 2, *gate.hold
+    )
+    pids = [int(line.split()[1]) for line in by_rank([job.line(), job.line()])]
+    standin.cards[0].processes = [(pids[0], 2 * GIB), (pids[1], 60 * GIB)]
+    standin.save()
+    assert f"rank 1 on {HOST} uses 60.0 GiB" in job.says("on GPU 0; its own is GPU 1")
+    wait_for_trace(trace, {(0, 0): 2, (1, 0): 60, (1, 1): 0})
+    assert [(each["pid"], each["memory"]) for each in status()["unclaimed"]] == [
+        (pids[1], 60 * GIB)
+    ]
+    assert "Rank 1, claim" in output(cli("status"))
+    gate.open()
+    ended = job.finish()
+    assert (ended.returncode, "60.0 GiB  60.0 GiB on GPU 0 (rank 0's)" in ended.stderr) == (0, True)
+
+
 def test_a_leak_is_traced_named_plotted_and_marked(mpi, driver, gate, tmp_path):
     standin = driver([Card(), Card()])
     trace, report, plot = (tmp_path / name for name in ("m.csv", "m.json", "m.svg"))

@@ -77,6 +77,9 @@ class Node(RuleBasedStateMachine):
         """The GPUs that it would get with no claim in its way; none, if those are too few."""
         room = {uuid: SIZES[uuid] - self.strangers[uuid] for uuid in job.allowed}
         usable = {uuid for uuid in room if room[uuid] >= (job.memory or SIZES[uuid] // 2)}
+        clean = {uuid for uuid in job.allowed if self.strangers[uuid] <= GIB}
+        if not job.memory and len(clean) >= job.gpu_count:
+            usable &= clean
         return usable if len(usable) >= job.gpu_count else set()
 
     def has_room(self, job, uuid):

@@ -1,5 +1,6 @@
 """cancel, on every kind of request."""
 
+import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -89,7 +90,8 @@ def test_only_root_cancels_the_jobs_of_others(public, machine, monkeypatch):
 def test_later_sessions_of_a_tmux_server_that_the_job_started_go_on(one_gpu, ended_by):
     tmux, pane = ["tmux", "-f", "/dev/null", "-S", "socket"], "echo $$ >>daemons; exec sleep 600"
     try:
-        output(cli("run", *["--time=1s"] * (ended_by == "time"), "--", *tmux, "new", "-d", pane))
+        Path("job.sh").write_text(shlex.join([*tmux, "new", "-d", pane]))
+        output(cli("run", *["--time=1s"] * (ended_by == "time"), "--", "sh", "job.sh"))
         daemons(1)
         output(run(*tmux, "new", "-d", pane))
         jobs_pane, later_pane = daemons(2)

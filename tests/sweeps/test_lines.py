@@ -118,17 +118,18 @@ def test_a_line_that_also_does_work_is_taken(line, capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_every_line_is_warned_of_once(capsys):
-    lines = [
-        "./a",
-        "set -e",
-        *["CUDA_VISIBLE_DEVICES=1 ./b"] * 2,
-        "export HIP_VISIBLE_DEVICES=0; ./c",
-    ]
-    parse_list("\n".join(lines).encode(), "jobs")
-    said = capsys.readouterr().err.splitlines()
-    assert [each.split()[2] for each in said] == ["2", "3", "5"]
-    assert "CUDA_VISIBLE_DEVICES=1 replaces the mask" in said[1]
+def test_a_doubtful_line_is_warned_of_once(capsys):
+    parse_list(b"./a\nset -e\nset -u\n./b", "jobs")
+    assert [each.split()[2] for each in capsys.readouterr().err.splitlines()] == ["2"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["CUDA_VISIBLE_DEVICES=1 ./b", "export HIP_VISIBLE_DEVICES=0; ./c", "cd x && tmux new -d ./b"],
+)
+def test_a_line_that_leaves_its_claim_is_refused(line):
+    with pytest.raises(UsageError, match=r"line 2 of jobs: .*(replaces the mask|claim inside it)"):
+        parse_list(f"./a\n{line}".encode(), "jobs")
 
 
 @pytest.mark.parametrize("name", ["run", "submit"])

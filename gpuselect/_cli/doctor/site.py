@@ -17,7 +17,7 @@ from gpuselect._errors import UsageError
 from gpuselect._findings import Finding, cause_and_remedy, fault, ok, warning
 from gpuselect._scheduling.request import never_offered, selects
 from gpuselect._settings import Settings
-from gpuselect._store.container import mount_of, private_folder_warning
+from gpuselect._store.container import container_notice, mount_of, refuse_if_private
 from gpuselect._store.folder import Folder, FolderLockedError, explain_failures, folder_path
 from gpuselect._store.scan import lost_records, scan
 from gpuselect._units import format_size
@@ -80,8 +80,8 @@ def check_folder(backend: Backend) -> Iterator[Finding]:
             f"{path} is on {kind}, where locks are unreliable and other machines' claims mix in",
             f'set dir to a local folder, such as "/var/tmp/gpuselect", in {config_file()}',
         )
-    if backend.is_real and (private := private_folder_warning(path)):
-        yield warning(*cause_and_remedy(private))
+    if backend.is_real:
+        yield from _check_privacy(path)
     with explain_failures(path):
         yield from _check_sharing(path)
         if os.path.lexists(path):
@@ -89,6 +89,16 @@ def check_folder(backend: Backend) -> Iterator[Finding]:
             yield from _check_records(path)
         else:
             yield _check_creation(path)
+
+
+def _check_privacy(path: str) -> Iterator[Finding]:
+    try:
+        refuse_if_private(path)
+    except UsageError as error:
+        yield fault(*cause_and_remedy(str(error)))
+    else:
+        if notice := container_notice(path):
+            yield warning(*cause_and_remedy(notice))
 
 
 def _check_records(path: str) -> Iterator[Finding]:

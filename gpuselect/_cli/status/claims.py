@@ -204,10 +204,19 @@ def strangers_section(overview: Overview) -> Section:
         if claim:
             label = f" ({claim.label})" if claim.label else ""
             claimed = cells.gpu_list(claim.gpus, overview.plan.snapshot.gpus())
+            who, remedy = (
+                f"Claim {claim.id}",
+                f"leave {overview.machine.backend.mask_names[0]} as gpuselect set it",
+            )
+            if claim.seat is not None:
+                who, remedy = (
+                    f"Rank {_rank_number(claim)}, claim {claim.id}",
+                    "use only its own device",
+                )
+                label += ","
             text = (
-                f"Claim {claim.id}{label} holds GPU {claimed}, but its process {stranger.pid} "
-                f"computes on GPU {gpu}; it should leave "
-                f"{overview.machine.backend.mask_names[0]} as gpuselect set it."
+                f"{who}{label} holds GPU {claimed}, but its process {stranger.pid} "
+                f"computes on GPU {gpu}; it should {remedy}."
             )
             remarks.append(remark(text, "red"))
     heading = title("Without a claim on that GPU", "GiB")

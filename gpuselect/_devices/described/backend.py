@@ -1,13 +1,14 @@
 """The back end for a described machine."""
 
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from gpuselect._devices.backend import Backend, Checks, all_backends
+from gpuselect._devices.backend import NO_GPU_MASKS, Backend, Checks, all_backends, find_backend
 from gpuselect._devices.described.file import load_description, resolve_description
 from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._errors import UsageError
+from gpuselect._errors import DriverError, UsageError
 from gpuselect._messages import plural, say_once
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 # A script that has told its user about the machine sets this to its name, to silence the notice.
 _ANNOUNCED_VARIABLE = "GPUSELECT_MACHINE_ANNOUNCED"
+# CUDA and HIP stop reading a mask at an entry that is no GPU, so after this one they see none.
+_NO_GPU = "-1,"
 
 
 class DescribedBackend(Backend):
@@ -53,15 +56,30 @@ class DescribedBackend(Backend):
         return next((each for each in self.read().gpus if each.uuid == gpu.uuid), gpu)
 
     def visible_gpus(self, machine: Machine, environment: Mapping[str, str]) -> list[Gpu]:
-        return self._imitated.visible_gpus(machine, environment)
+        return self._imitated.visible_gpus(machine, _as_described(environment))
 
     def narrowest_mask(self, machine: Machine, environment: Mapping[str, str]) -> str:
-        return self._imitated.narrowest_mask(machine, environment)
+        return self._imitated.narrowest_mask(machine, _as_described(environment))
 
     def mask_variables(
         self, gpus: Sequence[Gpu], machine: Machine, ids: str | None, environment: Mapping[str, str]
     ) -> dict[str, str]:
-        return self._imitated.mask_variables(gpus, machine, ids, environment)
+        masks = self._imitated.mask_variables(gpus, machine, ids, environment)
+        if not _real_backend():
+            return masks
+        say_once("this job sees none of the real GPUs here; to use them, unset GPUSELECT_MACHINE")
+        return masks | {
+            name: _NO_GPU + masks[name] if name in masks else "" for name in NO_GPU_MASKS
+        }
+
+    def runtime_gpus(self, machine: Machine, start: bool = False) -> None:
+        """No mask can hide the real GPUs from a thread, or from CUDA once it has started."""
+        real = _real_backend()
+        if real and (start or (real.runtime_has_started() and real.runtime_gpus(real.read()))):
+            raise UsageError(
+                f"this claim is on the described machine {self.description}, but its work would "
+                "run on a real GPU; unset GPUSELECT_MACHINE"
+            )
 
     def driver_obstacle(self) -> str | None:
         # No job holds memory on a described GPU, so stopping it is enough.
@@ -83,6 +101,23 @@ class DescribedBackend(Backend):
 
         count = plural(len(self.read().gpus), "GPU")
         yield ok(f"not checked: the described machine {self.description} has {count}")
+
+
+@functools.cache
+def _real_backend() -> Backend | None:
+    """That of this machine's own GPUs, on which a described machine's job must not land."""
+    backend = find_backend(None, None)
+    try:
+        return backend if backend.read().gpus else None
+    except DriverError:
+        return backend
+    finally:
+        backend.close()
+
+
+def _as_described(environment: Mapping[str, str]) -> Mapping[str, str]:
+    masks = {name: environment[name] for name in NO_GPU_MASKS if name in environment}
+    return {**environment, **{name: mask.removeprefix(_NO_GPU) for name, mask in masks.items()}}
 
 
 def _backend_for(description: str) -> Backend:

@@ -11,3 +11,6 @@ TORCH_OPTION = "per_process_memory_fraction"
 JAX_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 JAX_NEW_FRACTION = "XLA_CLIENT_MEM_FRACTION"
 CUPY_LIMIT = "CUPY_GPU_MEMORY_LIMIT"
+
+# TensorFlow reads no limit from the environment, and by itself takes the whole GPU as it starts.
+TENSORFLOW_GROWTH = {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}
