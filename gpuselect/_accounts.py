@@ -7,6 +7,7 @@ import os
 import pwd
 import time
 from collections.abc import Iterator
+from typing import Any
 
 # Asking a directory server takes time, and a long-lived process must still notice changes.
 _SECONDS_REMEMBERED = 60
@@ -49,6 +50,13 @@ def acting_as(uid: int) -> Iterator[None]:
         os.seteuid(0)
         os.setegid(gid)
         os.setgroups(groups)
+
+
+def as_user(uid: int) -> dict[str, Any]:
+    """The keywords with which `subprocess` runs a program as this user."""
+    if uid == os.geteuid():
+        return {}
+    return {"user": uid, "group": primary_group(uid), "extra_groups": []}
 
 
 def primary_group(uid: int) -> int:

@@ -189,13 +189,21 @@ class Activity(NamedTuple):
     idle_seconds: float | None = None
 
 
+# What gpuselect ends a job for.
+Cause = Literal["cancel", "time", "budget", "trespass", "failed restore", "preempted"]
+
+
 class Ending(NamedTuple):
-    """Why a claim or a request is ended from outside its job."""
+    """Why a claim or a request is ended from outside its job. Whoever ends one leaves this mark."""
 
     # As `history` shows it, such as "time limit" or "cancelled by root: the fans are replaced".
     reason: str
     # What the job's supervisor is to tell it, if nobody has yet.
     untold: str | None = None
+    # None if the claim is only released, and its job goes on.
+    cause: Cause | None = None
+    # The ID of the claim that was ended, if that is one around this claim or inside it.
+    through: str | None = None
 
 
 class ClaimRecord(NamedTuple):
@@ -243,6 +251,8 @@ class ClaimRecord(NamedTuple):
     team: str | None = None
     # For a former claim, how much its process holds with nothing allocated, if that is known.
     context_size: int | None = None
+    # Whether it is a submitted job's, whose outcome its supervisor has to record.
+    is_submitted: bool = False
 
     @property
     def process(self) -> Process | None:
@@ -322,6 +332,8 @@ class Requirements(NamedTuple):
     # It passes over a GPU of which programs without a claim use more than this.
     threshold: Size | None = None
     idle: bool = False
+    # For a sweep's job under MPS: its group, and how many clients one server takes.
+    server: tuple[str, int] | None = None
 
 
 class Preferences(NamedTuple):

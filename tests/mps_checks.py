@@ -133,6 +133,38 @@ def the_jobs_that_we_end_leave_their_neighbours_unharmed(busy):
 
 
 @fault_check
+def a_job_that_is_ended_while_the_daemon_is_busy_harms_no_neighbour(busy):
+    ids = sweep(busy, "abcdef")
+    cancels = [Job("gpuselect", "cancel", each) for each in ids[:5]]
+    assert [each.finish().returncode for each in cancels] == [0] * 5
+    assert finish() == [("cancelled", 1)] * 5 + [("done", 1)]
+
+
+@fault_check
+def a_sweep_starts_no_more_jobs_than_its_server_takes(busy):
+    lines = [f"{shlex.join(busy)} pids"] * 5
+    submit("--mps", "--memory=2G", lines=lines, CUDA_DEVICE_MAX_CONNECTIONS=32)
+    pid_of("pids", attempt=3)
+    until(lambda: status()["waiting"])
+    assert states() == ["running"] * 3 + ["queued"] * 2
+    assert finish() == [("done", 1)] * 5
+
+
+@check
+def the_server_has_every_cpu_and_its_log_is_kept(busy):
+    one_cpu = ["taskset", "-c", min(os.sched_getaffinity(0))]
+    job = Job(*one_cpu, "gpuselect", "run", "--mps", "--", *busy, "a")
+    pipes = Path(_processes.environment(pid_of("a"))["CUDA_MPS_PIPE_DIRECTORY"])
+    for pid in (*daemons(), *servers()):
+        assert os.sched_getaffinity(pid) >= os.sched_getaffinity(0)
+    Path("stop").touch()
+    job.finish()
+    wait_until_nothing_is_left()
+    log = pipes.with_name(f"{pipes.name.partition('-')[0]}.log")
+    assert "Starting control daemon" in log.read_text()
+
+
+@fault_check
 def the_neighbours_of_a_killed_job_run_again(busy):
     ids = sweep(busy, "abc")
     kill(pid_of("a"))
@@ -156,7 +188,7 @@ def a_stopped_client_loses_its_context_like_any_other(busy):
     pipes = _processes.environment(stopped.pid)["CUDA_MPS_PIPE_DIRECTORY"]
     os.kill(stopped.pid, signal.SIGSTOP)
     until(lambda: _processes.state(stopped) == "T")
-    control.end_contexts([stopped])
+    control.end_contexts([stopped], [pipes], set())
     until(lambda: not _processes.find(stopped.pid))
     assert pid_of("b") in control.clients(pipes)
     assert finish()[1] == ("done", 1)

@@ -81,6 +81,7 @@ def test_a_sweep(kind):
     output(cli("cancel", output(cli("submit", kind, "--", "sleep", "600"))))
     states = [job["state"] for job in json.loads(output(cli("jobs", "--json")))["jobs"]]
     assert states == ["done", "done", "cancelled"]
+    assert "deleted 3 jobs" in cli("clean", "--older-than=0").stderr
 
 
 @pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba")

@@ -31,8 +31,12 @@ def change_running(
     jobs: Sequence[ClaimRecord],
     time: float | None,
     priority: int | None,
+    is_trial: bool = False,
 ) -> None:
-    """Change all of them or, if that would break a promise to a waiter, none."""
+    """Change all of them or, if that would break a promise to a waiter, none.
+
+    A trial only raises what the change would raise.
+    """
     processes, machine = {job.id: job.process for job in jobs}, backend.read()
     try:
         with explain_failures(path), Folder(path) as folder, folder.lock(_LOCK_PATIENCE):
@@ -42,14 +46,14 @@ def change_running(
                 for claim in (*contents.claims, *contents.paused)
                 if claim.id in processes and claim.process == processes[claim.id]
             ]
-            limits = {claim.id: _new_limit(claim, time) for claim in claims}
+            limits = {claim.id: _new_limit(claim, time, is_trial) for claim in claims}
             plan = read_plan(machine, settings, folder, contents)
             _refuse_to_delay(plan, limits)
             for claim in claims:
                 if limit := limits[claim.id]:
                     ends = limit.ends.plus(claim.paused_seconds)
                     refuse_to_run_into_drain(claim, ends, contents.drains)
-            for claim in claims:
+            for claim in () if is_trial else claims:
                 if record := read_record(folder, claim.id)[0]:
                     record = record._replace(
                         time_limit=limits[claim.id],
@@ -64,15 +68,15 @@ def change_running(
         raise GpuSelectError(f"{path} stays locked; run `gpuselect doctor`") from None
 
 
-def _new_limit(claim: ClaimRecord, time: float | None) -> TimeLimit | None:
+def _new_limit(claim: ClaimRecord, time: float | None, is_trial: bool) -> TimeLimit | None:
     if time is None:
         return claim.time_limit
-    now = clock.now()
+    now, tell = clock.now(), (lambda _: None) if is_trial else say
     if claim.ends_by and now.seconds_until(claim.ends_by) < _LAST_MOMENT:
-        say(f"{claim.id} is being ended already, so the new time applies from its next attempt")
+        tell(f"{claim.id} is being ended already, so the new time applies from its next attempt")
         return claim.time_limit
     if claim.running_time(claim.clock(now)) >= time:
-        say(f"{claim.id} has already run for longer than that, so it is ended now")
+        tell(f"{claim.id} has already run for longer than that, so it is ended now")
     # Release 0.2 does not record when a claim began on the boot clock.
     age = claim.clock(now) - (claim.started or 0)
     began = claim.began or now.plus(-age)._replace(wall=claim.started or 0)

@@ -65,6 +65,12 @@ class Claimant(NamedTuple):
     # For a reservation, its length in seconds.
     duration: float | None = None
     sweep: Sweep | None = None
+    is_submitted: bool = False
+    # The group whose MPS servers its job will join, if that group has other jobs.
+    mps_group: str | None = None
+    # By UUID, the GPUs that it keeps off while enough others suit it, and those that it takes last.
+    set_aside: frozenset[str] = frozenset()
+    last_choice: frozenset[str] = frozenset()
     # Whether it will start the claim's process after the grant, and then name it in the record.
     starts_process: bool = False
     # Whether its job can be ended and queued again, where it cannot be paused.

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from collections.abc import Collection
 from typing import Any
 
@@ -28,7 +29,8 @@ from gpuselect._store.scan import Contents, lost_records, read_claim
 
 # Readings age while the folder's lock is awaited, so after this long they are taken again.
 LOCK_PATIENCE = 0.25
-_LONG_PATIENCE = 10.0
+LONG_PATIENCE = 10.0
+_SECONDS_A_MARK_IS_KEPT = 86400
 
 
 def commit(folder: Folder, decision: Decision, match: Match, claimant: Claimant) -> Grant:
@@ -79,7 +81,7 @@ def _take_back(folder: Folder, claim: ClaimRecord) -> None:
 
 
 def change_claim(
-    folder: Folder, claim_id: str, patience: float = _LONG_PATIENCE, **changes: Any
+    folder: Folder, claim_id: str, patience: float = LONG_PATIENCE, **changes: Any
 ) -> bool:
     """Change fields of a live claim's record. False if the claim is paused or has ended."""
     try:
@@ -108,8 +110,8 @@ def clear_ended(folder: Folder, contents: Contents, unread: Collection[str] = ()
     for claim in contents.ended:
         # A claim that is still marked has a supervisor, which knows more about it and will log it.
         is_ours = claim.uid == os.geteuid() and not isinstance(claim.holder, Unknown)
-        is_judged = claim.sweep or not any(uuid in unread for uuid in claim.gpus)
-        if is_ours and is_judged and claim.id not in contents.marked:
+        is_judged = claim.is_submitted or not any(uuid in unread for uuid in claim.gpus)
+        if is_ours and is_judged and not (claim.id in contents.marked or _is_unread(folder, claim)):
             if claim in contents.former:
                 keep_as_former(folder, claim)
             history.append(folder, claim, None)
@@ -122,3 +124,9 @@ def clear_ended(folder: Folder, contents: Contents, unread: Collection[str] = ()
     for name in contents.litter:
         if not (unread and name.endswith(names.FORMER)):
             folder.remove(name)
+
+
+def _is_unread(folder: Folder, claim: ClaimRecord) -> bool:
+    """If a submitted job's supervisor was killed, the next one must still learn why it ended."""
+    mark = folder.status(claim.id + names.ENDING) if claim.is_submitted else None
+    return mark is not None and time.time() - mark.st_mtime < _SECONDS_A_MARK_IS_KEPT

@@ -106,6 +106,7 @@ def held_by(claim: ClaimRecord, match: Match, claimant: Claimant) -> ClaimRecord
         rank=claimant.rank,
         team=claimant.team,
         sweep=waiter.sweep,
+        is_submitted=claimant.is_submitted,
         priority=waiter.terms.priority,
         # What runs inside a job under MPS is a client of that job's server.
         mps_group=match.machine.backend.mps_group(match.environment),

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from gpuselect import _processes
 from gpuselect._config import CLAIM_VARIABLE
+from gpuselect._records import ClaimRecord
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents
 
@@ -70,10 +71,23 @@ def without_stale_masks(
 def without_any_claim(environment: Mapping[str, str]) -> Mapping[str, str]:
     """The environment without the masks and limits that claims have set."""
     for change in reversed(_changes(environment)):
-        written = (change.written | change.limits).items()
-        unchanged = [name for name, each in written if environment.get(name) == each]
-        environment = changed(environment, values_in(change.before, unchanged))
+        environment = _undone(environment, change)
     return environment
+
+
+def without_claim(environment: Mapping[str, str], claim: ClaimRecord) -> Mapping[str, str]:
+    """The environment as it was before this claim, and those that were made inside it."""
+    changes = _changes(environment)
+    while any(each.claim_id == claim.id for each in changes):
+        environment = _undone(environment, changes.pop())
+    around = {CLAIM_VARIABLE: next(iter(claim.outer), None), "GPUSELECT_UNDO": None}
+    return changed(environment, around | {VARIABLE: json.dumps(changes) if changes else None})
+
+
+def _undone(environment: Mapping[str, str], change: _Change) -> Mapping[str, str]:
+    written = (change.written | change.limits).items()
+    unchanged = [name for name, each in written if environment.get(name) == each]
+    return changed(environment, values_in(change.before, unchanged))
 
 
 def claims_named_in(environment: Mapping[str, str]) -> set[str]:

@@ -1,17 +1,14 @@
 """Noticing that a job takes what another claim holds: its GPU, or memory out of its budget."""
 
 import contextlib
-import itertools
-import os
-import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from gpuselect import _processes
 from gpuselect._claims.job_processes import Membership, find_owners
 from gpuselect._claims.other_gpus import OtherGpus, Use
 from gpuselect._claims.peak import BUDGET_SLACK, Excess
+from gpuselect._claims.prompts import has_prompt_in
 from gpuselect._config import refreshed
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu, short_name
@@ -27,7 +24,6 @@ from gpuselect._units import format_size
 _SECONDS_BETWEEN_LOOKS = 0.15
 # While a job stays over its budget and no memory changes hands, only a new claim can matter.
 _SECONDS_BETWEEN_SCANS = 1.0
-_KERNEL = re.compile(r"ipykernel(_launcher)?|ipython3?|marimo")
 END_REASONS = {"trespass": "used another claim's GPU", "budget": "over budget"}
 
 
@@ -85,7 +81,8 @@ class Guard:
                 self._act_on(harm)
 
     def _act_on(self, harm: Harm) -> None:
-        if self._end and not _is_interactive(self._claim, harm.processes):
+        is_reserved = isinstance(self._claim.holder, Reservation)
+        if self._end and not (is_reserved or has_prompt_in(self._claim, harm.processes)):
             self._has_ended = True
             self._end(harm)
         elif harm.kind not in self._told:
@@ -193,29 +190,3 @@ def _neighbours(claim: ClaimRecord, claims: Sequence[ClaimRecord]) -> list[Claim
     ]
     is_unguarded = outer and isinstance(outer.holder, Gang | Reservation | Shell)
     return beside + (_neighbours(outer, claims) if outer and is_unguarded else [])
-
-
-def _is_interactive(claim: ClaimRecord, processes: Sequence[Process]) -> bool:
-    """Whether a notebook or a prompt is among these processes, or above them in the job."""
-    if isinstance(claim.holder, Reservation):
-        return True
-    membership = Membership([claim])
-    above = (
-        itertools.takewhile(
-            lambda p: claim.id in membership.claims_of(p.pid), _processes.lineage(each.pid)
-        )
-        for each in processes
-    )
-    return any(map(_has_prompt, {each.pid for each in itertools.chain(*above)}))
-
-
-def _has_prompt(pid: int) -> bool:
-    if _processes.is_shell(pid):
-        return _processes.has_job_control(pid)
-    words = [os.path.basename(each) for each in _processes.read(pid, "cmdline").split("\0")[:-1]]
-    options = list(itertools.takewhile(lambda word: word.startswith("-"), words[1:]))
-    if any(map(_KERNEL.fullmatch, words)):
-        return True
-    is_at_terminal = _processes.link(pid, "fd/0").startswith(("/dev/pts/", "/dev/tty"))
-    has_no_script = len(options) + 1 == len(words) and is_at_terminal
-    return "".join(words[:1]).startswith("python") and ("-i" in options or has_no_script)

@@ -9,7 +9,7 @@ gpuselect's own helpers, and a tmux server.
 import contextlib
 import os
 import resource
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuselect import _processes
@@ -70,8 +70,12 @@ def is_tagged(pid: int, claim_id: str) -> bool:
     return _has_tag(_processes.tag(pid), claim_id)
 
 
+def _is_id(text: str) -> bool:
+    return len(text) == 8 and not text.strip("0123456789abcdef")
+
+
 def _has_tag(tag: int, claim_id: str) -> bool:
-    if tag // _TAGGED != 1 or len(claim_id) != 8 or claim_id.strip("0123456789abcdef"):
+    if tag // _TAGGED != 1 or not _is_id(claim_id):
         return False
     outermost, own = divmod(tag - _TAGGED, 1 << _ID_BITS)
     return own == int(claim_id, 16) or 0 < outermost == int(claim_id, 16) & _OUTERMOST
@@ -91,11 +95,25 @@ class _Descent(NamedTuple):
 class Membership:
     """Applies the rule for these claims. It remembers its answers, so make one for each look."""
 
-    def __init__(self, claims: Iterable[ClaimRecord]) -> None:
+    def __init__(
+        self, claims: Iterable[ClaimRecord], known: Mapping[str, Sequence[Process]] = {}
+    ) -> None:
+        """`known` has each claim's processes of an earlier look, which may be orphans by now."""
         self._claims = list(claims)
+        self._found_before: dict[Process, set[str]] = {}
+        for claim_id, processes in known.items():
+            for process in processes:
+                self._found_before.setdefault(process, set()).add(claim_id)
         # No process of a job is older than the one that made its claim.
         self._oldest = min(map(_holder_start, self._claims), default=float("inf"))
         self._known: dict[int, _Descent] = {}
+        # Each claim by its process, its ID and the parts of its tag, so that none is searched for.
+        self._by_sign: dict[object, list[ClaimRecord]] = {}
+        for claim in self._claims:
+            number = int(claim.id, 16) if _is_id(claim.id) else None
+            outermost = number and ("outermost", number & _OUTERMOST)
+            for sign in {claim.process, claim.id, number, outermost} - {None}:
+                self._by_sign.setdefault(sign, []).append(claim)
         self._of_shells = {
             claim.holder.process.pid: (claim.id, claim.began.uptime)
             for claim in self._claims
@@ -133,6 +151,7 @@ class Membership:
             if claim.id not in above.claims and _may_own(claim, pid, found.parent)
         ]
         claims = above.claims.union(*([claim.id, *claim.outer] for claim in own))
+        claims = claims.union(self._found_before.get(process, ()))
         if found.name == TMUX_SERVER:
             return _Descent(frozenset(), claims | above.from_tmux, True, above.helper_start)
         return above._replace(claims=claims, is_tmux_server=False)
@@ -141,7 +160,9 @@ class Membership:
         self, process: Process, named: set[str], above: _Descent
     ) -> Iterable[ClaimRecord]:
         tag = _processes.tag(process.pid)
-        for claim in self._claims:
+        outermost, own = divmod(tag - _TAGGED, 1 << _ID_BITS)
+        signs = (process, *named, own, ("outermost", outermost))
+        for claim in (each for sign in signs for each in self._by_sign.get(sign, ())):
             if claim.process == process:
                 yield claim
             elif (claim.id in named or _has_tag(tag, claim.id)) and claim.id not in above.from_tmux:
@@ -164,33 +185,41 @@ def _may_own(claim: ClaimRecord, pid: int, parent: int) -> bool:
 
 
 def processes_by_job(
-    jobs: Sequence[ClaimRecord], claims: Iterable[ClaimRecord] = ()
+    jobs: Sequence[ClaimRecord],
+    claims: Iterable[ClaimRecord] = (),
+    known: Mapping[str, Sequence[Process]] = {},
+    among: Iterable[int] | None = None,
 ) -> dict[str, list[Process]]:
     """By ID, each job's running processes but the caller, parents before their children.
 
-    The claims that the jobs have made inside their own are looked for among `claims`.
+    The claims that the jobs have made inside their own are looked for among `claims`. `known` is
+    an earlier result, and `among` has the only PIDs that need a look.
     """
     uids = {job.id: job.uid for job in jobs}
     inner = [claim for claim in claims if any(uids.get(o, -1) == claim.uid for o in claim.outer)]
-    membership = Membership([*jobs, *inner])
+    membership = Membership([*jobs, *inner], known)
     found: dict[str, list[Process]] = {job.id: [] for job in jobs}
-    for pid in set(_processes.all_pids()) - {os.getpid()}:
-        if (ids := membership.claims_of(pid) & found.keys()) and (process := _processes.find(pid)):
+    for pid in set(_processes.all_pids() if among is None else among) - {os.getpid()}:
+        if (ids := [each for each in membership.claims_of(pid) if each in found]) and (
+            process := _processes.find(pid)
+        ):
             for each in ids:
                 found[each].append(process)
     return {key: sorted(each, key=lambda p: (p.start, p.pid)) for key, each in found.items()}
 
 
-def processes_of(job: ClaimRecord, claims: Iterable[ClaimRecord] = ()) -> list[Process]:
-    return processes_by_job([job], claims)[job.id]
+def processes_of(
+    job: ClaimRecord, claims: Iterable[ClaimRecord] = (), among: Iterable[int] | None = None
+) -> list[Process]:
+    return processes_by_job([job], claims, among=among)[job.id]
 
 
-def is_kept_by_spared(job: ClaimRecord) -> bool:
-    """Whether the caller or a tmux server, which are never ended, may have the claim's files."""
-    membership = Membership([job])
-    servers = [pid for pid in _processes.all_pids() if _processes.program_name(pid) == TMUX_SERVER]
+def kept_by_spared(jobs: Sequence[ClaimRecord]) -> frozenset[str]:
+    """The IDs of the claims whose files the caller or a tmux server may have. Neither is ended."""
+    pids = _processes.all_pids() if jobs else ()
+    servers = [pid for pid in pids if _processes.program_name(pid) == TMUX_SERVER]
     named = (claims_named_in(_processes.environment(pid)) for pid in servers)
-    return job.id in membership.claims_of(os.getpid()).union(*named)
+    return Membership(jobs).claims_of(os.getpid()).union(*named)
 
 
 def find_owners(

@@ -37,8 +37,8 @@ def with_leftovers(contents: Contents, gpus: Sequence[Gpu] | None) -> Contents:
 
 
 def may_go_on(claim: ClaimRecord, others: Sequence[ClaimRecord]) -> bool:
-    """Not if another claim has taken its place. A submitted job's leftovers are ended instead."""
-    if claim.process is None or claim.sweep or isinstance(claim.holder, Unknown):
+    """Not if another claim has taken its place."""
+    if claim.process is None or isinstance(claim.holder, Unknown):
         return False
     rivals = (
         other

@@ -12,7 +12,16 @@ from gpuselect._devices.backend import no_gpu_remedy
 from gpuselect._devices.gpu import Gpu, Machine, capacity, summarize
 from gpuselect._errors import NoSuchGpuError, UsageError
 from gpuselect._messages import say_once
-from gpuselect._records import ClaimRecord, Command, Pool, Preferences, PythonCode, Terms, Waiter
+from gpuselect._records import (
+    ClaimRecord,
+    Command,
+    Pool,
+    Preferences,
+    PythonCode,
+    Requirements,
+    Terms,
+    Waiter,
+)
 from gpuselect._scheduling import requirements
 from gpuselect._scheduling.request import Request, selected
 from gpuselect._scheduling.snapshot import outer_claim
@@ -95,9 +104,13 @@ def match_request(
     if claimant.ranks and not ranks:
         request = request._replace(gpu_count=claimant.ranks.layout.gpus_per_rank)
     ruled_out = {**(failed_probes or {}), **hidden}
+    uses_mps = request.mps or claimant.mps_group
+    most_clients = machine.backend.most_mps_clients(environment) if uses_mps else None
+    is_reservation = claimant.duration is not None
     requires, unfit = requirements.find_eligible(
-        request, machine.gpus, ruled_out, outer, ranks, settings, claimant.duration is not None
+        request, machine.gpus, ruled_out, outer, ranks, settings, is_reservation, most_clients
     )
+    requires = _for_sweep(requires, claimant, most_clients)
     can_pause = claimant.holder_type in (Command, PythonCode) and not (ranks and ranks.key)
     if can_pause and request.preemptible and not claimant.may_requeue:
         eligible = [gpu for gpu in machine.gpus if gpu.uuid in requires.gpus]
@@ -118,7 +131,7 @@ def match_request(
         max((ticket for ticket, _ in contents.queue if ticket < 10**17), default=0) + 1,
         claimant.process,
         requires,
-        Preferences(request.policy, tuple(g.uuid for g in selected(request.prefer, machine.gpus))),
+        _preferences(request, claimant, machine, requires),
         terms._replace(
             time=time_limit, enforced_time=time_limit if claimant.holder_type is Command else None
         ),
@@ -146,6 +159,26 @@ def match_request(
         time_limit,
         _naming_no_gpu(request.exclude, machine),
     )
+
+
+def _for_sweep(
+    requires: Requirements, claimant: Claimant, most_clients: int | None
+) -> Requirements:
+    """A sweep keeps off the GPUs that it has set aside, and those whose MPS server is full."""
+    others = tuple(uuid for uuid in requires.gpus if uuid not in claimant.set_aside)
+    return requires._replace(
+        gpus=others if len(others) >= requires.gpu_count else requires.gpus,
+        server=(claimant.mps_group, most_clients) if claimant.mps_group and most_clients else None,
+    )
+
+
+def _preferences(
+    request: Request, claimant: Claimant, machine: Machine, requires: Requirements
+) -> Preferences:
+    first = [gpu.uuid for gpu in selected(request.prefer, machine.gpus)]
+    if last := claimant.last_choice:
+        first = [uuid for uuid in dict.fromkeys([*first, *requires.gpus]) if uuid not in last]
+    return Preferences(request.policy, tuple(first))
 
 
 def refuse_if_hopeless(match: Match, settings: Settings) -> None:

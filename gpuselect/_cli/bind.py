@@ -55,17 +55,18 @@ def _bind(
     request, layout = flags.read_request(options, settings), flags.read_layout(options)
     claimant = identify(Command, _processes.this_process(), environment, layout, options.local_size)
     if options.no_gpu_ranks and reporter:
-        from gpuselect._ranks.no_gpu import run_without_gpu, without_ranks
+        from gpuselect._ranks.no_gpu import RanksWithoutGpus
 
-        if with_gpu := without_ranks(claimant, options.no_gpu_ranks):
-            claimant = with_gpu
+        without_gpus = RanksWithoutGpus(claimant, options.no_gpu_ranks)
+        if not without_gpus.has_caller:
+            claimant = without_gpus.left_out()
         elif options.dry_run:
             from gpuselect._ranks.dry_run import show_no_gpu
 
             show_no_gpu(claimant)
             return
         else:
-            run_without_gpu(flags.read_command(options, "bind"), reporter)
+            without_gpus.run(flags.read_command(options, "bind"), request, settings, reporter)
     if not options.dry_run:
         command = flags.read_command(options, "bind")
         refuse_escape(command)

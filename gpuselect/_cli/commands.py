@@ -26,6 +26,7 @@ _GROUPS: dict[str, dict[str, str]] = {
         "wait": "wait for submitted jobs, with a progress bar",
         "retry": "queue ended jobs again",
         "update": "change submitted jobs, or hold them",
+        "clean": "delete ended jobs, with their logs",
     },
     "hold GPUs for a shell, or for later": {
         "env": "claim GPUs for as long as this shell lives",
@@ -65,6 +66,7 @@ _SYNONYMS = {
     "logs": "tail cat output",
     "retry": "rerun requeue resubmit",
     "update": "edit change modify hold stash scontrol qalter qhold",
+    "clean": "purge prune gc",
     "pause": "suspend",
     "resume": "continue unpause",
     "release": "free unlock undrain uncordon",

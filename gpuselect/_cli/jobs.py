@@ -20,9 +20,10 @@ from typing import Any
 
 from gpuselect._cli.cells import duration, first_of, gibibytes
 from gpuselect._cli.submitted import add_ids, describe_failures, explainer, tell_of_other_folders
-from gpuselect._messages import printable
+from gpuselect._messages import plural, printable
+from gpuselect._sweeps.archive import archive_old
 from gpuselect._sweeps.error_lines import error_of
-from gpuselect._sweeps.folder import own_folder
+from gpuselect._sweeps.folder import RECENT_DAYS, own_folder
 from gpuselect._sweeps.following import shown_state, tell_of_trouble
 from gpuselect._sweeps.job import AUTO
 from gpuselect._sweeps.progress import describe_counts
@@ -51,6 +52,9 @@ _LONGEST_COMMAND = 200
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_ids(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "--all", action="store_true", help=f"also those older than {RECENT_DAYS} days"
+    )
     parser.add_argument("--failed", action="store_true", help="only failed and lost jobs")
     parser.add_argument("--label", metavar="TEXT", help="only jobs with this label")
 
@@ -60,7 +64,9 @@ def main(options: argparse.Namespace) -> int:
         if options.ids:
             chosen = find_jobs(folder, options.ids, explainer(options))
         else:
-            chosen = all_jobs(folder.submissions())
+            chosen = all_jobs(folder.submissions(options.all))
+        old = 0 if options.ids or options.all else len(folder.old_journals())
+        archive_old(folder)
     submissions = list(by_submission(chosen))
     chosen = [each for each in chosen if options.label in (None, each.submission.label)]
     chosen = [each for each in chosen if each.job.has_failed() or not options.failed]
@@ -79,6 +85,8 @@ def main(options: argparse.Namespace) -> int:
         print(
             "No such jobs." if submissions else "No submitted jobs. See `gpuselect submit --help`."
         )
+    if old and not options.json:
+        print(f"Not shown: {plural(old, 'submission')} older than {RECENT_DAYS} days. See --all.")
     tell_of_trouble(submissions)
     tell_of_other_folders()
     return 0
@@ -136,6 +144,9 @@ def _state(chosen: Chosen, document: dict[str, Any]) -> str:
         return "queued (held)"
     if chosen.job.is_waiting:
         return f"queued (after {first_of(document['after'])})"
+    attempt = chosen.job.attempt
+    if document["state"] == "running" and attempt and attempt.exit_status is not None:
+        return "running (leftovers)"
     return str(document["state"])
 
 

@@ -23,7 +23,7 @@ from gpuselect._jobs import hook
 from gpuselect._jobs.shell import assignments, how_to_evaluate
 from gpuselect._messages import say
 from gpuselect._processes import user_name
-from gpuselect._records import ClaimRecord, Unknown, Waiter
+from gpuselect._records import ClaimRecord, Ending, Unknown, Waiter
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents
 from gpuselect._supervisor.telling import announce, released_message
@@ -78,7 +78,7 @@ def _release(folder: Folder, contents: Contents, claim: ClaimRecord) -> None:
     reason = "released"
     if claim.uid not in (None, os.geteuid()):
         reason += f" by {user_name(os.geteuid())}"
-        announce(folder, [claim], (), reason, released_message(claim, reason))
+        announce(folder, [claim], (), Ending(reason, released_message(claim, reason)))
     release(folder, contents, claim, reason)
 
 

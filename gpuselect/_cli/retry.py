@@ -13,14 +13,23 @@ examples:
 import argparse
 from collections.abc import Sequence
 
+from gpuselect._claims.lookup import matching_id
 from gpuselect._cli.submitted import add_ids, explainer, still_held
 from gpuselect._errors import UsageError
 from gpuselect._messages import say
-from gpuselect._sweeps.folder import own_folder
+from gpuselect._sweeps.archive import archive_old
+from gpuselect._sweeps.folder import JobsFolder, own_folder
 from gpuselect._sweeps.following import tell_of_trouble
 from gpuselect._sweeps.job import Job
-from gpuselect._sweeps.selection import Chosen, Index, all_jobs, split_ids, with_label
-from gpuselect._sweeps.steps import with_dependents
+from gpuselect._sweeps.selection import (
+    Chosen,
+    Index,
+    all_jobs,
+    refuse_archived,
+    split_ids,
+    with_label,
+)
+from gpuselect._sweeps.steps import hold_back_steps, with_dependents
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.wake import wake
 
@@ -40,7 +49,9 @@ def main(options: argparse.Namespace) -> int:
     if bool(options.ids) == (options.failed or options.label is not None):
         raise UsageError("retry needs to know which jobs; give either IDs, or --failed or --label")
     with own_folder() as folder:
-        if not (chosen := _choose(submissions := folder.submissions(), options)):
+        archive_old(folder)
+        submissions = _read_submissions(folder, split_ids(options.ids))
+        if not (chosen := _choose(submissions, options)):
             say("there is no failed job to run again")
             return 0
         # No dispatcher cancels or releases a dependent job while this lock is held.
@@ -48,11 +59,12 @@ def main(options: argparse.Namespace) -> int:
             for submission in submissions:
                 submission.refresh()
             again, blocked = with_dependents(submissions, chosen)
+            steps = hold_back_steps(submissions, again)
             for submission, jobs in again.items():
                 folder.mark_unfinished(submission.order.context, submission.name)
                 for event in ["retry"] + ["gone"] * options.assume_ended:
                     submission.record(event, jobs=[job.id for job in jobs])
-        for context in {submission.order.context for submission in again}:
+        for context in {submission.order.context for submission in (*again, *steps)}:
             wake(folder, context)
     print("".join(f"{job.id}\n" for jobs in again.values() for job in jobs), end="")
     if held := sum(job.is_held for jobs in again.values() for job in jobs):
@@ -67,11 +79,22 @@ def _may_retry(job: Job) -> bool:
     return job.has_ended() or bool(job.attempt and job.attempt.is_in_doubt)
 
 
+def _read_submissions(folder: JobsFolder, ids: Sequence[str]) -> list[Submission]:
+    """The recent ones, and the old ones that those depend on or that may have these IDs."""
+    submissions = folder.submissions()
+    known = Index(submissions).ids
+    if any(matching_id(each, known) is None for each in ids):
+        return folder.submissions(with_old=True)
+    earlier = {name for each in submissions for name in each.order.upstream()}
+    earlier.difference_update(each.name for each in submissions)
+    return [*filter(None, map(folder.open, earlier)), *submissions]
+
+
 def _choose(submissions: Sequence[Submission], options: argparse.Namespace) -> list[Chosen]:
     if not options.ids:
         label = options.label
         pool = all_jobs(submissions) if label is None else with_label(submissions, label)
-        return [each for each in pool if each.job.has_failed()]
+        return [e for e in pool if e.job.has_failed() and not e.submission.order.is_archived]
     index, chosen = Index(submissions), []
     for text in split_ids(options.ids):
         found = index.find(text, explainer(options))
@@ -79,5 +102,6 @@ def _choose(submissions: Sequence[Submission], options: argparse.Namespace) -> l
             found = [each for each in found if _may_retry(each.job) and each.job.state != "done"]
         elif not _may_retry(job := found[0].job):
             raise UsageError(f"job {job.id} is still {job.state}; wait for it, or cancel it first")
+        refuse_archived(found)
         chosen += found
     return chosen

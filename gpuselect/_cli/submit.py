@@ -96,8 +96,7 @@ def _read_dependencies(texts: list[str] | None, options: argparse.Namespace) -> 
 def _read_commands(options: argparse.Namespace, order: Order) -> Sequence[str | list[str]]:
     if options.file is None:
         command = flags.read_command(options, "submit")
-        shell_form = "echo {} | gpuselect submit -f -` or `gpuselect submit -- bash -c {}"
-        check_programs([command], order, shell_form)
+        check_programs([command], order, "echo {} | gpuselect submit -f -")
         return [command]
     if options.command not in ([], ["--"]):
         raise UsageError("both -f and a command were given; give one of them, not both")

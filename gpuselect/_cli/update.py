@@ -17,7 +17,7 @@ from gpuselect._errors import UsageError
 from gpuselect._messages import plural, say
 from gpuselect._sweeps.command_list import MOST_JOBS
 from gpuselect._sweeps.folder import own_folder
-from gpuselect._sweeps.selection import find_jobs, with_label
+from gpuselect._sweeps.selection import find_jobs, labelled, refuse_archived
 from gpuselect._sweeps.submitting import read_number
 from gpuselect._sweeps.updating import update
 
@@ -50,7 +50,8 @@ def main(options: argparse.Namespace) -> int:
         if options.ids:
             chosen = find_jobs(folder, options.ids, explainer(options))
         else:
-            chosen = with_label(folder.submissions(), options.label)
+            chosen = labelled(folder, options.label)
+        refuse_archived(chosen)
         update(folder, chosen, words, options.hold, most_at_once, flag)
     say(f"updated {plural(len(chosen), 'job')}")
     return 0

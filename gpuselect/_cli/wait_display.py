@@ -8,7 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gpuselect._cli.submitted import describe_failures, still_held
 from gpuselect._messages import say, say_once, write_stderr
-from gpuselect._sweeps.following import follow, note_reported, shown_state, tell_of_trouble
+from gpuselect._sweeps.following import (
+    follow,
+    note_reported,
+    shown_state,
+    tell_of_bad_gpus,
+    tell_of_trouble,
+)
 from gpuselect._sweeps.progress import describe_counts, time_left
 from gpuselect._sweeps.selection import Chosen, by_submission
 from gpuselect._units import format_duration
@@ -45,6 +51,7 @@ def wait_for(chosen: Sequence[Chosen]) -> int:
         say("the jobs go on; `gpuselect wait` waits again, and `gpuselect cancel` ends them")
         raise
     say(text)
+    tell_of_bad_gpus(submissions)
     _explain_failures([each for each in chosen if each.job.has_failed() or each.job.is_blocked])
     note_reported(chosen)
     return 0 if states["done"] == len(jobs) else 1

@@ -27,6 +27,8 @@ _BACKENDS = {
     "opencl": ("opencl", "OpenClBackend", None),
 }
 BACKEND_NAMES = tuple(_BACKENDS)
+# The name of the back end of jobs and ranks that need no GPU.
+NO_GPU = "none"
 
 # The checks of `gpuselect doctor`, by the topic under which they are shown.
 Checks = dict[str, Callable[[], Iterable["Finding"]]]
@@ -184,6 +186,10 @@ class Backend(ABC):
         """The group whose private server a process with this environment is a client of."""
         return None
 
+    def most_mps_clients(self, environment: Mapping[str, str]) -> int | None:
+        """How many processes with this environment a private server takes on one GPU."""
+        return None
+
     def mps_limits(self, budgets: Mapping[str, int]) -> dict[str, str]:
         """The variables with which the driver holds a client to these budgets, given by UUID."""
         return {}
@@ -204,6 +210,9 @@ class Backend(ABC):
 
 def find_backend(name: str | None, machine: str | None) -> Backend:
     """The back end of this name, or the one that suits the hardware. `machine` is --machine."""
+    if name == NO_GPU:
+        without_gpus: Backend = import_module(f"{__package__}.no_gpu").NoGpuBackend()
+        return without_gpus
     named = None if name is None else _load(parse_backend(name))
     if machine is not None:
         return _described(machine, named)

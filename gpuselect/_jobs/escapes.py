@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 
 from gpuselect._errors import UsageError
-from gpuselect._jobs.shell_syntax import is_assignment, pipelines
+from gpuselect._jobs.shell_syntax import commands_in, is_assignment
 
 _MASK = "CUDA_VISIBLE_DEVICES"
 # AMD's GPUs obey two more variables.
@@ -68,7 +68,7 @@ def refuse_escape(command: Sequence[str], has_claim: bool = True) -> None:
 
 
 def _commands_of(line: str) -> list[list[str]]:
-    return [command for part in pipelines(line) for command in part.commands]
+    return [each.words for each in commands_in(line) if each.words]
 
 
 def why_it_escapes(commands: Sequence[Sequence[str]], has_claim: bool = True) -> str | None:

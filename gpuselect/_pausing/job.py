@@ -136,6 +136,30 @@ class Job:
                 for claim in (self.claim, *self.inner):
                     pausing.take_back(self.folder, claim)
 
+    def put_back_files(self) -> bool:
+        """A cleaner may delete a paused job's files, without which it could never be resumed.
+
+        Returns whether any were missing.
+        """
+        claim, folder = self.claim, self.folder
+        if not (self.is_set_aside and self.note.step and claim.process):
+            return False
+        if claim.id + names.PAUSE_NOTE in folder and not pausing.is_lost(folder, claim):
+            return False
+        # Python code may have been resumed and released meanwhile. It kills its keeper first.
+        is_keeper = self.note.keeper == _processes.this_process()
+        is_paused = is_keeper or any(map(_processes.is_stopped, self.processes()))
+        if not (is_paused and _processes.is_running(claim.process)):
+            return False
+        if not folder.is_in_place():
+            folder.make_anew()
+        with folder.lock(_LOCK_PATIENCE):
+            if claim.id + names.PAUSE_NOTE not in folder:
+                notes.write_pause_note(folder, claim, self.note)
+            for each in (*self.inner, claim):
+                pausing.put_back(folder, each)
+        return True
+
     @contextlib.contextmanager
     def _folder_lock(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:

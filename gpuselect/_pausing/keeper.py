@@ -25,7 +25,7 @@ from gpuselect._preloading import preload
 from gpuselect._records import ClaimRecord, Process, Waiter
 from gpuselect._settings import Settings
 from gpuselect._store import names
-from gpuselect._store.folder import Folder
+from gpuselect._store.folder import Folder, FolderLockedError
 from gpuselect._store.wakeup import Doorbell, Wakeup
 
 # Seconds between checks: while the job runs, and while it is up to another process to resume it.
@@ -79,6 +79,12 @@ class Keeper:
             elif not job.note.refusal:
                 job.write(refusal=obstacle)
                 self._tell(cannot_be_paused(obstacle))
+
+    def put_back_files(self) -> bool:
+        """Returns whether a cleaner had taken any."""
+        with contextlib.suppress(OSError, FolderLockedError):
+            return self._job.put_back_files()
+        return False
 
     def doorbells(self) -> list[Doorbell]:
         return [self._doorbell] if self._doorbell else []

@@ -1,6 +1,7 @@
 """Reading what `safety` needs in order to judge a job."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from gpuselect import _processes
@@ -53,7 +54,7 @@ def survey(job: Job, is_pausing: bool = False) -> GpuUse:
         raise CannotPauseError(job.claim, safety.ONCE_SEVERAL_PROCESSES)
     if obstacle := use.obstacle or _outer_obstacle(job, use, gpus):
         raise CannotPauseError(job.claim, obstacle)
-    if any(map(_has_nccl_watchdog, processes)):
+    if any(map(_uses_nccl, processes)):
         raise CannotPauseError(job.claim, safety.USES_NCCL)
     if obstacle := next(filter(None, map(tmux_obstacle, use.processes - job.unstopped())), None):
         raise CannotPauseError(job.claim, obstacle)
@@ -94,7 +95,14 @@ def _outer_obstacle(job: Job, use: GpuUse, gpus: Sequence[Gpu]) -> str | None:
     return None
 
 
-def _has_nccl_watchdog(process: Process) -> bool:
+def _uses_nccl(process: Process) -> bool:
+    """Each communicator has a Unix socket with such a name, whichever framework has made it."""
+    sockets = re.findall(r" (\d+) \S*/nccl-socket-", _processes.read(process.pid, "net/unix"))
+    if sockets and {f"socket:[{each}]" for each in sockets} & {
+        *_processes.open_files(process.pid).values()
+    }:
+        return True
+    # Up to PyTorch 2.14, a process group also shows before its first collective has made one.
     names = map(_processes.program_name, _processes.threads(process.pid))
     return any(name and name.startswith("pt_nccl_") for name in names)
 

@@ -11,7 +11,8 @@ from gpuselect._messages import say
 from gpuselect._records import Command, Ending
 from gpuselect._settings import Settings
 from gpuselect._store.format import encode_claim
-from gpuselect._store.notes import write_ending
+from gpuselect._store.notes import mark_ending
+from gpuselect._store.scan import scan
 
 
 def make_guard(grant: Grant, settings: Settings) -> Guard:
@@ -19,7 +20,8 @@ def make_guard(grant: Grant, settings: Settings) -> Guard:
 
     def end(harm: Harm) -> None:
         say(harm.ending_message())
-        write_ending(folder, claim, Ending(END_REASONS[harm.kind]))
+        ending = Ending(END_REASONS[harm.kind], cause=harm.kind)
+        mark_ending(folder, [claim], scan(folder).claims, ending)
         # A process cannot see its own ending through, so another one does that.
         job = [claim.id, encode_claim(claim).decode(), json.dumps(harm.processes)]
         command = python_command("gpuselect._supervisor.python_ending", job)

@@ -37,7 +37,7 @@ def identify(
         return as_only_rank(claimant, layout)
 
     claimant = claimant._replace(reruns_script=rank.launcher.name == "Lightning")
-    launcher = _launcher_process(rank.launcher, process, environment)
+    launcher = launcher_process(rank.launcher, process, environment)
     rank_id = RankId(_launch_key(rank.launcher, launcher, environment), rank.local_rank, rank.rank)
     if layout is None:
         return claimant._replace(rank=rank_id, may_join=True)
@@ -75,7 +75,7 @@ def stay_for_first_rank(claimant: Claimant, seconds: float) -> None:
     rank, ranks = detect_rank(claimant.environment), claimant.ranks
     if rank is None or ranks is None or not rank.local_rank or binding(0) is None:
         return
-    if first := dict(_siblings(rank.launcher, ranks.launcher)).get(ranks.local_rank(0)):
+    if first := dict(siblings(rank.launcher, ranks.launcher)).get(ranks.local_rank(0)):
         with contextlib.suppress(OSError), open(_processes.open_pidfd(first), "rb") as end:
             select.select([end], [], [], seconds)
 
@@ -98,7 +98,7 @@ def _checked_size(rank: Rank, size: int | None, environment: Mapping[str, str]) 
     return size
 
 
-def _launcher_process(
+def launcher_process(
     launcher: Launcher, process: Process, environment: Mapping[str, str]
 ) -> Process | None:
     """The launcher is the nearest ancestor that lacks this rank's variables.
@@ -132,14 +132,14 @@ def _bindings(
     bindings: list[frozenset[int] | None] = [None] * size
     own = binding(process.pid)
     if own is not None:
-        for local_rank, pid in _siblings(rank.launcher, launcher):
+        for local_rank, pid in siblings(rank.launcher, launcher):
             if local_rank < size:
                 bindings[local_rank] = binding(pid)
     bindings[rank.local_rank] = own
     return bindings
 
 
-def _siblings(launcher: Launcher, process: Process | None) -> Iterator[tuple[int, int]]:
+def siblings(launcher: Launcher, process: Process | None) -> Iterator[tuple[int, int]]:
     """The local rank and the PID of each rank that the launcher has started."""
     for pid in _processes.children(process.pid) if process else ():
         local_rank = _processes.environment(pid).get(launcher.local_rank, "")

@@ -89,7 +89,7 @@ class Rank(NamedTuple):
 
 
 def detect_rank(environment: Mapping[str, str]) -> Rank | None:
-    ranks = _ranks(environment)
+    ranks = enclosing_ranks(environment)
     inner = next(ranks, None)
     if inner and inner.launcher.local_rank == "LOCAL_RANK" and _RUN_ID not in environment:
         # Job scripts often copy their launcher's numbers into torch's variables. That launcher
@@ -108,7 +108,8 @@ def _is_copy(inner: Rank, outer: Rank) -> bool:
     )
 
 
-def _ranks(environment: Mapping[str, str]) -> Iterator[Rank]:
+def enclosing_ranks(environment: Mapping[str, str]) -> Iterator[Rank]:
+    """One for each launcher that has left its variables, the innermost first."""
     for launcher in LAUNCHERS:
         local_rank = _number(environment, launcher.local_rank)
         if local_rank is None or (launcher.requires and launcher.requires not in environment):

@@ -7,6 +7,7 @@ import struct
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import islice
 
 from gpuselect._errors import GpuSelectError
 
@@ -14,7 +15,7 @@ _PATIENCE = 120.0
 
 
 def ranks_with_gpus(launch: str, local_rank: int, size: int, needs_gpu: bool) -> list[int]:
-    """All of a node's ranks call this. Those that need a GPU get the local ranks of all that do.
+    """All of a node's ranks call this, and get the local ranks of those that need a GPU.
 
     They report to local rank 0, through a socket that has no file, so that nothing is left behind.
     """
@@ -35,16 +36,10 @@ def _collect(address: str, size: int, needs_gpu: bool) -> list[int]:
         listener.settimeout(_PATIENCE)
         listener.bind(address)
         listener.listen(size)
-        callers, waiting = _own_callers(listener), {}
-        for _ in range(size - 1):
-            caller = opened.enter_context(next(callers))
-            local_rank, waits = json.loads(caller.recv(64))
-            if waits:
-                waiting[local_rank] = caller
-            else:
-                caller.close()
-        ranks = [0] * needs_gpu + sorted(waiting)
-        for caller in waiting.values():
+        callers = list(map(opened.enter_context, islice(_own_callers(listener), size - 1)))
+        reports = [[0, needs_gpu], *(json.loads(caller.recv(64)) for caller in callers)]
+        ranks = sorted(local_rank for local_rank, has_gpu in reports if has_gpu)
+        for caller in callers:
             caller.send(json.dumps(ranks).encode())
     return ranks
 
@@ -59,7 +54,7 @@ def _report(address: str, local_rank: int, needs_gpu: bool) -> list[int]:
         if not _is_own(first):
             raise PermissionError("another user answers in place of local rank 0")
         first.send(json.dumps([local_rank, needs_gpu]).encode())
-        return json.loads(first.recv(2**16)) if needs_gpu else []
+        return list(json.loads(first.recv(2**16)))
 
 
 def _own_callers(listener: socket.socket) -> Iterator[socket.socket]:

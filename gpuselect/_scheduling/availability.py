@@ -251,6 +251,10 @@ def _obstacle(requires: Requirements, load: Load, avoids_strangers: bool) -> Obs
     shared = not load.is_held_whole()
     if rivals and (requires.memory is None or requires.idle or one_at_a_time or not shared):
         return Obstacle("shared by" if shared else "held by", rivals)
+    if requires.server:
+        group, most = requires.server
+        if len(clients := tuple(each for each in rivals if each.mps_group == group)) >= most:
+            return Obstacle("its MPS server is full with", clients)
     if load.former and requires.memory is None:
         return Obstacle("still in use after the claim of", load.former, can_be_shared=True)
     if takes_one_process(gpu) and load.has_strangers:

@@ -33,6 +33,7 @@ def find_eligible(
     ranks: "LocalRanks | None",
     settings: Settings,
     is_reservation: bool = False,
+    most_mps_clients: int | None = None,
 ) -> Eligibility:
     """`ruled_out` has a reason for each UUID that the caller cannot use, as one behind its mask."""
     excluded = selected(never_offered(settings), gpus)
@@ -61,6 +62,8 @@ def find_eligible(
                 unfit[gpu] = "not in the map"
             elif sharers > 1 and takes_one_process(gpu):
                 unfit[gpu] = f"in exclusive-process mode, so {sharers} ranks cannot share it"
+            elif most_mps_clients and sharers > most_mps_clients:
+                unfit[gpu] = f"its MPS server takes {most_mps_clients} clients, and not {sharers}"
             elif reason := _size_reason(gpu, memory, request, outer):
                 unfit[gpu] = f"{reason}, for {sharers} ranks"
 

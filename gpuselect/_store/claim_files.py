@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from gpuselect._interrupts import uninterrupted
 from gpuselect._messages import say_once
@@ -27,16 +27,6 @@ class ClaimFiles:
         self._bell: int | None = None
         # Marks belong to an open directory, so each claim opens its own.
         self.folder = Folder(path)
-
-    @classmethod
-    def received(cls, path: str, record: ClaimRecord, descriptors: Sequence[int]) -> "ClaimFiles":
-        """From the `descriptors` that another process has sent, with a bell among them."""
-        files = cls(path, record)
-        files._lock, files._bell, *marked = descriptors
-        for theirs, own in zip(marked, files.marked(), strict=True):
-            os.dup2(theirs, own, inheritable=False)
-            os.close(theirs)
-        return files
 
     def publish(self, folder: Folder) -> None:
         """Write the claim's files. Call it with the lock on `folder`."""

@@ -121,6 +121,12 @@ class Folder:
         except FileNotFoundError:
             return False
 
+    def make_anew(self) -> None:
+        """Go on with the directory that is at its path now, after this one was deleted."""
+        with Folder(self.path, create=True) as new:
+            os.dup2(new.descriptor, self.descriptor, inheritable=False)
+            self.identity = new.identity
+
     def __contains__(self, name: str) -> bool:
         return os.access(name, os.F_OK, dir_fd=self.descriptor)
 

@@ -97,6 +97,7 @@ def encode_claim(claim: ClaimRecord) -> bytes:
         mps_group=claim.mps_group,
         team=claim.team,
         context_size=claim.context_size,
+        submitted=claim.is_submitted,
         drain=_drain_fields(claim.holder) if isinstance(claim.holder, Drain) else None,
     )
 
@@ -183,6 +184,7 @@ def decode_claim(content: bytes, claim_id: str, uid: int) -> ClaimRecord | None:
             program=optional(fields.get("program"), str),
             team=optional(fields.get("team"), str),
             context_size=optional(fields.get("context_size"), int),
+            is_submitted=bool(fields.get("submitted") or fields.get("sweep")),
         )
         # From anyone but root it is an ordinary reservation, which the site's limits count.
         if expires and uid == 0 and (drain := fields.get("drain")):
@@ -300,7 +302,9 @@ def _requirements(fields: _Fields) -> Requirements:
     if count < 1 or len(set(gpus)) < len(gpus):
         raise ValueError(fields)
     sizes = (size("memory"), size("min_free"), size("threshold"))
-    return Requirements(count, gpus, *sizes, bool(fields["idle"]))
+    server = fields.get("server")
+    limit = (typed(server[0], str), typed(server[1], int)) if server and server[1:] else None
+    return Requirements(count, gpus, *sizes, bool(fields["idle"]), limit)
 
 
 def _priority(value: Any) -> int:

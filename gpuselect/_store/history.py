@@ -131,7 +131,7 @@ def as_last_seen(folder: Folder, record: ClaimRecord) -> PastClaim:
 
 def is_worth_keeping(record: ClaimRecord) -> bool:
     """A launch's own claim is left out, since each of its ranks is logged."""
-    return not isinstance(record.holder, Gang | Drain | Unknown)
+    return bool(record.gpus) and not isinstance(record.holder, Gang | Drain | Unknown)
 
 
 def note_end(

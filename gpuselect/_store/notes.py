@@ -4,15 +4,18 @@ import contextlib
 import json
 import threading
 import time
+from collections.abc import Iterable, Sequence
 from typing import Any, get_args
 
 from gpuselect import _processes
 from gpuselect._records import (
     Activity,
+    Cause,
     ClaimRecord,
     Ending,
     PauseNote,
     Process,
+    Reservation,
     ResumedBy,
     Step,
     Waiter,
@@ -44,12 +47,42 @@ def write_ending(folder: Folder, request: ClaimRecord | Waiter, ending: Ending) 
         _write(folder, request, names.ENDING, {**ending._asdict(), "requested": request.requested})
 
 
+def mark_ending(
+    folder: Folder, jobs: Sequence[ClaimRecord], claims: Iterable[ClaimRecord], ending: Ending
+) -> None:
+    """Mark these jobs, and those among `claims` that lose processes with them.
+
+    Those are their inner claims, and the submitted jobs that they are parts of.
+    """
+    ids, by_id = {job.id for job in jobs}, {claim.id: claim for claim in claims}
+    for claim in by_id.values() if ending.cause else ():
+        around = next((each for each in claim.outer if each in ids), None)
+        if around and not isinstance(claim.holder, Reservation):
+            write_ending(folder, claim, ending._replace(untold=None, through=around))
+    for job in jobs:
+        write_ending(folder, job, ending)
+        outer = (by_id[each] for each in job.outer if each in by_id)
+        whole = next((each for each in (job, *outer) if each.is_submitted), job)
+        if ending.cause and whole.id not in ids and not is_being_ended(folder, whole):
+            write_ending(folder, whole, ending._replace(untold=None, through=job.id))
+
+
+def is_being_ended(folder: Folder, claim: ClaimRecord) -> bool:
+    return bool((ending := read_ending(folder, claim)) and ending.cause)
+
+
 def read_ending(folder: Folder, request: ClaimRecord | Waiter) -> Ending | None:
     with contextlib.suppress(OSError, *DAMAGE):
         fields = _read(folder, request, names.ENDING)
         # All attempts of a submitted job have one ID.
         if fields["requested"] == request.requested:
-            return Ending(typed(fields["reason"], str), optional(fields["untold"], str))
+            cause = fields.get("cause")
+            return Ending(
+                typed(fields["reason"], str),
+                optional(fields["untold"], str),
+                cause if cause in get_args(Cause) else None,
+                optional(fields.get("through"), str),
+            )
     return None
 
 

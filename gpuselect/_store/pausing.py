@@ -13,7 +13,8 @@ from filelock import lock_descriptor
 
 from gpuselect._records import ClaimRecord
 from gpuselect._store import names
-from gpuselect._store.folder import Folder, publish, unlock
+from gpuselect._store.folder import Folder, publish, unlock, write_all
+from gpuselect._store.format import encode_claim
 
 
 def set_aside(folder: Folder, claim: ClaimRecord) -> None:
@@ -29,6 +30,24 @@ def take_back(folder: Folder, claim: ClaimRecord) -> bool:
         return False
     folder.remove(claim.id + names.TOMBSTONE)
     return folder.rename(claim.id + names.PAUSED, claim.id + names.CLAIM)
+
+
+def is_lost(folder: Folder, claim: ClaimRecord) -> bool:
+    """Whether a file of this paused claim is missing, although it was neither resumed nor ended."""
+    # A claim that is ended has its record turned into the tombstone, which is otherwise empty.
+    tombstone = folder.status(claim.id + names.TOMBSTONE)
+    if claim.id + names.CLAIM in folder or (tombstone and tombstone.st_size):
+        return False
+    return not (tombstone and claim.id + names.PAUSED in folder)
+
+
+def put_back(folder: Folder, claim: ClaimRecord) -> None:
+    """Write a paused claim's files again. Call it with the folder's lock."""
+    if is_lost(folder, claim):
+        if claim.id + names.PAUSED not in folder:
+            with folder.replacing(claim.id + names.PAUSED, claim.uid) as descriptor:
+                write_all(descriptor, encode_claim(claim))
+        folder.touch(claim.id + names.TOMBSTONE, claim.uid)
 
 
 def has_record(folder: Folder, claim: ClaimRecord) -> bool:

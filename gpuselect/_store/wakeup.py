@@ -92,7 +92,8 @@ class Wakeup:
         """
         claims, waiters = list(claims)[:_MOST_WATCHED], list(waiters)[:_MOST_WATCHED]
         watched = {*map(_process_of, claims), *(waiter.process for waiter in waiters)}
-        watched.update(list(processes)[:_MOST_WATCHED])
+        processes = list(processes)[:_MOST_WATCHED]
+        watched.update(processes)
         bells = {claim.id + names.BELL: claim for claim in claims}
         hangups = [
             each.id + (names.BELL if each.is_fifo_only else names.DOORBELL) for each in waiters
@@ -101,7 +102,9 @@ class Wakeup:
         ended_before = len(self._ended)
         try:
             for process in filter(None, watched):
-                self._watch_process(process, sources)
+                # Without a pidfd, the end of a claim's process still shows on its bell.
+                if not self._watch_process(process, sources) and process in processes:
+                    seconds = min(seconds, _SLOW_POLL)
             running = set(sources.values())
             for name, claim in bells.items():
                 self._watch_bell(folder, name, sources)
@@ -135,14 +138,16 @@ class Wakeup:
     def _backoff(self) -> float:
         return max(0.002, (time.monotonic() - self._last_event) / 4)
 
-    def _watch_process(self, process: Process, sources: dict[int, _Source]) -> None:
+    def _watch_process(self, process: Process, sources: dict[int, _Source]) -> bool:
+        """False if it runs and cannot be watched, because the kernel has no pidfd."""
         if process in self._ended or process.space != _processes.own_space():
-            return
-        # Old kernels have no pidfd. The bell then has to do.
+            return True
+        watched = len(sources)
         with contextlib.suppress(OSError):
             sources[_processes.open_pidfd(process.pid)] = process
         if _processes.is_running(process) is False:
             self._ended.add(process)
+        return len(sources) > watched or process in self._ended
 
     def _watch_bell(self, folder: Folder, name: str, sources: dict[int, _Source]) -> None:
         opened = folder.open(name, kind=stat.S_IFIFO)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpuselect import _processes
-from gpuselect._claims.unsupervised import needs_restart, restart_command
+from gpuselect._claims.unsupervised import attach_command, needs_restart
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu, GpuProcess
 from gpuselect._records import Process, Reservation
@@ -85,7 +85,8 @@ def serve(connection: socket, settings: Settings, reporter: "Reporter | None") -
             connection.send(b"%d" % os.getpid())
     if reporter:
         supervisor.meter.on_sample = reporter.on_growth(supervisor.meter)
-    with _deputy(restart_command(folder, claim, backend) if needs_restart(claim) else None):
+    restart = attach_command(folder, claim, backend, "replacing") if needs_restart(claim) else None
+    with _deputy(restart):
         supervisor.run(also=[listener] if claim.process is None else [])
 
 

@@ -8,6 +8,8 @@ Under MPS, a process that dies while it computes takes its neighbours with it. S
 end by itself first loses its context.
 """
 
+import functools
+import math
 import os
 import signal
 import time
@@ -17,7 +19,8 @@ from gpuselect import _processes
 from gpuselect._claims.job_processes import Membership, processes_by_job
 from gpuselect._processes import Process, send_signal
 from gpuselect._records import ClaimRecord, Command, Reservation, Shell
-from gpuselect._supervisor.mps.control import end_contexts
+from gpuselect._supervisor import slurm
+from gpuselect._supervisor.mps.control import ANY_GROUP, end_contexts, pipe_folders
 
 # The seconds between SIGTERM and SIGKILL when a job is cancelled.
 CANCEL_GRACE = 10.0
@@ -25,44 +28,42 @@ CANCEL_GRACE = 10.0
 _KILL_PATIENCE = 30.0
 # A process that reads the job's output gets this long to write out the rest.
 _FLUSH_TIME = 1.0
-# These handle SIGTERM, but save nothing: PyTorch's loader workers die of it, and `timeout` would
-# pass it to all the helpers at once.
-_NOT_PROGRAMS = ("pt_data_worker", "timeout")
-# How many ranks torchrun, DeepSpeed, Open MPI and MPICH would signal, as they tell each rank.
-_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+# These handle SIGTERM, but save nothing: PyTorch's loader workers die of it, `timeout` would pass
+# it to all the helpers at once, and `srun` would kill its tasks.
+_NOT_PROGRAMS = ("pt_data_worker", "timeout", slurm.LAUNCHER)
+# How many ranks torchrun, DeepSpeed, Open MPI, MPICH and srun would signal, as they tell each rank.
+_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", slurm.TASKS)
 
 
 def end_jobs(
     jobs: Sequence[ClaimRecord], grace: float, claims: Sequence[ClaimRecord] = ()
 ) -> list[Process]:
-    """Returns the processes that could not be ended. `claims` has those inside the jobs."""
-    found = processes_by_job(jobs, claims)
-    orders = [_Order(processes) for processes in found.values()]
-    left = list({each for processes in found.values() for each in processes})
-    kill_at, nap = time.monotonic() + grace, 0.002
-    # A stopped process acts on SIGTERM only once it is continued.
-    stopped = left
-    while left and time.monotonic() < kill_at + _KILL_PATIENCE:
-        if time.monotonic() < kill_at:
-            for order in orders:
-                order.advance(left)
-            for process in stopped:
-                send_signal(process, signal.SIGCONT)
-            stopped = []
-        elif not _kill(left):
-            return _running(left)
+    """Returns the processes that could not be ended. `claims` has those inside the jobs.
+
+    Each job's grace counts from its own first signal, however long the others took.
+    """
+    found, silent = processes_by_job(jobs, claims), set[str]()
+    folders = {
+        job.id: pipe_folders([job, *(c for c in claims if job.id in c.outer)], found[job.id])
+        for job in jobs
+    }
+    # An MPS daemon may be slow to answer, so the jobs that need none go first.
+    order = sorted(found, key=lambda key: bool(folders[key]))
+    endings = {key: _JobEnding(grace, folders[key], silent) for key in order}
+    survivors: set[Process] = set()
+    nap = 0.002
+    while any(found.values()):
+        for key, ending in endings.items():
+            if found[key] and not ending.advance(found[key]):
+                survivors.update(found.pop(key))
+        endings = {key: each for key, each in endings.items() if key in found}
         time.sleep(nap)
-        nap = min(2 * nap, 0.05)
+        began = time.monotonic()
         # Those that were found before are kept, as they may have been known only by a parent.
-        found = processes_by_job([*jobs, *map(as_job, _running(left))], claims)
-        left = list({each for processes in found.values() for each in processes})
-    return left
-
-
-def _kill(processes: Sequence[Process]) -> bool:
-    """False if none of them could be signalled."""
-    end_contexts(processes)
-    return any([send_signal(each, signal.SIGKILL) for each in processes])  # noqa: C419
+        found = processes_by_job([job for job in jobs if job.id in found], claims, known=found)
+        # With many processes, searching must leave the processors to the jobs that are saving.
+        nap = max(min(2 * nap, 0.05), min(2 * (time.monotonic() - began), 0.5))
+    return _running(survivors)
 
 
 def is_only_released(claim: ClaimRecord) -> bool:
@@ -75,7 +76,8 @@ def is_only_released(claim: ClaimRecord) -> bool:
 
 def as_job(process: Process) -> ClaimRecord:
     """A job that consists of this process and its descendants."""
-    return ClaimRecord(f"pid {process.pid}", _processes.owner(process.pid), Command(process), ())
+    uid = _processes.owner(process.pid)
+    return ClaimRecord(f"pid {process.pid}", uid, Command(process), (), mps_group=ANY_GROUP)
 
 
 def with_outsiders(job: ClaimRecord, processes: Sequence[Process]) -> list[ClaimRecord]:
@@ -84,23 +86,58 @@ def with_outsiders(job: ClaimRecord, processes: Sequence[Process]) -> list[Claim
     return [job, *(as_job(each) for each in processes if not inside.claims_of(each.pid))]
 
 
+def end_processes(processes: Sequence[Process], grace: float) -> list[Process]:
+    """End a part of a job: these processes, and their descendants."""
+    parents = {each: _processes.stat(each.pid) for each in processes}
+    pids = {each.pid for each in processes}
+    tops = [each for each, found in parents.items() if found and found.parent not in pids]
+    return end_jobs(list(map(as_job, tops)), grace)
+
+
 def has_program(processes: Sequence[Process]) -> bool:
     """Whether any of these may want to save its work."""
     return any(map(_handles_sigterm, processes))
 
 
-class _Order:
-    """Sends SIGTERM to one job's processes, each in its turn."""
+class _JobEnding:
+    """Sends SIGTERM to one job's processes, each in its turn, and in the end SIGKILL."""
 
-    def __init__(self, processes: Sequence[Process]) -> None:
-        self._waiting = set(processes)
-        self._readers = _output_readers(processes)
-        self._ranks = _ranks(processes)
+    def __init__(self, grace: float, folders: Sequence[str], silent: set[str]) -> None:
+        self._grace = grace
+        self._end_contexts = functools.partial(end_contexts, folders=folders, silent=silent)
+        self._kill_at = math.inf
+        self._waiting: set[Process] = set()
+        self._readers: set[Process] = set()
+        self._ranks: set[Process] = set()
         self._programs: list[Process] = []
         self._signalled: list[Process] = []
-        self._last_busy = time.monotonic()
+        self._last_busy = 0.0
 
-    def advance(self, running: Sequence[Process]) -> None:
+    def advance(self, running: Sequence[Process]) -> bool:
+        """Returns False once nothing more can be done about these processes."""
+        if math.isinf(self._kill_at):
+            if self._grace:
+                self._begin(running)
+            self._kill_at = time.monotonic() + self._grace
+        if time.monotonic() < self._kill_at:
+            self._signal_next(running)
+            return True
+        self._end_contexts(running)
+        were_sent = [send_signal(each, signal.SIGKILL) for each in running]
+        is_in_reach = any(were_sent) or not _running(running)
+        return is_in_reach and time.monotonic() < self._kill_at + _KILL_PATIENCE
+
+    def _begin(self, running: Sequence[Process]) -> None:
+        self._waiting, self._readers = set(running), _output_readers(running)
+        self._ranks, self._last_busy = _ranks(running), time.monotonic()
+        # Tasks out of our reach get the signal from Slurm, and their `srun` then ends by itself.
+        self._programs = slurm.signal_distant_tasks(running, self._ranks)
+        self._signal_next(running)
+        # A stopped process acts on SIGTERM only once it is continued.
+        for process in running:
+            send_signal(process, signal.SIGCONT)
+
+    def _signal_next(self, running: Sequence[Process]) -> None:
         if _running(self._signalled):
             self._last_busy = time.monotonic()
         if not self._waiting or _running(self._programs):
@@ -115,7 +152,12 @@ class _Order:
         ranks = {each for each in self._ranks if any(each in lineages[p] for p in programs)}
         programs -= {above for each in ranks for above in lineages[each] - {each}}
         self._programs = [each for each in programs if lineages[each] & programs == {each}]
-        if self._programs:
+        trapping = {each for each in self._ranks.intersection(due) if _handles_sigterm(each)}
+        if trapping and not ranks:
+            # Ranks that save in a shell's trap come before their launcher too.
+            self._programs = list(trapping)
+            due = [each for each in due if lineages[each] & trapping]
+        elif self._programs:
             # A shell would go on to its next command, so it does not wait for its turn. One inside
             # a rank does wait, because its death would have the launcher end all ranks.
             spared = programs | self._ranks
@@ -124,7 +166,7 @@ class _Order:
         self._waiting = set(waiting).difference(due)
         # A launcher passes the signal on, so it reaches the children of those that are due too.
         reached = (each for each in running if not lineages[each].isdisjoint(due))
-        end_contexts(each for each in reached if not _handles_sigterm(each))
+        self._end_contexts(each for each in reached if not _handles_sigterm(each))
         # Parents come first, so that none of them acts on the death of its child.
         for process in sorted(due, key=lambda each: len(lineages[each])):
             send_signal(process, signal.SIGTERM)

@@ -3,13 +3,14 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from gpuselect._claims.harm import END_REASONS
 from gpuselect._claims.peak import Excess
 from gpuselect._config import refreshed
 from gpuselect._records import (
     KILL_DELAY,
+    Cause,
     ClaimRecord,
     Command,
     Process,
@@ -36,7 +37,7 @@ _END_REASONS = {"time": "time limit", **END_REASONS}
 class Breach(NamedTuple):
     """Why a job is to be ended, and what it is told."""
 
-    kind: Literal["time", "budget", "trespass", "failed restore", "preempted"]
+    kind: Cause
     message: str
     grace: float = KILL_DELAY
     # Processes to end with the job, although they may be in no claim.

@@ -14,14 +14,23 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 from gpuselect import _processes
 from gpuselect._claims.commit import finish
 from gpuselect._claims.harm import Guard, Harm, excess_of_process
-from gpuselect._claims.job_processes import SUPERVISOR_NAME, is_kept_by_spared, processes_of
+from gpuselect._claims.job_processes import SUPERVISOR_NAME, kept_by_spared, processes_of
 from gpuselect._claims.leftovers import keeps_memory, leftovers_of, may_go_on
 from gpuselect._claims.peak import Excess, PeakMeter
 from gpuselect._config import refreshed
 from gpuselect._detaching import show_command_line
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._records import ClaimRecord, Command, Pool, Process, PythonCode, Reservation, Shell
+from gpuselect._records import (
+    ClaimRecord,
+    Command,
+    Ending,
+    Pool,
+    Process,
+    PythonCode,
+    Reservation,
+    Shell,
+)
 from gpuselect._settings import Settings
 from gpuselect._store import clock, history, marks, names
 from gpuselect._store.claim_files import (
@@ -93,7 +102,10 @@ class Supervisor:
         self._settings = settings
         self._limits = Limits(settings, tell)
         self._keeper: Keeper | None = None
-        self._load_at = time.monotonic() + _SECONDS_BEFORE_LOADING if claim.process else math.inf
+        self._may_be_paused = bool(claim.process and claim.gpus)
+        self._load_at = (
+            time.monotonic() + _SECONDS_BEFORE_LOADING if self._may_be_paused else math.inf
+        )
         self._wakeup = Wakeup()
         self._doorbell = Doorbell(folder, claim.id + names.WATCH)
         show_command_line(f"{SUPERVISOR_NAME} {claim.id}")
@@ -105,7 +117,7 @@ class Supervisor:
     def run(self, also: Sequence[Process] = ()) -> None:
         """It looks at the job again when one of `also` ends."""
         # Python code samples itself, from a thread, and keeps its own note.
-        if isinstance(self.claim.holder, Command | Shell | Reservation):
+        if isinstance(self.claim.holder, Command | Shell | Reservation) and self.claim.gpus:
             self.meter.start(folder=self.folder, tell=self.tell, make_guard=self._make_guard)
         elif self.claim.budgets and self._settings.limits.over_budget == "end":
             self.meter.start()
@@ -124,6 +136,9 @@ class Supervisor:
             stop_abandoned()
 
     def runs(self) -> bool:
+        if self._keeper and self._keeper.put_back_files():
+            self._doorbell.close()
+            self._doorbell = Doorbell(self.folder, self.claim.id + names.WATCH)
         if isinstance(self.claim.holder, Reservation):
             # It may have been extended.
             record = read_record(self.folder, self.claim.id)[0]
@@ -143,6 +158,9 @@ class Supervisor:
         self.meter.stop()
         self._doorbell.remove(self.folder)
         raise SystemExit
+
+    def after_mark(self, ending: Ending) -> None:
+        """Called before the first signal with which the supervisor ends its job."""
 
     def after_exit(self) -> None:
         """Called once the job's own process has ended, or its claim has been released."""
@@ -165,7 +183,7 @@ class Supervisor:
                     return
                 wait_for_lock(try_flock, opened[0], _LOCK_PATIENCE)
             while left and not was_released(self.folder, self.claim.id):
-                self._sleep(min(self.look(), _SECONDS_BETWEEN_SEARCHES), left)
+                self.sleep(min(self.look(), _SECONDS_BETWEEN_SEARCHES), left)
                 left = self._left_behind()
 
     def _left_behind(self) -> list[Process]:
@@ -181,7 +199,7 @@ class Supervisor:
         if is_rung:
             self._tell_of_ending()
         with contextlib.suppress(ImportError):
-            if self.claim.process and (is_rung or now >= self._load_at):
+            if self._may_be_paused and (is_rung or now >= self._load_at):
                 self._load_at = math.inf
                 self._load_keeper()
         seconds = min(self._load_at - now, self._keeper.look(is_rung) if self._keeper else math.inf)
@@ -244,10 +262,13 @@ class Supervisor:
                 finish(self.folder, self.claim, breach.end_reason())
             return
         others = self.other_claims()
-        announce(self.folder, [self.claim], others, breach.end_reason())
+        ending = Ending(breach.end_reason(), cause=breach.kind)
+        announce(self.folder, [self.claim], others, ending)
+        self.after_mark(ending)
         survivors = end_jobs(with_outsiders(self.claim, breach.also), breach.grace, others)
         with contextlib.suppress(OSError):
-            if not survivors and is_kept_by_spared(self.claim) and self._is_locked():
+            is_kept = not survivors and self.claim.id in kept_by_spared([self.claim])
+            if is_kept and self._is_locked():
                 end_claim(self.folder, self.claim)
 
     def end_reason(self) -> str:
@@ -263,11 +284,15 @@ class Supervisor:
     def watch_while(self, condition: Callable[[], object], also: Sequence[Process] = ()) -> None:
         """The condition is checked again when the claim or one of `also` may have ended."""
         while condition():
-            self._sleep(min(self.look(), _LONGEST_NAP), also)
+            self.sleep(min(self.look(), _LONGEST_NAP), also)
 
-    def _sleep(self, seconds: float, also: Sequence[Process]) -> None:
+    def sleep(self, seconds: float, also: Sequence[Process]) -> None:
         doorbells = [self._doorbell, *(self._keeper.doorbells() if self._keeper else ())]
-        self._wakeup.sleep(self.folder, [self.claim], seconds, processes=also, doorbells=doorbells)
+        # The bell does not show the job's end to the supervisor, which holds it open itself.
+        watched = filter(None, (self.claim.process, *also))
+        self._wakeup.sleep(
+            self.folder, [self.claim], seconds, processes=watched, doorbells=doorbells
+        )
 
     def _load_keeper(self) -> "Keeper":
         from gpuselect._pausing.keeper import Keeper
@@ -287,7 +312,7 @@ class Supervisor:
     def _may_leave_memory(self) -> bool:
         """A child of the job may still be on its way to the GPU."""
         claim, gpus = self.claim, self.meter.gpus
-        is_run = bool(gpus) and isinstance(claim.holder, Command) and not claim.sweep
+        is_run = bool(gpus) and isinstance(claim.holder, Command) and not claim.is_submitted
         return keeps_memory(claim, gpus) or (is_run and bool(processes_of(claim)))
 
     def _record_end(self) -> None:

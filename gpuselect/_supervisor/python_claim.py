@@ -3,6 +3,7 @@
 import contextlib
 import signal
 
+from gpuselect._claims import unsupervised
 from gpuselect._claims.wording import cannot_be_paused
 from gpuselect._messages import say
 from gpuselect._pausing.errors import JobEndedError
@@ -31,7 +32,7 @@ def attach(held: PinnedClaim, request: Request, settings: Settings, _: object) -
     with contextlib.ExitStack() as undo:
         job = undo.enter_context(open_job(claim, grant.machine.backend, settings))
         undo.callback(_end_supervisor, job)
-        job.start_python(start.__name__, [claim.id]).wait()
+        unsupervised.attach(job.folder, claim, job.backend, "pausing")
         job.refresh()
         if job.note.keeper:
             start.let_hold_threads(job.note.keeper.pid)

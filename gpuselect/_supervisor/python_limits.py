@@ -5,13 +5,12 @@ and is started only where the site ends such programs.
 """
 
 import contextlib
-import os
-import subprocess
 import threading
 from collections.abc import Callable
 
+from gpuselect._claims import unsupervised
 from gpuselect._claims.claimant import Grant
-from gpuselect._config import MACHINE_VARIABLE, refreshed
+from gpuselect._config import refreshed
 from gpuselect._messages import say
 from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._records import Member
@@ -21,7 +20,6 @@ from gpuselect._store.claim_files import was_released
 from gpuselect._store.scan import with_pauses
 from gpuselect._store.wakeup import ring_doorbell
 from gpuselect._supervisor.overdue import Overdue
-from gpuselect._supervisor.start import command_for_python
 
 _LONGEST_NAP = 30.0
 
@@ -47,7 +45,7 @@ class _Watcher:
         self._grant = grant
         self._settings = settings
         self._overdue = Overdue(settings, say)
-        self._starter: subprocess.Popen[bytes] | None = None
+        self._is_supervised = False
         self._stopped = threading.Event()
         # Keeps the claim's folder open during a look.
         self._lock = threading.Lock()
@@ -77,20 +75,12 @@ class _Watcher:
         can_be_ended = (claim.time_limit and limits.overdue == "end") or (
             claim.budgets and limits.over_budget == "end"
         )
-        if (
-            can_be_ended
-            and not self._starter
-            and not ring_doorbell(grant.files.folder, claim.id + names.WATCH)
+        folder = grant.files.folder
+        if can_be_ended and not (
+            self._is_supervised or ring_doorbell(folder, claim.id + names.WATCH)
         ):
-            folder = os.path.abspath(self._settings.dir)
-            self._starter = subprocess.Popen(
-                command_for_python(claim, backend),
-                env=os.environ
-                | {"GPUSELECT_DIR": folder, MACHINE_VARIABLE: backend.description or ""},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-            # It ends as soon as it has forked the supervisor.
+            self._is_supervised = True
+            # The program must not wait for another Python to start.
+            arguments = (folder, claim, backend, "limits")
             with contextlib.suppress(RuntimeError):
-                threading.Thread(target=self._starter.wait, daemon=True).start()
+                threading.Thread(target=unsupervised.attach, args=arguments, daemon=True).start()

@@ -1,4 +1,7 @@
-"""Starting a supervisor for a job that is not its child: that of `run`, the hook or Python."""
+"""Starting a supervisor for a job that is not its child: that of `run`, the hook or Python.
+
+It is either forked by the process that gets the grant, or attached to a running claim by its ID.
+"""
 
 import array
 import contextlib
@@ -15,9 +18,9 @@ from typing import TYPE_CHECKING
 from gpuselect import _processes
 from gpuselect._claims.claimant import Grant
 from gpuselect._claims.job_processes import SUPERVISOR_NAME
-from gpuselect._claims.unsupervised import RESTART
+from gpuselect._claims.unsupervised import attach
 from gpuselect._config import load_usable_settings
-from gpuselect._detaching import detach, python_command, reap
+from gpuselect._detaching import detach, reap
 from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._devices.gpu import Gpu
 from gpuselect._records import ClaimRecord, Command, Process
@@ -31,8 +34,6 @@ from gpuselect._store.wakeup import is_abandoned, ring_doorbell
 if TYPE_CHECKING:
     from gpuselect._ranks.reporter import Reporter
 
-# Tells `main` that the claim is not to be paused.
-ONLY_LIMITS = "--only-limits"
 _PR_SET_PTRACER = 0x59616D61
 
 
@@ -87,7 +88,7 @@ class NewSupervisor:
         if pid := self._send(claim, grant.machine.gpus, kept, brief, speaks or not _is_own_pipe(2)):
             let_hold_threads(pid)
 
-    def attach(self, claim: ClaimRecord, is_own: bool = False, is_new: bool = False) -> None:
+    def attach(self, claim: ClaimRecord, is_own: bool, is_new: bool) -> None:
         """Hand over a running claim. `is_new` means one that Python code has made to be paused.
 
         `is_own` means that the caller's stderr is the job's.
@@ -149,37 +150,32 @@ def let_hold_threads(pid: int) -> None:
 def supervised(claim: ClaimRecord, backend: Backend, settings: Settings) -> Iterator[None]:
     """For pausing or resuming by hand. Afterwards the claim's supervisor looks at it.
 
-    A claim that has none gets one: that of Python code or of release 0.2, or one that lost its own.
+    A claim that has none gets one: that of Python code, or one that has lost its own.
     """
     with Folder(folder_path(settings, backend.subfolder)) as folder:
-        doorbell = claim.id + names.WATCH
-        new = None if ring_doorbell(folder, doorbell) else NewSupervisor(backend, settings)
         try:
             yield
         finally:
-            if not ring_doorbell(folder, doorbell) and new:
-                new.attach(claim)
-
-
-def command_for_python(claim: ClaimRecord, backend: Backend) -> list[str]:
-    return python_command(__name__, [claim.id, ONLY_LIMITS, "--backend", backend.name])
+            if not ring_doorbell(folder, claim.id + names.WATCH):
+                attach(folder, claim, backend, "paused by hand")
 
 
 def main(arguments: list[str]) -> None:
-    """Start a supervisor in a killed one's place, or for Python code, which cannot fork one."""
-    claim_id, *flags, _, backend_name = arguments
+    """Carries out `attach_command`."""
+    claim_id, purpose, backend_name = arguments
     settings = load_usable_settings()
     backend = find_backend(backend_name, settings.machine)
     supervisor = NewSupervisor(backend, settings)
     with Folder(folder_path(settings, backend.subfolder)) as folder:
         claim, doorbell = read_record(folder, claim_id)[0], claim_id + names.WATCH
-        if claim and RESTART not in flags:
-            supervisor.attach(claim, is_own=True, is_new=ONLY_LIMITS not in flags)
-        # Of several who notice at once, only the one that takes the doorbell away goes on.
-        elif (
-            claim
-            and is_abandoned(folder, doorbell)
-            and folder.rename(doorbell, doorbell + names.DRAFT)
-        ):
-            folder.remove(doorbell + names.DRAFT)
-            supervisor.attach(with_pauses(folder, claim))
+        if claim is None or (purpose == "replacing" and not _take_away(folder, doorbell)):
+            return
+        is_own = purpose in ("limits", "pausing")
+        supervisor.attach(with_pauses(folder, claim), is_own, is_new=purpose == "pausing")
+
+
+def _take_away(folder: Folder, doorbell: str) -> bool:
+    """Of several who notice a killed supervisor at once, only one gets its doorbell."""
+    is_taken = is_abandoned(folder, doorbell) and folder.rename(doorbell, doorbell + names.DRAFT)
+    folder.remove(doorbell + names.DRAFT)
+    return is_taken

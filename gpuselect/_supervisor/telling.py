@@ -13,7 +13,7 @@ from gpuselect._messages import printable
 from gpuselect._records import ClaimRecord, Ending, Process, Reservation, Shell
 from gpuselect._store import names
 from gpuselect._store.folder import Folder
-from gpuselect._store.notes import read_ending, write_ending
+from gpuselect._store.notes import mark_ending, read_ending, write_ending
 from gpuselect._store.wakeup import ring_doorbell
 
 _WRITE_PATIENCE = 0.5
@@ -76,27 +76,19 @@ class JobStderr:
 
 
 def announce(
-    folder: Folder,
-    jobs: Sequence[ClaimRecord],
-    claims: Sequence[ClaimRecord],
-    reason: str,
-    message: str | None = None,
+    folder: Folder, jobs: Sequence[ClaimRecord], claims: Sequence[ClaimRecord], ending: Ending
 ) -> None:
-    """Say why these jobs are about to be ended. Their inner claims are found among `claims`.
+    """Mark why these jobs are about to be ended, and tell each of them what is `untold`.
 
-    `reason` goes into the history, and `message` to each job's stderr.
+    The claims around them and inside them are found among `claims`.
     """
-    ids = {job.id for job in jobs}
-    for claim in claims:
-        if not (ids.isdisjoint(claim.outer) or isinstance(claim.holder, Reservation)):
-            write_ending(folder, claim, Ending(reason))
-    for job in jobs:
-        write_ending(folder, job, Ending(reason, message))
+    mark_ending(folder, jobs, claims, ending)
+    message = ending.untold
     if message is None:
         return
 
     def is_told(job: ClaimRecord) -> bool:
-        return (read_ending(folder, job) or Ending("", message)).untold is None
+        return (read_ending(folder, job) or ending).untold is None
 
     # A supervisor shares the job's place in its log file, so the job does not overwrite its words.
     rung = [job for job in jobs if ring_doorbell(folder, job.id + names.WATCH)]
@@ -105,7 +97,7 @@ def announce(
         time.sleep(0.005)
     for job in jobs:
         if job.process and job.uid is not None and not is_told(job):
-            write_ending(folder, job, Ending(reason))
+            write_ending(folder, job, ending._replace(untold=None))
             tell_process(job.process, job.uid, message)
 
 

@@ -25,12 +25,16 @@ _NOTABLE_GROWTH = 0.02
 # A first job that shows no use for this many seconds is taken to have settled.
 _PATIENCE = 60.0
 
-_OUT_OF_MEMORY = re.compile(
-    rb"out.?of.?memory|RESOURCE_?EXHAUSTED|ErrorMemoryAllocation|_ALLOC_FAILED|\bOOM\b"
-    rb"|MEM_OBJECT_ALLOCATION_FAILURE|MemoryLimitError|failed to allocate|no available memory"
-    # cuDNN 9, vLLM, and a request of gpuselect 0.2 from inside the job.
-    rb"|DEVICE_ALLOCATION_FAILED|available KV cache memory|can be stored in KV cache"
-    rb"|less than desired GPU memory utilization|the outer claim's budget is",
+_GPU_OUT_OF_MEMORY = re.compile(
+    r"\b(CUDA|HIP|GPU|cu[A-Z]\w+)\b.*out.?of.?memory|(CUDA|HIP)_?ERROR_?OUT_?OF_?MEMORY"
+    r"|(torch|cupy)[\w.]*\.OutOfMemoryError|ErrorMemoryAllocation|_STATUS_ALLOC_FAILED"
+    r"|MEM_OBJECT_ALLOCATION_FAILURE|DEVICE_ALLOCATION_FAILED|MemoryLimitError"
+    # JAX, TensorFlow and ONNX Runtime. They use other words for the host's memory.
+    r"|RESOURCE_EXHAUSTED: .*(trying to allocate|allocate request|GPU)|OOM when allocating.*GPU"
+    r"|failed to allocate memory for requested buffer|ResourceExhaustedError.*device:GPU"
+    # vLLM, and a request from inside the job.
+    r"|no available memory|available KV cache memory|can be stored in KV cache"
+    r"|less than desired GPU memory utilization|the outer claim's budget is",
     re.IGNORECASE,
 )
 
@@ -79,9 +83,11 @@ def with_margin(peak: int) -> int:
     return (peak + margin) // MIB * MIB
 
 
-def ran_out_of_memory(last_output: bytes, peak: int | None, budget: int) -> bool:
-    """Whether a failure looks like one for want of GPU memory."""
-    return bool(_OUT_OF_MEMORY.search(last_output)) or (peak or 0) >= budget
+def ran_out_of_memory(last_errors: str, peak: int | None, budget: int) -> bool:
+    """Whether a job failed for want of GPU memory. If it names no error, its peak decides."""
+    if last_errors.strip():
+        return bool(_GPU_OUT_OF_MEMORY.search(last_errors))
+    return (peak or 0) >= budget
 
 
 class Settling:

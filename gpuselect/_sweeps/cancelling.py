@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gpuselect import _processes
 from gpuselect._accounts import acting_as
-from gpuselect._claims.job_processes import is_kept_by_spared, processes_of
+from gpuselect._claims.job_processes import kept_by_spared, processes_of
 from gpuselect._claims.planning import read_waiters
 from gpuselect._claims.release import release, withdraw_request
 from gpuselect._devices.backend import Backend
@@ -26,6 +26,7 @@ from gpuselect._supervisor.telling import announce, released_message, tell_proce
 from gpuselect._sweeps.deferred import defer_cancellation
 from gpuselect._sweeps.folder import JobsFolder
 from gpuselect._sweeps.job import Attempt, Job
+from gpuselect._sweeps.scripts import enclosing_scripts
 from gpuselect._sweeps.selection import Chosen, by_submission
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.wake import wake
@@ -35,7 +36,7 @@ _PATIENCE = 3.0
 
 def cancellable(contents: Contents) -> list[ClaimRecord]:
     """A job whose holder has ended may have left processes, and may have lost its supervisor."""
-    over = {each.id: each for each in (*contents.former, *contents.ended) if not each.sweep}
+    over = {each.id: each for each in (*contents.former, *contents.ended) if not each.is_submitted}
     ended = (c for c in over.values() if c.process and _processes.is_running(c.process) is False)
     return [*contents.claims, *contents.paused, *filter(processes_of, ended)]
 
@@ -157,13 +158,14 @@ def _announce(
         message = released_message(claim, words) if is_released else f"this job was {words}"
         if is_released:
             # What runs inside it goes on.
-            announce(folder, [claim], (), words, message if _is_news(claim.uid, reason) else None)
+            untold = message if _is_news(claim.uid, reason) else None
+            announce(folder, [claim], (), Ending(words, untold))
         else:
             by_message.setdefault(message if _is_news(claim.uid, reason) else None, []).append(
                 claim
             )
     for each, jobs in by_message.items():
-        announce(folder, jobs, claims, words, each)
+        announce(folder, jobs, claims, Ending(words, each, "cancel"))
 
 
 def _tell_in_log(submission: Submission, job: Job, reason: str | None) -> None:
@@ -193,6 +195,7 @@ def _record_cancellation(
     for submission, group in by_submission(jobs).items():
         ids, by_owner = [job.id for job in group], submission.uid == os.geteuid()
         cancellation: dict[str, Any] = {"event": event, "jobs": ids, "by_owner": by_owner}
+        cancellation |= {"by": _processes.this_process(), "scripts": enclosing_scripts()}
         if _is_news(submission.uid, reason):
             cancellation["reason"] = _in_words(reason)
         with acting_as(submission.uid):
@@ -240,11 +243,13 @@ def _end_claims(folder: Folder, claims: Sequence[ClaimRecord], reason: str | Non
     """Release the claims that do not end with a process, and check that the others have ended."""
     named = {(claim.id, claim.started) for claim in claims}
     contents = scan(folder)
-    for claim in (each for each in contents.claims if (each.id, each.started) in named):
+    still_there = [each for each in contents.claims if (each.id, each.started) in named]
+    kept = kept_by_spared(still_there)
+    for claim in still_there:
         if is_only_released(claim):
             say(f"{claim.id} was released; what was started under it goes on")
             release(folder, contents, claim, _in_words(reason))
-        elif isinstance(claim.holder, Gang) or is_kept_by_spared(claim):
+        elif isinstance(claim.holder, Gang) or claim.id in kept:
             release(folder, contents, claim, _in_words(reason))
 
     def left() -> list[str]:

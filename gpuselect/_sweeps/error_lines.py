@@ -19,13 +19,19 @@ _TERMINAL_CODE = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]")
 _RANK = re.compile(r"^\[rank\d+\]: ?")
 _ERROR = re.compile(
     r"(Error|Exception)(:|$)|\b(ERROR|FATAL|Killed|Aborted)\b|\b(?i:nan\b|error:|fatal\b|panic"
-    r"|out of memory|segmentation fault|assertion .* failed|not found|no such file|denied)"
+    r"|out.?of.?memory|segmentation fault|assertion .* failed|not found|no such file|denied"
+    r"|failed to allocate)|_ERROR_|(cuda|hip)Error|_FAIL(ED|URE)\b"
 )
 # What follows the real error: advice, warnings at exit, and the summaries of launchers.
 _NOISE = re.compile(
     r"^\W*$|^(gpuselect|wandb): |Warning:|^\[?W\d+ |^(During handling|The above exception)"
     r"|^(CUDA kernel errors|For debugging consider|Compile with `TORCH_|Search for `cudaError)"
     r"|^For simplicity, JAX|warnings\.warn\("
+)
+# These only pass on the failure of another process, whose own error stands above them.
+_RELAYED = re.compile(
+    r"CalledProcessError|See root cause above|^make(\[\d+\])?: \*\*\*|^srun: error:|^raise \w+"
+    r"|\bAborted( +\(core dumped\))?( |$)"
 )
 # torchrun reports a rank's death with a traceback of its own, and so does Open MPI with a box.
 _LAUNCHER_REPORT = re.compile(
@@ -46,9 +52,28 @@ def last_output(path: str, offset: int) -> bytes:
 
 def error_line(output: bytes) -> str | None:
     """The last line that reads like an error, or else the last line."""
+    own, whole = _texts(output)
+    return _last_error(own) or _last_error(whole)
+
+
+def last_error(output: bytes) -> str:
+    """The last line that reads like an error, if any, and the rest of its message."""
+    lines = [line for line in _texts(output)[0].splitlines() if not _is_passed_over(line)]
+    lines = lines[-_MOST_LINES_AFTER:]
+    found = (at for at in reversed(range(len(lines))) if _ERROR.search(lines[at][:_LONGEST_LINE]))
+    return "\n".join(line[: 4 * _LONGEST_LINE] for line in lines[next(found, len(lines)) :])
+
+
+def _is_passed_over(line: str) -> bool:
+    line = _RANK.sub("", line.strip()[:_LONGEST_LINE]).strip()
+    return bool(_NOISE.search(line) or _RELAYED.search(line))
+
+
+def _texts(output: bytes) -> tuple[str, str]:
+    """The text before a launcher's report, and the whole text."""
     text = _TERMINAL_CODE.sub("", output.decode(errors="replace")).replace("\0", "")
     report = _LAUNCHER_REPORT.search(text)
-    return (report and _last_error(text[: report.start()])) or _last_error(text)
+    return text[: report.start() if report else None], text
 
 
 def _last_error(text: str) -> str | None:

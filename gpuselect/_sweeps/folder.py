@@ -10,13 +10,15 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 
 from gpuselect._errors import GpuSelectError
+from gpuselect._interrupts import unstoppable
 from gpuselect._messages import say_once
 from gpuselect._store.folder import replacing, write_all
 from gpuselect._sweeps.location import JOBS_VARIABLE, UNFINISHED, jobs_path
 from gpuselect._sweeps.order import FORMAT_2_SUFFIX, Commands, Order, first_line
 from gpuselect._sweeps.submission import JOURNAL, Submission
 
-KEPT_DAYS = 30
+# Older submissions are read only when they are asked for, and lose their environments.
+RECENT_DAYS = 30
 _NAME = re.compile(rf"[0-9a-f]{{8}}({re.escape(FORMAT_2_SUFFIX)})?")
 # Adding an odd step visits every 32-bit number once, and this one keeps neighbours' IDs unalike.
 _ID_STEP = 0x9E3779B1
@@ -59,12 +61,14 @@ class JobsFolder:
         # Over NFS, only a regular file that is open for writing can be locked.
         descriptor = create_private(os.path.join(self.path, "lock"))
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:
-                # Closing would not unlock it while a forked child still has it open.
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            # A process that Ctrl-Z stopped inside the lock would hang all later commands.
+            with unstoppable():
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                try:
+                    yield
+                finally:
+                    # Closing would not unlock it while a forked child still has it open.
+                    fcntl.flock(descriptor, fcntl.LOCK_UN)
         finally:
             os.close(descriptor)
 
@@ -105,26 +109,22 @@ class JobsFolder:
             shutil.rmtree(path, ignore_errors=True)
             raise
 
-    def submissions(self) -> list[Submission]:
+    def submissions(self, with_old: bool = False) -> list[Submission]:
         """All that can be read, oldest first."""
-        try:
-            self.check_owner()
-        except FileNotFoundError:
-            return []
-        found = filter(None, map(self.open, filter(_NAME.fullmatch, os.listdir(self.path))))
-        return sorted(found, key=lambda submission: submission.order.submitted)
+        names = set(self._names()).difference(() if with_old else self.old_journals())
+        return sorted(filter(None, map(self.open, names)), key=lambda each: each.order.submitted)
 
     def submissions_for(self, typed_ids: Collection[str]) -> list[Submission]:
-        """Those among which to look for these IDs. Whole IDs of submissions save reading all."""
-        if not all(map(_NAME.fullmatch, typed_ids)) or not os.path.isdir(self.path):
-            return self.submissions()
-        self.check_owner()
-        found = []
-        for each in typed_ids:
-            if not (submission := self.open(each) or self.open(each + FORMAT_2_SUFFIX)):
-                return self.submissions()
-            found.append(submission)
-        return found
+        """Those among which to look for these IDs. It reads no more of them than it must."""
+        if all(map(_NAME.fullmatch, typed_ids)) and self._names():
+            found = [self.open(each) or self.open(each + FORMAT_2_SUFFIX) for each in typed_ids]
+            if all(found):
+                return list(filter(None, found))
+        recent = self.submissions()
+        ids = {each for submission in recent for each in (submission.id, *submission.jobs)}
+        unknown = (each.lower() for each in typed_ids if each not in ids)
+        is_enough = all(any(each.startswith(typed) for each in ids) for typed in unknown)
+        return recent if is_enough else self.submissions(with_old=True)
 
     def open(self, name: str) -> Submission | None:
         """None if it was never completely written, or is damaged."""
@@ -156,30 +156,27 @@ class JobsFolder:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(os.path.join(self._unfinished, f"{context}.{name}"))
 
-    def clear_old(self, but: Collection[str] = ()) -> None:
-        """Remove the submissions, logs included, whose last job ended KEPT_DAYS ago."""
-        oldest = time.time() - KEPT_DAYS * 86400
+    def unfinished_steps(self) -> Iterator[Submission]:
+        """Those that may depend on others. Only format 2 can."""
+        names = (each for each in self.unfinished() if each.endswith(FORMAT_2_SUFFIX))
+        return filter(None, map(self.open, names))
 
-        def is_old(name: str) -> bool:
-            path = os.path.join(self.path, name)
-            for each in (os.path.join(path, JOURNAL), path):
-                with contextlib.suppress(FileNotFoundError):
-                    return os.stat(each).st_mtime < oldest
-            return False
+    def old_journals(self) -> dict[str, os.stat_result]:
+        """By name, those of the finished submissions that have not changed for RECENT_DAYS."""
+        oldest, unfinished, old = time.time() - RECENT_DAYS * 86400, self.unfinished(), {}
+        for name in self._names():
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                status = os.stat(os.path.join(self.path, name, JOURNAL))
+                if status.st_mtime < oldest and name not in unfinished:
+                    old[name] = status
+        return old
 
-        old = set(filter(is_old, filter(_NAME.fullmatch, os.listdir(self.path))))
-        for name in old.difference(self.unfinished(), but):
-            with self.lock():
-                if is_old(name) and not self._is_in_use(name):
-                    shutil.rmtree(os.path.join(self.path, name), ignore_errors=True)
-
-    def _is_in_use(self, name: str) -> bool:
-        """Whether it has work left, or a submission that has work left depends on it."""
-        unfinished = self.unfinished()
-        if name in unfinished or ((own := self.open(name)) and not own.is_finished()):
-            return True
-        steps = (self.open(each) for each in unfinished if each.endswith(FORMAT_2_SUFFIX))
-        return any(step and name in step.order.upstream() for step in steps)
+    def _names(self) -> list[str]:
+        try:
+            self.check_owner()
+        except FileNotFoundError:
+            return []
+        return list(filter(_NAME.fullmatch, os.listdir(self.path)))
 
     def _new_ids(self, count: int) -> list[str]:
         """Random IDs would collide in a few large sweeps, so they are counted off instead."""

@@ -12,6 +12,7 @@ from gpuselect._store.folder import Folder
 from gpuselect._store.notes import read_pause_note
 from gpuselect._store.scan import read_claim
 from gpuselect._sweeps.job import Job
+from gpuselect._sweeps.scripts import enclosing_scripts
 from gpuselect._sweeps.selection import Chosen, by_submission
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.wake import revive_dispatchers
@@ -51,12 +52,22 @@ def tell_of_trouble(submissions: Sequence[Submission]) -> None:
                     f"job {job.id} waits until {job.attempt.host} says that it has ended there; "
                     f"if you know that it has, run `gpuselect retry --assume-ended {job.id}`"
                 )
+    tell_of_bad_gpus(unfinished)
     # The dispatcher cannot write down that the disk is full.
     if unfinished and (disk := shutil.disk_usage(unfinished[0].path)).total and not disk.free:
         say_once(
             f"the disk of {os.path.dirname(unfinished[0].path)} is full, so jobs cannot start and "
             "their ends cannot be recorded; free some space, and they will go on"
         )
+
+
+def tell_of_bad_gpus(submissions: Sequence[Submission]) -> None:
+    for each in submissions:
+        for name in each.gpu_results.set_aside(each.running.values()).values():
+            say_once(
+                f"GPU {name} is set aside for sweep {each.id}, because its jobs failed at once "
+                "there but not elsewhere; see `gpuselect jobs --failed` and `gpuselect doctor`"
+            )
 
 
 def shown_state(job: Job) -> str:
@@ -72,7 +83,13 @@ def shown_state(job: Job) -> str:
 
 def note_reported(chosen: Iterable[Chosen]) -> None:
     """The user knows how these jobs ended, so a bare `wait` leaves them out."""
-    for submission, jobs in by_submission(e for e in chosen if not e.job.is_reported).items():
+    scripts = enclosing_scripts()
+
+    def is_news(submission: Submission, job: Job) -> bool:
+        untold = {*submission.order.scripts}.intersection(scripts) - job.reported_to
+        return not submission.order.is_archived and bool(untold or not job.is_reported)
+
+    for submission, jobs in by_submission(each for each in chosen if is_news(*each)).items():
         # On a disk that cannot be written, the next `wait` just tells of them again.
         with contextlib.suppress(OSError):
-            submission.record("reported", jobs=[job.id for job in jobs])
+            submission.record("reported", jobs=[job.id for job in jobs], scripts=scripts)

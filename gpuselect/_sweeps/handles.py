@@ -58,7 +58,7 @@ class SubmittedJob:
         return self._chosen.job.exit_status
 
     def wait(self, timeout: float | str | TimeDelta | None = None) -> int | None:
-        """Return its exit status once it has ended. After `timeout`, raise TimeoutError."""
+        """Return its exit status, 0 only if it is done. After `timeout`, raise TimeoutError."""
         deadline = math.inf if timeout is None else time.monotonic() + parse_duration(timeout)
         submission, job = self._chosen
         self._refresh()
@@ -70,7 +70,8 @@ class SubmittedJob:
         if not job.has_ended():
             raise TimeoutError(f"job {job.id} is still {job.state}; wait again, or cancel it")
         note_reported([self._chosen])
-        return job.exit_status
+        # A job that saved its work when it was ended has exited with 0, but has not succeeded.
+        return 1 if job.exit_status == 0 and job.state != "done" else job.exit_status
 
     def cancel(self) -> None:
         """End or withdraw it, as `gpuselect cancel` does. A job that has ended stays as it is."""

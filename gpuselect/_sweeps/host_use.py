@@ -1,15 +1,17 @@
 """The host memory and processors that a job takes, and whether the host has room for another."""
 
+import math
+import operator
 import os
 import time
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuselect import _processes
 from gpuselect._devices import sysfs
-from gpuselect._host_memory import host_room
+from gpuselect._host_memory import cgroups, host_room, read_table, read_text
 from gpuselect._processes import Process
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
@@ -19,6 +21,11 @@ _SECONDS_AVERAGED = 2.0
 _SHORTEST_COUNT, _LONGEST_COUNT = 0.2, 2.0
 # Processors can be shared, so a job starts even if this part of one is missing.
 _PROCESSOR_SLACK = 0.5
+_MEMORY_FIGURES = (
+    ("smaps_rollup", ("Pss_Anon:", "Pss_Shmem:")),
+    ("smaps_rollup", ("Pss:",)),
+    ("status", ("VmRSS:",)),
+)
 
 
 class HostUse(NamedTuple):
@@ -55,37 +62,66 @@ class HostMeter:
 
 def _own_memory(pid: int) -> int:
     """Loader workers share most of their pages, and pages of files can be dropped."""
-    sizes = (_processes.values(pid, "smaps_rollup", key)[:1] for key in ("Pss_Anon:", "Pss_Shmem:"))
-    return 1024 * sum(int(size[0]) for size in sizes if size)
+    # Before Linux 5.3 the kinds of page are not told apart, and before 4.14 the sharers are not.
+    for file, keys in _MEMORY_FIGURES:
+        if sizes := [size for key in keys for size in _processes.values(pid, file, key)[:1]]:
+            return 1024 * sum(map(int, sizes))
+    return 0
 
 
 class Host:
-    """What is free on the machine."""
+    """What is free on the machine, and within the quotas of this process's control groups."""
 
     def __init__(self) -> None:
-        self._counted = (0.0, 0)
+        self._counted = (0.0, [0.0])
         self._idle_processors = 0.0
 
-    def shortage(self, need: HostUse, count: int, cpus: Collection[int]) -> str | None:
-        """What the host lacks for this many more jobs, if anything."""
+    def shortage(
+        self, need: HostUse, count: int, running: int, cpus: Collection[int]
+    ) -> str | None:
+        """What the host lacks for `count` more jobs beside the `running` ones, if anything."""
         if need.memory * count > host_room(os.getpid(), Path(sysfs.path(""))).size:
             return "memory"
         missing = need.processors * count - _PROCESSOR_SLACK
-        return "processors" if missing > 0 and missing > self._count_idle(cpus) else None
+        is_over_quota = need.processors * (running + 1) - _PROCESSOR_SLACK > processor_quota()
+        is_short = is_over_quota or (missing > 0 and missing > self._count_idle(cpus))
+        return "processors" if is_short else None
 
     def _count_idle(self, cpus: Collection[int]) -> float:
         if time.monotonic() - self._counted[0] > _LONGEST_COUNT:
-            self._counted = (time.monotonic(), _idle_ticks(cpus))
+            self._counted = (time.monotonic(), _idle_seconds(cpus))
             time.sleep(_SHORTEST_COUNT)
-        then, ticks = self._counted
+        then, earlier = self._counted
         if time.monotonic() - then >= _SHORTEST_COUNT:
-            self._counted = now, latest = time.monotonic(), _idle_ticks(cpus)
-            self._idle_processors = (latest - ticks) / _TICKS_A_SECOND / (now - then)
+            self._counted = now, latest = time.monotonic(), _idle_seconds(cpus)
+            self._idle_processors = min(map(operator.sub, latest, earlier)) / (now - then)
         return self._idle_processors
 
 
-def _idle_ticks(cpus: Collection[int]) -> int:
-    """The fourth and fifth numbers of a CPU's line are its idle time and its wait for disks."""
+def processor_quota() -> float:
+    """How many processors the control groups of this process allow. Infinite without a quota."""
+    return min((quota for quota, _ in _quotas()), default=math.inf)
+
+
+def _idle_seconds(cpus: Collection[int]) -> list[float]:
+    """Counters of unused processor time: that of these CPUs, and that of each quota."""
     names = {f"cpu{cpu}" for cpu in cpus}
     lines = map(str.split, Path("/proc/stat").read_text().splitlines())
-    return sum(int(line[4]) + int(line[5]) for line in lines if line[0] in names)
+    # The fourth and fifth numbers of a CPU's line are its idle time and its wait for disks.
+    ticks = sum(int(line[4]) + int(line[5]) for line in lines if line[0] in names)
+    return [
+        ticks / _TICKS_A_SECOND,
+        *(quota * time.monotonic() - used for quota, used in _quotas()),
+    ]
+
+
+def _quotas() -> Iterator[tuple[float, float]]:
+    """Each quota in processors, with the seconds that its group has used."""
+    for folder, _ in cgroups(os.getpid(), "cpu", Path(sysfs.path(""))):
+        # Version 2 has both figures in one file.
+        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        figures = [word for name in files for word in read_text(folder / name).split()]
+        if len(figures) == 2 and figures[0].isdigit():
+            microseconds = read_table(folder / "cpu.stat").get("usage_usec", 0)
+            nanoseconds = int(read_text(folder / "cpuacct.usage") or 0)
+            yield int(figures[0]) / int(figures[1]), microseconds / 1e6 + nanoseconds / 1e9

@@ -4,13 +4,11 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gpuselect._records import ClaimRecord, Command, Moment, Process
+from gpuselect._records import ClaimRecord, Command, Ending, Process
 
 State = Literal["queued", "running", "done", "failed", "cancelled", "lost"]
 # The word for --memory that has the budget measured.
 AUTO = "auto"
-# Why gpuselect itself ends a job.
-EndedFor = Literal["time", "budget", "trespass", "failed restore", "preempted"]
 
 
 @dataclass(slots=True)
@@ -41,7 +39,10 @@ class Attempt:
     # Whether --memory auto applies to it.
     is_measured: bool = False
     is_under_mps: bool = False
-    ended_for: EndedFor | None = None
+    # The mark of whoever has ended it. Its supervisor copies that from the claims folder.
+    ending: Ending | None = None
+    # The `cancel` that is ending it, if that is known.
+    canceller: Process | None = None
     # Whether its use has been seen to settle, so that the host's free resources allow for it.
     has_settled: bool = False
     # As an `outcome.Outcome`, once it has ended.
@@ -53,9 +54,7 @@ class Attempt:
     is_in_doubt: bool = False
     # Whether `retry` was asked for meanwhile.
     is_retried: bool = False
-    # Release 0.2 records neither of these.
     supervisor: Process | None = None
-    began: Moment | None = None
 
     def as_claim(self, job_id: str, uid: int) -> ClaimRecord:
         """What names the job's processes, even if its claim has been released."""
@@ -85,6 +84,10 @@ class Job:
     is_being_cancelled: bool = False
     # Whether its owner knows how it ended, from `wait` or from having cancelled it.
     is_reported: bool = False
+    # The scripts that know it, as `scripts.enclosing_scripts` names them.
+    reported_to: frozenset[str] = frozenset()
+    # The GPUs on which it has failed at once.
+    failed_on: frozenset[str] = frozenset()
     # The present attempt, or else the last one.
     attempt: Attempt | None = None
     ended: float | None = None

@@ -8,8 +8,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpuselect._records import Moment, Process
+from gpuselect._records import Ending, Process
 from gpuselect._sweeps.auto_memory import Peaks
+from gpuselect._sweeps.bad_gpus import GpuResults
 from gpuselect._sweeps.host_use import HostUse
 from gpuselect._sweeps.job import AUTO, Attempt, Job, State
 from gpuselect._sweeps.order import Commands, Order
@@ -36,9 +37,12 @@ class JobTable:
         self.host_troubles: dict[str, str] = {}
         # Whether the jobs that it depends on have ever been seen to be finished.
         self.was_ready = not order.upstream()
+        # Whether one of those has been queued again since.
+        self._waits_again = False
         # What keeps the dispatcher from starting jobs, such as a broken driver.
         self.trouble: str | None = None
         self.peaks = Peaks()
+        self.gpu_results = GpuResults()
         # The most that any of its measured jobs has taken of the host.
         self.host_use = HostUse()
         # The Unix times of the first and the last of the latest attempts that never began.
@@ -74,7 +78,7 @@ class JobTable:
         elif event == "found":
             self._find_again(self.jobs[fields["job"]], fields["shell"])
         elif event == "ready":
-            self.was_ready = True
+            self.was_ready, self._waits_again = True, False
             for job in list(self.waiting.values()):
                 job.is_waiting, job.queued_at, job.ready_at = False, at, at
                 self._file(job)
@@ -85,6 +89,10 @@ class JobTable:
         elif event == "limit":
             self.most_at_once = fields["most_at_once"]
         elif event == "update":
+            if fields.get("waits_again"):
+                self._waits_again = True
+                for job in self._named(fields):
+                    job.is_waiting = job.state == "queued"
             self._update(self._named(fields), at, fields["words"], fields["hold"])
         elif "jobs" in fields:
             for job in self._named(fields):
@@ -104,14 +112,17 @@ class JobTable:
     def _apply_to_any(self, job: Job, event: str, at: float, fields: dict[str, Any]) -> None:
         if event == "cancel" or (event == "withdraw" and job.state != "running"):
             if (job.is_blocked or not job.has_ended()) and fields.get("by_owner", True):
-                job.is_reported = True
+                self._report(job, fields)
             if job.state == "queued":
                 self._end(job, "cancelled", at, reason=fields.get("reason"))
             elif job.state == "running":
                 job.reason = fields.get("reason", job.reason)
+                if job.attempt and fields.get("by"):
+                    job.attempt.canceller = Process(*fields["by"])
             job.is_being_cancelled, job.is_blocked = job.state == "running", False
         elif event == "retry" and job.has_ended():
-            job.failures, job.false_starts, job.is_reported = 0, 0, False
+            job.failures, job.false_starts = 0, 0
+            job.is_reported, job.reported_to = False, frozenset()
             self._queue(job, at)
         elif event == "retry" and job.state == "queued" and job.is_held:
             # Release 0.2 shows a held job as failed, and its user has asked to run it.
@@ -120,7 +131,11 @@ class JobTable:
             job.attempt.is_in_doubt = False
             self._file(job)
         elif event == "reported" and job.has_ended():
-            job.is_reported = True
+            self._report(job, fields)
+
+    def _report(self, job: Job, fields: dict[str, Any]) -> None:
+        job.is_reported = True
+        job.reported_to = job.reported_to.union(fields.get("scripts", ()))
 
     def _find_again(self, job: Job, shell: int) -> None:
         """Its host answers again, so the attempt counts as running until the host says more."""
@@ -156,7 +171,6 @@ class JobTable:
             details = ("claims_folder", "gpus", "gpu_names", "budget", "capacity", "log_offset")
             job.attempt = Attempt(*processes, at, *(fields[name] for name in details))
             job.attempt.supervisor = Process(*fields["by"]) if "by" in fields else None
-            job.attempt.began = Moment(*fields["began"]) if "began" in fields else None
             job.attempt.is_measured = job.is_measured()
             job.attempt.is_under_mps = fields.get("mps", False)
             job.attempt.host, job.attempt.claim_id = fields.get("host"), fields.get("claim_id", "")
@@ -176,7 +190,8 @@ class JobTable:
         elif event == "adopted":
             attempt.supervisor = Process(*fields["by"])
         elif event == "ending":
-            attempt.ended_for = fields["cause"]
+            reason = fields.get("reason", fields["cause"])
+            attempt.ending = Ending(reason, None, fields["cause"], fields.get("through"))
         elif event == "exit":
             attempt.exit_status = fields["status"]
         elif event == "memory":
@@ -205,6 +220,7 @@ class JobTable:
             self._note_peak(attempt, fields["peak"], settled=state == "done")
             self.peaks.add_need(fields.get("need", 0))
             self.host_use = self.host_use.at_least(HostUse(*fields.get("host", ())))
+        self.gpu_results.add(job, attempt)
         if rerun == "retry":
             job.failures += 1
         elif rerun == "taken down":
@@ -228,7 +244,8 @@ class JobTable:
         if not keeps_place:
             job.queued_at, job.place = at, next(self._places)
         # One that is queued again by `retry` waits once more, as the others may be running again.
-        job.is_waiting = job.state != "running" and bool(self.order.after or self.order.after_any)
+        must_wait = job.state != "running" or self._waits_again
+        job.is_waiting = must_wait and bool(self.order.after or self.order.after_any)
         job.state, job.exit_status, job.reason, job.ended = "queued", None, None, None
         job.ready_at, job.is_blocked = at, False
         self._file(job)

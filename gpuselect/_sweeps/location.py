@@ -6,6 +6,8 @@ from collections.abc import Mapping
 JOBS_VARIABLE = "GPUSELECT_JOBS_DIR"
 # The subfolder with an empty file, CONTEXT.SUBMISSION, for each submission that has work left.
 UNFINISHED = "unfinished"
+# The jobs folder, inside this one, of the jobs that other machines have sent here.
+FROM_OTHER_HOSTS = "from-other-hosts"
 
 
 def jobs_root(environment: Mapping[str, str]) -> str:

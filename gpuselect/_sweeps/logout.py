@@ -1,4 +1,7 @@
-"""Whether the system will kill this user's processes, submitted jobs included, at logout."""
+"""Keeping submitted jobs alive where systemd would kill them at the user's logout.
+
+They are safe under the user's own service manager, provided that it lingers after the logout.
+"""
 
 import contextlib
 import os
@@ -6,9 +9,13 @@ import re
 from typing import NamedTuple
 
 from gpuselect import _processes
+from gpuselect._errors import GpuSelectError
+from gpuselect._messages import say_once
 
 _LINGER_FOLDER = "/var/lib/systemd/linger"
 _LOGIND = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
+_IN_OWN_SCOPE = ["systemd-run", "--user", "--scope", "--quiet", "--"]
+_PATIENCE = 5.0
 
 
 class Threat(NamedTuple):
@@ -16,31 +23,65 @@ class Threat(NamedTuple):
     remedy: str
 
 
-def threat_at_logout() -> Threat | None:
-    cgroups = _processes.read("self", "cgroup")
-    if re.search(r"/(slurm|slurmstepd\.scope)/", cgroups):
-        return Threat(
-            "Slurm ends submitted jobs together with this allocation",
-            "keep the allocation until they are done, with `gpuselect wait`",
+def outlast_logout() -> None:
+    """Make sure that jobs which are submitted now will outlast a logout, or refuse them."""
+    if threat := threat_of_slurm():
+        say_once(f"{threat.cause}; {threat.remedy}")
+    is_session_killed = _is_session_killed()
+    if (is_session_killed or _is_under_manager()) and not _lingers():
+        if _output("loginctl", "--no-ask-password", "enable-linger") is None:
+            raise GpuSelectError(
+                "this system would kill the jobs when you log out, and `loginctl enable-linger` "
+                "has failed; ask an administrator to run that with your name, or stay logged in "
+                "and use `gpuselect run`"
+            )
+        say_once(
+            "this system would kill the jobs when you log out, so lingering is now on for your "
+            "account; `loginctl disable-linger` turns it off"
         )
-    lingers = os.path.exists(os.path.join(_LINGER_FOLDER, _processes.user_name(os.geteuid())))
-    if re.search(r"/user@\d+\.service", cgroups) and not lingers:
-        return Threat(
-            "systemd ends submitted jobs at your last logout", "run `loginctl enable-linger` once"
+    if is_session_killed and not dispatcher_prefix():
+        raise GpuSelectError(
+            "this system would kill the jobs when you log out, and `systemd-run --user --scope "
+            "true` has failed; see what that says, or stay logged in and use `gpuselect run`"
         )
-    if re.search(r"/session-\w+\.scope", cgroups) and os.geteuid() and _logind_kills():
-        return Threat(
-            "this system kills submitted jobs when you log out (KillUserProcesses in logind.conf)",
-            "run `loginctl enable-linger` once, and submit with "
-            "`systemd-run --user --scope gpuselect submit ...`",
-        )
-    return None
 
 
-def _logind_kills() -> bool:
+def dispatcher_prefix() -> list[str]:
+    """What takes a dispatcher's command out of a session that will be killed."""
+    is_needed = _is_session_killed() and _output(*_IN_OWN_SCOPE, "true") is not None
+    return _IN_OWN_SCOPE if is_needed else []
+
+
+def threat_of_slurm() -> Threat | None:
+    if not re.search(r"/(slurm|slurmstepd\.scope)/", _processes.read("self", "cgroup")):
+        return None
+    return Threat(
+        "Slurm ends submitted jobs together with this allocation",
+        "keep the allocation until they are done, with `gpuselect wait`",
+    )
+
+
+def _lingers() -> bool:
+    return os.path.exists(os.path.join(_LINGER_FOLDER, _processes.user_name(os.geteuid())))
+
+
+def _is_under_manager() -> bool:
+    return bool(re.search(r"/user@\d+\.service", _processes.read("self", "cgroup")))
+
+
+def _is_session_killed() -> bool:
+    """Whether logind has KillUserProcesses set. By default it spares root."""
+    is_in_session = re.search(r"/session-\w+\.scope", _processes.read("self", "cgroup"))
+    question = ("busctl", "get-property", *_LOGIND, "KillUserProcesses")
+    return bool(is_in_session and os.geteuid()) and _output(*question) == b"b true\n"
+
+
+def _output(*command: str) -> bytes | None:
+    """None if it fails."""
     import subprocess
 
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        command = ["busctl", "get-property", *_LOGIND, "KillUserProcesses"]
-        return subprocess.run(command, capture_output=True, timeout=1).stdout == b"b true\n"
-    return False
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE, check=True
+        ).stdout
+    return None

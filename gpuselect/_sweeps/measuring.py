@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import signal
 import time
 
 from gpuselect import _processes
@@ -14,7 +15,7 @@ from gpuselect._records import ClaimRecord
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import read_need
 from gpuselect._sweeps import auto_memory
-from gpuselect._sweeps.error_lines import last_output
+from gpuselect._sweeps.error_lines import last_error, last_output
 from gpuselect._sweeps.file_size import file_size_obstacle
 from gpuselect._sweeps.host_use import HostMeter, HostUse
 from gpuselect._sweeps.job import Job
@@ -97,12 +98,13 @@ class Measuring:
         is_awaited = self._attempt.is_measured and self._may_be_joined and not self._has_settled
         return _SECONDS_BETWEEN_LOOKS if is_awaited else math.inf
 
-    def last_output(self) -> bytes:
+    def last_errors(self) -> str:
+        """The last error in the job's log, and in each other file that had its stderr."""
         log = self._submission.log(self._job)
-        output = last_output(log, self._attempt.log_offset)
-        return output + b"".join(last_output(path, 0) for path in self._error_files - {log})
+        starts = dict.fromkeys(self._error_files, 0) | {log: self._attempt.log_offset}
+        return "\n".join(last_error(last_output(path, start)) for path, start in starts.items())
 
-    def needs_more_memory(self, was_ended_for_it: bool) -> bool:
+    def needs_more_memory(self, exit_status: int | None, was_ended_for_it: bool) -> bool:
         """Call it for a job that has failed."""
         budget = self._attempt.budget
         if not self._attempt.is_measured or budget is None:
@@ -110,13 +112,13 @@ class Measuring:
         # Inside another claim, even a "whole GPU" has that claim's budget.
         if len(self._job.outgrown) >= auto_memory.MOST_BUDGETS:
             return False
-        output = self.last_output()
         # A job that is not held to its budget does not fail by reaching it.
         peak = None if self._attempt.is_unlimited else self.peak()
-        is_too_small = self.need > budget and not self._attempt.is_unlimited
-        return (
-            was_ended_for_it or is_too_small or auto_memory.ran_out_of_memory(output, peak, budget)
-        )
+        if was_ended_for_it or (self.need > budget and not self._attempt.is_unlimited):
+            return True
+        # SIGKILL is how the kernel answers a lack of host memory.
+        is_killed = exit_status == 128 + signal.SIGKILL
+        return not is_killed and auto_memory.ran_out_of_memory(self.last_errors(), peak, budget)
 
     def _let_sweep_join(self, folder: Folder, peak: int) -> bool:
         """Let the sweep's other jobs share the GPUs of this one. Returns whether they now can.

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from gpuselect._devices.backend import NO_GPU
+
 # By the name of a submission, the IDs of some of its jobs, or None for all of them.
 Dependencies = Mapping[str, Sequence[str] | None]
 
@@ -43,10 +45,19 @@ class Order(NamedTuple):
     # For another machine's job, the variables that say which one it is there.
     job_variables: Mapping[str, str] = {}
     mps: bool = False
+    # The scripts that it was submitted from, as `scripts.enclosing_scripts` names them.
+    scripts: Sequence[str] = ()
+    # Whether it is so old that its environment has been deleted.
+    is_archived: bool = False
 
     @property
     def needs_gpus(self) -> bool:
         return self.gpus != "0"
+
+    @property
+    def backend(self) -> str | None:
+        name: str | None = self.request["backend"]
+        return name if self.needs_gpus else NO_GPU
 
     @property
     def format(self) -> int:

@@ -3,7 +3,8 @@
 import signal
 from typing import Literal, NamedTuple
 
-from gpuselect._sweeps.job import Attempt, EndedFor, State
+from gpuselect._records import Ending
+from gpuselect._sweeps.job import Attempt, State
 
 Rerun = Literal[
     "retry", "more memory", "failed restore", "never began", "preempted", "more time", "taken down"
@@ -23,8 +24,6 @@ class Evidence(NamedTuple):
 
     exit_status: int | None
     has_rebooted: bool = False
-    # Why gpuselect itself ended the job.
-    ended_for: EndedFor | None = None
     # Whether it ran out of memory under a budget that --memory auto chose.
     needs_more_memory: bool = False
     # As `Job.false_starts`, without this attempt.
@@ -45,27 +44,36 @@ _REASONS = {
 
 
 def decide(attempt: Attempt, evidence: Evidence, retries_left: int) -> Outcome:
-    status = evidence.exit_status
+    status, ending = evidence.exit_status, attempt.ending
+    cause = ending.cause if ending and not ending.through else None
+    reason = ending and _reason_for(ending)
     # After a power cut the journal may lack its last lines, so the job may have begun after all.
     if not attempt.has_begun and not evidence.has_rebooted:
         if evidence.false_starts < _MOST_FALSE_STARTS:
             return Outcome("queued", rerun="never began")
         return Outcome("failed", status or 126, "its shell kept ending before the command began")
-    if evidence.ended_for == "failed restore":
+    if cause == "failed restore":
         return Outcome("failed", status, "it could not be resumed", "failed restore")
-    if evidence.ended_for == "preempted":
+    if cause == "preempted":
         return Outcome("queued", status, "it made room for another job", "preempted")
-    if evidence.ended_for == "time" and evidence.may_requeue:
-        return Outcome("queued", status, _REASONS["time"], "more time")
+    if cause == "time" and evidence.may_requeue:
+        return Outcome("queued", status, reason, "more time")
+    if ending and ending.cause == "cancel":
+        return Outcome("cancelled", status, reason)
     if status is None or (evidence.has_rebooted and status in _KILLED_AT_SHUTDOWN):
-        cause = "the machine restarted" if evidence.has_rebooted else "its exit status was lost"
-        return Outcome("lost", reason=cause)
+        why = "the machine restarted" if evidence.has_rebooted else "its exit status was lost"
+        return Outcome("lost", reason=why)
     # A job that saves its work on SIGTERM and exits with 0 has still not finished.
-    if status == 0 and evidence.ended_for is None:
+    if status == 0 and ending is None:
         return Outcome("done", 0)
     if evidence.was_taken_down:
         return Outcome("failed", status, "its MPS server had a fault", "taken down")
     if evidence.needs_more_memory:
         return Outcome("failed", status, "it ran out of GPU memory", "more memory")
-    reason = _REASONS.get(evidence.ended_for or "")
     return Outcome("failed", status, reason, "retry" if retries_left > 0 else None)
+
+
+def _reason_for(ending: Ending) -> str:
+    if ending.through:
+        return f"it was ended through claim {ending.through} ({ending.reason})"
+    return _REASONS.get(ending.cause or "", ending.reason)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuselect._claims.lookup import matching_id
 from gpuselect._errors import UsageError
-from gpuselect._sweeps.folder import KEPT_DAYS, JobsFolder
+from gpuselect._sweeps.folder import RECENT_DAYS, JobsFolder
 from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.submission import Submission
 
@@ -33,11 +33,23 @@ def with_label(submissions: Iterable[Submission], label: str) -> list[Chosen]:
     raise UsageError(f"you have no job labelled {label!r}; see `gpuselect jobs`")
 
 
+def labelled(folder: JobsFolder, label: str) -> list[Chosen]:
+    """The recent jobs with this label or, if there are none, the old ones."""
+    recent = all_jobs(folder.submissions(), label)
+    return recent or with_label(folder.submissions(with_old=True), label)
+
+
+def refuse_archived(chosen: Iterable[Chosen]) -> None:
+    for submission, job in chosen:
+        if submission.order.is_archived:
+            raise UsageError(
+                f"job {job.id} ended more than {RECENT_DAYS} days ago, and its environment is no "
+                "longer kept; submit it again"
+            )
+
+
 def no_such_job(typed: str) -> str:
-    return (
-        f"you have no submitted job {typed!r}; see `gpuselect jobs`, which keeps jobs for "
-        f"{KEPT_DAYS} days"
-    )
+    return f"you have no submitted job {typed!r}; see `gpuselect jobs --all`"
 
 
 class Index:

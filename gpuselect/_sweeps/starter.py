@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gpuselect import _processes
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
+from gpuselect._claims.no_gpu import claim_no_gpu
 from gpuselect._claims.place import Place, ticket_at
 from gpuselect._claims.planning import visit
 from gpuselect._config import CLAIM_VARIABLE, load_settings, load_usable_settings
@@ -23,11 +24,13 @@ from gpuselect._sweeps.host_use import Host, HostUse
 from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.lines import program_of
 from gpuselect._sweeps.messages import messages_to, report_if_bug
+from gpuselect._sweeps.mps import mps_group, uses_mps
 from gpuselect._sweeps.no_gpu import Processors, group_of
 from gpuselect._sweeps.order import Order
 from gpuselect._sweeps.start import Start
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.supervisors import Supervisors
+from gpuselect._units import parse_duration
 
 # Every waiter costs all the others time. So only the first few submissions stand in the queue,
 # and beyond those the first of each different request, which may fit where the others do not.
@@ -56,6 +59,9 @@ class NextJob(NamedTuple):
     queued: int
     # Its place in the order of arrival, which is the same for every dispatcher that serves it.
     ticket: int
+    # By UUID, the GPUs that it keeps off, and those that it takes last.
+    set_aside: frozenset[str]
+    last_choice: frozenset[str]
 
 
 def next_job(submission: Submission) -> NextJob | None:
@@ -67,7 +73,10 @@ def next_job(submission: Submission) -> NextJob | None:
         if job.is_measured():
             words = words | {"memory": submission.peaks.budget(job.outgrown)}
         ready, ticket = len(submission.ready), ticket_at(job.queued_at)
-        return NextJob(job.id, job.revision, words, job.priority(), ready, ticket)
+        avoided = submission.gpu_results.avoided_by(job, submission.running.values())
+        return NextJob(
+            job.id, job.revision, words, job.priority(), ready, ticket, avoided, job.failed_on
+        )
 
 
 def program_name(job: Job, order: Order) -> str:
@@ -236,7 +245,9 @@ class Starter:
         # Jobs that have only just started have not yet taken their part.
         count = 1 + sum(not attempt.has_settled for attempt in attempts)
         need = submission.host_use if submission.peaks.has_first_result else HostUse()
-        lacking = self._host.shortage(need, count, submission.order.inheritance["cpus"])
+        lacking = self._host.shortage(
+            need, count, len(attempts), submission.order.inheritance["cpus"]
+        )
         return lacking and (
             f"the host lacks the {lacking} that each of these jobs takes, so the next one waits "
             "for room; with a budget in place of --memory auto, it would not"
@@ -271,11 +282,17 @@ class Starter:
             self._asked_for = None
         with self._processors.lock:
             if self.has_room():
-                self._start(Start(job, wanted.revision, None, Request(), Settings()))
+                # The site's limits are about GPUs, so only its folder applies.
+                with messages_to(None):
+                    settings = Settings(dir=load_usable_settings().dir)
+                time_word = wanted.words.get("time")
+                seconds = None if time_word is None else parse_duration(time_word)
+                grant = claim_no_gpu(self._claimant(job, wanted), seconds, settings)
+                self._start(Start(job, wanted.revision, grant, Request(), settings))
 
-    def _serve_gpus(self, job: Job, wanted: NextJob) -> None:
+    def _claimant(self, job: Job, wanted: NextJob) -> Claimant:
         submission = self.submission
-        claimant = Claimant(
+        return Claimant(
             Command,
             _processes.this_process(),
             submission.order.environment,
@@ -284,7 +301,14 @@ class Starter:
             starts_process=True,
             may_requeue=submission.order.requeue,
             program=program_name(job, submission.order),
+            is_submitted=True,
+            mps_group=mps_group(submission) if uses_mps(submission.order, job) else None,
+            set_aside=wanted.set_aside,
+            last_choice=wanted.last_choice,
         )
+
+    def _serve_gpus(self, job: Job, wanted: NextJob) -> None:
+        submission, claimant = self.submission, self._claimant(job, wanted)
         self._place.ticket = wanted.ticket
         try:
             request, settings = self._read_request(job, wanted)

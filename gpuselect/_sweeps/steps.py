@@ -82,6 +82,24 @@ def with_dependents(
     return again, blocked
 
 
+def hold_back_steps(
+    submissions: Iterable[Submission], again: Mapping[Submission, Sequence[Job]]
+) -> list[Submission]:
+    """Have the steps wait once more that were free to start, since these jobs will run again.
+
+    Call it under the folder's lock, before the jobs are queued. Returns those steps.
+    """
+    retried = {each.name: {job.id for job in jobs} for each, jobs in again.items()}
+    steps = []
+    for step in (each for each in submissions if not each.is_finished()):
+        awaited = (*step.order.after.items(), *step.order.after_any.items())
+        if any(name in retried and (not ids or retried[name] & {*ids}) for name, ids in awaited):
+            # As an update, so that release 0.3 counts the same revisions when it reads this.
+            step.record("update", jobs=[*step.queued], words={}, hold=None, waits_again=True)
+            steps.append(step)
+    return steps
+
+
 def _upstream_first(submissions: Sequence[Submission]) -> Iterable[Submission]:
     from graphlib import TopologicalSorter
 
@@ -127,6 +145,10 @@ class Steps:
             # A job that ends between these two questions must not pass for a success.
             must_wait = _must_wait(step, upstream)
             if reason := why_blocked(step, upstream):
+                held = [job.id for job in step.waiting.values() if job.is_held]
                 step.record("blocked", reason=reason)
+                if held:
+                    # A job's end clears its hold, but `retry` of the other job brings these back.
+                    step.record("update", jobs=held, words={}, hold=True)
             elif not must_wait:
                 step.record("ready")

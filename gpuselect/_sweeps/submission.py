@@ -63,6 +63,9 @@ class Submission(JobTable):
         events = [{"event": event, **fields}]
         if self.order.format == 1:
             events += ({**each, _TRANSLATED: True} for each in self._translate(event, fields))
+        if event == "update":
+            # On a full disk, the change must not be there unless all of this was written.
+            events.reverse()
         now = time.time()
         # The leading newline ends a line that a full disk or a crash has cut short.
         lines = "".join(f"\n{json.dumps(each | {'at': now})}\n" for each in events).encode()

@@ -18,21 +18,24 @@ from gpuselect._errors import GpuSelectError, UsageError
 from gpuselect._jobs.become import find_command, users_environment
 from gpuselect._jobs.escapes import refuse_escape
 from gpuselect._jobs.job import context_variables
-from gpuselect._messages import say, say_once
-from gpuselect._records import Command
+from gpuselect._messages import say
+from gpuselect._records import Command, Process
 from gpuselect._scheduling.request import WORDS, Request, parse_request, whole_number, with_mps
 from gpuselect._settings import Settings
 from gpuselect._store.container import refuse_if_private
 from gpuselect._store.folder import folder_path
+from gpuselect._sweeps.archive import archive_old
 from gpuselect._sweeps.command_list import MOST_JOBS, shell_for_lines
 from gpuselect._sweeps.context import context_name, read_inheritance
 from gpuselect._sweeps.folder import own_folder
 from gpuselect._sweeps.job import AUTO
 from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_root
-from gpuselect._sweeps.logout import threat_at_logout
+from gpuselect._sweeps.logout import outlast_logout
 from gpuselect._sweeps.no_gpu import with_gpus_shown
 from gpuselect._sweeps.order import Dependencies, Order
+from gpuselect._sweeps.scripts import enclosing_scripts
 from gpuselect._sweeps.submission import Submission
+from gpuselect._sweeps.submitter import outside_interactive_claim, without_launchers
 from gpuselect._sweeps.wake import wake
 from gpuselect._units import Percent
 
@@ -72,7 +75,7 @@ def make_order(
     except FileNotFoundError:
         raise GpuSelectError("this folder has been deleted; cd to another one") from None
 
-    environment = with_gpus_shown(users_environment())
+    environment, cpus = without_launchers(with_gpus_shown(users_environment()))
     if hosts is not None:
         given = {"gpus": gpus, "machine": machine, "memory": words.get("memory")}
         hosts = import_module("gpuselect._hosts.checks").accept(
@@ -81,7 +84,9 @@ def make_order(
         backend = find_backend(request.backend, settings.machine)
     elif needs_gpus:
         claimant = Claimant(Command, _processes.this_process(), environment, may_requeue=requeue)
-        match = refuse_impossible(request, claimant, settings)
+        match = _match_outside_prompt(request, claimant, settings)
+        _refuse_if_impossible(match, settings)
+        environment = dict(match.environment)
         backend = match.machine.backend
         eligible = [gpu for gpu in match.machine.gpus if gpu.uuid in match.waiter.requires.gpus]
         if request.preemptible and not requeue and (obstacle := backend.pause_obstacle(eligible)):
@@ -109,13 +114,14 @@ def make_order(
         directory=directory,
         environment=environment,
         shell=shell_for_lines(),
-        inheritance=read_inheritance(),
+        inheritance=read_inheritance() | {"cpus": cpus},
         context="",
         after=after,
         after_any=after_any,
         requeue=requeue,
         hosts=cast(Sequence[str], hosts or ()),
         mps=mps,
+        scripts=enclosing_scripts(),
     )
     return order._replace(context=context_name(order, backend))
 
@@ -171,17 +177,47 @@ def read_number(value: object, name: str, least: int, most: int) -> int | None:
     return number
 
 
-def refuse_impossible(request: Request, claimant: Claimant, settings: Settings) -> Match:
+def nobody() -> Process:
+    """For a claimant that is inside no claim but the one that its environment names."""
+    return Process(0, 0, _processes.own_space())
+
+
+def refuse_impossible(request: Request, claimant: Claimant, settings: Settings) -> None:
     """Raise if this machine can never meet the request."""
+    _refuse_if_impossible(_match(request, claimant, settings), settings)
+
+
+def _match(request: Request, claimant: Claimant, settings: Settings) -> Match:
     backend = find_backend(request.backend, settings.machine)
     machine = backend.read(timeout_for_a_look(request.timeout))
     backend.close()
     with visit(backend, settings, machine) as (folder, contents):
-        match = match_request(request, claimant, settings, machine, folder, contents)
-    refuse_if_hopeless(match, settings)
-    if backend.is_real:
-        refuse_if_private(folder_path(settings, backend.subfolder))
+        return match_request(request, claimant, settings, machine, folder, contents)
+
+
+def _match_outside_prompt(request: Request, claimant: Claimant, settings: Settings) -> Match:
+    """Jobs that are submitted from a notebook or an interactive shell have the whole machine."""
+    match = _match(request, claimant, settings)
+    while (claim := match.outer) and (environment := outside_interactive_claim(match)):
+        claimant = claimant._replace(process=nobody(), environment=environment)
+        wider = _match(request, claimant, settings)
+        requires = wider.waiter.requires
+        can_join = claim.budgets is not None and requires.memory is not None
+        others = set(requires.gpus).difference(() if can_join else claim.gpus)
+        if len(others) < requires.gpu_count:
+            # Outside the claim they could only wait for it, and a notebook may be waiting for them.
+            if len(match.waiter.requires.gpus) >= requires.gpu_count:
+                break
+            if len(requires.gpus) >= requires.gpu_count:
+                say(f"these jobs need a GPU of your claim {claim.id}, so they wait until it ends")
+        match = wider
     return match
+
+
+def _refuse_if_impossible(match: Match, settings: Settings) -> None:
+    refuse_if_hopeless(match, settings)
+    if (backend := match.machine.backend).is_real:
+        refuse_if_private(folder_path(settings, backend.subfolder))
 
 
 def check_programs(commands: Sequence[Sequence[str]], order: Order, shell_form: str) -> None:
@@ -195,11 +231,10 @@ def check_programs(commands: Sequence[Sequence[str]], order: Order, shell_form: 
 
 
 def queue(order: Order, commands: Sequence[str | list[str]]) -> Submission:
-    if threat := threat_at_logout():
-        say_once(f"{threat.cause}; {threat.remedy}")
+    outlast_logout()
     with own_folder() as folder:
         folder.create()
-        folder.clear_old(but=order.upstream())
+        archive_old(folder)
         submission = folder.add(order._replace(submitted=time.time()), commands)
         try:
             wake(folder, order.context)

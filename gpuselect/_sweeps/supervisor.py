@@ -1,25 +1,26 @@
 """The supervisor of a submitted job, which also clears up after the job and records its outcome."""
 
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 
-from gpuselect import _processes
-from gpuselect._claims.job_processes import Membership, processes_of
 from gpuselect._config import load_usable_settings
 from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._devices.gpu import Gpu
 from gpuselect._messages import say
-from gpuselect._records import ClaimRecord, Command, Process
+from gpuselect._records import KILL_DELAY, ClaimRecord, Ending
 from gpuselect._settings import Settings
-from gpuselect._store.claim_files import is_bell_held
+from gpuselect._store import names
+from gpuselect._store.claim_files import is_bell_held, was_released
 from gpuselect._store.folder import Folder
+from gpuselect._store.notes import read_ending
 from gpuselect._store.scan import read_record
-from gpuselect._supervisor.ending import CANCEL_GRACE, as_job, end_jobs
+from gpuselect._supervisor.ending import CANCEL_GRACE, end_processes
 from gpuselect._supervisor.limits import Breach
 from gpuselect._supervisor.loop import KeptFiles, Supervisor
 from gpuselect._sweeps.attempts import RunningAttempt
+from gpuselect._sweeps.leftovers import SECONDS_TO_FOLLOW, Leftovers
 from gpuselect._sweeps.messages import messages_to, report_if_bug
-from gpuselect._sweeps.no_gpu import NoGpuSupervisor
 
 
 class JobSupervisor(Supervisor):
@@ -47,30 +48,41 @@ class JobSupervisor(Supervisor):
         self.may_requeue = attempt.submission.order.requeue
         self._attempt = attempt
         self._unlock = unlock
+        self._leftovers = Leftovers(claim, self.meter, self.other_claims, attempt.own_pids)
+        self._has_finished = False
         attempt.measuring.follow(self.meter, backend)
 
     def look(self) -> float:
+        self._read_mark()
         seconds = min(self._attempt.keep_up(), super().look())
         seconds = min(seconds, self._attempt.measuring.seconds_to_next_look())
         # A full disk under the journal must not end the watching.
         with contextlib.suppress(OSError):
             if self._attempt.measuring.look(self.folder, self.claim):
                 self._attempt.tell_dispatcher()
+        ending = self._attempt.stored.ending
         if self.claim.pause and self.claim.pause.step == "failed" and not self.breach:
             message = "this job cannot be resumed, so it will be run again"
             self.end(Breach("failed restore", message, grace=0))
-        elif self._attempt.stored.ended_for == "preempted" and not self.breach:
+        elif ending and ending.cause == "preempted" and not self.breach:
             self.end(Breach("preempted", "this job is still making room for another"))
         return seconds
 
     def end(self, breach: Breach) -> None:
-        # A command that has succeeded stays so, if all that is left of it is off the GPU.
-        if self._attempt.runs() or self.meter.latest or breach.kind == "trespass":
-            breach = self._attempt.note_ending(breach)
+        # A job that has succeeded stays so, if all that is left of it is a daemon.
+        if self._attempt.exit_status() == 0 and breach.kind != "trespass":
+            self._has_finished = not self._leftovers.find()
+        if breach.kind == "time" and self.may_requeue and not self._has_finished:
+            cause = breach.message.rpartition("; ")[0]
+            breach = breach._replace(message=f"{cause}; it is then queued again")
         super().end(breach)
 
+    def after_mark(self, ending: Ending) -> None:
+        if not self._has_finished:
+            self._attempt.note_ending(ending)
+
     def end_reason(self) -> str:
-        status = self._attempt.exit_status()
+        status = self._attempt.final_status()
         return f"failed with exit status {status}" if status else super().end_reason()
 
     def after_exit(self) -> None:
@@ -79,48 +91,48 @@ class JobSupervisor(Supervisor):
         # A job whose claim was released goes on.
         if not attempt.runs():
             attempt.wait()
-            if attempt.may_have_left_processes():
-                # After a success, children that keep the claim's files open are the job at work.
-                if attempt.exit_status() != 0:
-                    self._end_leftovers()
-                self.watch_while(lambda: is_bell_held(self.folder, self.claim.id))
+            if attempt.may_have_left_processes() and attempt.final_status() == 0:
+                self._wait_for_leftovers()
+            if attempt.may_have_left_processes() and attempt.final_status() != 0:
                 self._end_leftovers()
+        self._read_mark()
         self._unlock()
 
     def keep_for_leftovers(self) -> None:
-        """`after_exit` has ended them."""
+        """`after_exit` has seen to them."""
+        self._read_mark()
+
+    def _read_mark(self) -> None:
+        if (ending := read_ending(self.folder, self.claim)) and ending.cause:
+            self.after_mark(ending)
+
+    def _wait_for_leftovers(self) -> None:
+        """The job goes on in what its command has started, as when that was only a launcher."""
+        attempt, leftovers = self._attempt, self._leftovers
+        while not was_released(self.folder, self.claim.id):
+            left = leftovers.find()
+            attempt.judge(leftovers.at_own_work(left))
+            if not (leftovers.are_at_work(left) or is_bell_held(self.folder, self.claim.id)):
+                break
+            self.sleep(self.look(), left)
+        attempt.keep_up()
 
     def _end_leftovers(self) -> None:
-        """End what the job has left on the GPU."""
-        attempt = self._attempt
-        if not (left := self._leftovers(has_succeeded=attempt.exit_status() == 0)):
-            return
-        if attempt.job.is_being_cancelled:
-            # They have had their signal from `cancel`, and may be saving their work.
-            self.watch_while(lambda: any(map(_processes.is_running, left)), left)
-        else:
+        """Nothing of a failed attempt may run beside the next."""
+        attempt, left = self._attempt, self._leftovers.find()
+        # Whoever has ended the job has signalled these too, and they may be saving their work.
+        is_being_ended = attempt.job.is_being_cancelled or attempt.stored.ending
+        deadline = time.monotonic() + (KILL_DELAY if is_being_ended else SECONDS_TO_FOLLOW)
+        while left and (seconds := deadline - time.monotonic()) > 0:
+            self.sleep(min(seconds, self.look()), left)
+            left = self._leftovers.find()
+        if left:
             pids = ", ".join(str(each.pid) for each in left[:10])
-            say(f"this job is over, so what it left on the GPU is being ended (pid {pids})")
-            end_jobs(list(map(as_job, left)), CANCEL_GRACE)
-
-    def _leftovers(self, has_succeeded: bool) -> list[Process]:
-        if not self.backend.is_real:
-            return []
-        self.meter.sample()
-        # A command with a claim of its own is another job. So is any such process, after a success.
-        others = self.other_claims()
-        inner = [each for each in others if self.claim.id in each.outer]
-        own = Membership(c for c in inner if has_succeeded or isinstance(c.holder, Command))
-        processes = (p for p in processes_of(self.claim, inner) if not own.claims_of(p.pid))
-        if self.meter.latest is None:
-            # The driver does not say whose memory is whose, as in some containers.
-            return [each for each in processes if _processes.has_loaded_cuda(each.pid)]
-        return [each for each in processes if each.pid in self.meter.pids()]
+            say(f"this job is over, so what it has left is being ended (pid {pids})")
+            end_processes(left, CANCEL_GRACE)
 
 
-def supervise(
-    attempt: RunningAttempt, supervisor: Callable[[], JobSupervisor | NoGpuSupervisor | None]
-) -> None:
+def supervise(attempt: RunningAttempt, supervisor: Callable[[], JobSupervisor | None]) -> None:
     """Follow a running job to its end, and record what became of it."""
     try:
         if found := supervisor():
@@ -130,27 +142,30 @@ def supervise(
         report_if_bug(error)
         if attempt.runs():
             return
+        # The mark would keep the claim's record, and with it the next attempt, waiting.
+        with contextlib.suppress(OSError), Folder(attempt.stored.claims_folder) as folder:
+            folder.remove(attempt.job.id + names.ENDING)
     attempt.wait()
     attempt.record_end()
 
 
-def adopt(attempt: RunningAttempt) -> JobSupervisor | NoGpuSupervisor | None:
-    """For a job whose supervisor was killed, or that release 0.2 started."""
-    if not attempt.submission.order.needs_gpus:
-        return NoGpuSupervisor(attempt)
-    stored, request = attempt.stored, attempt.submission.order.request
+def adopt(attempt: RunningAttempt) -> JobSupervisor | None:
+    """For a job whose supervisor was killed. None if its claim is gone."""
+    stored = attempt.stored
     with contextlib.suppress(FileNotFoundError):
         folder = Folder(stored.claims_folder)
         claim = read_record(folder, attempt.job.id)[0]
         if claim is None or claim.process != stored.process:
             return None
+        if (ending := read_ending(folder, claim)) and ending.cause:
+            attempt.note_ending(ending)
         if stored.is_unlimited:
             # Release 0.2 gave the job that it measured a budget, which was not meant to bind it.
             claim = claim._replace(budgets=None)
         # Notices about the site and the machine are not part of this job's output.
         with messages_to(None):
             settings = load_usable_settings()
-            backend = find_backend(request["backend"], settings.machine)
+            backend = find_backend(attempt.submission.order.backend, settings.machine)
             gpus = backend.read().gpus
         supervisor = JobSupervisor(attempt, claim, folder, KeptFiles(), gpus, backend, settings)
         if claim.preemptible:

@@ -1,10 +1,12 @@
-"""The dispatcher's side of its supervisors: forking one for each job, and hearing from them."""
+"""The dispatcher's side of its supervisors: starting them, and hearing from them.
+
+Each is either forked with a job's grant, or attached to a running job by its ID.
+"""
 
 import contextlib
 import functools
 import os
 import select
-import socket
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -19,13 +21,12 @@ from gpuselect._sweeps import host_lock
 from gpuselect._sweeps.attempts import RunningAttempt
 from gpuselect._sweeps.job import Attempt, Job
 from gpuselect._sweeps.messages import messages_to, report_bug
-from gpuselect._sweeps.start import Start, run_jobs
+from gpuselect._sweeps.start import Start, run_job
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.supervisor import adopt, supervise
 
 _SECONDS_BETWEEN_ADOPTIONS = 1.0
 _SECONDS_FOR_AN_END = 1.0
-_LONGEST_ANSWER = 65536
 
 
 @dataclass
@@ -33,10 +34,7 @@ class _Child:
     pid: int
     # It says on this that it has recorded something, and hangs up as it ends.
     pipe: int
-    submission: Submission
     job: Job
-    # It answers on this whether it has started its job, and later that it can take another.
-    orders: socket.socket | None = None
 
 
 class Supervisors:
@@ -56,35 +54,21 @@ class Supervisors:
 
         Returns why it could not, if that may pass.
         """
-        if start.grant and (sweep := start.grant.record.sweep):
+        files = start.grant.files
+        if sweep := files.record.sweep:
             self._shown_queued[start.job.id] = sweep.queued - 1
-        with contextlib.closing(start):
-            answer = self._reuse(submission, start) or self._fork_for(submission, start)
+        with contextlib.closing(files):
+            answer, its_end = os.pipe()
+            with open(answer, errors="replace") as pipe:
+                try:
+                    serve = functools.partial(run_job, submission, start, its_end)
+                    self._fork(submission, start.job, [its_end, *files.descriptors()], serve)
+                finally:
+                    os.close(its_end)
+                trouble = pipe.read()
         submission.refresh()
         self._nudge()
-        return answer.decode(errors="replace").strip()
-
-    def _reuse(self, submission: Submission, start: Start) -> bytes:
-        """A fork would double the cost of a very short job, so its supervisor takes the next."""
-        if not start.suits_any_supervisor() or (start.grant and start.grant.files.bell() is None):
-            return b""
-        for child in list(self._children.values()):
-            if child.submission is submission and child.orders:
-                with contextlib.suppress(OSError):
-                    if child.orders.recv(1, socket.MSG_DONTWAIT):
-                        child.job = start.job
-                        start.send(child.orders, submission)
-                        return child.orders.recv(_LONGEST_ANSWER)
-        return b""
-
-    def _fork_for(self, submission: Submission, start: Start) -> bytes:
-        orders, its_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with its_end:
-            keep = [its_end.fileno(), *start.descriptors()]
-            serve = functools.partial(run_jobs, submission, start, its_end)
-            child = self._fork(submission, start.job, keep, serve)
-        child.orders = orders
-        return orders.recv(_LONGEST_ANSWER)
+        return trouble
 
     def _fork(
         self, submission: Submission, job: Job, keep: Sequence[int], serve: Callable[[int], None]
@@ -93,7 +77,8 @@ class Supervisors:
 
         def serve_job() -> None:
             try:
-                serve(its_end)
+                with messages_to(submission.log(job)):
+                    serve(its_end)
             except Exception as error:
                 report_bug(error)
 
@@ -107,7 +92,7 @@ class Supervisors:
             raise
         finally:
             os.close(its_end)
-        child = self._children[pipe] = _Child(pid, pipe, submission, job)
+        child = self._children[pipe] = _Child(pid, pipe, job)
         return child
 
     def listen(self, ready: Collection[int]) -> None:
@@ -145,8 +130,7 @@ class Supervisors:
             attempt = RunningAttempt(submission, job, pipe, is_own=False)
             with contextlib.suppress(OSError):
                 submission.record_of(job, attempt.stored, "adopted", by=_processes.this_process())
-            with messages_to(submission.log(job)):
-                supervise(attempt, lambda: adopt(attempt))
+            supervise(attempt, lambda: adopt(attempt))
 
         poller = select.poll()
         poller.register(self._fork(submission, job, [], serve).pipe, select.POLLIN)

@@ -1,5 +1,6 @@
 """Changing submitted jobs: in their journals and, for those that run, in their claims."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,18 +9,20 @@ from gpuselect._claims.changing import change_running
 from gpuselect._claims.claimant import Claimant
 from gpuselect._config import MACHINE_VARIABLE, load_settings
 from gpuselect._devices.backend import find_backend
+from gpuselect._interrupts import uninterrupted
 from gpuselect._messages import plural, say
-from gpuselect._processes import own_space
-from gpuselect._records import Command, Process
+from gpuselect._records import Command
 from gpuselect._scheduling.request import Request
 from gpuselect._settings import Settings
 from gpuselect._sweeps.folder import JobsFolder
-from gpuselect._sweeps.job import AUTO, Attempt
+from gpuselect._sweeps.job import AUTO, Attempt, Job
 from gpuselect._sweeps.order import Order
 from gpuselect._sweeps.selection import Chosen, by_submission
+from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.submitting import (
     Spell,
     is_auto,
+    nobody,
     read_request,
     refuse_gpu_words,
     refuse_impossible,
@@ -36,44 +39,75 @@ def update(
     most_at_once: int | None,
     spell: Spell,
 ) -> None:
-    """If any job cannot have these words, none is changed."""
+    """If any part of the change fails, no job is changed."""
     request = read_request(None, words, Settings(), spell)
     _refuse_impossible(chosen, words, spell)
     priority = request.priority if "priority" in words else None
-    running = _running_on_gpus(chosen)
-    _change_claims(running, request, priority)
-    changed = {attempt.shell for _, _, attempt in running}
+    _change_claims(_running_here(chosen), request, priority, is_trial=True)
     stored = {**words, **({"memory": AUTO} if is_auto(words.get("memory")) else {})}
     groups = by_submission(chosen)
     contexts = {submission.order.context for submission in groups}
-    with folder.lock():
+    try:
+        with uninterrupted(), folder.lock(), contextlib.ExitStack() as undo:
+            for context in contexts:
+                end_outdated_dispatcher(folder, context)
+            for submission, jobs in groups.items():
+                if not submission.is_finished():
+                    # Release 0.2 takes a submission whose jobs are all held for finished.
+                    folder.mark_unfinished(submission.order.context, submission.name)
+                _record(submission, jobs, stored, hold, most_at_once, undo)
+            # This comes last, since a job may have started with its old words until now.
+            running = _running_here(chosen)
+            _change_claims(running, request, priority)
+            undo.pop_all()
+    finally:
         for context in contexts:
-            end_outdated_dispatcher(folder, context)
-        for submission, jobs in groups.items():
-            if not submission.is_finished():
-                # Release 0.2 takes a submission whose jobs are all held for finished.
-                folder.mark_unfinished(submission.order.context, submission.name)
-            if words or hold is not None:
-                submission.record("update", jobs=[job.id for job in jobs], words=stored, hold=hold)
-            if most_at_once:
-                submission.record("limit", most_at_once=most_at_once)
-            submission.sync()
-    # A job that started before the record was written has done so with its old words.
-    running = _running_on_gpus(chosen)
-    for context in contexts:
-        wake(folder, context)
-    _change_claims([each for each in running if each[2].shell not in changed], request, priority)
-    _tell_what_stays(chosen, words, hold, len(running))
+            # A dispatcher that cannot be told reads the journals every few seconds anyway.
+            with contextlib.suppress(OSError):
+                wake(folder, context)
+    _tell_what_stays(chosen, words, hold, sum(bool(each.gpus) for _, _, each in running))
+
+
+def _record(
+    submission: Submission,
+    jobs: Sequence[Job],
+    words: Mapping[str, Any],
+    hold: bool | None,
+    most_at_once: int | None,
+    undo: contextlib.ExitStack,
+) -> None:
+    """Write the change, and give `undo` the events that take it back."""
+
+    def take_back(event: str, **fields: Any) -> None:
+        with contextlib.suppress(OSError):
+            submission.record(event, **fields)
+
+    if words or hold is not None:
+        alike: dict[tuple[int, bool], list[Job]] = {}
+        for job in jobs:
+            alike.setdefault((id(job.words), job.is_held), []).append(job)
+        for group in alike.values():
+            before = {key: group[0].words.get(key) for key in words}
+            ids, was_held = [job.id for job in group], None if hold is None else group[0].is_held
+            undo.callback(take_back, "update", jobs=ids, words=before, hold=was_held)
+        submission.record("update", jobs=[job.id for job in jobs], words=words, hold=hold)
+    if most_at_once:
+        undo.callback(take_back, "limit", most_at_once=submission.most_at_once)
+        submission.record("limit", most_at_once=most_at_once)
+    submission.sync()
 
 
 _Running = tuple[Order, str, Attempt]
 
 
-def _running_on_gpus(chosen: Sequence[Chosen]) -> list[_Running]:
+def _running_here(chosen: Sequence[Chosen]) -> list[_Running]:
     return [
         (submission.order, job.id, job.attempt)
         for submission, job in chosen
-        if job.state == "running" and job.attempt and job.attempt.gpus and not job.attempt.host
+        if job.state == "running"
+        and job.attempt
+        and job.attempt.claims_folder
+        and not job.attempt.host
     ]
 
 
@@ -95,23 +129,23 @@ def _refuse_impossible(chosen: Sequence[Chosen], words: Mapping[str, Any], spell
             continue
         settings = _settings_of(order)
         request = read_request(order.gpus, job.words | dict(words), settings, spell)
-        # With no process, a claim that this command runs in is not taken for the job's outer one.
-        nobody = Process(0, 0, own_space())
-        claimant = Claimant(Command, nobody, order.environment, may_requeue=order.requeue)
+        claimant = Claimant(Command, nobody(), order.environment, may_requeue=order.requeue)
         refuse_impossible(request, claimant, settings)
 
 
-def _change_claims(running: Sequence[_Running], request: Request, priority: int | None) -> None:
+def _change_claims(
+    running: Sequence[_Running], request: Request, priority: int | None, is_trial: bool = False
+) -> None:
     if request.time is None and priority is None:
         return
     by_folder: dict[tuple[str, str | None], list[_Running]] = {}
     for each in running:
-        by_folder.setdefault((each[2].claims_folder, each[0].request["backend"]), []).append(each)
+        by_folder.setdefault((each[2].claims_folder, each[0].backend), []).append(each)
     for (path, backend_name), group in by_folder.items():
         settings = _settings_of(group[0][0])
         backend = find_backend(backend_name, settings.machine)
         jobs = [attempt.as_claim(key, os.geteuid()) for _, key, attempt in group]
-        change_running(path, backend, settings, jobs, request.time, priority)
+        change_running(path, backend, settings, jobs, request.time, priority, is_trial)
 
 
 def _tell_what_stays(

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import os
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -27,11 +28,13 @@ from gpuselect._sweeps import host_lock
 from gpuselect._sweeps.context import obstacle_to_starting
 from gpuselect._sweeps.folder import JobsFolder, create_private
 from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_path
+from gpuselect._sweeps.logout import dispatcher_prefix
 
 # A dispatcher answers within a second, unless the machine or the driver is in trouble.
 _PATIENCE = 5.0
 _BACKLOG = 1024
 _CALLERS_VARIABLES = ("PYTHONHOME", "PYTHONUTF8", "SSH_AUTH_SOCK")
+_MANAGER_VARIABLES = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
 # The module of each kind of dispatcher.
 _OF_THIS_MACHINE, _OF_HOSTS = "gpuselect._sweeps.dispatcher", "gpuselect._hosts.jobs.dispatcher"
 # The descriptor on which a dispatcher gets its listening socket.
@@ -189,8 +192,11 @@ def _become_dispatcher(
     environment[JOBS_VARIABLE] = os.path.dirname(folder.path)
     # A new program, so that `ps` does not show the submitted command for as long as this runs.
     arguments = [sys.executable, "-P", "-m", module, folder.path, context]
+    arguments = [*dispatcher_prefix(), *arguments]
+    # systemd-run finds the user's service manager through these, which differ from login to login.
+    environment |= {name: os.environ[name] for name in os.environ.keys() & _MANAGER_VARIABLES}
     with contextlib.suppress(OSError):
-        os.execve(sys.executable, arguments, environment)
+        os.execve(shutil.which(arguments[0]) or arguments[0], arguments, environment)
     # The interpreter has been removed or is not this user's to run, but it is loaded here.
     main = import_module(module).main
     os.environ.clear()

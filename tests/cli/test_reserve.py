@@ -1,5 +1,9 @@
 import json
+import os
 import re
+import socket
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -97,3 +101,14 @@ def test_another_user_can_neither_use_nor_end_it(public, one_gpu, machine):
     ended = run(*as_user(61002, "release", reservation))
     assert ended.returncode == 2 and "only they can end it" in ended.stderr
     assert [(each["id"], each["user"]) for each in status()["claims"]] == [(reservation, "61001")]
+
+
+@pytest.mark.parametrize("stderr", ["pipe", "socket"])
+def test_the_supervisor_for_the_sites_idle_keeps_no_stderr_open(one_gpu, stderr):
+    Path(os.environ["GPUSELECT_CONFIG"]).write_text('[limits]\nidle = "1h"')
+    ours, theirs = os.pipe() if stderr == "pipe" else map(socket.socket.detach, socket.socketpair())
+    command = ["gpuselect", "reserve", "--for=1h"]
+    subprocess.run(command, stdout=subprocess.DEVNULL, stderr=theirs, check=True)
+    os.close(theirs)
+    with open(ours) as said:
+        output(cli("release", re.search(r"reservation (\w+):", said.read())[1]))

@@ -141,6 +141,10 @@ def test_a_one_rank_nccl_job_is_not_paused_and_finishes(programs):
 import datetime, os, torch, torch.distributed as dist
 dist.init_process_group("nccl", timeout=datetime.timedelta(seconds=5))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).cuda())
+# From PyTorch 2.15, the watchdog's thread has no name.
+for thread in os.listdir("/proc/self/task"):
+    with open(f"/proc/self/task/{thread}/comm", "w") as name:
+        name.write("python")
 print("training", flush=True)
 while not os.path.exists("enough"):
     model(torch.ones(8, device="cuda")).sum().backward()

@@ -49,3 +49,12 @@ def test_the_readmes_uses_and_its_sweep_run_as_written_and_together(single_gpu, 
     output(run("bash", "-ec", sweep[1], cwd=tmp_path))
     assert [(job["attempts"], job["memory"]) for job in jobs()] == [(1, None), *[(1, 10 * GIB)] * 2]
     assert single_gpu.name in output(cli("logs", jobs()[2]["id"]))
+
+
+def test_a_launchers_trainer_finishes_before_the_next_job_starts(single_gpu, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = PROGRAMS["torch"].replace("SIZE", "2**31")
+    Path("trainer.py").write_text(f"import time\n{code}\ntime.sleep(2)\nopen('trained', 'w')")
+    launcher = "import subprocess, sys; subprocess.Popen([sys.executable, 'trainer.py'])"
+    submit("--wait", lines=[shlex.join([sys.executable, "-c", launcher]), "test -e trained"])
+    assert jobs()[0]["memory_peak"] > 2 * GIB

@@ -226,7 +226,7 @@ def test_a_list_that_is_cancelled_on_its_only_host_does_not_come_back(lab):
     until(lambda: lines_of("started") and status(**a.environment)["waiting"])
     cli("cancel", "--all", "--reason=mine now", **a.environment)
     assert "mine now" in cli("wait").stderr
-    assert (states(), lines_of("started")) == (["failed"] * 2, ["one"])
+    assert (states(), lines_of("started")) == (["cancelled", "failed"], ["one"])
 
 
 @pytest.mark.exhaustive

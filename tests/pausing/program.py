@@ -5,6 +5,7 @@ the GPU, and prints the number of CUDA calls that have failed so far.
 """
 
 import os
+import socket
 import sys
 import threading
 import time
@@ -38,6 +39,9 @@ def main(gibibytes, *traits):
         driver.cuIpcOpenMemHandle(driver.CUipcMemHandle(), 1)
     if "polling" in traits:
         threading.Thread(target=poll_free_memory, args=[context], daemon=True).start()
+    if "communicator" in traits:
+        proxy = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        proxy.bind(f"\0tmp/nccl-socket-0-{os.getpid():x}")
     if "nccl" in traits:
         watchdog = threading.Thread(target=threading.Event().wait, daemon=True)
         watchdog.start()

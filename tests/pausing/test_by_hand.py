@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import signal
 import time
 from types import SimpleNamespace
@@ -212,8 +213,36 @@ def test_a_worker_is_not_paused_apart_from_a_parent_that_uses_cuda(gpu):
     assert works(parent)
 
 
-def test_a_job_with_an_nccl_watchdog_is_left_running(gpu):
-    job = start(program=(1.25, "nccl"))
+@pytest.mark.parametrize("sign", ["nccl", "communicator"])
+def test_a_job_that_uses_nccl_is_left_running(gpu, sign):
+    job = start(program=(1.25, sign))
     refused = cli("pause", id_of(job))
     assert (refused.returncode, "NCCL" in refused.stderr) == (69, True)
     assert (steps(gpu), works(job)) == ([], True)
+
+
+@pytest.mark.parametrize("taken", ["*", "*.paused", "*.pause", "the folder"])
+def test_a_paused_job_is_resumed_after_a_cleaner_took_its_files(gpu, claims_dir, taken):
+    job = start()
+    output(cli("pause", claim_id := id_of(job)))
+    # Only a supervisor that knows of the pause stops the job again.
+    job.signal(signal.SIGCONT)
+    until(lambda: is_stopped(job.pid))
+    for file in list(claims_dir.glob(taken)):
+        file.unlink()
+    if taken == "the folder":
+        shutil.rmtree(claims_dir.rename(claims_dir.with_name("taken")))
+    until(lambda: all((claims_dir / f"{claim_id}.{each}").exists() for each in ("paused", "pause")))
+    output(cli("resume", claim_id))
+    assert (works(job), mask_for()) == (True, 75)
+
+
+def test_a_preempted_job_comes_back_after_a_cleaner_took_its_files(gpu, claims_dir):
+    job = start("--preemptible")
+    claim_id, other = id_of(job), holder()
+    until(lambda: status()["waiting"] or list(claims_dir.glob(f"*{claim_id}.wait")))
+    for file in list(claims_dir.glob(f"*{claim_id}.*")):
+        file.unlink(missing_ok=True)
+    other.finish()
+    until(lambda: not is_stopped(job.pid))
+    assert works(job)

@@ -2,11 +2,14 @@
 
 import json
 import os
+import shlex
 
 import pytest
 
 from tests.ranks.launches import RANK, SHOW, by_rank, open_mpi, tables
-from tests.support import Job, cli, output, status
+from tests.supervisor.helpers import SAVER
+from tests.support import Job, cli, holder, output, status, until
+from tests.sweeps.helpers import lines_of
 
 
 @pytest.fixture(autouse=True)
@@ -72,3 +75,18 @@ def test_ranks_beside_one_processor_get_whole_cores(machine):
     machine("dgx-h100")
     shown = output(cli("bind", "--dry-run", "--bind-cpu", "--local-size=8", **open_mpi(0, 8)))
     assert "0-13,112-125" in shown.splitlines()[0]
+
+
+def test_the_time_limit_reaches_a_rank_without_a_gpu_and_counts_from_the_launchs_start(
+    ompi, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    busy = holder("--only=0")
+    launch = Job(
+        *("gpuselect", "mpirun", "--only=0", "--time=2s", "--no-gpu-ranks=0", "-n", 2),
+        *shlex.split(SAVER),
+    )
+    until(lambda: status()["waiting"])
+    assert lines_of("pids") == []
+    busy.finish()
+    assert launch.finish().stdout.split() == ["saved"] * 2

@@ -15,7 +15,8 @@ import pytest
 from tests.recipes.docker import stand_in_daemon
 from tests.samples import ROOT
 from tests.standin.amd import AmdMachine
-from tests.support import GIB, Job, holder, output, run, status
+from tests.support import GIB, Job, cli, holder, output, run, status, until
+from tests.sweeps.helpers import lines_of
 
 pytestmark = pytest.mark.recipe
 
@@ -135,6 +136,13 @@ def test_accelerate_ignores_the_gpus_that_its_configuration_names(observe, proje
     configuration = "compute_environment: LOCAL_MACHINE\ndistributed_type: MULTI_GPU\ngpu_ids: 0,1"
     saved(configuration, "accelerate/default_config.yaml")
     assert sorted(observe(*offline("sh", "-c", BLOCKS["accelerate"][0]))) == [2, 3]
+
+
+def test_accelerate_twice_in_one_sweep(observe, monkeypatch):
+    monkeypatch.setenv("PET_LOCAL_ADDR", "127.0.0.1")
+    saved(BLOCKS["accelerate"][0].partition(" -- ")[2] * 2, "jobs.txt")
+    sweep = ["gpuselect", "submit", "-g2", "--wait", "-f", "jobs.txt"]
+    assert sorted(observe(*offline(*sweep), taken="")) == [0, 1, 2, 3]
 
 
 def test_deepspeed(observe, monkeypatch):
@@ -261,3 +269,14 @@ def test_slurm_pty_shell_is_no_launch_but_its_steps_are(slurm):
     os.close(terminal)
     os.close(theirs)
     assert shown == ["shell=2", "step=0,1", "step=0,1"]
+
+
+@pytest.mark.parametrize("flags", ["-n2", "-n2 --export=NONE"])
+def test_the_tasks_of_srun_get_to_save(slurm, flags):
+    slurm()
+    # Without the job's variables, the tasks are as far out of reach as those of another node.
+    task = "trap 'sleep 1; echo saved; exit' TERM; echo $$ >>pids; while :; do sleep 0.1; done"
+    job = Job("gpuselect", "run", "--", "srun", *flags.split(), "/bin/sh", "-c", task)
+    until(lambda: len(lines_of("pids")) == 2)
+    output(cli("cancel", "--all"))
+    assert job.finish().stdout.split() == ["saved"] * 2

@@ -3,6 +3,7 @@
 tests/mps_checks.py runs against both.
 """
 
+import contextlib
 import ctypes
 import os
 import selectors
@@ -15,6 +16,7 @@ from pathlib import Path
 
 SERVER_MEMORY = 66 * 2**20
 OK, ILLEGAL_ADDRESS, RPC_FAILURE, NOT_READY, TERMINATED = 0, 700, 806, 807, 810
+MOST_CLIENTS, MAX_CLIENTS_REACHED = 48, 808
 
 
 def install(folder):
@@ -48,7 +50,11 @@ def control():
     with socket.socket(socket.AF_UNIX) as connection:
         if connection.connect_ex(address()):
             sys.exit("Cannot find MPS control daemon process")
-        connection.sendall(sys.stdin.buffer.readline())
+        # The real one gives no answer at all while it serves another caller.
+        if (busy := Path(address()).with_name("busy")).exists():
+            with busy.open("a") as turned_away:
+                return print(os.getppid(), file=turned_away)
+        connection.sendall(sys.stdin.buffer.read())
         return sys.stdout.writelines(connection.makefile())
 
 
@@ -73,8 +79,11 @@ class Daemon:
         self.clients, self.busy = {}, set()
         # No new client is accepted until these, which a neighbour took down, have gone.
         self.faulted = set()
+        # The rows of clients that died while busy. The real server can list those for ever.
+        self.dead = []
 
     def run(self):
+        print("Starting control daemon", flush=True)
         pid_file().write_text(f"{os.getpid()}\n")
         listener = socket.create_server(address(), family=socket.AF_UNIX)
         self.watch(listener, lambda _: self.watch(listener.accept()[0], self.read))
@@ -91,11 +100,15 @@ class Daemon:
 
     def read(self, connection):
         try:
-            words = connection.recv(65536).decode().split()
+            text = connection.recv(65536).decode()
         except ConnectionError:
-            words = []
+            text = ""
+        words = text.split()
         if words == ["client"] and self.faulted:
             self.send(connection, NOT_READY)
+            self.drop(connection)
+        elif words == ["client"] and len(self.clients) >= MOST_CLIENTS:
+            self.send(connection, MAX_CLIENTS_REACHED)
             self.drop(connection)
         elif words == ["client"]:
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
@@ -103,14 +116,17 @@ class Daemon:
             self.start_server()
             self.send(connection, OK)
         elif connection not in self.clients:
-            connection.sendall(self.answer(*words).encode() if words else b"")
+            with contextlib.suppress(ConnectionError):
+                for line in text.splitlines():
+                    connection.sendall(self.answer(*line.split()).encode())
             self.drop(connection)
         elif words:
             (self.busy.add if words[-1] == "busy" else self.busy.discard)(connection)
         else:
             self.drop(connection)
             self.faulted.discard(connection)
-            if self.clients.pop(connection) and connection in self.busy:
+            if (pid := self.clients.pop(connection)) and connection in self.busy:
+                self.dead.append(f"{pid} 1 {self.server.pid} GPU-0 ? ? \n")
                 self.faulted = {each for each, pid in self.clients.items() if pid}
                 self.fail_all(ILLEGAL_ADDRESS)
 
@@ -142,6 +158,7 @@ class Daemon:
             rows = [
                 f"{pid} 1 {self.server.pid} GPU-0 0 job\n" for pid in self.clients.values() if pid
             ]
+            rows += self.dead
             return "PID ID SERVER DEVICE NAMESPACE COMMAND\n" * bool(rows) + "".join(rows)
         if command == "terminate_client":
             for connection, pid in self.clients.items():
@@ -153,6 +170,8 @@ class Daemon:
                     self.clients[connection] = None
                     return "0\n"
             return f"Invalid process {arguments[1]}!\n1\n"
+        if command == "get_default_active_thread_percentage":
+            return "100.0\n"
         if command == "quit":
             if self.server:
                 self.server.communicate()

@@ -13,6 +13,7 @@ from tests.supervisor.helpers import SAVER, Held, use
 from tests.support import GIB, Job, cli, holder, output, status, waiter
 from tests.sweeps.helpers import UNTIL_GO, jobs, lines_of, states, stored, submit, until
 
+AGENT = "env -C / setsid -f sleep 600 >/dev/null"
 PYTHON = shlex.quote(sys.executable)
 # It closes the claim's files, as `subprocess` does, and writes its PID.
 DETACHED = f"""{PYTHON} -c "import subprocess; \
@@ -71,20 +72,19 @@ def test_cancel_spares_the_attempt_that_a_later_retry_starts():
     assert _processes.is_running(stored()[job_id].attempt.process)
 
 
-@pytest.mark.parametrize(
-    ("worker", "end"), [(DETACHED, 0), (DETACHED, 1), ("sleep 600 & echo $! >pids", 1)]
-)
-def test_what_a_job_leaves_on_the_gpu_is_ended_before_the_next_starts(gpus, worker, end):
+@pytest.mark.parametrize("worker", [DETACHED, "sleep 600 & echo $! >pids"])
+def test_what_a_failed_job_leaves_is_ended_before_the_next_starts(gpus, worker):
     after = "kill -0 $(cat pids) 2>/dev/null && touch overlap; :"
-    first, _ = submit("--min-free=1G", lines=[f"{worker}\\\n; {UNTIL_GO}; exit {end}", after])
+    first, _ = submit("--min-free=1G", lines=[f"{worker}\\\n; {UNTIL_GO}; exit 1", after])
     use(gpus, int(until(lambda: lines_of("pids"))[0]), 60 * GIB)
     Path("go").touch()
     cli("wait")
-    assert ([job["exit_status"] for job in jobs()], Path("overlap").exists()) == ([end, 0], False)
-    assert "left on the GPU is being ended" in output(cli("logs", first))
+    assert ([job["exit_status"] for job in jobs()], Path("overlap").exists()) == ([1, 0], False)
+    assert "what it has left is being ended" in output(cli("logs", first))
 
 
-def test_what_a_job_leaves_off_the_gpu_goes_on():
+@pytest.mark.exhaustive
+def test_what_a_job_leaves_idle_and_off_the_gpu_goes_on():
     submit("--wait", lines=[f"{DETACHED}; exit 0"])
     (pid,) = map(int, lines_of("pids"))
     assert _processes.find(pid)
@@ -101,7 +101,7 @@ def test_work_in_the_background_of_a_successful_line_is_not_cut_short(gpus):
 
 
 def test_a_job_that_succeeded_is_done_although_an_agent_kept_its_claim():
-    submit("--time=0.5s", "--retries=2", "--wait", lines=["sleep 600 & echo >>runs"])
+    submit("--time=0.5s", "--retries=2", "--wait", lines=[f"{AGENT}; echo >>runs"])
     assert (states(), lines_of("runs")) == (["done"], [""])
 
 

@@ -18,10 +18,12 @@ from gpuselect._store.claim_files import end_claim
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import scan
 from gpuselect._supervisor.mps import control, joining
+from gpuselect._supervisor.mps.faults import shows_shared_fault
 from tests import mps_checks
 from tests.accounts import needs_root
 from tests.releases import SECOND_RELEASE, extract
 from tests.standin import Card, mps
+from tests.supervisor.helpers import LINE
 from tests.support import MIB, Job, cli, holder, output, python, run, status
 from tests.sweeps.helpers import UNTIL_GO, jobs, kill, lines_of, submit, until
 
@@ -252,11 +254,11 @@ def test_measured_budgets_include_the_server_and_become_the_drivers_limits(drive
 @needs_root
 def test_root_talks_to_a_users_daemon_as_that_user(public, monkeypatch):
     program = public / "nvidia-cuda-mps-control"
-    program.write_text("#!/bin/sh\nid -u")
+    program.write_text("#!/bin/sh\nid -u; echo 100.0")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(public), prepend=os.pathsep)
     os.chown(public / "claims", 60001, 60001)
-    assert control.ask(str(public / "claims" / "pipes"), "ps") == "60001\n"
+    assert control.ask(str(public / "claims" / "pipes"), "ps") == ["60001"]
 
 
 def test_a_worker_that_meets_a_shared_fault_is_replaced(driver):
@@ -270,3 +272,72 @@ def test_a_worker_that_meets_a_shared_fault_is_replaced(driver):
     """
     first, second, third = output(python(code)).split()
     assert first == second != third
+
+
+def test_a_launch_or_a_pool_with_more_clients_than_a_server_takes_is_refused(monkeypatch):
+    ranks = ["--local-size=49", "--ranks-per-gpu=49", "--dry-run"]
+    assert "takes 48 clients, and not 49" in cli("bind", "--mps", *ranks).stderr
+    assert cli("bind", *ranks).returncode == 0
+    code = "import gpuselect; gpuselect.GpuProcessPool(workers_per_gpu=13, mps=True).submit(id, 0)"
+    assert "takes 12 clients" in python(code, CUDA_DEVICE_MAX_CONNECTIONS=8).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "is_shared"),
+    [
+        ("RuntimeError: CUDA error: an illegal instruction was encountered", True),
+        ("cuCtxSynchronize: CUDA_ERROR_ILLEGAL_INSTRUCTION", True),
+        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", True),
+        ("CUDA error: the hardware resources required to support device connections have", True),
+        ("CUDA error: hardware stack error", True),
+        ("CUDA error: operation not supported on global/shared address space", True),
+        ("cudaErrorInvalidPc: invalid program counter", True),
+        ("CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error", True),
+        ("CUDA_ERROR_CDP_NOT_SUPPORTED", True),
+        ("line 1: 77 Illegal instruction (core dumped) ./app", False),
+        ("Fatal Python error: Illegal instruction", False),
+        ("RuntimeError: browser launch failed", False),
+        ("runtime error: load of misaligned address 0x7f", False),
+    ],
+)
+def test_a_servers_fault_is_told_from_the_processors(text, is_shared):
+    assert shows_shared_fault(text) == is_shared
+
+
+def test_a_hard_limit_on_file_locks_is_named_by_the_job_and_by_doctor():
+    limited = ["bash", "-c", 'ulimit -x 100; exec gpuselect "$@"', "-"]
+    assert "`ulimit -x`" in run(*limited, "run", "--mps", "--", "true").stderr
+    assert "`ulimit -x`" in " ".join(run(*limited, "doctor").stdout.split())
+
+
+@pytest.mark.exhaustive
+def test_the_deputy_does_not_take_a_busy_daemon_for_one_without_clients(driver):
+    driver([Card()], live=True)
+    job = Job("gpuselect", "run", "--mps", "--", *BUSY, "a")
+    pipes = Path(_processes.environment(mps_checks.pid_of("a"))["CUDA_MPS_PIPE_DIRECTORY"])
+    (pipes / "busy").touch()
+    kill(*mps_checks.processes("gpuselect-mps"))
+    until(lambda: len(lines_of(pipes / "busy")) > 1)
+    (pipes / "busy").unlink()
+    assert job.pid in control.clients(str(pipes))
+    Path("stop").touch()
+    assert job.finish().returncode == 0
+    mps_checks.wait_until_nothing_is_left()
+
+
+@pytest.mark.exhaustive
+def test_a_hung_daemon_costs_other_jobs_nothing(driver):
+    driver([Card()], live=True)
+    mps_checks.sweep(BUSY, "abc")
+    submit("--memory=2G", lines=[LINE])
+    until(lambda: lines_of("pids"))
+    (daemon,) = mps_checks.daemons()
+    os.kill(daemon, signal.SIGSTOP)
+    try:
+        cancel = Job("gpuselect", "cancel", "--all")
+        assert until(lambda: lines_of("checkpoint")) == ["saved"]
+        # The daemon is still being waited for.
+        assert _processes.find(mps_checks.pid_of("a"))
+    finally:
+        os.kill(daemon, signal.SIGCONT)
+    assert cancel.finish().returncode == 0

@@ -35,7 +35,7 @@ def test_time_limit(way):
 
 
 def test_over_budget_through_an_orphan_with_no_environment(gpus, way):
-    orphan = "(env -i setsid sh -c 'echo $$ >pids; exec sleep 600' >/dev/null 2>&1 &); sleep 600"
+    orphan = "env -i setsid -f sh -c 'echo $$ >pids; exec sleep 600' >/dev/null 2>&1; sleep 600"
     job = Held(way, orphan, memory="2G")
     use(gpus, job.pid, 10 * GIB)
     job.says("uses 10.0 GiB on GPU 0, which is over its budget of 2.0 GiB")

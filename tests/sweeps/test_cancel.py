@@ -12,7 +12,7 @@ from tests.accounts import as_user, needs_root
 from tests.support import Job, cli, holder, mask_for, output, python_job, run, status, waiter
 from tests.sweeps.helpers import UNTIL_GO, jobs, lines_of, states, stored, submit, until
 
-DAEMON = "(env -i setsid sh -c 'echo $$ >>daemons; exec sleep 600' >/dev/null 2>&1 &)"
+DAEMON = "env -i setsid -f sh -c 'echo $$ >>daemons; exec sleep 600' >/dev/null 2>&1"
 
 
 def daemons(count):

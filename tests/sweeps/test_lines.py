@@ -6,19 +6,23 @@ import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from gpuselect import UsageError
+from gpuselect import UsageError, _processes
+from gpuselect._jobs.shell_syntax import commands_in
 from gpuselect._sweeps.command_list import parse_list
-from gpuselect._sweeps.lines import command_for
+from gpuselect._sweeps.strict_shell import command_for
 from tests.support import cli, output, run
-from tests.sweeps.helpers import jobs, lines_of, states, submit, until
+from tests.sweeps.helpers import UNTIL_GO, jobs, lines_of, states, submit, until
 
 CRASH = "sh -c 'echo loss; exit 3'"
 SPEW = f"{sys.executable} -Sc 'while 1: print(1)'"
 
 
 def run_line(line, **environment):
-    return run(*command_for(line, shutil.which("bash")), **environment)
+    command, variables = command_for(line, shutil.which("bash"))
+    return run(*command, **variables, **environment)
 
 
 @pytest.mark.parametrize(
@@ -35,9 +39,36 @@ def run_line(line, **environment):
         "yes | CRASH | tee run.log",
         "yes | head -1 && CRASH '|' | tee run.log",
         "echo | CRASH",
+        "CRASH | grep loss && touch evaluated",
+        "CRASH | tee log; touch evaluated",
+        "CRASH; touch evaluated",
+        "CRASH | head -1; touch evaluated",
+        "sh -c 'exit 3' | true",
+        "(CRASH; touch evaluated) 2>&1 | tee log",
+        "{ CRASH; touch evaluated; } | tee log",
+        "for a in 1; do CRASH; touch evaluated; done | cat",
+        "case a in a|b) CRASH | cat;; esac | cat",
+        'loss="$(CRASH | tail -1)"; touch evaluated',
+        "f() { CRASH | cat; }; f; touch evaluated",
+        "time CRASH | cat",
+        "CRASH |\n cat",
+        "nohup CRASH &",
+        "nohup CRASH >log 2>&1 & disown",
+        "CRASH & true",
+        "CRASH & exit 0",
+        "CRASH | tee log &",
+        "CRASH & true & wait; touch evaluated",
+        "CRASH & a=$!; true & wait $a $!",
+        "for a in 1 2; do CRASH & done; wait && touch evaluated",
+        "(CRASH & wait); touch evaluated",
+        "{ CRASH & } | cat",
+        "trap 'rm -f x' EXIT; CRASH &",
+        "CRASH & trap -- 'rm -f x' TERM 0",
+        "trap '[ $? = 3 ] || touch evaluated' EXIT; true & CRASH",
+        "sleep 600 & a=$!; CRASH & kill $a",
     ],
 )
-def test_a_pipe_does_not_hide_a_crash(line):
+def test_nothing_hides_a_crash(line):
     assert run_line(line.replace("CRASH", CRASH)).returncode == 3
     assert not Path("evaluated").exists()
 
@@ -52,11 +83,26 @@ def test_a_pipe_does_not_hide_a_crash(line):
         "touch ran; SPEW | head -n 1",
         "touch ran; SPEW | grep -q 1",
         "touch ran; SPEW | sed 1q",
-        "touch ran; grep nothing /dev/null | wc -l",
-        "last=$(ls *.ckpt | tail -1) && touch ran | tee log",
+        "SPEW 2>&1 | head -1 && touch ran",
+        "SPEW |& cat | head -1; touch ran",
+        "seq 100000 | sort | head -1; touch ran",
+        "while echo y; do :; done | head -1; touch ran",
+        "echo ready >log; tail -f log | grep -m1 ready; touch ran",
+        "if ! yes | grep -q y; then exit 1; fi; touch ran",
+        "a=`yes | head -1`; cat <(yes | head -1); touch ran",
+        "a='1|2&'; b=(1 2); [ ${a//|/,} = '1,2&' ] && touch ran  # a | b &",
+        "cat <<'END' | grep -qx 'a | b &'\na | b &\nEND\ntouch ran",
+        "for ((a = 0; a < (1 | 2); a++)); do yes | head -1; done &>ran",
+        "sh -c 'sleep 0.1; touch ran' &",
+        "sleep 600 & touch ran; kill $!",
+        "CRASH & wait $! || touch ran",
+        "sleep 600 & trap 'kill $!; touch ran' EXIT",
+        "trap 'touch ran' EXIT; true & yes | head -1",
+        "true & true & wait -n; wait; touch ran",
+        "set +e; CRASH; touch ran",
+        "set -u; IFS=,; true & true & yes | head -1; touch ran",
         'last="$(yes | head -1)" && touch ran | tee log',
         "if yes | grep -q y; then touch ran; fi",
-        "CRASH | tee log; touch ran",
         "CRASH | sort || true; touch ran",
         "touch ran || CRASH | sort",
         "touch ran; ! CRASH | false",
@@ -102,6 +148,8 @@ def test_a_line_can_activate_an_environment_and_never_runs_without_it(program, v
         "conda activate b",
         "source .venv/bin/activate",
         "module load cuda",
+        "source env.sh",
+        ". ./env.sh",
     ],
 )
 def test_a_line_that_only_sets_up_its_shell_is_refused_with_the_form_that_works(line):
@@ -118,9 +166,33 @@ def test_a_line_that_also_does_work_is_taken(line, capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_a_doubtful_line_is_warned_of_once(capsys):
-    parse_list(b"./a\nset -e\nset -u\n./b", "jobs")
-    assert [each.split()[2] for each in capsys.readouterr().err.splitlines()] == ["2"]
+@pytest.mark.parametrize("line", ["cd missing; touch ran", "./missing; touch ran", "./missing &"])
+def test_a_line_stops_at_its_first_failure(line):
+    assert (run_line(line).returncode > 0, Path("ran").exists()) == (True, False)
+
+
+def test_a_python_crash_is_told_from_being_cut_off():
+    crash = f"{sys.executable} -Sc 'print(1, flush=True); import time; time.sleep(0.1); 1/0'"
+    assert run_line(f"{crash} | head -1").returncode == 1
+
+
+@pytest.mark.parametrize("line", ["(./a &); ./b", "pid=$(./a >log & echo $!); ./b"])
+def test_a_line_whose_background_cannot_be_judged_is_refused(line):
+    with pytest.raises(UsageError, match=r"line 1 of jobs: .*background.*; put "):
+        parse_list(line.encode(), "jobs")
+
+
+@given(st.lists(st.sampled_from([*"|&;()'\"`\\{}<>#\n a$", "case ", "for ", "[[ ", "<<", "$("])))
+def test_any_text_is_scanned_to_its_end(parts):
+    line = "".join(parts)
+    assert all(0 <= each.start < each.end for each in commands_in(line))
+
+
+def test_a_secret_in_a_line_is_in_no_command_line(one_gpu):
+    secret = os.urandom(8).hex()
+    submit(lines=[f"KEY={secret} sh -c 'echo $KEY $GPUSELECT_LINE >key; {UNTIL_GO}' | tee log"])
+    assert until(lambda: lines_of("key")) == [secret]
+    assert not any(secret in _processes.read(pid, "cmdline") for pid in _processes.all_pids())
 
 
 @pytest.mark.parametrize(
@@ -136,14 +208,15 @@ def test_a_line_that_leaves_its_claim_is_refused(line):
 @pytest.mark.parametrize(
     ("command", "form"),
     [
-        (["./sim > log"], "bash -c './sim > log'"),
+        (["./sim > log"], "'./sim > log'"),
         (["--", "SEED=1", "./sim"], "`env SEED=1 ./sim`"),
-        (["--", "source", "job.sh"], "bash -c 'source job.sh'"),
+        (["--", "source", "job.sh"], "'source job.sh'"),
     ],
 )
 def test_shell_syntax_as_a_command_gets_the_form_that_works(one_gpu, name, command, form):
     refused = cli(name, *command)
     assert (refused.returncode, form in refused.stderr, states()) == (127, True, [])
+    assert name == "run" or "bash -c" not in refused.stderr
 
 
 def test_pythons_prints_reach_the_log_at_once_and_outlast_a_cancel(one_gpu):

@@ -118,7 +118,7 @@ def test_what_waits_under_release_0_2_starts_after_the_upgrade(driver, installed
     if not extract(SECOND_RELEASE, package.parent):
         pytest.skip("this checkout lacks that release")
     blocker = holder()
-    output(run(*command, "submit", "--preemptible", "--memory=2G", "--", "true"))
+    output(run(*command, "submit", "--memory=2G", "--", "true"))
     waiting = Job(*command, "run", "--memory=2G", "--", *HOLD)
     waiting.says("waiting for")
     shutil.rmtree(package)

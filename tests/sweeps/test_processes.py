@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +12,7 @@ from gpuselect import _processes
 from gpuselect._claims.job_processes import processes_of, tag_process
 from gpuselect._processes import send_signal
 from gpuselect._records import ClaimRecord, Command
+from gpuselect._supervisor import ending
 from gpuselect._supervisor.ending import end_jobs
 from tests.support import Job
 
@@ -62,3 +65,31 @@ def test_a_later_process_with_the_same_pid_is_not_signalled():
     assert not send_signal(process._replace(start=process.start - 1), signal.SIGKILL)
     job.tell()
     assert job.finish().returncode == 0
+
+
+def test_each_jobs_grace_counts_from_its_own_signal(monkeypatch):
+    code = "import signal as s; s.signal(15, lambda *_: exit(7)); print(flush=True); input()"
+    started = [start(f'exec {sys.executable} -c "{code}"') for _ in range(3)]
+    for job, _ in started:
+        job.line()
+    # Reaching each job takes longer than the whole grace.
+    now, late, ranks = time.monotonic, [], ending._ranks
+    monkeypatch.setattr(ending, "_ranks", lambda each: late.append(100) or ranks(each))
+    clock = SimpleNamespace(monotonic=lambda: now() + sum(late), sleep=time.sleep)
+    monkeypatch.setattr(ending, "time", clock)
+    end_jobs([claim for _, claim in started], grace=150)
+    assert started[-1][0].finish().returncode == 7
+
+
+def test_the_work_of_ending_jobs_grows_only_with_their_number(monkeypatch):
+    reads, read = [], _processes.read
+    monkeypatch.setattr(_processes, "read", lambda *file: reads.append(file) or read(*file))
+
+    def reads_of_one_process(count):
+        started = [start(REPORT) for _ in range(count)]
+        pids = [int(job.line()) for job, _ in started]
+        reads.clear()
+        end_jobs([claim for _, claim in started], grace=60)
+        return sum(pid == pids[-1] for pid, _ in reads)
+
+    assert reads_of_one_process(40) < reads_of_one_process(2) + 30

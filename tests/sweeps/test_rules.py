@@ -2,16 +2,21 @@
 
 import os
 import time
+from pathlib import Path
 
 import pytest
 
+from gpuselect import GpuSelectError
 from gpuselect._devices.backend import find_backend
 from gpuselect._pinning.limits.amounts import allocator_limit
 from gpuselect._processes import Process
+from gpuselect._records import Ending
 from gpuselect._sweeps import logout
+from gpuselect._sweeps.archive import archive_old
 from gpuselect._sweeps.auto_memory import Peaks, Settling, ran_out_of_memory, with_margin
 from gpuselect._sweeps.context import context_name, read_inheritance
-from gpuselect._sweeps.folder import KEPT_DAYS, JobsFolder
+from gpuselect._sweeps.error_lines import last_error
+from gpuselect._sweeps.folder import RECENT_DAYS, JobsFolder
 from gpuselect._sweeps.job import Attempt, Job
 from gpuselect._sweeps.location import jobs_path
 from gpuselect._sweeps.order import Order
@@ -71,15 +76,46 @@ def test_a_damaged_submission_is_named_and_hides_no_other(folder, capsys):
     assert damaged.path in capsys.readouterr().err
 
 
-def test_only_finished_submissions_are_cleared_and_only_when_old(folder):
-    old, old_but_unfinished, recent = add(folder), add(folder), add(folder)
-    old.record("cancel", jobs=list(old.jobs))
-    for submission, days in ((old, 1), (old_but_unfinished, 1), (recent, -1)):
-        os.utime(submission.journal, (time.time() - (KEPT_DAYS + days) * 86400,) * 2)
+def test_only_a_finished_submission_loses_its_environment_and_only_when_old(folder):
+    made = [folder.add(order_from({"TOKEN": "secret"}), ["true"]) for _ in range(3)]
+    old, old_but_unfinished, recent = made
+    for submission, days in zip(made, (1, 1, -1), strict=True):
         if submission is not old_but_unfinished:
+            submission.record("cancel", jobs=list(submission.jobs))
             folder.mark_finished("context", submission.id)
-    folder.clear_old()
+        os.utime(submission.journal, (time.time() - (RECENT_DAYS + days) * 86400,) * 2)
+    archive_old(folder)
+    assert ["secret" in Path(each.journal).read_text() for each in made] == [False, True, True]
     assert [each.id for each in folder.submissions()] == [old_but_unfinished.id, recent.id]
+    assert folder.open(old.id).jobs == old.jobs
+
+
+def ended(submission, job_id, gpu, state, seconds=1):
+    """Record an attempt on this GPU. A running one has no state."""
+    start = START | {"gpus": [gpu], "gpu_names": gpu}
+    submission.apply("start", 100.0, job=job_id, **start)
+    if state:
+        outcome = (state, int(state != "done"), None, None)
+        submission.apply("end", 100.0 + seconds, job=job_id, shell=1, outcome=outcome, peak=None)
+
+
+@pytest.mark.parametrize(
+    ("attempts", "set_aside"),
+    [
+        ([("b", None), *[("a", "failed")] * 3], ["a"]),
+        ([("b", "done"), *[("a", "failed")] * 3], ["a"]),
+        ([("b", None), *[("a", "failed")] * 2], []),
+        ([("b", None), *[("a", "failed", 600)] * 3], []),
+        ([("b", None), ("a", "done"), *[("a", "failed")] * 9], []),
+        ([("b", None), ("a", "done"), *[("a", "failed")] * 10], ["a"]),
+        ([("a", "failed"), ("b", "failed")] * 3 + [("b", None)], []),
+    ],
+)
+def test_a_gpu_is_set_aside_only_if_the_jobs_run_well_elsewhere(folder, attempts, set_aside):
+    submission = add(folder, len(attempts))
+    for job_id, each in zip(list(submission.jobs), attempts, strict=True):
+        ended(submission, job_id, *each)
+    assert list(submission.gpu_results.set_aside(submission.running.values())) == set_aside
 
 
 def test_each_host_has_its_own_folder():
@@ -95,9 +131,7 @@ def test_each_host_has_its_own_folder():
         (True, Evidence(0), 1, "done", None),
         (True, Evidence(3), 0, "failed", None),
         (True, Evidence(3), 1, "failed", "retry"),
-        (True, Evidence(0, ended_for="time"), 0, "failed", None),
         (True, Evidence(1, needs_more_memory=True), 0, "failed", "more memory"),
-        (True, Evidence(137, ended_for="failed restore"), 0, "failed", "failed restore"),
         (True, Evidence(None), 1, "lost", None),
         (True, Evidence(143, has_rebooted=True), 1, "lost", None),
         (True, Evidence(0, has_rebooted=True), 1, "done", None),
@@ -108,6 +142,22 @@ def test_each_host_has_its_own_folder():
 )
 def test_what_an_end_means(has_begun, evidence, retries_left, state, rerun):
     outcome = decide(attempt(has_begun=has_begun), evidence, retries_left)
+    assert (outcome.state, outcome.rerun) == (state, rerun)
+
+
+@pytest.mark.parametrize(
+    ("cause", "through", "state", "rerun"),
+    [
+        ("time", None, "queued", "more time"),
+        ("time", "3fa91c07", "failed", None),
+        ("budget", None, "failed", None),
+        ("cancel", "3fa91c07", "cancelled", None),
+        ("failed restore", None, "failed", "failed restore"),
+    ],
+)
+def test_a_marked_job_is_never_done(cause, through, state, rerun):
+    marked = attempt(has_begun=True, ending=Ending("why", None, cause, through))
+    outcome = decide(marked, Evidence(0, may_requeue=True), 0)
     assert (outcome.state, outcome.rerun) == (state, rerun)
 
 
@@ -158,15 +208,26 @@ def test_a_job_that_keeps_its_gpu_busy_settles_within_a_second():
         (b"cuMemAlloc: CUDA_ERROR_OUT_OF_MEMORY", True),
         (b"BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer", True),
         (b"ValueError: No available memory for the cache blocks.", True),
-        (b"7.5 GiB is needed, which is larger than the available KV cache memory (2 GiB)", True),
+        (b"ValueError: 7.5 GiB is larger than the available KV cache memory (2 GiB)", True),
         (b"cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
         (b"cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED", False),
         (b"numpy._core._exceptions._ArrayMemoryError: Unable to allocate 8 TiB", False),
         (b"FileNotFoundError: no room.txt, no zoom", False),
+        (b"skipping a batch after an OOM\nepoch 2\nKeyError: 'label'", False),
+        (b"RuntimeError: CUDA out of memory.\nretrying\nValueError: loss is NaN", False),
+        (b"RuntimeError: DefaultCPUAllocator: can't allocate memory: out of memory", False),
+        (b"ray.exceptions.OutOfMemoryError: the node is running low on memory (OOM)", False),
+        (b"XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory allocating 80 bytes.", False),
+        (b"OSError: [Errno 12] Out of memory", False),
+        (b"ResourceExhaustedError: Graph:\nat node a\nOOM when allocating on /device:CPU:0", False),
+        (b"ResourceExhaustedError: Graph:\nat node a\nOOM when allocating on /device:GPU:0", True),
+        (b"RuntimeError: CUDA error: out of memory\nwandb: Find logs at: wandb/run-1", True),
+        (b"RuntimeError: CUDA out of memory.\nsubprocess.CalledProcessError: Command 'a'", True),
+        (b"ValueError: No available memory\nRuntimeError: It failed. See root cause above.", True),
     ],
 )
 def test_telling_a_lack_of_memory_from_other_failures(last_output, expected):
-    assert ran_out_of_memory(last_output, GIB, 2 * GIB) == expected
+    assert ran_out_of_memory(last_error(last_output), GIB, 2 * GIB) == expected
 
 
 def test_the_time_left():
@@ -181,19 +242,25 @@ USER_SCOPE = "0::/user.slice/user-1000.slice/user@1000.service/app.slice/run-r1.
 
 
 @pytest.mark.parametrize(
-    ("cgroups", "kills", "lingers", "remedy"),
+    ("cgroups", "kills", "lingers", "broken", "said", "needs_scope"),
     [
-        (SESSION, "false", False, None),
-        (SESSION, "true", False, "systemd-run"),
-        (SESSION, "true", True, "systemd-run"),
-        (USER_SCOPE, "false", False, "enable-linger"),
-        (USER_SCOPE, "true", True, None),
-        ("0::/system.slice/slurmstepd.scope/job_7/step_0\n", "false", True, "allocation"),
+        (SESSION, "false", False, None, "", False),
+        (SESSION, "true", False, None, "lingering is now on", True),
+        (SESSION, "true", True, "loginctl", "", True),
+        (SESSION, "true", False, "loginctl", "enable-linger` has failed", True),
+        (SESSION, "true", True, "systemd-run", "true` has failed", False),
+        (USER_SCOPE, "false", False, None, "lingering is now on", False),
+        (USER_SCOPE, "false", False, "loginctl", "enable-linger` has failed", False),
+        (USER_SCOPE, "true", True, None, "", False),
+        ("0::/system.slice/slurmstepd.scope/job_7/step_0\n", "false", True, None, "Slurm", False),
     ],
 )
-def test_whether_logging_out_kills_the_jobs(tmp_path, monkeypatch, cgroups, kills, lingers, remedy):
-    (busctl := tmp_path / "busctl").write_text(f"#!/bin/sh\necho b {kills}")
-    busctl.chmod(0o755)
+def test_jobs_outlast_a_logout_or_are_refused(
+    tmp_path, monkeypatch, capsys, cgroups, kills, lingers, broken, said, needs_scope
+):
+    for name in ("busctl", "loginctl", "systemd-run"):
+        (tmp_path / name).write_text(f"#!/bin/sh\necho b {kills}; exit {int(name == broken)}")
+        (tmp_path / name).chmod(0o755)
     if lingers:
         (tmp_path / "54321").touch()
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -201,8 +268,14 @@ def test_whether_logging_out_kills_the_jobs(tmp_path, monkeypatch, cgroups, kill
     with monkeypatch.context() as patch:
         patch.setattr(logout._processes, "read", lambda *_: cgroups)
         patch.setattr(os, "geteuid", lambda: 54321)
-        threat = logout.threat_at_logout()
-    assert (threat is None) if remedy is None else (remedy in threat.remedy)
+        if "failed" in said:
+            with pytest.raises(GpuSelectError, match=said):
+                logout.outlast_logout()
+        else:
+            logout.outlast_logout()
+            told = capsys.readouterr().err
+            assert (said in told, bool(told)) == (True, bool(said))
+        assert bool(logout.dispatcher_prefix()) == needs_scope
 
 
 @pytest.mark.parametrize(("backend", "dispatchers"), [("cuda", 1), ("opencl", 2)])

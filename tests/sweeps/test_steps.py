@@ -1,16 +1,22 @@
 """Jobs that wait for other jobs."""
 
-import os
 import shutil
-import time
 from pathlib import Path
 
 import pytest
 
-from gpuselect._sweeps.folder import KEPT_DAYS
-from gpuselect._sweeps.location import jobs_path
-from tests.support import cli, mask_for, output, status
-from tests.sweeps.helpers import dispatchers, gate, jobs, kill, lines_of, states, submit, until
+from tests.support import cli, holder, mask_for, output, status
+from tests.sweeps.helpers import (
+    dispatchers,
+    gate,
+    jobs,
+    kill,
+    lines_of,
+    states,
+    stored,
+    submit,
+    until,
+)
 
 pytestmark = pytest.mark.usefixtures("one_gpu")
 
@@ -131,15 +137,35 @@ def test_a_step_is_cancelled_if_the_record_of_its_job_is_deleted():
     Path("go").touch()
 
 
-def test_an_old_job_is_kept_while_a_step_waits_for_it():
-    (old,) = submit(lines=["true"])
-    output(cli("wait"))
-    until(lambda: not dispatchers())
+def test_clean_leaves_a_job_that_a_step_waits_for():
+    (old,) = submit("--wait", lines=["true"])
     (running,) = submit("-g0", lines=[gate("go")])
-    long_ago = time.time() - (KEPT_DAYS + 1) * 86400
-    os.utime(Path(jobs_path(os.environ), old, "journal.jsonl"), (long_ago, long_ago))
-    submit("--after", f"{old},{running}", lines=["true"])
-    submit(lines=["true"])
+    (step,) = submit("--after", f"{old},{running}", lines=["true"])
+    assert f"{step} still waits for it" in cli("clean", old).stderr
     Path("go").touch()
     output(cli("wait"))
-    assert states() == ["done"] * 4
+    assert states() == ["done"] * 3
+
+
+@pytest.mark.parametrize("flag", ["--after", "--after-any"])
+def test_a_step_that_waits_for_a_gpu_does_not_start_during_a_rerun(flag):
+    (first,) = submit("-g0", "--wait", lines=[f"[ $GPUSELECT_ATTEMPT = 1 ] || {{ {gate('go')}; }}"])
+    busy = holder("--only=0")
+    (step,) = submit("--only=0", flag, first, lines=["test -e go"])
+    until(lambda: status()["waiting"])
+    output(cli("retry", first))
+    assert (status()["waiting"], stored()[step].is_waiting) == ([], True)
+    busy.finish()
+    Path("go").touch()
+    output(cli("wait", step))
+
+
+def test_a_steps_hold_outlasts_the_failure_and_retry_of_what_it_waits_for():
+    (first,) = submit("-g0", lines=[f"{gate('go')}; [ $GPUSELECT_ATTEMPT = 2 ]"])
+    (step,) = submit("--after", first, lines=["true"])
+    output(cli("update", step, "--hold"))
+    Path("go").touch()
+    assert cli("wait").returncode == 1
+    assert "held job" in cli("retry", first).stderr
+    until(lambda: states()[0] == "done" and not stored()[step].is_waiting)
+    assert (jobs(step)[0]["held"], states()) == (True, ["done", "queued"])

@@ -185,7 +185,7 @@ def test_many_separate_submissions_keep_their_order_with_few_waiters(one_gpu):
 def test_many_jobs_at_once(one_gpu):
     os.mkfifo("gate")
     gate = os.open("gate", os.O_RDWR)
-    submit("--memory=2%", lines=["exec <gate; echo >>waiting; read _; exit 0"] * 30)
+    submit("--memory=2%", lines=["exec <gate; echo >>waiting; read _ || :"] * 30)
     until(lambda: len(lines_of("waiting")) == 30)
     os.close(gate)
     until(lambda: states() == ["done"] * 30)

@@ -1,12 +1,16 @@
 """`update` and `cancel --queued`."""
 
+import errno
 import os
 from pathlib import Path
 
 import pytest
 
+from gpuselect._sweeps import updating
 from gpuselect._sweeps.folder import JobsFolder
 from gpuselect._sweeps.location import jobs_path
+from gpuselect._sweeps.selection import find_jobs
+from gpuselect._sweeps.submission import Submission
 from tests.supervisor.helpers import LINE, site
 from tests.support import GIB, Job, cli, holder, output, status, waiter
 from tests.sweeps.helpers import (
@@ -184,3 +188,23 @@ def test_cancel_queued_in_a_fast_sweep_lets_every_started_job_finish():
     output(cli("cancel", "--queued"))
     output(cli("wait"))
     assert len(lines_of("started")) == len(lines_of("ended")) == states().count("done") < 2000
+
+
+def test_an_update_that_cannot_be_written_changes_no_job(monkeypatch):
+    (running,) = submit("--time=1h", lines=[gate("go")])
+    (queued,) = submit("--time=1h", "--after", running, lines=["true"])
+    until(lambda: lines_of("started"))
+    record = Submission.record
+
+    def fill_up(submission, event, **fields):
+        if submission.id == queued:
+            raise OSError(errno.ENOSPC, "the disk is full")
+        record(submission, event, **fields)
+
+    monkeypatch.setattr(Submission, "record", fill_up)
+    folder = JobsFolder(jobs_path(os.environ))
+    with pytest.raises(OSError, match="full"):
+        updating.update(folder, find_jobs(folder, [running, queued]), {"time": "2h"}, True, 1, str)
+    assert [(job.words["time"], job.is_held) for job in stored().values()] == [("1h", False)] * 2
+    (claim,) = status()["claims"]
+    assert round(claim["ends_by"] - claim["started"]) == 3600

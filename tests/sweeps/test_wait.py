@@ -57,3 +57,12 @@ def test_inside_a_slurm_job_it_waits_only_for_that_ones():
     submit("--", "true", SLURM_JOB_ID=2)
     output(cli("wait", SLURM_JOB_ID=2))
     assert (states()[0], states()[2]) == ("running", "done")
+
+
+def test_each_script_waits_for_its_own_jobs_and_a_new_terminal_for_all():
+    script = 'id=$(gpuselect submit -- "$0"); echo; read _; gpuselect wait'
+    failing, succeeding = (Job("bash", "-c", script, each) for each in ("false", "true"))
+    failing.line(), succeeding.line()
+    assert succeeding.finish().returncode == 0
+    assert Job("gpuselect", "wait").finish().returncode == 1
+    assert failing.finish().returncode == 1

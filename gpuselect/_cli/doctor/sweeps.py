@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from gpuselect._findings import Finding, cause_and_remedy, warning
 from gpuselect._sweeps.folder import own_folder
-from gpuselect._sweeps.logout import threat_at_logout
+from gpuselect._sweeps.logout import threat_of_slurm
 
 
 def check_submitted_jobs() -> Iterator[Finding]:
-    if threat := threat_at_logout():
+    if threat := threat_of_slurm():
         yield warning(*threat)
     with own_folder() as folder:
         submissions = filter(None, map(folder.open, folder.unfinished()))

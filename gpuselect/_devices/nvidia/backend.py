@@ -148,6 +148,9 @@ class NvidiaBackend(Backend):
     def mps_group(self, environment: Mapping[str, str]) -> str | None:
         return mps.group_in(environment)
 
+    def most_mps_clients(self, environment: Mapping[str, str]) -> int | None:
+        return None if mps.obstacle([], environment) else mps.most_clients(environment)
+
     def mps_limits(self, budgets: Mapping[str, int]) -> dict[str, str]:
         return mps.limit_variables(budgets)
 

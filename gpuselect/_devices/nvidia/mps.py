@@ -5,6 +5,7 @@ A server is the site's, or a private one that `--mps` has started for one group 
 
 import os
 import re
+import resource
 from collections.abc import Mapping, Sequence
 
 from gpuselect import _processes
@@ -24,6 +25,9 @@ _NAME_LENGTH = 15
 _PRIVATE_TAG = 2**61
 # Before Volta, the clients of a server can overwrite each other's memory, and have no limits.
 _OLDEST_CAPABILITY = (7, 0)
+# A server's clients share its connections to a GPU, and by default each takes two. Drivers later
+# than CUDA 13.0 have more.
+_CONNECTIONS, _USUAL_CONNECTIONS = 96, 2
 
 
 def may_be_in_use(environment: Mapping[str, str]) -> bool:
@@ -88,7 +92,15 @@ def obstacle(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> str | None:
         return f"GPU {short_name(gpus[0])} is {_unsuitable(gpus[0])}"
     if not shutil.which(CONTROL_PROGRAM, path=environment.get("PATH", os.defpath)):
         return f"{CONTROL_PROGRAM}, which comes with NVIDIA's driver, is not on PATH"
+    if 0 <= resource.getrlimit(_processes.TAG_LIMIT)[1] < _PRIVATE_TAG + 2**32:
+        return "the hard limit `ulimit -x` is set, and gpuselect needs that limit to tag its server"
     return None
+
+
+def most_clients(environment: Mapping[str, str]) -> int:
+    asked = environment.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip()
+    connections = min(int(asked), 32) if re.fullmatch("[0-9]{1,9}", asked) else 0
+    return _CONNECTIONS // max(connections, _USUAL_CONNECTIONS)
 
 
 def _unsuitable(gpu: Gpu) -> str | None:

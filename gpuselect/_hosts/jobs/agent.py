@@ -24,12 +24,13 @@ from gpuselect._hosts.jobs.exchange import Assignment, Follow, Instructions, New
 from gpuselect._hosts.jobs.requester import Requester
 from gpuselect._hosts.tls import Credentials
 from gpuselect._sweeps import failures
+from gpuselect._sweeps.archive import archive_old
 from gpuselect._sweeps.cancelling import cancel
 from gpuselect._sweeps.command_list import shell_for_lines
 from gpuselect._sweeps.context import read_inheritance
 from gpuselect._sweeps.dispatcher import prepare_to_start_jobs
 from gpuselect._sweeps.folder import JobsFolder, create_private
-from gpuselect._sweeps.location import jobs_path
+from gpuselect._sweeps.location import FROM_OTHER_HOSTS, jobs_path
 from gpuselect._sweeps.messages import report_if_bug
 from gpuselect._sweeps.outcome import Outcome
 from gpuselect._sweeps.selection import Chosen
@@ -39,7 +40,6 @@ from gpuselect._sweeps.supervisors import Supervisors
 from gpuselect._sweeps.wake import error_log
 from gpuselect._units import MIB
 
-_SUBFOLDER = "from-other-hosts"
 _SECONDS_BETWEEN_NEWS = 0.2
 _LONGEST_OUTPUT = 4 * MIB
 
@@ -147,10 +147,10 @@ def _cancel(chosen: Chosen, reason: str | None) -> None:
 
 
 def serve(question: Mapping[str, Any], answer: Callable[[dict[str, Any]], None]) -> None:
-    folder = JobsFolder(os.path.join(jobs_path(os.environ), _SUBFOLDER))
+    folder = JobsFolder(os.path.join(jobs_path(os.environ), FROM_OTHER_HOSTS))
     with folder.explain_failures():
         folder.create()
-        folder.clear_old()
+        archive_old(folder)
         # The supervisors inherit stderr, and must not keep the ssh session open.
         os.dup2(create_private(error_log(folder), os.O_WRONLY | os.O_APPEND), 2)
     with contextlib.closing(_Agent(folder)) as agent:

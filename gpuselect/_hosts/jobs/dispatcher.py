@@ -110,7 +110,8 @@ def _want(submission: Submission, wanted: NextJob) -> Want:
         hosts=(),
     )
     sweep = Sweep(submission.id, wanted.queued) if len(submission.jobs) > 1 else None
-    return Want(order, sweep, program_name(submission.jobs[wanted.id], order))
+    program = program_name(submission.jobs[wanted.id], order)
+    return Want(order, sweep, program, wanted.set_aside, wanted.last_choice)
 
 
 def main(arguments: list[str]) -> None:

@@ -25,6 +25,9 @@ class Want(NamedTuple):
     order: Order
     sweep: Sweep | None
     program: str
+    # As `Claimant` has them.
+    set_aside: frozenset[str] = frozenset()
+    last_choice: frozenset[str] = frozenset()
 
 
 class Assignment(NamedTuple):

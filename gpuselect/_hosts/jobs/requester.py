@@ -45,7 +45,7 @@ class Requester:
         """Make sure that this request is waiting, or has been granted."""
         is_recounted = want != self.want and self.standing.is_waiting
         is_recounted &= time.monotonic() > self._asked_at + _SECONDS_BETWEEN_COUNTS
-        if want.order != self.want.order or is_recounted:
+        if (want.order, want.set_aside) != (self.want.order, self.want.set_aside) or is_recounted:
             self.withdraw()
             self.standing = Standing(want.order.request)
         is_asking = self._thread and self._thread.is_alive()
@@ -115,5 +115,9 @@ class Requester:
             starts_process=True,
             program=self.want.program,
             may_requeue=order.requeue,
+            is_submitted=True,
+            mps_group=self.want.sweep.id if self.want.sweep and order.mps else None,
+            set_aside=self.want.set_aside,
+            last_choice=self.want.last_choice,
         )
         return acquire(request, claimant, settings, self._place), request, settings

@@ -5,57 +5,82 @@ import glob
 import os
 import signal
 import time
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
 from gpuselect import _processes
-from gpuselect._accounts import primary_group
+from gpuselect._accounts import as_user
 from gpuselect._devices.nvidia.mps import CONTROL_PROGRAM, PIPE_VARIABLE, private_folders
 from gpuselect._processes import Process
+from gpuselect._records import ClaimRecord
 from gpuselect._store.folder import open_directory, try_flock
 
 # Commands take some 10 ms, but a daemon can also hang for good.
 _PATIENCE = 5.0
-# A daemon serves one caller at a time, and refuses the others with these words.
-_BUSY = "Cannot send command"
+# A daemon serves one caller at a time. It turns the others away with these words or with none, and
+# no words are also its answer to `ps` when it has no client. So each command is followed by a
+# probe, which a caller who is being served always gets a number for.
+BUSY = "Cannot send command"
+PROBE = "get_default_active_thread_percentage"
+# Without a time, the daemon would wait for the dead clients that it still lists.
+QUIT = "quit -t 2"
+# The supervisors of all of a server's clients may be ending their jobs at once.
+_PATIENCE_WHILE_BUSY = 30.0
+# In place of a group, for processes whose claim is not known.
+ANY_GROUP = "any"
 
 
-def ask(folder: str, command: str) -> str | None:
-    """The answer of the daemon that has this pipe folder. None if it gives none."""
-    # Every supervisor has this module, and few of them need more of it than `end_contexts`.
-    import subprocess
+class NoAnswerError(OSError):
+    """The daemon hangs, or stays busy."""
 
-    deadline = time.monotonic() + _PATIENCE
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        while (left := deadline - time.monotonic()) > 0:
-            answer = subprocess.run(
-                [CONTROL_PROGRAM],
-                input=f"{command}\n",
-                env=os.environ | {PIPE_VARIABLE: folder},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                errors="replace",
-                timeout=left,
-                check=False,
-                **_as_owner_of(folder),
-            )
-            if _BUSY not in answer.stdout:
-                return None if answer.returncode else answer.stdout
-            time.sleep(0.02)
+
+def ask(folder: str, command: str) -> list[str] | None:
+    """The lines with which the daemon of this pipe folder answers. None if there is no daemon."""
+    deadline = time.monotonic() + _PATIENCE_WHILE_BUSY
+    while (answer := _send(folder, f"{command}\n{PROBE}\n")) is not None:
+        if answer.strip() and BUSY not in answer:
+            return answer.splitlines()[:-1]
+        if time.monotonic() > deadline:
+            raise NoAnswerError
+        time.sleep(0.02)
     return None
 
 
-def _as_owner_of(folder: str) -> dict[str, Any]:
-    """Root does not connect to a socket that a user controls."""
-    uid = os.lstat(os.path.dirname(folder)).st_uid
-    if uid == os.geteuid():
-        return {}
-    return {"user": uid, "group": primary_group(uid), "extra_groups": []}
+def _send(folder: str, commands: str) -> str | None:
+    # Every supervisor has this module, and few of them ever talk to a daemon.
+    import subprocess
+
+    try:
+        answer = subprocess.run(
+            [CONTROL_PROGRAM],
+            input=commands,
+            env=os.environ | {PIPE_VARIABLE: folder},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            timeout=_PATIENCE,
+            check=False,
+            # Root does not connect to a socket that a user controls.
+            **as_user(os.lstat(os.path.dirname(folder)).st_uid),
+        )
+    except subprocess.TimeoutExpired:
+        raise NoAnswerError from None
+    except OSError:
+        return None
+    return None if answer.returncode and BUSY not in answer.stdout else answer.stdout
+
+
+def stop_daemon(folder: str) -> bool:
+    """False if it hangs."""
+    with contextlib.suppress(NoAnswerError):
+        ask(folder, QUIT)
+        return True
+    return False
 
 
 def clients(folder: str) -> dict[int, int]:
     """By PID, the server of each process that has a context."""
-    rows = map(str.split, (ask(folder, "ps") or "").splitlines())
+    # After a fault, the server goes on listing dead clients, with ? for their names.
+    rows = (line.split() for line in ask(folder, "ps") or () if not line.rstrip().endswith(" ?"))
     return {int(row[0]): int(row[2]) for row in rows if row[2:] and (row[0] + row[2]).isdigit()}
 
 
@@ -66,7 +91,7 @@ def stop_abandoned() -> None:
     for folder in _folders_of(os.geteuid()):
         with contextlib.suppress(OSError), open_directory(folder) as lock:
             if try_flock(lock) and os.listdir(lock) and not clients(folder):
-                ask(folder, "quit")
+                stop_daemon(folder)
                 shutil.rmtree(folder)
 
 
@@ -74,14 +99,32 @@ def _folders_of(uid: int) -> list[str]:
     return glob.glob(f"{private_folders(uid)}/*-*")
 
 
-def end_contexts(processes: Iterable[Process]) -> None:
-    """Take those that are clients off their GPUs. A busy client's death would fail the others."""
-    by_pid = {each.pid: each for each in processes}
-    for uid in {uid for uid in map(_processes.owner, by_pid) if uid is not None}:
-        for folder in _folders_of(uid):
-            ending = {pid: server for pid, server in clients(folder).items() if pid in by_pid}
-            for pid, server in ending.items():
+def pipe_folders(claims: Sequence[ClaimRecord], processes: Sequence[Process]) -> list[str]:
+    """Those of the servers that a job may use. `claims` are the job's own and its inner ones."""
+    owners = {_processes.owner(each.pid) for each in processes}
+    if not (folders := [each for uid in owners if uid is not None for each in _folders_of(uid)]):
+        return []
+    # A pool's workers are given the variable only after their start, so /proc does not show it.
+    groups = {claim.mps_group for claim in claims}
+    named = {_processes.environment(each.pid).get(PIPE_VARIABLE) for each in processes}
+    return [
+        folder
+        for folder in folders
+        if folder in named or groups & {os.path.basename(folder).partition("-")[0], ANY_GROUP}
+    ]
+
+
+def end_contexts(processes: Iterable[Process], folders: Collection[str], silent: set[str]) -> None:
+    """Take those that are clients off their GPUs. A busy client's death would fail the others.
+
+    A daemon that hangs is added to `silent`, and is not waited for again.
+    """
+    by_pid = {each.pid: each for each in processes} if folders else {}
+    for folder in set(folders) - silent if by_pid else ():
+        try:
+            for pid, server in clients(folder).items():
                 # The daemon would wait for a stopped client, and answer nobody meanwhile.
-                _processes.send_signal(by_pid[pid], signal.SIGCONT)
-                if ask(folder, f"terminate_client {server} {pid}") is None:
-                    break
+                if pid in by_pid and _processes.send_signal(by_pid[pid], signal.SIGCONT):
+                    ask(folder, f"terminate_client {server} {pid}")
+        except NoAnswerError:
+            silent.add(folder)

@@ -17,7 +17,13 @@ from gpuselect import _processes
 from gpuselect._claims.job_processes import MPS_SUPERVISOR_NAME
 from gpuselect._detaching import detach, reap, show_command_line
 from gpuselect._devices.nvidia.mask import MASK
-from gpuselect._devices.nvidia.mps import CONTROL_PROGRAM, PIPE_VARIABLE, server_tag
+from gpuselect._devices.nvidia.mps import (
+    CONTROL_PROGRAM,
+    PIPE_VARIABLE,
+    private_folders,
+    server_tag,
+)
+from gpuselect._pinning import memory_policy
 from gpuselect._records import ClaimRecord
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import scan
@@ -28,14 +34,28 @@ from gpuselect._supervisor.mps import control
 READY = "ready"
 _PATIENCE = 10.0
 _LONGEST_NAP = 2.0
+_MOST_LOGS = 100
 # If the supervisor is killed, its deputy stops the daemon once that has no client. It is a shell,
-# so that a `pkill` for python or for gpuselect does not match it.
+# so that a `pkill` for python or for gpuselect does not match it. It reads the answer to `ps` as
+# `control.clients` does, and believes it only if it ends in the probe's number.
 _DEPUTY = f"""read _
-while echo ps | {CONTROL_PROGRAM} | grep -q '^ *[0-9]'; do sleep 1; done
+while answer=$(printf 'ps\\n{control.PROBE}\\n' | {CONTROL_PROGRAM} 2>&1) ||
+    echo "$answer" | grep -q '{control.BUSY}'
+do
+    if ! echo "$answer" | grep -v ' ? *$' | grep -q '^ *[0-9][0-9]* '; then
+        case $answer in *[0-9]) break;; esac
+    fi
+    sleep 1
+done
 rm -f "${PIPE_VARIABLE}/{READY}"
-echo quit | {CONTROL_PROGRAM}
+echo {control.QUIT} | {CONTROL_PROGRAM}
 rm -rf "${PIPE_VARIABLE}"
 """
+
+
+def log_path(group: str) -> str:
+    """The log of a group's servers. It outlasts them, since it has the reasons for faults."""
+    return f"{private_folders(os.geteuid())}/{group}.log"
 
 
 class ServerSupervisor:
@@ -58,6 +78,10 @@ class ServerSupervisor:
     def start(self, lock: int) -> None:
         # If the daemon is killed, its server becomes a child of this process.
         _processes.adopt_orphans()
+        # The server works for all its clients, and not only for the one that happens to start it.
+        os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
+        with contextlib.suppress(OSError):
+            memory_policy.reset()
         resource.setrlimit(_processes.TAG_LIMIT, (server_tag(self._group),) * 2)
         self._deputy = subprocess.Popen(
             ["/bin/sh", "-c", _DEPUTY],
@@ -65,7 +89,7 @@ class ServerSupervisor:
             stdin=subprocess.PIPE,
             pass_fds=[lock],
         )
-        if not (self._ready.exists() and control.clients(self._pipes)):
+        if not (self._ready.exists() and self._may_have_clients()):
             self._stop_daemon()
             self._start_daemon()
         self._ready.touch()
@@ -73,14 +97,19 @@ class ServerSupervisor:
     def _start_daemon(self) -> None:
         for left_over in Path(self._pipes).iterdir():
             left_over.unlink()
-        with open(f"{self._pipes}/daemon.log", "w+", errors="replace") as log:
+        with contextlib.suppress(OSError):
+            logs = sorted(Path(self._pipes).parent.glob("*.log"), key=os.path.getmtime)
+            for old in logs[:-_MOST_LOGS]:
+                old.unlink()
+        with open(log_path(self._group), "a+", errors="replace") as log:
+            start = log.tell()
             daemon = subprocess.Popen(
                 [CONTROL_PROGRAM, "-f"], env=self._environment, stdout=log, stderr=log
             )
             deadline = time.monotonic() + _PATIENCE
             while not os.path.exists(f"{self._pipes}/control"):
                 if daemon.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
+                    log.seek(start)
                     raise OSError(log.read().strip() or f"{CONTROL_PROGRAM} does not answer")
                 time.sleep(0.005)
         self._daemon = daemon
@@ -104,7 +133,19 @@ class ServerSupervisor:
         # gone and waits, or the second look finds its record.
         self._ready.unlink(missing_ok=True)
         # A job whose claim was released goes on.
-        return self._find_claims() or bool(control.clients(self._pipes))
+        return self._find_claims() or self._may_have_clients()
+
+    def _may_have_clients(self) -> bool:
+        try:
+            return bool(control.clients(self._pipes))
+        except control.NoAnswerError:
+            # A daemon that hangs can be killed once its server has no client left.
+            return any(map(self._has_its_variable, _processes.all_pids()))
+
+    def _has_its_variable(self, pid: int) -> bool:
+        """The daemon and its server have it too, but they are this process's own."""
+        is_named = _processes.environment(pid).get(PIPE_VARIABLE) == self._pipes
+        return is_named and pid not in _processes.descendants(os.getpid())
 
     def _find_claims(self) -> bool:
         """A claim stays one of the server's if its record is deleted or damaged."""
@@ -120,7 +161,7 @@ class ServerSupervisor:
 
     def _stop_daemon(self) -> None:
         is_there = os.path.exists(f"{self._pipes}/control")
-        if is_there and control.ask(self._pipes, "quit") is not None and self._daemon:
+        if is_there and control.stop_daemon(self._pipes) and self._daemon:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._daemon.wait(_PATIENCE)
 
