@@ -57,9 +57,13 @@ class GpuResults:
             for uuid in job.failed_on if len(job.failed_on) > len(attempt.gpus) else ():
                 self._gpus[uuid].failed.discard(job.id)
 
+    def suspects(self) -> dict[str, str]:
+        """The name of each GPU that jobs take last, so that the others are tried too."""
+        return {uuid: each.name for uuid, each in self._gpus.items() if each.is_suspect()}
+
     def set_aside(self, running: Iterable[Job]) -> dict[str, str]:
         """The name of each GPU that the sweep keeps off. None is while it runs well nowhere."""
-        suspects = {uuid: each.name for uuid, each in self._gpus.items() if each.is_suspect()}
+        suspects = self.suspects()
         return suspects if suspects and self._is_well_outside(suspects, running) else {}
 
     def avoided_by(self, job: Job, running: Iterable[Job]) -> frozenset[str]:

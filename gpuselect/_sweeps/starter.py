@@ -74,9 +74,8 @@ def next_job(submission: Submission) -> NextJob | None:
             words = words | {"memory": submission.peaks.budget(job.outgrown)}
         ready, ticket = len(submission.ready), ticket_at(job.queued_at)
         avoided = submission.gpu_results.avoided_by(job, submission.running.values())
-        return NextJob(
-            job.id, job.revision, words, job.priority(), ready, ticket, avoided, job.failed_on
-        )
+        last = job.failed_on.union(submission.gpu_results.suspects()) - avoided
+        return NextJob(job.id, job.revision, words, job.priority(), ready, ticket, avoided, last)
 
 
 def program_name(job: Job, order: Order) -> str:

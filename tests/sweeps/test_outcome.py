@@ -166,6 +166,13 @@ def test_a_bad_gpu_takes_neither_the_list_nor_the_retries(driver):
     assert sorted(job["attempts"] for job in jobs()) in ([1] * 4 + [2] * 3, [1] * 3 + [2] * 4)
 
 
+def test_jobs_that_run_one_at_a_time_move_on_from_a_bad_gpu(driver):
+    driver([Card(), Card()])
+    submit("--jobs=1", lines=["[ $CUDA_VISIBLE_DEVICES = 1 ]"] * 6)
+    assert "GPU 0 is set aside" in cli("wait").stderr
+    assert states() == ["failed"] * 3 + ["done"] * 3
+
+
 def test_a_list_that_fails_on_every_gpu_ends(driver):
     driver([Card(), Card()])
     submit("--retries=2", lines=["false"] * 8)
