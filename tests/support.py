@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from gpuselect._processes import open_pidfd
+from tests import warm_commands
 
 GIB = 2**30
 MIB = 2**20
@@ -42,7 +43,15 @@ def run(*command, input="", cwd=None, **environment):
 
 
 def cli(*arguments, **environment):
+    if arguments[:1] and arguments[0] in warm_commands.COMMANDS:
+        return _warm_cli(*arguments, **environment)
     return run("gpuselect", *arguments, **environment)
+
+
+def _warm_cli(*arguments, input="", **environment):
+    if "cwd" in environment or not warm_commands.suits(environment):
+        return run("gpuselect", *arguments, input=input, **environment)
+    return warm_commands.run([*map(str, arguments)], input, _environment(environment), PATIENCE)
 
 
 def python(code, **environment):
@@ -61,7 +70,7 @@ def status(**environment):
 
 def mask_for(*request, **environment):
     """The mask that this request gets now, or its exit status if it gets none."""
-    result = cli("run", "--timeout=0", *request, "--", *HOLD, **environment)
+    result = _warm_cli("run", "--timeout=0", *request, "--", *HOLD, **environment)
     return result.returncode or result.stdout.strip()
 
 

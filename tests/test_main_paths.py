@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpuselect._cli.commands import COMMANDS
+from tests import warm_commands
 from tests.accounts import needs_root
 from tests.pausing.helpers import PROGRAM, works
 from tests.standin import Card
@@ -20,6 +21,11 @@ def gpus(driver, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe")
     return driver([Card(), Card()], live=True)
+
+
+@pytest.fixture(autouse=True)
+def every_command_starts_afresh(monkeypatch):
+    monkeypatch.setattr(warm_commands, "COMMANDS", ())
 
 
 def test_every_command_is_tried_here():

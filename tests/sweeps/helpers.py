@@ -47,7 +47,7 @@ def until(condition):
 
 def gate(name):
     """A line that notes its start in `started`, and then runs until the file `name` exists."""
-    return f"echo {name} >>started; until [ -e {name} ]; do sleep 0.02; done"
+    return f"echo {name} >>started; until [ -e {name} ]; do sleep 0.05; done"
 
 
 def lines_of(path):

@@ -1,0 +1,112 @@
+"""Running gpuselect's commands in forks of one Python, which saves most of the cost of each.
+
+A fork keeps its parent's environment in /proc, and has files in place of pipes. So it never becomes
+a job that a test goes on to look at.
+"""
+
+import atexit
+import functools
+import gc
+import importlib
+import json
+import os
+import re
+import select
+import subprocess
+import sys
+import tempfile
+import traceback
+
+COMMANDS = (
+    "status",
+    "pick",
+    "history",
+    "submit",
+    "jobs",
+    "logs",
+    "wait",
+    "retry",
+    "update",
+    "cancel",
+)
+_PRELOADED = [
+    *(f"gpuselect._cli.{name}" for name in COMMANDS),
+    *(f"gpuselect._devices.{name}.backend" for name in ("described", "nvidia")),
+    *(f"gpuselect._cli.{name}" for name in ("run", "status.document", "wait_display")),
+    *("gpuselect._supervisor.briefed", "filelock", "pynvml"),
+]
+# Python and the dynamic linker read these only as they start.
+_READ_AT_START = re.compile(r"(PYTHON|LD_|LC_).*|LANG|TZ")
+
+
+def suits(environment):
+    """Whether these changes to the environment leave the warm Python as good as a new one."""
+    return bool(COMMANDS) and not any(map(_READ_AT_START.fullmatch, environment))
+
+
+def run(arguments, input, environment, patience):
+    at_start = {
+        name: value for name, value in environment.items() if _READ_AT_START.fullmatch(name)
+    }
+    server = _server(tuple(sorted(at_start.items())))
+    print(json.dumps([arguments, input, environment, os.getcwd()]), file=server.stdin, flush=True)
+    if not select.select([server.stdout], [], [], patience)[0]:
+        _server.cache_clear()
+        server.kill()
+        raise subprocess.TimeoutExpired(arguments, patience)
+    return subprocess.CompletedProcess(arguments, *json.loads(server.stdout.readline()))
+
+
+@functools.cache
+def _server(variables):
+    server = subprocess.Popen(
+        [sys.executable, "-P", __file__],
+        env=dict(variables),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    atexit.register(server.communicate)
+    return server
+
+
+def _serve():
+    from gpuselect._cli.main import main
+
+    for name in _PRELOADED:
+        importlib.import_module(name)
+    # Each fork would otherwise copy all of this memory to collect its garbage.
+    gc.freeze()
+    for line in sys.stdin:
+        arguments, input, environment, directory = json.loads(line)
+        files = [os.open(tempfile.gettempdir(), os.O_RDWR | os.O_TMPFILE) for _ in range(3)]
+        os.pwrite(files[0], os.fsencode(input), 0)
+        if (child := os.fork()) == 0:
+            _run_command(main, arguments, environment, directory, files)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        outputs = (os.pread(each, os.fstat(each).st_size, 0).decode() for each in files[1:])
+        print(json.dumps([status, *outputs]), flush=True)
+        for each in files:
+            os.close(each)
+
+
+def _run_command(main, arguments, environment, directory, files):
+    status = 1
+    try:
+        for number, descriptor in enumerate(files):
+            os.dup2(descriptor, number)
+        os.chdir(directory)
+        os.environ.clear()
+        os.environ.update(environment)
+        status = main(arguments)
+    except SystemExit as exit:
+        status = exit.code
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        os._exit(status)
+
+
+if __name__ == "__main__":
+    _serve()
