@@ -33,7 +33,15 @@ _PRELOADED = [
     *(f"gpuselect._cli.{name}" for name in COMMANDS),
     *(f"gpuselect._devices.{name}.backend" for name in ("described", "nvidia")),
     *(f"gpuselect._cli.{name}" for name in ("run", "status.document", "wait_display")),
-    *("gpuselect._supervisor.briefed", "filelock", "pynvml"),
+    *(f"gpuselect._devices.nvidia.{name}" for name in ("cards", "topology")),
+    *(
+        "gpuselect._supervisor.briefed",
+        "filelock",
+        "pynvml",
+        "rich.console",
+        "rich.table",
+        "tomllib",
+    ),
 ]
 # Python and the dynamic linker read these only as they start.
 _READ_AT_START = re.compile(r"(PYTHON|LD_|LC_).*|LANG|TZ")
@@ -72,7 +80,9 @@ def _server(variables):
 
 def _serve():
     from gpuselect._cli.main import main
+    from gpuselect._preloading import preload
 
+    preload()
     for name in _PRELOADED:
         importlib.import_module(name)
     # Each fork would otherwise copy all of this memory to collect its garbage.

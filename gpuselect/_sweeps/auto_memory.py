@@ -30,7 +30,7 @@ _GPU_OUT_OF_MEMORY = re.compile(
     r"|(torch|cupy)[\w.]*\.OutOfMemoryError|ErrorMemoryAllocation|_STATUS_ALLOC_FAILED"
     r"|MEM_OBJECT_ALLOCATION_FAILURE|DEVICE_ALLOCATION_FAILED|MemoryLimitError"
     # JAX, TensorFlow and ONNX Runtime. They use other words for the host's memory.
-    r"|RESOURCE_EXHAUSTED: .*(trying to allocate|allocate request|GPU)|OOM when allocating.*GPU"
+    r"|RESOURCE_EXHAUSTED: .*(to allocate|GPU|out of memory(?! allocating))|OOM when alloc.*GPU"
     r"|failed to allocate memory for requested buffer|ResourceExhaustedError.*device:GPU"
     # vLLM, and a request from inside the job.
     r"|no available memory|available KV cache memory|can be stored in KV cache"

@@ -26,13 +26,15 @@ _ERROR = re.compile(
 _NOISE = re.compile(
     r"^\W*$|^(gpuselect|wandb): |Warning:|^\[?W\d+ |^(During handling|The above exception)"
     r"|^(CUDA kernel errors|For debugging consider|Compile with `TORCH_|Search for `cudaError)"
-    r"|^For simplicity, JAX|warnings\.warn\("
+    r"|^For simplicity, JAX|warnings\.warn\(|^frame #\d|^Exception raised from"
 )
 # These only pass on the failure of another process, whose own error stands above them.
 _RELAYED = re.compile(
     r"CalledProcessError|See root cause above|^make(\[\d+\])?: \*\*\*|^srun: error:|^raise \w+"
-    r"|\bAborted( +\(core dumped\))?( |$)"
+    r"|exits with return code|conda\.cli\.main_run|\bAborted( +\(core dumped\))?( |$)"
 )
+# Python prints these as it exits, and they are never why it does.
+_IGNORED_EXCEPTION = re.compile(r"^Exception ignored.*\n(Traceback.*\n| .*\n)*.*", re.MULTILINE)
 # torchrun reports a rank's death with a traceback of its own, and so does Open MPI with a box.
 _LAUNCHER_REPORT = re.compile(
     r"^.*(elastic/multiprocessing/api.py:\d+\] |elastic.multiprocessing.api:)(failed|Sending)"
@@ -72,6 +74,7 @@ def _is_passed_over(line: str) -> bool:
 def _texts(output: bytes) -> tuple[str, str]:
     """The text before a launcher's report, and the whole text."""
     text = _TERMINAL_CODE.sub("", output.decode(errors="replace")).replace("\0", "")
+    text = _IGNORED_EXCEPTION.sub("", text)
     report = _LAUNCHER_REPORT.search(text)
     return text[: report.start() if report else None], text
 
