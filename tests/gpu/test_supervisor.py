@@ -55,7 +55,7 @@ sys.exit(3)""")
     submit("--min-free=1G", lines=[f"{PYTHON} crash.py", f"{PYTHON} -c {shlex.quote(take)}"])
     cli("wait")
     assert [job["exit_status"] for job in jobs()] == [3, 0]
-    assert "left on the GPU is being ended" in output(cli("logs", jobs()[0]["id"]))
+    assert "what it has left is being ended" in output(cli("logs", jobs()[0]["id"]))
 
 
 @pytest.mark.timeout(600)

@@ -21,8 +21,6 @@ _PATIENCE = 5.0
 # probe, which a caller who is being served always gets a number for.
 BUSY = "Cannot send command"
 PROBE = "get_default_active_thread_percentage"
-# Without a time, the daemon would wait for the dead clients that it still lists.
-QUIT = "quit -t 2"
 # The supervisors of all of a server's clients may be ending their jobs at once.
 _PATIENCE_WHILE_BUSY = 30.0
 # In place of a group, for processes whose claim is not known.
@@ -72,7 +70,7 @@ def _send(folder: str, commands: str) -> str | None:
 def stop_daemon(folder: str) -> bool:
     """False if it hangs."""
     with contextlib.suppress(NoAnswerError):
-        ask(folder, QUIT)
+        ask(folder, "quit")
         return True
     return False
 

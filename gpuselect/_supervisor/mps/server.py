@@ -48,7 +48,7 @@ do
     sleep 1
 done
 rm -f "${PIPE_VARIABLE}/{READY}"
-echo {control.QUIT} | {CONTROL_PROGRAM}
+echo quit | {CONTROL_PROGRAM}
 rm -rf "${PIPE_VARIABLE}"
 """
 
