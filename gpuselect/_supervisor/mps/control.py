@@ -77,9 +77,11 @@ def stop_daemon(folder: str) -> bool:
 
 def clients(folder: str) -> dict[int, int]:
     """By PID, the server of each process that has a context."""
+    lines = map(str.split, ask(folder, "ps") or ())
+    rows = (row for row in lines if row[2:] and (row[0] + row[2]).isdigit())
     # After a fault, the server goes on listing dead clients, with ? for their names.
-    rows = (line.split() for line in ask(folder, "ps") or () if not line.rstrip().endswith(" ?"))
-    return {int(row[0]): int(row[2]) for row in rows if row[2:] and (row[0] + row[2]).isdigit()}
+    living = (row for row in rows if row[-1] != "?" or _processes.find(int(row[0])))
+    return {int(row[0]): int(row[2]) for row in living}
 
 
 def stop_abandoned() -> None:
