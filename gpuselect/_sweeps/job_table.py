@@ -37,7 +37,7 @@ class JobTable:
         self.host_troubles: dict[str, str] = {}
         # Whether the jobs that it depends on have ever been seen to be finished.
         self.was_ready = not order.upstream()
-        # Whether one of those has been queued again since.
+        # Whether one of those runs again, so that a job which is queued again must wait for it.
         self._waits_again = False
         # What keeps the dispatcher from starting jobs, such as a broken driver.
         self.trouble: str | None = None
@@ -89,12 +89,9 @@ class JobTable:
         elif event == "limit":
             self.most_at_once = fields["most_at_once"]
         elif event == "update":
-            if fields.get("waits_again"):
-                self._waits_again = True
-                for job in self._named(fields):
-                    job.is_waiting = job.state == "queued"
             self._update(self._named(fields), at, fields["words"], fields["hold"])
         elif "jobs" in fields:
+            self._waits_again |= fields.get("waits_again", False)
             for job in self._named(fields):
                 self._apply_to_any(job, event, at, fields)
         else:

@@ -94,8 +94,15 @@ def hold_back_steps(
     for step in (each for each in submissions if not each.is_finished()):
         awaited = (*step.order.after.items(), *step.order.after_any.items())
         if any(name in retried and (not ids or retried[name] & {*ids}) for name, ids in awaited):
-            # As an update, so that release 0.3 counts the same revisions when it reads this.
-            step.record("update", jobs=[*step.queued], words={}, hold=None, waits_again=True)
+            # A step's job waits again whenever it is queued anew.
+            ids, held = [*step.queued], [job.id for job in step.queued.values() if job.is_held]
+            step.record_together(
+                [
+                    {"event": "withdraw", "jobs": ids, "by_owner": False},
+                    {"event": "retry", "jobs": ids, "waits_again": True},
+                    {"event": "update", "jobs": held, "words": {}, "hold": True},
+                ]
+            )
             steps.append(step)
     return steps
 

@@ -12,6 +12,7 @@ import json
 import os
 import threading
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from gpuselect._sweeps.job import Attempt, Job
@@ -66,6 +67,10 @@ class Submission(JobTable):
         if event == "update":
             # On a full disk, the change must not be there unless all of this was written.
             events.reverse()
+        self.record_together(events)
+
+    def record_together(self, events: Iterable[dict[str, Any]]) -> None:
+        """Append these in one write, so that no reader sees the state between them."""
         now = time.time()
         # The leading newline ends a line that a full disk or a crash has cut short.
         lines = "".join(f"\n{json.dumps(each | {'at': now})}\n" for each in events).encode()

@@ -169,3 +169,14 @@ def test_a_steps_hold_outlasts_the_failure_and_retry_of_what_it_waits_for():
     assert "held job" in cli("retry", first).stderr
     until(lambda: states()[0] == "done" and not stored()[step].is_waiting)
     assert (jobs(step)[0]["held"], states()) == (True, ["done", "queued"])
+
+
+def test_a_steps_retry_waits_for_a_rerun_that_began_while_it_ran():
+    (first,) = submit("-g0", "--wait", lines=[f"[ $GPUSELECT_ATTEMPT = 1 ] || {{ {gate('go')}; }}"])
+    (step,) = submit("--retries=1", "--after", first, lines=[f"{gate('fail')}; test -e go"])
+    until(lambda: lines_of("started"))
+    output(cli("retry", first))
+    Path("fail").touch()
+    until(lambda: stored()[step].is_waiting)
+    Path("go").touch()
+    output(cli("wait", step))

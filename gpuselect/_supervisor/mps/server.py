@@ -36,7 +36,7 @@ _PATIENCE = 10.0
 _LONGEST_NAP = 2.0
 _MOST_LOGS = 100
 # If the supervisor is killed, its deputy stops the daemon once that has no client. It is a shell,
-# so that a `pkill` for python or for gpuselect does not match it. It believes an answer only if that
+# so that a `pkill` for python or for gpuselect does not match it. It believes only an answer that
 # ends in the probe's number, and passes over the dead clients, whose names are shown as ?.
 _DEPUTY = f"""read _
 while answer=$(printf 'ps\\n{control.PROBE}\\n' | {CONTROL_PROGRAM} 2>&1) ||
