@@ -43,7 +43,9 @@ def run(*command, input="", cwd=None, **environment):
 
 
 def cli(*arguments, **environment):
-    if arguments[:1] and arguments[0] in warm_commands.COMMANDS:
+    is_dry_run = arguments[:1] == ("bind",) and "--dry-run" in arguments
+    is_trivial = arguments[:1] == ("run",) and arguments[-2:] == ("--", "true")
+    if is_dry_run or is_trivial or (arguments[:1] and arguments[0] in warm_commands.COMMANDS):
         return _warm_cli(*arguments, **environment)
     return run("gpuselect", *arguments, **environment)
 

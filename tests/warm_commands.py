@@ -28,6 +28,8 @@ COMMANDS = (
     "retry",
     "update",
     "cancel",
+    "clean",
+    "metrics",
 )
 _PRELOADED = [
     *(f"gpuselect._cli.{name}" for name in COMMANDS),
