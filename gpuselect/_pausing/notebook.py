@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -29,6 +30,7 @@ from gpuselect._store import names
 from gpuselect._store.wakeup import ring_doorbell
 
 _SHORTEST_RECHECK = 1.0
+_CHECK_PATIENCE = 10.0
 _EXIT_PATIENCE = 5
 
 
@@ -186,7 +188,7 @@ class IdleWatch:
         def guarded(*arguments: Any, **keywords: Any) -> Any:
             if not self._may_be_paused:
                 return method(*arguments, **keywords)
-            with contextlib.suppress(BusyError), self._job.control(raise_busy):
+            with contextlib.suppress(BusyError), self._control_unless_pausing():
                 if not self._job.note.step:
                     result = method(*arguments, **keywords)
                     # A generator would do its work only after a pause has become possible again.
@@ -199,6 +201,17 @@ class IdleWatch:
 
         setattr(owner, name, guarded)
         self._guards.callback(restore)
+
+    def _control_unless_pausing(self) -> contextlib.AbstractContextManager[None]:
+        """The keeper also has control each time that it checks the job, and that is waited for."""
+        deadline = time.monotonic() + _CHECK_PATIENCE
+
+        def while_busy() -> None:
+            self._job.refresh()
+            if self._job.note.step or time.monotonic() > deadline:
+                raise BusyError
+
+        return self._job.control(while_busy)
 
     def _limit_exit(self) -> None:
         # Libraries call CUDA as they shut down. The signal ends the process if that blocks.

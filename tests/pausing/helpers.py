@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import select
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,10 @@ from pathlib import Path
 from gpuselect._claims.planning import visit
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
-from tests.support import HOLD, PATIENCE, Job, output
+from gpuselect._store.folder import Folder
+from gpuselect._store.pausing import ControlLock
+from gpuselect._store.scan import scan
+from tests.support import HOLD, PATIENCE, Job, output, supervisors, until
 
 PROGRAM = [sys.executable, Path(__file__).with_name("program.py")]
 
@@ -78,6 +82,32 @@ def works(job):
 
 def is_stopped(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+
+
+@contextlib.contextmanager
+def controlling(claims_dir):
+    """Have control of the one claim there, as its supervisor has while it checks the job."""
+    with Folder(str(claims_dir)) as folder:
+        contents = scan(folder)
+        (claim,) = (*contents.claims, *contents.paused)
+        with contextlib.closing(ControlLock(folder, claim)) as lock:
+            until(lock.try_to_take)
+            yield folder
+
+
+@contextlib.contextmanager
+def frozen_supervisors(claims_dir):
+    """Stop them at a moment when they hold no lock."""
+    pids = [int(each.name) for each in until(lambda: list(supervisors(claims_dir)))]
+    with controlling(claims_dir) as folder, folder.lock(PATIENCE):
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        until(lambda: all(map(is_stopped, pids)))
+    try:
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
 
 
 def steps(gpu):

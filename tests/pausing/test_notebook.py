@@ -1,9 +1,11 @@
 """`pause_idle`, in a real kernel."""
 
+import os
+
 import pytest
 
 from gpuselect import UsageError, claim_best_gpu
-from tests.pausing.helpers import mask_for, status, steps
+from tests.pausing.helpers import controlling, mask_for, status, steps
 from tests.pausing.kernel import Kernel
 from tests.samples import samples
 from tests.support import PATIENCE, holder, until
@@ -77,6 +79,25 @@ def test_completion_and_expressions_run_no_code_while_it_is_paused(gpu, kernel):
     assert ask() == (False, "error")
     visitor.finish()
     assert kernel.run("print(calls)") == "[]"
+
+
+def test_an_idle_notebook_is_not_taken_for_paused_while_it_is_checked(public, kernel):
+    note_failed_tries = """
+        from gpuselect._store.pausing import ControlLock
+        from pathlib import Path
+        def try_to_take(self, real=ControlLock.try_to_take):
+            return real(self) or Path(FLAG).touch()
+        ControlLock.try_to_take = try_to_take
+    """
+    has_tried = public / "has tried"
+    assert kernel.run(note_failed_tries.replace("FLAG", repr(str(has_tried)))) == ""
+    until(lambda: status()["claims"][0]["preemptible"])
+    with controlling(os.environ["GPUSELECT_DIR"]):
+        has_tried.unlink(missing_ok=True)
+        kernel.client.inspect("kept")
+        until(has_tried.exists)
+    replies = iter(lambda: kernel.client.get_shell_msg(timeout=PATIENCE), None)
+    assert next(each for each in replies if each["msg_type"] == "inspect_reply")["content"]["found"]
 
 
 def test_a_notebook_is_not_idle_while_its_code_runs_in_the_background(gpu, kernel):
