@@ -42,9 +42,8 @@ def main(options: argparse.Namespace) -> int:
         if job.is_set_aside and job.note.step is None:
             say(f"claim {claim.id} is paused already, together with claim {claim.outer[-1]}")
             return 0
-        if job.note.step and not job.is_set_aside:
+        if job.note.step and not job.is_set_aside and job.take_back():
             # An earlier pause or resume was cut off, and the simplest way on is to start afresh.
-            job.take_back()
             bring_back(job)
         if not job.is_set_aside:
             _pause(job)

@@ -113,6 +113,9 @@ class Job:
                 while_busy()
                 time.sleep(0.01)
             self.refresh()
+            if self.note.step == "paused" and not self.is_set_aside:
+                # A cleaner has taken the tombstone, and another job may have the GPUs by now.
+                self.set_aside()
             yield
 
     # Its claim
@@ -128,13 +131,17 @@ class Job:
         with contextlib.suppress(GpuSelectError, OSError):
             self.tell_waiters()
 
-    def take_back(self) -> None:
-        """Once the claim holds its GPUs, make all of its records say so."""
+    def take_back(self) -> bool:
+        """If the claim holds its GPUs, make all of its records say so. Returns whether it does.
+
+        Only this answer allows a restore. Until then, `put_back_files` may set the claim aside.
+        """
         with self._folder_lock():
             self.refresh()
             if not self.is_set_aside:
                 for claim in (self.claim, *self.inner):
                     pausing.take_back(self.folder, claim)
+        return not self.is_set_aside
 
     def put_back_files(self) -> bool:
         """A cleaner may delete a paused job's files, without which it could never be resumed.

@@ -46,8 +46,9 @@ def resume(
         try:
             while job.note.step:
                 job.begin("resuming")
-                if not job.is_set_aside or _get_gpus(job, deadline, tell, is_wanted_again):
-                    job.take_back()
+                if job.is_set_aside:
+                    _get_gpus(job, deadline, tell, is_wanted_again)
+                if not job.is_set_aside and job.take_back():
                     bring_back(job)
         finally:
             if job.is_set_aside and job.note.step == "resuming":
@@ -59,8 +60,8 @@ def _get_gpus(
     deadline: float,
     tell: Callable[[str], None] | None,
     is_wanted_again: Callable[[], bool],
-) -> bool:
-    """Queue once. Returns whether the claim now holds its GPUs, with room on them."""
+) -> None:
+    """Queue once. The claim is set aside again if its GPUs are wanted or have no room."""
     _wait_in_queue(job, deadline, tell)
     job.refresh()
     if is_wanted_again():
@@ -69,7 +70,6 @@ def _get_gpus(
         job.set_aside()
         (tell or say)(f"waiting for room: {shortage}")
         _wait_for_room(job, deadline)
-    return not job.is_set_aside
 
 
 def bring_back(job: Job) -> None:

@@ -9,11 +9,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpuselect._store.folder import Folder
+from gpuselect._store.notes import read_pause_note, write_pause_note
+from gpuselect._store.scan import scan
 from tests.accounts import as_user, needs_root
 from tests.pausing.helpers import (
     PROGRAM,
     claim_of,
     cli,
+    frozen_supervisors,
     id_of,
     is_stopped,
     mask_for,
@@ -24,7 +28,7 @@ from tests.pausing.helpers import (
 )
 from tests.samples import samples
 from tests.standin import Card
-from tests.support import GIB, Job, holder, output, python, python_job, run, until, waiter
+from tests.support import GIB, PATIENCE, Job, holder, output, python, python_job, run, until, waiter
 
 
 def test_a_paused_job_holds_nothing_and_resumes_through_the_queue(gpu):
@@ -235,6 +239,42 @@ def test_a_paused_job_is_resumed_after_a_cleaner_took_its_files(gpu, claims_dir,
     until(lambda: all((claims_dir / f"{claim_id}.{each}").exists() for each in ("paused", "pause")))
     output(cli("resume", claim_id))
     assert (works(job), mask_for()) == (True, 75)
+
+
+def test_a_job_that_lost_its_tombstone_is_not_restored_onto_anothers_gpu(gpu, claims_dir):
+    job = start()
+    output(cli("pause", claim_id := id_of(job)))
+    with frozen_supervisors(claims_dir):
+        visitor = holder()
+        (claims_dir / f"{claim_id}.ended").unlink()
+        assert cli("resume", "--timeout=0", claim_id).returncode == 75
+    assert steps(gpu) == ["Checkpoint"]
+    visitor.finish()
+    output(cli("resume", claim_id))
+    assert (works(job), mask_for()) == (True, 75)
+
+
+def test_a_job_that_is_set_aside_as_it_resumes_gets_its_claim_back(gpu, claims_dir):
+    job = start()
+    output(cli("pause", claim_id := id_of(job)))
+    tombstone = claims_dir / f"{claim_id}.ended"
+    with frozen_supervisors(claims_dir), Folder(str(claims_dir)) as folder:
+        with folder.lock(PATIENCE):
+            # This is what a `resume` leaves that is killed as it takes the claim back.
+            (claim,) = scan(folder).paused
+            write_pause_note(folder, claim, claim.pause._replace(step="resuming"))
+            tombstone.unlink()
+            resume = Job("gpuselect", "resume", claim_id)
+            until(
+                lambda: (
+                    (worker := read_pause_note(folder, claim).worker) and worker.pid == resume.pid
+                )
+            )
+            # The supervisor does this, since it cannot tell that kill from a cleaner.
+            tombstone.touch()
+        output(resume.finish())
+        assert [each.id for each in scan(folder).claims] == [claim_id]
+    assert works(job)
 
 
 def test_a_preempted_job_comes_back_after_a_cleaner_took_its_files(gpu, claims_dir):
