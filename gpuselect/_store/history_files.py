@@ -45,6 +45,8 @@ class History(NamedTuple):
 
 def read(folder: Folder, unlogged: Sequence[ClaimRecord] = ()) -> History:
     """`unlogged` are claims that have ended, but whose records are still in the folder."""
+    # The notes are read first, because a supervisor removes them once it has logged the claim.
+    last_seen = [as_last_seen(folder, each) for each in unlogged if is_worth_keeping(each)]
     claims, older = [], {}
     for uid in users_with_history(folder):
         logged, older[uid] = read_user(folder, uid)
@@ -58,7 +60,6 @@ def read(folder: Folder, unlogged: Sequence[ClaimRecord] = ()) -> History:
             older[uid] = totals.plus(older.get(uid, HourlyTotals({})))
     # An end that was logged is more exact than the time at which the claim was last seen.
     logged_ends = {claim.key() for claim in claims if claim.ended} if unlogged else set()
-    last_seen = (as_last_seen(folder, each) for each in unlogged if is_worth_keeping(each))
     claims += (claim for claim in last_seen if claim.key() not in logged_ends)
     return History(sorted(merged(claims), key=lambda claim: claim.started or 0), older)
 

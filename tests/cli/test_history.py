@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._records import ClaimRecord, Command, Process
-from gpuselect._store import history
+from gpuselect._records import ClaimRecord, Command, Ending, Process
+from gpuselect._store import history, history_files
+from gpuselect._store.claim_files import remove_files
 from gpuselect._store.folder import Folder
+from gpuselect._store.notes import write_ending
 from tests.accounts import needs_root
 from tests.standin import Card
 from tests.support import (
@@ -96,6 +98,24 @@ def test_a_jobs_end_and_peak_are_recorded(driver, claims_dir):
     assert claim["gpus"] == [gpus.cards[0].uuid]
     assert claim["started"] < before <= claim["ended"] <= time.time()
     assert output(cli("history")).splitlines()[2].split()[-3:] == ["7.0", "20.0", "train"]
+
+
+def test_a_claim_that_is_logged_during_the_reading_keeps_its_reason(claims_dir, monkeypatch):
+    record = ClaimRecord(
+        "0000abcd", os.geteuid(), Command(Process(1, 0, "")), ("GPU-1",), started=NOON
+    )
+
+    def list_logs_just_too_early(folder, real=history_files.users_with_history):
+        users = list(real(folder))
+        history.note_end(folder, record)
+        remove_files(folder, record)
+        return users
+
+    monkeypatch.setattr(history_files, "users_with_history", list_logs_just_too_early)
+    with Folder(str(claims_dir), create=True) as folder:
+        write_ending(folder, record, Ending("time limit"))
+        (claim,) = history_files.read(folder, [record]).claims
+    assert claim.end_reason == "time limit"
 
 
 def test_a_peak_that_the_driver_hides_is_unknown(driver, claims_dir):
