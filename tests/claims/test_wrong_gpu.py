@@ -187,19 +187,22 @@ def test_an_inner_claim_does_not_wait_for_its_own_job_whose_record_is_gone(one_g
     assert output(cli("run", "--", "sh", "-c", script)) == "inside"
 
 
-def test_a_queued_job_outlasts_a_full_disk(one_gpu, claims_dir, in_namespaces):
+def test_a_queued_job_outlasts_a_full_disk(driver, claims_dir, in_namespaces):
+    # It waits for memory, because the end of a claim would free some of the disk.
+    gpus = driver([Card(used=70 * GIB)])
     claims_dir.mkdir()
     script = f"""
         mount -t tmpfs -o size=64k none {claims_dir}
-        gpuselect reserve --for 1h >/dev/null
-        gpuselect run -- echo started &
-        read _; ln {claims_dir}/described/*.claim {claims_dir}/keeps-its-space
-        cat /dev/zero >{claims_dir}/ballast 2>/dev/null; rm {claims_dir}/described/*.claim
+        gpuselect run --min-free 20G -- echo started &
+        read _; cat /dev/zero >{claims_dir}/ballast 2>/dev/null; echo filled
         read _; rm {claims_dir}/ballast; wait
     """
     job = Job(*in_namespaces, "sh", "-c", script)
     job.says("waiting for")
     job.tell()
+    assert job.line() == "filled"
+    gpus.cards[0].used = 0
+    gpus.save()
     job.says("is full")
     job.tell()
     assert job.line() == "started"
