@@ -59,10 +59,19 @@ def run(arguments, input, environment, patience):
         name: value for name, value in environment.items() if _READ_AT_START.fullmatch(name)
     }
     server = _server(tuple(sorted(at_start.items())))
-    print(json.dumps([arguments, input, environment, os.getcwd()]), file=server.stdin, flush=True)
-    if not select.select([server.stdout], [], [], patience)[0]:
+    try:
+        return ask(server, arguments, input, environment, patience)
+    except subprocess.TimeoutExpired:
         _server.cache_clear()
         server.kill()
+        raise
+
+
+def ask(server, arguments, input, environment, patience, *extras):
+    """Have a process that is in `serve` run a command. Its `main` also gets the extras."""
+    request = [arguments, input, environment, os.getcwd(), extras]
+    print(json.dumps(request), file=server.stdin, flush=True)
+    if not select.select([server.stdout], [], [], patience)[0]:
         raise subprocess.TimeoutExpired(arguments, patience)
     return subprocess.CompletedProcess(arguments, *json.loads(server.stdout.readline()))
 
@@ -80,21 +89,18 @@ def _server(variables):
     return server
 
 
-def _serve():
-    from gpuselect._cli.main import main
-    from gpuselect._preloading import preload
-
-    preload()
-    for name in _PRELOADED:
+def serve(main, preloaded):
+    """Answer `ask` until stdin ends, each time with a fork that calls `main`."""
+    for name in preloaded:
         importlib.import_module(name)
     # Each fork would otherwise copy all of this memory to collect its garbage.
     gc.freeze()
     for line in sys.stdin:
-        arguments, input, environment, directory = json.loads(line)
+        arguments, input, environment, directory, extras = json.loads(line)
         files = [os.open(tempfile.gettempdir(), os.O_RDWR | os.O_TMPFILE) for _ in range(3)]
         os.pwrite(files[0], os.fsencode(input), 0)
         if (child := os.fork()) == 0:
-            _run_command(main, arguments, environment, directory, files)
+            _run_command(functools.partial(main, arguments, *extras), environment, directory, files)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         outputs = (os.pread(each, os.fstat(each).st_size, 0).decode() for each in files[1:])
         print(json.dumps([status, *outputs]), flush=True)
@@ -102,7 +108,7 @@ def _serve():
             os.close(each)
 
 
-def _run_command(main, arguments, environment, directory, files):
+def _run_command(command, environment, directory, files):
     status = 1
     try:
         for number, descriptor in enumerate(files):
@@ -110,7 +116,7 @@ def _run_command(main, arguments, environment, directory, files):
         os.chdir(directory)
         os.environ.clear()
         os.environ.update(environment)
-        status = main(arguments)
+        status = command()
     except SystemExit as exit:
         status = exit.code
     except BaseException:
@@ -121,4 +127,8 @@ def _run_command(main, arguments, environment, directory, files):
 
 
 if __name__ == "__main__":
-    _serve()
+    from gpuselect._cli.main import main
+    from gpuselect._preloading import preload
+
+    preload()
+    serve(main, _PRELOADED)

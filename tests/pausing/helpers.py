@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import select
 import signal
 import subprocess
 import sys
@@ -15,6 +14,8 @@ from gpuselect._devices.backend import find_backend
 from gpuselect._store.folder import Folder
 from gpuselect._store.pausing import ControlLock
 from gpuselect._store.scan import scan
+from tests import warm_commands
+from tests.samples import ROOT
 from tests.support import HOLD, PATIENCE, Job, output, supervisors, until
 
 PROGRAM = [sys.executable, Path(__file__).with_name("program.py")]
@@ -25,7 +26,8 @@ _servers = []
 @contextlib.contextmanager
 def serving_commands(standin_libraries):
     server = subprocess.Popen(
-        [sys.executable, Path(__file__).with_name("command_server.py")],
+        [sys.executable, "-m", "tests.pausing.command_server"],
+        cwd=ROOT,
         env=os.environ | {"LD_LIBRARY_PATH": str(standin_libraries)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -40,10 +42,8 @@ def serving_commands(standin_libraries):
 def cli(*arguments, killed_at=0):
     """Like `support.cli`, but the command server runs it."""
     (server,) = _servers
-    request = [list(map(str, arguments)), dict(os.environ), killed_at]
-    print(json.dumps(request), file=server.stdin, flush=True)
-    assert select.select([server.stdout], [], [], PATIENCE)[0], f"{arguments} did not end"
-    return subprocess.CompletedProcess(arguments, *json.loads(server.stdout.readline()))
+    words = list(map(str, arguments))
+    return warm_commands.ask(server, words, "", dict(os.environ), PATIENCE, killed_at)
 
 
 def status():
