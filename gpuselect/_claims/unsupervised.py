@@ -13,8 +13,10 @@ from gpuselect._store import names
 from gpuselect._store.folder import Folder
 from gpuselect._store.wakeup import is_abandoned
 
-# What it is attached for. Python code asks for the first two, and lends it its own stderr.
+# What it is attached for.
 Purpose = Literal["limits", "pausing", "paused by hand", "replacing"]
+# For these, Python code attaches one to its own claim, and lends it its stderr.
+OWN_PURPOSES = ("limits", "pausing")
 
 
 def attach_command(
@@ -31,7 +33,7 @@ def attach(folder: Folder, claim: ClaimRecord, backend: Backend, purpose: Purpos
     from subprocess import DEVNULL, run
 
     command = attach_command(folder, claim, backend, purpose)
-    stderr = None if purpose in ("limits", "pausing") else DEVNULL
+    stderr = None if purpose in OWN_PURPOSES else DEVNULL
     with contextlib.suppress(OSError):
         run(
             command,

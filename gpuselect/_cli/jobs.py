@@ -65,8 +65,7 @@ def main(options: argparse.Namespace) -> int:
             chosen = find_jobs(folder, options.ids, explainer(options))
         else:
             chosen = all_jobs(folder.submissions(options.all))
-        old = 0 if options.ids or options.all else len(folder.old_journals())
-        archive_old(folder)
+        old = archive_old(folder)
     submissions = list(by_submission(chosen))
     chosen = [each for each in chosen if options.label in (None, each.submission.label)]
     chosen = [each for each in chosen if each.job.has_failed() or not options.failed]
@@ -85,7 +84,7 @@ def main(options: argparse.Namespace) -> int:
         print(
             "No such jobs." if submissions else "No submitted jobs. See `gpuselect submit --help`."
         )
-    if old and not options.json:
+    if old and not (options.ids or options.all or options.json):
         print(f"Not shown: {plural(old, 'submission')} older than {RECENT_DAYS} days. See --all.")
     tell_of_trouble(submissions)
     tell_of_other_folders()

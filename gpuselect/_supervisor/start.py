@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from gpuselect import _processes
 from gpuselect._claims.claimant import Grant
 from gpuselect._claims.job_processes import SUPERVISOR_NAME
-from gpuselect._claims.unsupervised import attach
+from gpuselect._claims.unsupervised import OWN_PURPOSES, attach
 from gpuselect._config import load_usable_settings
 from gpuselect._detaching import detach, reap
 from gpuselect._devices.backend import Backend, find_backend
@@ -170,7 +170,7 @@ def main(arguments: list[str]) -> None:
         claim, doorbell = read_record(folder, claim_id)[0], claim_id + names.WATCH
         if claim is None or (purpose == "replacing" and not _take_away(folder, doorbell)):
             return
-        is_own = purpose in ("limits", "pausing")
+        is_own = purpose in OWN_PURPOSES
         supervisor.attach(with_pauses(folder, claim), is_own, is_new=purpose == "pausing")
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gpuselect._store.folder import replacing, write_all
 from gpuselect._sweeps.folder import JobsFolder
 from gpuselect._sweeps.order import first_line, read_first_line
-from gpuselect._sweeps.submission import JOURNAL, Submission
+from gpuselect._sweeps.submission import Submission
 
 # The mode of an archived journal, which saves opening it again and again.
 _ARCHIVED = 0o400
@@ -25,8 +25,11 @@ class Cleaned(NamedTuple):
     left: dict[str, str]
 
 
-def archive_old(folder: JobsFolder) -> None:
-    """An environment may hold tokens, so it is deleted once its submission is no longer recent."""
+def archive_old(folder: JobsFolder) -> int:
+    """An environment may hold tokens, so it is deleted once its submission is no longer recent.
+
+    Returns how many submissions are that old.
+    """
     old, deadline = folder.old_journals(), time.monotonic() + _MOST_SECONDS
     for name, status in old.items():
         if status.st_mode & 0o777 != _ARCHIVED and time.monotonic() < deadline:
@@ -35,6 +38,7 @@ def archive_old(folder: JobsFolder) -> None:
                 submission = None if name in folder.unfinished() else folder.open(name)
                 if submission and submission.is_finished() and not submission.in_doubt:
                     _archive(submission.journal)
+    return len(old)
 
 
 def _archive(path: str) -> None:
@@ -58,7 +62,7 @@ def clean(folder: JobsFolder, submissions: Iterable[Submission]) -> Cleaned:
                 continue
             # Without its journal, what is left of it is no submission any more.
             size += sum(each.stat().st_size for each in os.scandir(submission.path))
-            os.unlink(os.path.join(submission.path, JOURNAL))
+            os.unlink(submission.journal)
             folder.mark_finished(submission.order.context, submission.name)
             jobs += len(submission.jobs)
         if submission.id not in left:

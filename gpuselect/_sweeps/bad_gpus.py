@@ -68,9 +68,10 @@ class GpuResults:
 
     def avoided_by(self, job: Job, running: Iterable[Job]) -> frozenset[str]:
         """The GPUs that a job keeps off: those set aside, and those where it has failed."""
-        avoided = job.failed_on.union(self.set_aside(running))
+        set_aside = frozenset(self.set_aside(running))
+        avoided = job.failed_on | set_aside
         if job.failed_on and not self._is_well_outside(avoided, running):
-            return frozenset(self.set_aside(running))
+            return set_aside
         return avoided
 
     def _is_well_outside(self, uuids: Iterable[str], running: Iterable[Job]) -> bool:
