@@ -101,9 +101,16 @@ def supervisors(claims_dir):
     variable = f"GPUSELECT_DIR={claims_dir}\0".encode()
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            named = (process / "comm").read_text() == "gpuselect-watch\n"
-            if named and variable in (process / "environ").read_bytes():
+            if _is_supervisor(process) and variable in (process / "environ").read_bytes():
                 yield process
+
+
+def _is_supervisor(process):
+    """A supervisor's child has its parent's name too, until it has started its own program."""
+    name, _, fields = (process / "stat").read_text().partition(" (")[2].rpartition(") ")
+    if name != "gpuselect-watch":
+        return False
+    return Path("/proc", fields.split()[1], "comm").read_text() != f"{name}\n"
 
 
 class Job:
