@@ -5,7 +5,7 @@ The names here are the whole public interface. Each is imported when it is first
 
 import os as _os
 
-__version__ = "0.3.0"
+__version__ = "0.4.0.dev0"
 
 # Without this, torch.cuda.is_available() starts CUDA, and a later claim can hide no GPU.
 _os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")

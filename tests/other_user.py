@@ -9,7 +9,8 @@ import pkgutil
 import sys
 
 # These need large libraries, and no test uses them under another account.
-_SKIPPED = ("__main__", ".dask", ".plot", "metrics.text", "_hosts.cluster", "_hosts.jobs", ".tls")
+_SKIPPED = ("__main__", ".dask", ".plot", "metrics.text", "_hosts.cluster", "_hosts.jobs")
+_SKIPPED += ("_hosts.agents", "_hosts.tunnel")
 _IMPORTED_LATE = ("difflib", "hashlib", "pwd", "tomllib", "encodings.utf_8_sig")
 
 

@@ -42,6 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--queued", action="store_true", help="only what has not started")
     parser.add_argument("-u", "--user", metavar="NAME|UID", help="all this user's; for root")
     parser.add_argument("--reason", metavar="TEXT", help="what the owner is told")
+    parser.add_argument(
+        "--assume-ended",
+        action="store_true",
+        help="do not wait for a silent host to end a lost job",
+    )
 
 
 def main(options: argparse.Namespace) -> int:
@@ -71,14 +76,14 @@ def main(options: argparse.Namespace) -> int:
             jobs, requests = _named(split_ids(options.ids), submissions, live)
         else:
             jobs = [
-                each for each in all_jobs(submissions, options.label) if not each.job.has_ended()
+                each for each in all_jobs(submissions, options.label) if not each.job.is_finished()
             ]
             requests = [each for each in allowed if options.all or each.label == options.label]
         if options.queued:
             count = withdraw(jobs, requests, folder, reason)
         else:
             count = len({*(each.job.id for each in jobs), *(each.id for each in requests)})
-            cancel(jobs, requests, folder, backend, settings, reason)
+            cancel(jobs, requests, folder, backend, settings, reason, options.assume_ended)
     _refuse_to_leave_sweeps(requests, submissions)
     say(f"cancelled {plural(count, 'request')}" if count else "there was nothing to cancel")
     return 0
@@ -128,7 +133,7 @@ def _named(
                 "see `gpuselect status` and `gpuselect jobs`"
             )
         submitted = index.jobs_with(found)
-        jobs += (unfinished := [each for each in submitted if not each.job.has_ended()])
+        jobs += (unfinished := [each for each in submitted if not each.job.is_finished()])
         if submitted and not unfinished:
             say(f"{found} has already ended")
         for request in () if submitted else others[found]:

@@ -57,7 +57,7 @@ def main(options: argparse.Namespace) -> int:
             # The states were read before the logs, so an ended job's last output is never missed.
             for each in chosen:
                 printer.print_new(each, tail)
-            chosen, tail = [each for each in chosen if not each.job.has_ended()], None
+            chosen, tail = [each for each in chosen if not each.job.is_finished()], None
             if not (chosen and options.follow):
                 break
     return 0

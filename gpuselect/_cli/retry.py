@@ -76,7 +76,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _may_retry(job: Job) -> bool:
-    return job.has_ended() or bool(job.attempt and job.attempt.is_in_doubt)
+    return job.has_ended() or job.is_in_doubt()
 
 
 def _read_submissions(folder: JobsFolder, ids: Sequence[str]) -> list[Submission]:

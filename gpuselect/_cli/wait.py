@@ -60,5 +60,5 @@ def _unreported(submissions: list[Submission]) -> list[Chosen]:
     """A script judges its own jobs, whatever anyone else has been told of them."""
     for script in enclosing_scripts():
         if own := all_jobs(each for each in submissions if script in each.order.scripts):
-            return [e for e in own if not (e.job.has_ended() and script in e.job.reported_to)]
-    return [e for e in all_jobs(submissions) if not (e.job.has_ended() and e.job.is_reported)]
+            return [e for e in own if not (e.job.is_finished() and script in e.job.reported_to)]
+    return [e for e in all_jobs(submissions) if not (e.job.is_finished() and e.job.is_reported)]

@@ -37,7 +37,7 @@ def wait_for(chosen: Sequence[Chosen]) -> int:
         with _display(len(jobs)) as show:
             for _ in follow(submissions):
                 states: Counter[str] = Counter(map(shown_state, jobs))
-                left = states["queued"] + states["running"] + states["paused"]
+                left = sum(not job.is_finished() for job in jobs)
                 text = describe_counts(states, always=("done", "failed"))
                 if (seconds := time_left(jobs, time.time())) is not None:
                     text += f", about {format_duration(seconds)} left"

@@ -1,6 +1,8 @@
-"""Which of the submitter's variables a job gets on another host."""
+"""Which of the submitter's variables a job gets on another host, and what they need there."""
 
+import os
 import re
+import shutil
 from collections.abc import Mapping
 
 from gpuselect._claims.fence import without_any_claim
@@ -22,3 +24,13 @@ def travelling(environment: Mapping[str, str]) -> dict[str, str]:
 
 def without_login(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if not _OF_A_LOGIN.fullmatch(name)}
+
+
+def active_paths(environment: Mapping[str, str]) -> list[str]:
+    """The active environment and its Python. Where they are missing, PATH leads to another."""
+    paths = [environment.get("VIRTUAL_ENV", ""), environment.get("CONDA_PREFIX", "")]
+    if python := shutil.which("python", path=environment.get("PATH", "")):
+        # A system's own Python may be in another place on each host.
+        is_of_system = os.path.dirname(python) in ("/bin", "/usr/bin", "/usr/local/bin")
+        paths += [] if is_of_system else [python]
+    return [each for each in paths if os.path.isabs(each) and os.path.exists(each)]

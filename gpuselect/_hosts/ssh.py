@@ -1,18 +1,17 @@
-"""Starting the agent on a host with the user's own ssh, and reading what it says."""
+"""Starting the agent on a host with the user's own ssh, and reading its answer."""
 
+import asyncio
 import contextlib
 import json
 import os
+import random
 import re
-import select
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
-import threading
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from asyncio.subprocess import PIPE, Process
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -21,7 +20,6 @@ from gpuselect._errors import GpuSelectError, UsageError
 from gpuselect._messages import printable
 from gpuselect._units import MIB
 
-_AGENT_COMMAND = "_agent"
 # A login script may print anything, so the agent's answer is the line that begins with this.
 ANSWER = "gpuselect answers: "
 _MISSING = "gpuselect is missing"
@@ -29,19 +27,21 @@ _MOST_HOSTS = 64
 _LONGEST_LINE = 32 * MIB
 _LONGEST_COMPLAINT = 300
 _PATIENCE = 5.0
-_PATIENCE_OF_A_LINK = 20.0
-_SECONDS_TO_EXIT = 3.0
-_LONGEST_DELAY = 60.0
+# The longest wait, in seconds, before each new try of a connection that was dropped.
+_SECONDS_BEFORE_RETRIES = (0.3, 0.6, 1.2)
+_DROPPED = re.compile(r"(\w+_exchange_identification: .*)?Connection (closed|reset)")
 # ssh would take a name that begins with a dash for an option.
 _NAME = re.compile(r"[\w\[:][\w.@:%+/\[\]-]{0,254}", re.ASCII)
-_OPTIONS = (
-    *("BatchMode=yes", "LogLevel=ERROR", "ServerAliveInterval=5", "ServerAliveCountMax=3"),
-    *("ForwardAgent=no", "ForwardX11=no", "ClearAllForwardings=yes", "RemoteCommand=none"),
+# Without the first, the user's later sessions could come to depend on our connection.
+_OF_EVERY_HOP = ("-oControlMaster=no", "-oBatchMode=yes", "-oLogLevel=ERROR")
+_OF_THE_LAST_HOP = (
+    *("-T", "-oServerAliveInterval=5", "-oServerAliveCountMax=3"),
+    *("-oForwardAgent=no", "-oForwardX11=no", "-oClearAllForwardings=yes"),
 )
 # The login shell may be fish or tcsh, so it only starts sh.
 _FIND_AND_RUN = (
-    f'for p in "$@" gpuselect; do command -v "$p" >/dev/null && exec "$p" {_AGENT_COMMAND}; done; '
-    f"echo; echo {_MISSING}"
+    'for p in "$@" gpuselect; do command -v "$p" >/dev/null && exec "$p" _agent; done; '
+    f"echo >&2; echo {_MISSING} >&2"
 )
 
 
@@ -49,8 +49,12 @@ class HostError(GpuSelectError):
     """One host cannot be used. The message does not name it."""
 
 
-class MissingFolderError(HostError):
-    """A host has answered, and lacks the folder in which the work is to run."""
+class RefusalError(HostError):
+    """A host has answered that it cannot do the work."""
+
+
+class MissingFolderError(RefusalError):
+    """A host lacks the folder in which the work is to run."""
 
 
 def parse_hosts(value: object, spelled: str = "--hosts") -> list[str]:
@@ -64,130 +68,125 @@ def parse_hosts(value: object, spelled: str = "--hosts") -> list[str]:
     return hosts
 
 
-class Session:
+def ask_all(
+    hosts: Sequence[str], question: Mapping[str, Any]
+) -> dict[str, dict[str, Any] | HostError]:
+    async def ask(host: str) -> dict[str, Any] | HostError:
+        try:
+            async with session(host, question, _PATIENCE) as (answer, _):
+                return answer
+        except HostError as error:
+            return error
+
+    async def ask_each() -> dict[str, dict[str, Any] | HostError]:
+        # A command lets SIGPIPE end it, which an ssh that fails at once must not cause.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        return dict(zip(hosts, await asyncio.gather(*map(ask, hosts)), strict=True))
+
+    # The caller's thread may have an event loop of its own, as a notebook's has.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, ask_each()).result()
+
+
+@contextlib.asynccontextmanager
+async def session(
+    host: str, question: Mapping[str, Any], seconds: float
+) -> AsyncIterator[tuple[dict[str, Any], Process]]:
     """One run of the agent. The question goes to its stdin, where other users cannot see it."""
-
-    def __init__(self, host: str, question: Mapping[str, Any]) -> None:
-        self._host = host
-        self._unread = bytearray()
-        options = [word for each in _OPTIONS for word in ("-o", each)]
-        command = shlex.join(["sh", "-c", _FIND_AND_RUN, "sh", *_own_programs()])
+    line = json.dumps({**question, "version": __version__}).encode() + b"\n"
+    command = shlex.join(["sh", "-c", _FIND_AND_RUN, "sh", *_own_programs()])
+    delays = list(_SECONDS_BEFORE_RETRIES)
+    async with contextlib.AsyncExitStack() as stack:
         try:
-            self._process = subprocess.Popen(
-                ["ssh", "-T", *options, host, command],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                bufsize=0,
-                # Without a terminal, not even a jump host can ask for a password.
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise HostError(f"ssh cannot be run ({error.strerror}); install OpenSSH") from None
-        self.send(json.dumps({**question, "version": __version__}))
+            async with asyncio.timeout(seconds):
+                arguments = [*await _options_for(host), *_OF_THE_LAST_HOP, host, command]
+                while True:
+                    process = await stack.enter_async_context(_ssh(arguments))
+                    assert process.stdin and process.stderr
+                    process.stdin.write(line)
+                    if (answer := await _read_answer(process)) is not None:
+                        break
+                    said = (await process.stderr.read()).decode(errors="replace").splitlines()
+                    causes = [each for each in said if each and not _DROPPED.match(each)]
+                    # A jump host drops some connections when many arrive at once.
+                    if causes or not delays:
+                        raise HostError(_explain(host, ["ssh ended", *(causes or said)][-1]))
+                    await asyncio.sleep(delays.pop(0) * random.uniform(0.3, 1))
+        except TimeoutError:
+            raise HostError(f"no answer within {seconds:g} s; try `ssh {host} gpuselect`") from None
+        yield answer, process
 
-    def send(self, line: str) -> None:
-        assert self._process.stdin
-        # `read_line` reports that the session has ended.
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(f"{line}\n".encode())
 
-    def read_line(self, seconds: float) -> str | None:
-        """None if none comes in that time. Raises EOFError once the session has ended."""
-        assert self._process.stdout
-        deadline, poller = time.monotonic() + seconds, select.poll()
-        poller.register(self._process.stdout, select.POLLIN)
-        while b"\n" not in self._unread and len(self._unread) < _LONGEST_LINE:
-            if not poller.poll(1000 * max(0.0, deadline - time.monotonic())):
-                return None
-            if not (piece := self._process.stdout.read(MIB) or b"\n" * bool(self._unread)):
-                raise EOFError
-            self._unread += piece
-        line, _, self._unread = self._unread.partition(b"\n")
-        return line.decode(errors="replace").rstrip()
+async def _options_for(host: str, *given: str) -> list[str]:
+    """ssh passes no option on to the ssh that it runs for a jump host, so that one is spelt out."""
+    async with _ssh(["-G", *given, host]) as process:
+        lines = os.fsdecode((await process.communicate(b""))[0]).splitlines()
+    configured = {key: value for key, _, value in (each.partition(" ") for each in lines)}
+    options = [*_OF_EVERY_HOP]
+    # An ssh that is too old to know this option has none configured.
+    options += ["-oRemoteCommand=none"] * ("remotecommand" in configured)
+    if "proxyjump" in configured:
+        earlier, _, last = configured["proxyjump"].rpartition(",")
+        jump = "ssh://" + last.removeprefix("ssh://")
+        inner = await _options_for(jump, *[f"-J{earlier}"] * bool(earlier))
+        proxy = shlex.join(["ssh", *inner, jump]).replace("%", "%%")
+        options.append(f"-oProxyCommand={proxy} -W '[%h]:%p'")
+    elif found := re.match(r"(\S*\bssh) (.*)", configured.get("proxycommand", "")):
+        options.append(f"-oProxyCommand={found[1]} {' '.join(_OF_EVERY_HOP)} {found[2]}")
+    return options
 
-    def answer(self, seconds: float) -> dict[str, Any]:
-        deadline, last_words = time.monotonic() + seconds, "ssh ended without a word"
-        try:
-            while (left := deadline - time.monotonic()) > 0:
-                if (line := self.read_line(left) or "").startswith(ANSWER):
-                    return _read_answer(line.removeprefix(ANSWER))
-                last_words = line or last_words
-        except EOFError:
-            raise HostError(self._explain(last_words)) from None
-        raise HostError(f"no answer within {seconds:g} s; try `ssh {self._host} gpuselect`")
 
-    def _explain(self, last_words: str) -> str:
-        if last_words == _MISSING:
-            return "gpuselect is not installed there; install it at the same path, or on its PATH"
-        if f"'{_AGENT_COMMAND}'" in last_words:
-            return f"it runs an earlier release of gpuselect; install {__version__} there"
-        remedy = f"`ssh {self._host} gpuselect` must work without asking for anything"
-        return f"{printable(last_words[:_LONGEST_COMPLAINT]).rstrip('.')}; {remedy}"
+@contextlib.asynccontextmanager
+async def _ssh(arguments: Sequence[str]) -> AsyncIterator[Process]:
+    try:
+        # Without a terminal and a dialog, not even a proxy command can ask for a password.
+        process = await asyncio.create_subprocess_exec(
+            *("ssh", *arguments),
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
+            env=os.environ | {"SSH_ASKPASS_REQUIRE": "never", "SSH_ASKPASS": "false"},
+            limit=_LONGEST_LINE,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise HostError(f"ssh cannot be run ({error.strerror}); install OpenSSH") from None
+    try:
+        yield process
+    finally:
+        if process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        # The user's own ControlMaster may be holding the pipes open.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), 1)
 
-    def close(self, patience: float = 0.0) -> None:
-        """The agent ends when its stdin does."""
-        assert self._process.stdin and self._process.stdout
-        self._process.stdin.close()
-        try:
-            self._process.wait(patience)
-        except subprocess.TimeoutExpired:
-            os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-        self._process.stdout.close()
+
+async def _read_answer(process: Process) -> dict[str, Any] | None:
+    """None if the session ends without one."""
+    assert process.stdout
+    try:
+        await process.stdout.readuntil(f"\n{ANSWER}".encode())
+        answer = dict(json.loads(await process.stdout.readline()))
+    except EOFError:
+        return None
+    except (ValueError, TypeError, asyncio.LimitOverrunError):
+        raise HostError("its answer was garbled; keep its login scripts from printing") from None
+    if "error" in answer:
+        raise (MissingFolderError if answer.get("lacks_folder") else RefusalError)(answer["error"])
+    return answer
+
+
+def _explain(host: str, last_words: str) -> str:
+    if last_words == _MISSING:
+        return "gpuselect is not installed there; install it at the same path, or on its PATH"
+    if "'_agent'" in last_words:
+        return f"it runs an earlier release of gpuselect; install {__version__} there"
+    remedy = f"`ssh {host} gpuselect` must work without asking for anything"
+    return f"{printable(last_words[:_LONGEST_COMPLAINT]).rstrip('.')}; {remedy}"
 
 
 def _own_programs() -> list[str]:
     beside_python = os.path.join(os.path.dirname(sys.executable), "gpuselect")
     found = filter(None, map(shutil.which, (beside_python, "gpuselect")))
     return list(dict.fromkeys(map(os.path.abspath, found)))
-
-
-def _read_answer(text: str) -> dict[str, Any]:
-    try:
-        answer = dict(json.loads(text))
-    except (ValueError, TypeError):
-        raise HostError("its answer was garbled; keep its login scripts from printing") from None
-    if "error" in answer:
-        raise (MissingFolderError if answer.get("lacks_folder") else HostError)(answer["error"])
-    return answer
-
-
-def ask_all(
-    hosts: Sequence[str], question: Mapping[str, Any]
-) -> dict[str, dict[str, Any] | HostError]:
-    def ask(host: str) -> dict[str, Any] | HostError:
-        # A command lets SIGPIPE end it, which an ssh that fails at once must not cause.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
-        try:
-            with contextlib.closing(Session(host, question)) as session:
-                return session.answer(_PATIENCE)
-        except HostError as error:
-            return error
-
-    with ThreadPoolExecutor(len(hosts)) as threads:
-        return dict(zip(hosts, threads.map(ask, hosts), strict=True))
-
-
-def stay_connected(
-    host: str,
-    question: Mapping[str, Any],
-    serve: Callable[[Session, dict[str, Any]], None],
-    on_trouble: Callable[[str], None],
-    stop: threading.Event,
-) -> None:
-    """Call `serve` with each new session. The longer a host is away, the less often it is tried."""
-    away_since = time.monotonic()
-    while not stop.is_set():
-        try:
-            with contextlib.closing(Session(host, question)) as session:
-                answer = session.answer(_PATIENCE_OF_A_LINK)
-                try:
-                    serve(session, answer)
-                except (OSError, EOFError):
-                    away_since = time.monotonic()
-                    raise HostError("the connection was lost; it is being made again") from None
-                session.close(_SECONDS_TO_EXIT)
-        except HostError as error:
-            on_trouble(str(error))
-        stop.wait(min(1 + (time.monotonic() - away_since) / 8, _LONGEST_DELAY))

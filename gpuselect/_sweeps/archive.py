@@ -36,7 +36,7 @@ def archive_old(folder: JobsFolder) -> int:
             # On a full disk the next command tries again.
             with contextlib.suppress(OSError, ValueError), folder.lock():
                 submission = None if name in folder.unfinished() else folder.open(name)
-                if submission and submission.is_finished() and not submission.in_doubt:
+                if submission and submission.is_finished():
                     _archive(submission.journal)
     return len(old)
 
@@ -71,7 +71,7 @@ def clean(folder: JobsFolder, submissions: Iterable[Submission]) -> Cleaned:
 
 
 def _why_in_use(folder: JobsFolder, submission: Submission) -> str | None:
-    if not submission.is_finished() or submission.in_doubt:
+    if not submission.is_finished():
         return "it has jobs that have not ended"
     for step in folder.unfinished_steps():
         if submission.name in step.order.upstream() and not step.is_finished():

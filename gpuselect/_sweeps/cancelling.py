@@ -29,7 +29,7 @@ from gpuselect._sweeps.job import Attempt, Job
 from gpuselect._sweeps.scripts import enclosing_scripts
 from gpuselect._sweeps.selection import Chosen, by_submission
 from gpuselect._sweeps.submission import Submission
-from gpuselect._sweeps.wake import wake
+from gpuselect._sweeps.wake import ask_hosts_again, wake
 
 _PATIENCE = 3.0
 
@@ -48,6 +48,7 @@ def cancel(
     backend: Backend,
     settings: Settings,
     reason: str | None = None,
+    assume_ended: bool = False,
 ) -> None:
     """Waiters go first, so that none of them starts on the GPUs that the others set free."""
     failure = _record_cancellation(jobs, reason)
@@ -97,9 +98,15 @@ def cancel(
             lambda: all(_has_ended(submission, attempt) for submission, _, attempt in running),
             _PATIENCE if here == running else _PATIENCE + CANCEL_GRACE,
         )
-    for _, key, attempt in running:
-        if attempt.host and (attempt.ended is None or attempt.is_in_doubt):
-            say(f"{attempt.host} has not confirmed that {key} ended; see `gpuselect status` there")
+    for submission, group in by_submission(jobs).items():
+        if assume_ended and submission.in_doubt:
+            with acting_as(submission.uid):
+                submission.record("gone", jobs=[job.id for job in group])
+    for _, job in jobs:
+        if job.attempt and job.attempt.host and (job.state == "running" or job.is_in_doubt()):
+            say(
+                f"{job.id} may still be running on {job.attempt.host}, until that host has ended it"
+            )
 
 
 def withdraw(
@@ -109,7 +116,7 @@ def withdraw(
     reason: str | None = None,
 ) -> int:
     """Cancel only what has not started, and return how many that were. Nothing is signalled."""
-    queued = [each for each in jobs if each.job.state == "queued"]
+    queued = [each for each in jobs if each.job.state == "queued" and not each.job.is_in_doubt()]
     if failure := _record_cancellation(queued, reason, "withdraw"):
         if not failure.is_deferred:
             raise GpuSelectError(f"{failure.cause}; {failure.remedy} and cancel again")
@@ -203,10 +210,12 @@ def _record_cancellation(
                 submission.record(**cancellation)
             except OSError as error:
                 failures.append(_defer(submission, cancellation, error))
-        path = os.path.dirname(submission.path)
-        dispatchers.add((submission.uid, path, submission.order.context))
-    for uid, path, context in dispatchers:
-        may_start = uid == os.geteuid() and not failures
+        ask_hosts_again(submission)
+        path, order = os.path.dirname(submission.path), submission.order
+        dispatchers.add((submission.uid, path, order.context, bool(order.hosts)))
+    for uid, path, context, has_hosts in dispatchers:
+        # Only a dispatcher can end the jobs on other hosts, so it is needed even on a full disk.
+        may_start = uid == os.geteuid() and (has_hosts or not failures)
         # A dispatcher that cannot be told reads the journals every few seconds anyway.
         with contextlib.suppress(OSError), acting_as(uid):
             wake(JobsFolder(path), context, may_start)

@@ -34,6 +34,14 @@ def record_deferred_cancellation(submission: Submission) -> None:
             folder.remove(_name(submission))
 
 
+def deferred_cancellations(submission: Submission) -> list[dict[str, Any]]:
+    path = _claims_path(submission)
+    if not os.path.lexists(os.path.join(path, _name(submission))):
+        return []
+    with Folder(path) as folder:
+        return _read(folder, submission)
+
+
 def _read(folder: Folder, submission: Submission) -> list[dict[str, Any]]:
     """Anyone can make a file of this name, so only the jobs' owner is believed."""
     file = folder.read(_name(submission), _LARGEST_FILE)

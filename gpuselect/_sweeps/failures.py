@@ -21,7 +21,7 @@ def may_pass(error: Exception) -> bool:
     return isinstance(error, ImportError | MemoryError)
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     """The cause and the remedy."""
     if isinstance(error, GpuSelectError):
         return str(error)

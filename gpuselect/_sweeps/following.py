@@ -15,7 +15,7 @@ from gpuselect._sweeps.job import Job
 from gpuselect._sweeps.scripts import enclosing_scripts
 from gpuselect._sweeps.selection import Chosen, by_submission
 from gpuselect._sweeps.submission import Submission
-from gpuselect._sweeps.wake import revive_dispatchers
+from gpuselect._sweeps.wake import ask_hosts_again, revive_dispatchers
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.2
 _SECONDS_BETWEEN_REVIVALS = 1.0
@@ -24,6 +24,8 @@ _SECONDS_BETWEEN_REVIVALS = 1.0
 def follow(submissions: Sequence[Submission]) -> Iterator[None]:
     """Yield at once, and then again and again with the journals freshly read."""
     began = last_revival = time.monotonic()
+    for submission in submissions:
+        ask_hosts_again(submission)
     while True:
         work_began = time.process_time()
         yield
@@ -47,11 +49,12 @@ def tell_of_trouble(submissions: Sequence[Submission]) -> None:
         for host, trouble in submission.host_troubles.items():
             say_once(f"{host} is not used for now: {trouble}")
         for job in submission.in_doubt.values():
-            if job.state == "queued" and job.attempt:
-                say_once(
-                    f"job {job.id} waits until {job.attempt.host} says that it has ended there; "
-                    f"if you know that it has, run `gpuselect retry --assume-ended {job.id}`"
-                )
+            assert job.attempt
+            command = "cancel" if job.state == "cancelled" else "retry"
+            say_once(
+                f"job {job.id} waits until {job.attempt.host} says that it has ended there; "
+                f"if you know that it has, run `gpuselect {command} --assume-ended {job.id}`"
+            )
     tell_of_bad_gpus(unfinished)
     # The dispatcher cannot write down that the disk is full.
     if unfinished and (disk := shutil.disk_usage(unfinished[0].path)).total and not disk.free:
@@ -63,9 +66,12 @@ def tell_of_trouble(submissions: Sequence[Submission]) -> None:
 
 def tell_of_bad_gpus(submissions: Sequence[Submission]) -> None:
     for each in submissions:
-        for name in each.gpu_results.set_aside(each.running.values()).values():
+        hosts = each.host_results.set_aside(each.running.values())
+        gpus = each.gpu_results.set_aside(each.running.values()).values()
+        of_hosts = tuple(f"{host}:" for host in hosts)
+        for name in (*hosts, *(f"GPU {name}" for name in gpus if not name.startswith(of_hosts))):
             say_once(
-                f"GPU {name} is set aside for sweep {each.id}, because its jobs failed at once "
+                f"{name} is set aside for sweep {each.id}, because its jobs failed at once "
                 "there but not elsewhere; see `gpuselect jobs --failed` and `gpuselect doctor`"
             )
 

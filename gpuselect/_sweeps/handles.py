@@ -64,10 +64,10 @@ class SubmittedJob:
         self._refresh()
         with own_folder():
             for _ in follow([submission]):
-                if job.has_ended() or time.monotonic() >= deadline:
+                if job.is_finished() or time.monotonic() >= deadline:
                     break
                 tell_of_trouble([submission])
-        if not job.has_ended():
+        if not job.is_finished():
             raise TimeoutError(f"job {job.id} is still {job.state}; wait again, or cancel it")
         note_reported([self._chosen])
         # A job that saved its work when it was ended has exited with 0, but has not succeeded.
@@ -77,7 +77,7 @@ class SubmittedJob:
         """End or withdraw it, as `gpuselect cancel` does. A job that has ended stays as it is."""
         order = self._chosen.submission.order
         self._refresh()
-        if not self._chosen.job.has_ended():
+        if not self._chosen.job.is_finished():
             settings = load_usable_settings(order.environment.get(MACHINE_VARIABLE))
             backend = find_backend(order.request["backend"], settings.machine)
             with visit(backend, settings) as (folder, _):

@@ -86,8 +86,6 @@ class Job:
     is_reported: bool = False
     # The scripts that know it, as `scripts.enclosing_scripts` names them.
     reported_to: frozenset[str] = frozenset()
-    # The GPUs on which it has failed at once.
-    failed_on: frozenset[str] = frozenset()
     # The present attempt, or else the last one.
     attempt: Attempt | None = None
     ended: float | None = None
@@ -114,6 +112,13 @@ class Job:
 
     def has_ended(self) -> bool:
         return self.state not in ("queued", "running")
+
+    def is_in_doubt(self) -> bool:
+        """Whether its last attempt may still be running, on a host that does not answer."""
+        return bool(self.attempt and self.attempt.is_in_doubt)
+
+    def is_finished(self) -> bool:
+        return self.has_ended() and not self.is_in_doubt()
 
     def has_failed(self) -> bool:
         """Whether `--failed` means it."""

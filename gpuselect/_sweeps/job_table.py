@@ -10,7 +10,7 @@ from typing import Any
 
 from gpuselect._records import Ending, Process
 from gpuselect._sweeps.auto_memory import Peaks
-from gpuselect._sweeps.bad_gpus import GpuResults
+from gpuselect._sweeps.bad_gpus import Results, gpus_of, host_of
 from gpuselect._sweeps.host_use import HostUse
 from gpuselect._sweeps.job import AUTO, Attempt, Job, State
 from gpuselect._sweeps.order import Commands, Order
@@ -42,7 +42,8 @@ class JobTable:
         # What keeps the dispatcher from starting jobs, such as a broken driver.
         self.trouble: str | None = None
         self.peaks = Peaks()
-        self.gpu_results = GpuResults()
+        self.gpu_results = Results(gpus_of)
+        self.host_results = Results(host_of)
         # The most that any of its measured jobs has taken of the host.
         self.host_use = HostUse()
         # The Unix times of the first and the last of the latest attempts that never began.
@@ -59,7 +60,7 @@ class JobTable:
             self._queue(job, order.submitted)
 
     def is_finished(self) -> bool:
-        return not self.queued and not self.running
+        return not (self.queued or self.running or self.in_doubt)
 
     def first_ready(self) -> Job | None:
         """The job to start next."""
@@ -108,7 +109,7 @@ class JobTable:
 
     def _apply_to_any(self, job: Job, event: str, at: float, fields: dict[str, Any]) -> None:
         if event == "cancel" or (event == "withdraw" and job.state != "running"):
-            if (job.is_blocked or not job.has_ended()) and fields.get("by_owner", True):
+            if (job.is_blocked or not job.is_finished()) and fields.get("by_owner", True):
                 self._report(job, fields)
             if job.state == "queued":
                 self._end(job, "cancelled", at, reason=fields.get("reason"))
@@ -116,6 +117,9 @@ class JobTable:
                 job.reason = fields.get("reason", job.reason)
                 if job.attempt and fields.get("by"):
                     job.attempt.canceller = Process(*fields["by"])
+            elif event == "cancel" and job.is_in_doubt() and "by" in fields:
+                # Its groups stay the same, and filing it again would change its revision.
+                job.state, job.reason = "cancelled", fields.get("reason")
             job.is_being_cancelled, job.is_blocked = job.state == "running", False
         elif event == "retry" and job.has_ended():
             job.failures, job.false_starts = 0, 0
@@ -218,6 +222,7 @@ class JobTable:
             self.peaks.add_need(fields.get("need", 0))
             self.host_use = self.host_use.at_least(HostUse(*fields.get("host", ())))
         self.gpu_results.add(job, attempt)
+        self.host_results.add(job, attempt)
         if rerun == "retry":
             job.failures += 1
         elif rerun == "taken down":
@@ -262,7 +267,7 @@ class JobTable:
     def _file(self, job: Job) -> None:
         """Put a job that has changed into the groups in which it now belongs."""
         is_queued = job.state == "queued"
-        is_in_doubt = bool(job.attempt and job.attempt.is_in_doubt)
+        is_in_doubt = job.is_in_doubt()
         is_ready = is_queued and not (job.is_waiting or job.is_held or is_in_doubt)
         for group, belongs in (
             (self.queued, is_queued),

@@ -46,6 +46,17 @@ def outlast_logout() -> None:
         )
 
 
+def refuse_if_killed_at_logout() -> None:
+    """For jobs that another machine sends here. They must outlast the ssh session."""
+    is_session_killed = _is_session_killed()
+    lacks_manager = (is_session_killed or _is_under_manager()) and not _lingers()
+    if lacks_manager or (is_session_killed and not dispatcher_prefix()):
+        raise GpuSelectError(
+            "it would kill the jobs when ssh disconnects; run `loginctl enable-linger` there, "
+            "and see that `systemd-run --user --scope true` works"
+        )
+
+
 def dispatcher_prefix() -> list[str]:
     """What takes a dispatcher's command out of a session that will be killed."""
     is_needed = _is_session_killed() and _output(*_IN_OWN_SCOPE, "true") is not None

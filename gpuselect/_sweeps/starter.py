@@ -74,7 +74,7 @@ def next_job(submission: Submission) -> NextJob | None:
             words = words | {"memory": submission.peaks.budget(job.outgrown)}
         ready, ticket = len(submission.ready), ticket_at(job.queued_at)
         avoided = submission.gpu_results.avoided_by(job, submission.running.values())
-        last = job.failed_on.union(submission.gpu_results.suspects()) - avoided
+        last = submission.gpu_results.last_choice(job) - avoided
         return NextJob(job.id, job.revision, words, job.priority(), ready, ticket, avoided, last)
 
 

@@ -39,7 +39,11 @@ def why_blocked(step: Submission, upstream: Upstream, retried: Collection[str] =
         if earlier := upstream.get(name):
             with earlier.lock:
                 failed = earlier.unsuccessful
-                found = (each for each in ids or failed if each in failed and each not in retried)
+                found = (
+                    each
+                    for each in ids or failed
+                    if each in failed and each not in retried and not _may_succeed(failed[each])
+                )
                 if job_id := next(found, None) if failed else None:
                     return (
                         f"it had to wait for job {job_id}, which {_ENDINGS[failed[job_id].state]}"
@@ -49,11 +53,15 @@ def why_blocked(step: Submission, upstream: Upstream, retried: Collection[str] =
     return None
 
 
+def _may_succeed(job: Job) -> bool:
+    return job.state == "lost" and job.is_in_doubt()
+
+
 def _must_wait(step: Submission, upstream: Upstream) -> bool:
     for name, ids in (*step.order.after.items(), *step.order.after_any.items()):
         if earlier := upstream.get(name):
             with earlier.lock:
-                for group in (earlier.running, earlier.queued):
+                for group in (earlier.running, earlier.queued, earlier.in_doubt):
                     if group and (ids is None or not group.keys().isdisjoint(ids)):
                         return True
     return False

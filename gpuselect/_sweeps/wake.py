@@ -29,6 +29,7 @@ from gpuselect._sweeps.context import obstacle_to_starting
 from gpuselect._sweeps.folder import JobsFolder, create_private
 from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_path
 from gpuselect._sweeps.logout import dispatcher_prefix
+from gpuselect._sweeps.submission import Submission
 
 # A dispatcher answers within a second, unless the machine or the driver is in trouble.
 _PATIENCE = 5.0
@@ -75,6 +76,14 @@ def wake(folder: JobsFolder, context: str, may_start: bool = True) -> None:
                 f"the process that runs your submitted jobs could not start; see "
                 f"{error_log(folder)}, and your next gpuselect command will try again"
             )
+
+
+def ask_hosts_again(submission: Submission) -> None:
+    """Release 0.3 stored a list as finished although its lost jobs might still be running."""
+    if submission.in_doubt and submission.uid == os.geteuid():
+        folder = JobsFolder(os.path.dirname(submission.path))
+        with contextlib.suppress(OSError), folder.lock():
+            folder.mark_unfinished(submission.order.context, submission.name)
 
 
 def _needs_dispatcher(folder: JobsFolder, context: str) -> bool:

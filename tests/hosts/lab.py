@@ -1,7 +1,9 @@
-"""Pretend hosts: real ssh servers on loopback, each with its own claims folder and GPUs."""
+"""Pretend hosts: real ssh servers, each with its own claims folder and GPUs."""
 
 import contextlib
+import ipaddress
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -17,8 +19,9 @@ SSH = shutil.which("ssh")
 
 
 class Host:
-    def __init__(self, lab, name, cards):
-        self.name, self.home = name, lab.folder / name
+    def __init__(self, lab, name, cards, node):
+        self.name, self.home, self.node = name, lab.folder / name, node
+        self.address = node.address if node else "127.0.0.1"
         self.home.mkdir()
         self.driver = standin.Driver(lab.libraries, self.home / "driver.state", cards)
         self.site_file = self.home / "site.toml"
@@ -40,14 +43,24 @@ class Host:
         """`lines` go before the rest of the server's configuration."""
         self.stop()
         variables = " ".join(f'"{name}={value}"' for name, value in self.environment.items())
-        settings = [*lines, f"ListenAddress 127.0.0.1:{self.port}", f"HostKey {self._key}"]
+        settings = [*lines, f"ListenAddress {self.address}:{self.port}", f"HostKey {self._key}"]
         settings += [f"AuthorizedKeysFile {self._key}.pub", "StrictModes no", "PidFile none"]
         config, log = self.home / "sshd_config", self.home / "sshd.log"
         config.write_text("\n".join([*settings, f"SetEnv {variables}", ""]))
         log.write_text("")
-        self._server = subprocess.Popen([SSHD, "-D", "-f", config, "-E", log])
+        prefix = self.node.prefix if self.node else []
+        self._server = subprocess.Popen([*prefix, SSHD, "-D", "-f", config, "-E", log])
         until(lambda: "listening" in log.read_text() or self._server.poll() is not None)
         assert self._server.poll() is None, log.read_text()
+
+    def start_with(self, **variables):
+        self.environment |= {name: str(value) for name, value in variables.items()}
+        self.start()
+
+    def start_hiding(self, folder):
+        """Its logins find this folder empty."""
+        hide = f'mount -t tmpfs none {folder} && eval \\"\\$SSH_ORIGINAL_COMMAND\\"'
+        self.start(f'ForceCommand unshare --mount sh -c "{hide}"')
 
     def stop(self):
         """No new login works."""
@@ -62,6 +75,9 @@ class Host:
             with contextlib.suppress(OSError):
                 if variable in (process / "environ").read_bytes():
                     yield process
+
+    def pids(self):
+        return [int(each.name) for each in self.processes()]
 
     def signal(self, number, command_has=b""):
         found = False
@@ -92,24 +108,33 @@ class Lab:
         if os.geteuid() == 0:
             os.makedirs("/run/sshd", exist_ok=True)
         output(run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key"))
-        (folder / "ssh").write_text(f'#!/bin/sh\nexec {SSH} -F {folder}/config "$@"\n')
-        (folder / "ssh").chmod(0o755)
-        self._configure()
+        self._own_lines = []
+        self.move_to(None)
+        self.configure()
 
-    def add(self, name, gpus=1):
-        host = Host(self, name, [standin.Card() for _ in range(gpus)])
+    def move_to(self, node):
+        """From now on, ssh runs on this node of a network."""
+        ssh = shlex.join([*(node.prefix if node else ()), SSH, "-F", f"{self.folder}/config"])
+        (self.folder / "ssh").write_text(f'#!/bin/sh\nexec {ssh} "$@"\n')
+        (self.folder / "ssh").chmod(0o755)
+
+    def add(self, name, gpus=1, node=None):
+        """Without a node of a network, it is on loopback."""
+        host = Host(self, name, [standin.Card() for _ in range(gpus)], node)
         self.hosts.append(host)
-        self._configure()
+        self.configure()
         host.start()
         return host
 
-    def _configure(self):
-        lines = [f"Host {each.name}\nPort {each.port}" for each in self.hosts]
+    def configure(self, *own_lines):
+        """The lines go before the rest of the user's ssh configuration."""
+        self._own_lines += own_lines
+        lines = [f"Host {e.name}\nHostName {e.address}\nPort {e.port}" for e in self.hosts]
         # Any other name leads to a port on which nothing can listen.
         lines += ["Host *", "HostName 127.0.0.1", "Port 1", f"IdentityFile {self.folder}/key"]
         lines += ["StrictHostKeyChecking no", "UserKnownHostsFile /dev/null"]
         (self.folder / "config").write_text(
-            "\n".join([*lines, "KexAlgorithms curve25519-sha256\n"])
+            "\n".join([*self._own_lines, *lines, "KexAlgorithms curve25519-sha256\n"])
         )
 
     def close(self):
@@ -117,11 +142,17 @@ class Lab:
             host.crash()
 
 
-def listening_ports(pid):
-    inodes = set()
-    for descriptor in Path(f"/proc/{pid}").glob("fd/*"):
+def listening_addresses(*pids):
+    """The IP address of each TCP socket on which these processes listen, in any network."""
+    found = {}
+    for process in (Path(f"/proc/{pid}") for pid in pids):
+        links = set()
+        for descriptor in process.glob("fd/*"):
+            with contextlib.suppress(OSError):
+                links.add(os.readlink(descriptor))
         with contextlib.suppress(OSError):
-            inodes.add(os.readlink(descriptor).removeprefix("socket:[").removesuffix("]"))
-    tables = (each.read_text().splitlines()[1:] for each in Path("/proc/net").glob("tcp*"))
-    rows = [line.split() for table in tables for line in table]
-    return [int(row[1][-4:], 16) for row in rows if row[3] == "0A" and row[9] in inodes]
+            tables = (each.read_text().splitlines()[1:] for each in process.glob("net/tcp*"))
+            for row in (line.split() for table in tables for line in table):
+                if row[3] == "0A" and f"socket:[{row[9]}]" in links:
+                    found[row[9]] = str(ipaddress.ip_address(bytes.fromhex(row[1][:-5])[::-1]))
+    return sorted(found.values())

@@ -1,14 +1,16 @@
 import contextlib
 import socket
 import ssl
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
-from tests.hosts.lab import listening_ports
-from tests.support import Job, holder, python, status, waiter
-from tests.sweeps.helpers import lines_of, until
+from tests.hosts.lab import listening_addresses
+from tests.support import Job, holder, python, run, status, waiter
+from tests.sweeps.helpers import lines_of, submit, until
 
 TASKS = """
 import os, time, gpuselect
@@ -39,7 +41,7 @@ def unpack(value):
     return value
 """
 CLIENT = """
-import sys, threading, distributed, gpuselect
+import ctypes, sys, threading, distributed, gpuselect
 from tasks import where, with_slow_reports
 
 with gpuselect.GpuCluster(sys.argv[1], label="mine") as cluster:
@@ -53,10 +55,10 @@ with gpuselect.GpuCluster(sys.argv[1], label="mine") as cluster:
 class Program(Job):
     """A program with a cluster, which evaluates what it is asked."""
 
-    def __init__(self, hosts):
+    def __init__(self, hosts, node=None):
         Path("tasks.py").write_text(TASKS)
         Path("client.py").write_text(CLIENT)
-        super().__init__(sys.executable, "-u", "client.py", hosts)
+        super().__init__(*(node.prefix if node else ()), sys.executable, "-u", "client.py", hosts)
         assert self.line() == "ready"
 
     def ask(self, code):
@@ -137,8 +139,7 @@ def test_every_port_wants_the_runs_credentials_and_nobody_can_read_them(lab):
     a, program = lab.add("a"), Program("a")
     program.ask("bool(future := client.submit(where, 'x'))")
     until(lambda: lines_of("started"))
-    secret = program.ask("cluster.security.tls_worker_key.splitlines()[5]").encode()
-    pids = [program.pid, *(int(each.name) for each in a.processes())]
+    secret = program.ask("cluster.security.tls_worker_key.splitlines()[2]").encode()
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             assert (
@@ -148,10 +149,12 @@ def test_every_port_wants_the_runs_credentials_and_nobody_can_read_them(lab):
     assert not [
         each for each in Path().rglob("*") if each.is_file() and secret in each.read_bytes()
     ]
-    assert len({port for pid in pids for port in listening_ports(pid)}) == 2
+    # They are the scheduler's, the agent's probe and the worker's.
+    assert listening_addresses(program.pid, *a.pids()) == ["127.0.0.1"] * 3
     stranger = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     stranger.check_hostname, stranger.verify_mode = False, ssl.CERT_NONE
-    for address in program.ask("' '.join([cluster.scheduler_address, *client.nthreads()])").split():
+    addresses = "cluster.scheduler_address, *cluster.scheduler.members.values(), *client.nthreads()"
+    for address in program.ask(f"' '.join([{addresses}])").split():
         host, port = address.removeprefix("tls://").split(":")
         with (
             socket.create_connection((host, int(port)), 10) as plain,
@@ -167,3 +170,54 @@ def test_every_port_wants_the_runs_credentials_and_nobody_can_read_them(lab):
 def test_a_cluster_that_could_never_work_is_refused(lab, arguments, error):
     lab.add("a")
     assert error in python(f"import gpuselect; gpuselect.GpuCluster({arguments})").stderr
+
+
+@pytest.mark.exhaustive
+def test_a_program_that_holds_the_interpreters_lock_keeps_its_running_tasks(lab):
+    lab.add("a")
+    program = Program("a")
+    program.ask("bool(future := client.submit(where, 'x'))")
+    until(lambda: lines_of("started"))
+    assert program.ask("ctypes.PyDLL(None).sleep(23)") == "0"
+    Path("x").touch()
+    assert (program.ask("future.result()"), lines_of("started")) == ("('a', 0)", ["x"])
+
+
+@pytest.mark.exhaustive
+def test_a_host_whose_clock_is_two_minutes_behind_works(lab, tmp_path):
+    source = Path(__file__).with_name("slow_clock.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "clock.so", source, "-ldl"], check=True)
+    lab.add("a").start_with(LD_PRELOAD=tmp_path / "clock.so")
+    program = Program("a")
+    its_time = float(program.ask("client.submit(__import__('time').time).result()"))
+    assert its_time < time.time() - 120
+    submit("--hosts=a", "--time=1m", "--wait", "--", "true")
+
+
+@pytest.mark.exhaustive
+def test_machines_that_cannot_reach_each_other_are_named_and_left_out(lab, network):
+    a, b, jump = (lab.add(name, node=network.add()) for name in ("a", "b", "jump"))
+    lab.add("inner", node=network.add_behind(jump.node))
+    lab.configure("Host inner", "ProxyJump jump")
+    network.separate(a.node, b.node)
+    program = Program("a,b,inner", network.here)
+    said = {program.says("is not used").split()[1] for _ in range(2)}
+    (used,) = (each for each in (a, b) if each.name not in said)
+    program.ask("len(futures := client.map(where, 'xy'))")
+    until(lambda: holds(used) == [1, 1] and lines_of("started"))
+    assert listening_addresses(program.pid) == [network.here.address]
+    assert listening_addresses(*used.pids()) == [used.address] * 2
+    code = "import gpuselect; gpuselect.GpuCluster('inner')"
+    refused = run(*network.here.prefix, sys.executable, "-c", code)
+    assert "NoSuchGpuError" in refused.stderr and "submit --hosts" in refused.stderr
+
+
+@pytest.mark.exhaustive
+def test_a_host_that_is_cut_off_ends_its_task_before_another_host_runs_it(lab, network):
+    a, b = (lab.add(name, node=network.add()) for name in "ab")
+    rival, program = holder(**b.environment), Program("a,b", network.here)
+    program.ask("bool(future := client.submit(where, 'x'))")
+    until(lambda: lines_of("started"))
+    network.unplug(a.node), rival.finish()
+    until(lambda: len(lines_of("started")) == 2)
+    assert holds(a) == [0, 0]

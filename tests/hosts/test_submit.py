@@ -1,13 +1,8 @@
 import os
-import signal
-import time
 from pathlib import Path
 
 import pytest
 
-from gpuselect._hosts.jobs import records
-from gpuselect._sweeps.folder import JobsFolder
-from gpuselect._sweeps.location import jobs_path
 from tests.samples import run_sample, samples
 from tests.standin import Card, mps
 from tests.supervisor.helpers import LINE
@@ -17,7 +12,6 @@ from tests.sweeps.helpers import (
     dispatchers,
     gate,
     jobs,
-    kill,
     lines_of,
     states,
     stored,
@@ -122,11 +116,10 @@ def test_a_flag_that_cannot_work_across_hosts_is_refused(lab, flag):
     assert (refused.returncode, states()) == (2, [])
 
 
-def test_a_missing_folder_is_refused_at_once_with_the_hosts_name(lab, tmp_path, in_namespaces):
+def test_a_missing_folder_is_refused_at_once_with_the_hosts_name(lab, tmp_path, as_root):
     lab.add("a")
     (work := tmp_path / "shared" / "work").mkdir(parents=True)
-    hidden = f'mount -t tmpfs none {work.parent} && eval \\"\\$SSH_ORIGINAL_COMMAND\\"'
-    lab.add("b").start(f'ForceCommand {" ".join(in_namespaces)} sh -c "{hidden}"')
+    lab.add("b").start_hiding(work.parent)
     refused = cli("submit", "--hosts=a,b", "--", "true", cwd=work)
     assert (refused.returncode, f"b: {work} is missing" in refused.stderr, states()) == (
         2,
@@ -163,57 +156,6 @@ def test_from_python_with_an_update_and_a_large_log(lab):
 
 
 @pytest.mark.exhaustive
-def test_jobs_outlive_the_submitter_and_leave_no_gpu_held(lab):
-    a = lab.add("a")
-    first, _ = submit("--hosts=a", lines=[f"echo before; {gate('one')}; echo after", gate("two")])
-    until(lambda: cli("logs", first).stdout and status(**a.environment)["waiting"])
-    kill(*dispatchers())
-    Path("one").touch()
-    until(lambda: not list(a.processes()))
-    noticed_after = time.time()
-    assert (lines_of("started"), status(**a.environment)["claims"]) == (["one"], [])
-    Path("two").touch()
-    output(cli("wait"))
-    assert (output(cli("logs", first)), lines_of("started")) == ("before\nafter", ["one", "two"])
-    assert jobs(first)[0]["ended"] < noticed_after
-
-
-@pytest.mark.exhaustive
-def test_a_host_that_dies_or_is_cut_off_costs_only_its_jobs_and_none_runs_twice(lab):
-    hosts = {name: lab.add(name) for name in ("dies", "cut", "stays")}
-    lines = [f"echo $LAB_HOST >>started; {UNTIL_GO}"] * 3
-    submit("--hosts=dies,cut,stays", "--retries=2", lines=[*lines, "true"])
-    until(lambda: len(lines_of("started")) == 3)
-    until(
-        lambda: sum(bool(job.attempt and job.attempt.has_begun) for job in stored().values()) == 3
-    )
-    on = {job["host"]: job["id"] for job in jobs()}
-    hosts["dies"].crash(), hosts["cut"].cut_off()
-    until(lambda: states().count("lost") == 2)
-    assert "waits until cut says" in cli("retry", "--failed").stderr
-    hosts["dies"].start()
-    until(lambda: len(lines_of("started")) == 4)
-    assert (lines_of("started")[-1], stored()[on["cut"]].state) == ("dies", "queued")
-    hosts["cut"].start()
-    until(lambda: stored()[on["cut"]].state == "running")
-    Path("go").touch()
-    output(cli("wait"))
-    assert [stored()[on[name]].attempts for name in hosts] == [2, 1, 1]
-
-
-@pytest.mark.exhaustive
-def test_a_job_goes_on_when_its_agent_and_its_supervisor_are_killed(lab):
-    a = lab.add("a")
-    submit("--hosts=a", lines=[gate("one"), "true"])
-    until(lambda: lines_of("started"))
-    a.signal(signal.SIGKILL, b"_agent")
-    assert a.signal(signal.SIGKILL, b"gpuselect-watch")
-    Path("one").touch()
-    output(cli("wait"))
-    assert [job["attempts"] for job in jobs()] == [1, 1]
-
-
-@pytest.mark.exhaustive
 @pytest.mark.parametrize(("language", "code"), samples(needing="hosts"))
 def test_a_sample_of_the_manual_runs(lab, tmp_path, language, code):
     lab.add("a", 2), lab.add("b")
@@ -227,22 +169,6 @@ def test_a_list_that_is_cancelled_on_its_only_host_does_not_come_back(lab):
     cli("cancel", "--all", "--reason=mine now", **a.environment)
     assert "mine now" in cli("wait").stderr
     assert (states(), lines_of("started")) == (["cancelled", "failed"], ["one"])
-
-
-@pytest.mark.exhaustive
-def test_the_owner_can_say_that_a_job_on_a_silent_host_has_ended(lab):
-    a, b = lab.add("a"), lab.add("b")
-    rival = holder(**b.environment)
-    (job_id,) = submit("--hosts=a,b", lines=[f"test $LAB_HOST = b || {{ {gate('one')}; }}"])
-    until(lambda: lines_of("started"))
-    kill(*dispatchers()), a.cut_off(), rival.finish()
-    # This is what the dispatcher would record 20 s from now.
-    (submission,) = JobsFolder(jobs_path(os.environ)).submissions()
-    records.lose(submission, job := submission.jobs[job_id], job.attempt)
-    assert "--assume-ended" in cli("retry", job_id).stderr
-    output(cli("retry", "--assume-ended", job_id))
-    output(cli("wait"))
-    assert [(job["host"], job["attempts"]) for job in jobs()] == [("b", 2)]
 
 
 def test_the_jobs_of_a_list_share_an_mps_server_on_their_host(lab, tmp_path, monkeypatch):

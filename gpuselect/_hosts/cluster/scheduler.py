@@ -1,6 +1,7 @@
 """Dask's scheduler, for workers that come and go, and the keeper of what they leave behind."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Collection
 from typing import Any
@@ -10,7 +11,8 @@ from distributed.core import Status
 from distributed.scheduler import TaskState
 from tornado.ioloop import PeriodicCallback
 
-from gpuselect._hosts.tls import Credentials
+from gpuselect._hosts.agents import WithoutHttp
+from gpuselect._hosts.cluster.connections import Credentials, reaches
 
 GPU_RESOURCE = "GPU"
 _KEEPER = "results"
@@ -18,21 +20,42 @@ _MILLISECONDS_BETWEEN_LOOKS = 1000
 _SECONDS_FOR_REPORTS = 10.0
 
 
-class GpuScheduler(Scheduler):
-    def __init__(self, credentials: Credentials, gpus: int) -> None:
-        super().__init__(protocol="tls", port=0, dashboard=False, security=credentials.security())
+class GpuScheduler(WithoutHttp, Scheduler):
+    def __init__(self, address: str, credentials: Credentials, gpus: int) -> None:
+        security = credentials.security()
+        super().__init__(protocol="tls", host=address, port=0, dashboard=False, security=security)
+        # The hosts that may have workers, each with the address at which it can be tried.
+        self.members: dict[str, str] = {}
         self._gpus = gpus
         # No task waits behind another on a worker, so it goes to whichever is free first.
         self.WORKER_SATURATION = 1.0
         self._keeper: Worker | None = None
-        self._keeper_lock = asyncio.Lock()
+        self._keeper_lock, self._admission_lock = asyncio.Lock(), asyncio.Lock()
+        self.handlers["admit"] = self._admit
+        self.handlers["count_queued"] = lambda: len(self.queued)
         self.handlers["hand_over"] = self._hand_over
         self.periodic_callbacks["keeper"] = PeriodicCallback(
             self._close_empty_keeper, _MILLISECONDS_BETWEEN_LOOKS
         )
 
-    def start_http_server(self, *_arguments: Any, **_keywords: Any) -> None:
-        """Even with no dashboard, Dask would serve its logs and metrics to anyone."""
+    async def _admit(self, host: str, address: str) -> str | None:
+        """Results move between all machines. Returns which of them this host is cut off from."""
+
+        async def is_cut_off(other: str) -> bool:
+            routes = ([other], [other, address], [address, other])
+            is_up, *ways = await asyncio.gather(*(reaches(each, self.security) for each in routes))
+            return is_up and not all(ways)
+
+        self.members.pop(host, None)
+        if not await reaches([address], self.security):
+            return "this machine"
+        # Of two hosts that arrive together, the second must try the first.
+        async with self._admission_lock:
+            names = list(self.members)
+            verdicts = await asyncio.gather(*map(is_cut_off, self.members.values()))
+            if not any(verdicts):
+                self.members[host] = address
+        return ", ".join(itertools.compress(names, verdicts)) or None
 
     def is_rootish(self, ts: TaskState) -> bool:
         """Dask keeps such tasks in its own queue, whose length tells the hosts to ask for GPUs."""
@@ -57,7 +80,7 @@ class GpuScheduler(Scheduler):
             keys = {ts.key for ts in held if all(w.name != _KEEPER for w in ts.who_has or ())}
             if keys:
                 self._keeper = self._keeper or await _Keeper(
-                    self.address, name=_KEEPER, security=self.security
+                    self.address, host=self.ip, name=_KEEPER, security=self.security
                 )
                 sources = {key: [address] for key in keys}
                 keys = await self.gather_on_worker(self._keeper.address, sources)
@@ -89,14 +112,11 @@ class GpuScheduler(Scheduler):
                 await keeper.close()
 
 
-class PlainWorker(Worker):
+class PlainWorker(WithoutHttp, Worker):
     """A worker with one thread, no HTTP server, and nothing that changes its status by itself."""
 
     def __init__(self, scheduler: str, **options: Any) -> None:
         super().__init__(scheduler, nthreads=1, memory_limit=0, protocol="tls", **options)
-
-    def start_http_server(self, *_arguments: Any, **_keywords: Any) -> None:
-        pass
 
 
 class _Keeper(PlainWorker):

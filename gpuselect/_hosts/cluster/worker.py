@@ -9,8 +9,8 @@ from typing import Any
 
 from distributed.core import Status
 
+from gpuselect._hosts.cluster.connections import Credentials
 from gpuselect._hosts.cluster.scheduler import GPU_RESOURCE, PlainWorker
-from gpuselect._hosts.tls import Credentials
 
 # A program that submits its tasks one by one needs a moment for the next.
 _SECONDS_IDLE = 2.0
@@ -22,6 +22,7 @@ class _TurnTaker(PlainWorker):
     def __init__(self, brief: Mapping[str, Any], is_turn_over: Callable[[], bool]) -> None:
         super().__init__(
             brief["scheduler"],
+            host=brief["address"],
             name=f"{brief['host']}-{os.getpid()}",
             security=Credentials(*brief["credentials"]).security(),
             resources={GPU_RESOURCE: brief["gpus"]},

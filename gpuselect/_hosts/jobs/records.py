@@ -1,69 +1,67 @@
-"""Writing into a submission's journal and logs what happens to its jobs on other hosts."""
+"""Writing into a list's journal and logs what happens to its jobs on other hosts.
+
+Call these with the list's lock held.
+"""
 
 import os
+from typing import Any
 
 from gpuselect import _processes
-from gpuselect._hosts.jobs.exchange import Assignment, Progress, Standing
+from gpuselect._hosts.jobs.tasks import Progress
 from gpuselect._records import Process
+from gpuselect._sweeps.deferred import record_deferred_cancellation
 from gpuselect._sweeps.folder import create_private
 from gpuselect._sweeps.job import Attempt, Job
-from gpuselect._sweeps.job_variables import job_variables
 from gpuselect._sweeps.outcome import Evidence, Outcome, decide
-from gpuselect._sweeps.starter import next_job
 from gpuselect._sweeps.submission import Submission
 
 
-def assign(submission: Submission, host: str, standing: Standing) -> Assignment | None:
-    """Give the offered GPUs to the next job.
+def open_attempts(submission: Submission) -> dict[str, tuple[Job, Attempt]]:
+    """Those that run, or may still do so, by the IDs of their claims."""
+    jobs = [*submission.running.values(), *submission.in_doubt.values()]
+    return {job.attempt.claim_id: (job, job.attempt) for job in jobs if job.attempt}
 
-    The start is on the disk before the host hears of it, so no job can ever run twice.
-    """
-    with submission.lock:
-        offer, wanted = standing.offer, next_job(submission)
-        if not (offer and wanted and wanted.words == standing.words):
-            return None
-        job = submission.jobs[wanted.id]
-        variables = job_variables(submission.id, job)
-        heading = f"gpuselect: attempt {job.attempts + 1} begins on {host}\n" * bool(job.attempts)
-        # The journal names an attempt by the PID of its shell, for which the claim's ID stands in.
-        name = Process(int(offer.claim_id, 16), 0, "")
-        submission.record(
-            "start",
-            job=job.id,
-            revision=wanted.revision,
-            process=name,
-            parent=name,
-            host=host,
-            claim_id=offer.claim_id,
-            log_offset=_append(submission.log(job), heading.encode()),
-            **offer.details,
-        )
-        if job.attempt is None or job.attempt.claim_id != offer.claim_id:
-            return None
+
+def note_start(
+    submission: Submission, job: Job, host: str, claim_id: str, details: dict[str, Any]
+) -> bool:
+    """False if the job has just been cancelled or changed."""
+    heading = f"gpuselect: attempt {job.attempts + 1} begins on {host}\n" if job.attempts else ""
+    offset = _append(submission.log(job), heading.encode())
+    # The journal names an attempt by its shell's PID, for which the claim's ID stands in.
+    shell = Process(int(claim_id, 16), 0, "")
+    details = details | {"process": shell, "parent": shell, "host": host, "claim_id": claim_id}
+    submission.record("start", job=job.id, revision=job.revision, log_offset=offset, **details)
+    # It is on the disk before the host hears of it, so no job can ever run twice.
     submission.sync()
-    return Assignment(offer.claim_id, job.command, variables)
+    return claim_id in open_attempts(submission)
 
 
-def note_progress(submission: Submission, job: Job, attempt: Attempt, progress: Progress) -> bool:
-    """Returns whether the attempt has ended."""
+def note_progress(
+    submission: Submission, job: Job, attempt: Attempt, output: bytes, progress: Progress
+) -> int:
+    """Returns how much of the attempt's output has arrived."""
     if attempt.is_in_doubt:
         submission.record_of(job, attempt, "found")
-    if progress.output:
-        _append(submission.log(job), progress.output)
+    size = _append(submission.log(job), output)
     if progress.process and not attempt.has_begun:
         submission.record_of(job, attempt, "begin", process=progress.process)
-    if not progress.is_over:
-        if progress.peak != attempt.peak and progress.peak:
-            submission.record_of(job, attempt, "memory", peak=progress.peak, settled=False)
-        return False
-    outcome = progress.outcome or decide(attempt, Evidence(None, false_starts=job.false_starts), 0)
-    has_retries = attempt.has_begun and job.failures < submission.order.retries
-    if outcome.state == "failed" and outcome.rerun is None and has_retries:
-        outcome = outcome._replace(rerun="retry")
-    submission.record_of(job, attempt, "end", outcome=outcome, peak=progress.peak, ran=progress.ran)
-    # The host is about to delete its own record.
-    submission.sync()
-    return True
+    if outcome := progress.outcome:
+        record_deferred_cancellation(submission)
+        if outcome.rerun == "never began":
+            # The host knows of no earlier attempt, and may even have lost its record of this one.
+            outcome = decide(attempt, Evidence(None, false_starts=job.false_starts), 0)
+        has_retries = attempt.has_begun and job.failures < submission.order.retries
+        if outcome.state == "failed" and outcome.rerun is None and has_retries:
+            outcome = outcome._replace(rerun="retry")
+        measured = {"peak": progress.peak, "ran": progress.ran}
+        submission.record_of(job, attempt, "end", outcome=outcome, **measured)
+        # The host is about to delete its own record.
+        submission.sync()
+    elif progress.peak and progress.peak != attempt.peak:
+        submission.record_of(job, attempt, "memory", peak=progress.peak, settled=False)
+    # The user may have emptied the log.
+    return max(0, size - attempt.log_offset)
 
 
 def lose(submission: Submission, job: Job, attempt: Attempt) -> None:
@@ -72,7 +70,7 @@ def lose(submission: Submission, job: Job, attempt: Attempt) -> None:
         reason = f"{attempt.host} stopped answering, and the job may still be running there"
         outcome = Outcome("lost", reason=reason)
         submission.record_of(job, attempt, "end", outcome=outcome, peak=None, in_doubt=True)
-    elif job.state == "queued" and _is_seen_to_have_ended(attempt.process):
+    elif job.state != "lost" and _is_seen_to_have_ended(attempt.process):
         submission.record("gone", jobs=[job.id])
 
 

@@ -1,0 +1,193 @@
+"""The agents of some hosts, as one Dask cluster. Lists and `GpuCluster` both work through it.
+
+Each agent is a Dask worker that has no GPU, and each task is meant for one host. Dask runs a task
+again when its host has come back, so a task begins by asking what is left to do.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from operator import methodcaller
+from pickle import dumps, loads
+from typing import Any, cast
+from urllib.parse import quote
+
+import dask.config
+from distributed import Client, Scheduler, SpecCluster, Worker, get_worker
+from distributed.comm.core import Comm
+from distributed.comm.registry import backends
+from distributed.utils import sync
+from tornado.iostream import PipeIOStream
+
+from gpuselect._hosts.ssh import ANSWER, HostError, session
+from gpuselect._hosts.tunnel import Tunnel, TunnelBackend
+from gpuselect._messages import printable, write_stderr
+
+_SECONDS_TO_ANSWER = 20.0
+_SECONDS_BEFORE_LOST = 20.0
+_SECONDS_AFTER_ERROR = 2.0
+_SECONDS_TO_CLOSE = 4.0
+_LONGEST_DELAY = 60.0
+_MOST_TASKS = 10_000
+_Task = Callable[[], object]
+_OnError = Callable[[BaseException], None]
+
+backends["ssh"] = TunnelBackend()
+# Dask looks for this machine's address even to name a connection inside one process.
+warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address", RuntimeWarning)
+
+
+class WithoutHttp:
+    """For a scheduler or a worker. Even with no dashboard, it would serve its logs to anyone."""
+
+    def start_http_server(self, *_arguments: Any, **_keywords: Any) -> None:
+        pass
+
+
+class _Scheduler(WithoutHttp, Scheduler):
+    pass
+
+
+class _Agent(WithoutHttp, Worker):
+    pass
+
+
+class Agents:
+    """`owner` has the methods that tasks reach with `call`. `on_news` is told of each change."""
+
+    def __init__(self, question: Mapping[str, Any], owner: object, on_news: Callable[[], None]):
+        self._question: dict[str, Any] = {"task": "serve", **question}
+        self._on_news = on_news
+        # By host, why it cannot be reached.
+        self.troubles: dict[str, HostError] = {}
+        # The hosts that have not answered for so long that their running jobs count as lost.
+        self.silent: set[str] = set()
+        self._links: dict[str, asyncio.Task[None]] = {}
+        self._tasks: dict[tuple[str, Hashable], asyncio.Task[None]] = {}
+        options = {"protocol": "inproc", "dashboard": False, "allowed_failures": sys.maxsize}
+        self._cluster: Any = SpecCluster(
+            scheduler={"cls": _Scheduler, "options": options}, shutdown_on_close=False
+        )
+        self._scheduler = cast(Any, self._cluster.scheduler)
+        self._client = Client(self._cluster, set_as_default=False)
+        self._scheduler.handlers["call"] = lambda message: dumps(loads(message)(owner))
+
+    def run(self, host: str, key: Hashable, task: _Task, on_error: _OnError) -> None:
+        """Have the host run this task once, unless one with this key is under way."""
+
+        def begin() -> None:
+            if host not in self._links:
+                self._links[host] = asyncio.create_task(self._stay_connected(host))
+            if (host, key) not in self._tasks:
+                self._tasks[host, key] = asyncio.create_task(self._run(host, key, task, on_error))
+
+        self._cluster.loop.add_callback(begin)
+
+    def close(self) -> None:
+        """The tasks have a moment to clear up. Each agent then ends with its session."""
+
+        async def end_all() -> None:
+            if tasks := [
+                run for (host, _), run in self._tasks.items() if host not in self.troubles
+            ]:
+                await asyncio.wait(tasks, timeout=_SECONDS_TO_CLOSE)
+            for each in (everything := [*self._tasks.values(), *self._links.values()]):
+                each.cancel()
+            await asyncio.gather(*everything, return_exceptions=True)
+
+        sync(self._cluster.loop, end_all)
+        self._client.close()
+        self._cluster.close()
+
+    async def _run(self, host: str, key: Hashable, task: _Task, on_error: _OnError) -> None:
+        future = self._client.submit(task, workers=[_address(host)], pure=False)
+        if error := await future.exception():
+            on_error(error)
+            self._on_news()
+            await asyncio.sleep(_SECONDS_AFTER_ERROR)
+        del self._tasks[host, key]
+        self._on_news()
+
+    async def _stay_connected(self, host: str) -> None:
+        """The longer a host is away, the less often it is tried."""
+        away_since, failures = time.monotonic(), 0
+        while True:
+            try:
+                await self._serve(host)
+                away_since, failures = time.monotonic(), 0
+                raise HostError("the connection was lost; it is being made again")
+            except HostError as error:
+                self.troubles[host], failures = error, failures + 1
+            away = time.monotonic() - away_since
+            # The first failure may only mean that this machine has been stopped for a while.
+            if failures > 1 and away > _SECONDS_BEFORE_LOST:
+                self.silent.add(host)
+            self._on_news()
+            await asyncio.sleep(min(1 + away / 8, _LONGEST_DELAY))
+
+    async def _serve(self, host: str) -> None:
+        question = self._question | {"address": _address(host)}
+        async with session(host, question, _SECONDS_TO_ANSWER) as (_, ssh):
+            assert ssh.stdin and ssh.stdout and ssh.stderr
+            self.silent.discard(host)
+            self.troubles.pop(host, None)
+            tunnel = Tunnel(ssh.stdout.readexactly, ssh.stdin.write)
+            showing = asyncio.create_task(_show_output(host, ssh.stderr))
+            await tunnel.run(self._question["silence"], self._accept)
+            showing.cancel()
+
+    def _accept(self, channel: Comm) -> None:
+        async def greet() -> None:
+            with contextlib.suppress(OSError):
+                await self._scheduler.listener.on_connection(channel)
+                await self._scheduler.handle_comm(channel)
+
+        self._cluster.loop.add_callback(greet)
+
+
+def _address(host: str) -> str:
+    return f"ssh://{quote(host, safe='')}"
+
+
+async def _show_output(host: str, stderr: asyncio.StreamReader) -> None:
+    with contextlib.suppress(EOFError):
+        # What comes before the answer is from login scripts.
+        await stderr.readuntil(f"{ANSWER}\n".encode())
+        async for line in stderr:
+            write_stderr(f"{host}: {printable(line.decode(errors='replace').rstrip())}\n")
+
+
+def call(method: str, *arguments: object) -> Any:
+    """In a task, call a method of the owner of `Agents`."""
+    worker, message = get_worker(), dumps(methodcaller(method, *arguments))
+    return loads(sync(worker.loop, worker.scheduler.call, message=message))
+
+
+async def serve(question: Mapping[str, Any]) -> None:
+    """The agent's process, once it has answered. It ends here."""
+
+    async def work() -> None:
+        await (await agent).finished()
+
+    # Nothing else may read or write the tunnel.
+    stdin, stdout = PipeIOStream(os.dup(0)), PipeIOStream(os.dup(1))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    tunnel = Tunnel(stdin.read_bytes, stdout.write)
+    backends["ssh"] = TunnelBackend(tunnel)
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    # Only the tunnel judges whether the scheduler is gone.
+    dask.config.set({"distributed.comm.timeouts.connect": "7d"})
+    dask.config.set({"distributed.worker.profile.enabled": False})
+    options: dict[str, Any] = {"protocol": "inproc", "nthreads": _MOST_TASKS, "memory_limit": 0}
+    agent = _Agent("ssh://scheduler", contact_address=question["address"], **options)
+    both = map(asyncio.create_task, (tunnel.run(question["silence"], None), work()))
+    await asyncio.wait(list(both), return_when=asyncio.FIRST_COMPLETED)
+    # Closing lets the tasks that are coroutines clear up. Those in threads cannot be stopped.
+    await asyncio.wait([asyncio.create_task(agent.close(executor_wait=False))], timeout=3)
+    os._exit(0)
