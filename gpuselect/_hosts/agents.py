@@ -49,11 +49,21 @@ class WithoutHttp:
         pass
 
 
-class _Scheduler(WithoutHttp, Scheduler):
+class _WithoutScratchImports(WithoutHttp):
+    """Dask puts a folder in /tmp on the search path, and another account may own its parent."""
+
+    local_directory: str
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        sys.path.remove(self.local_directory)
+
+
+class _Scheduler(_WithoutScratchImports, Scheduler):
     pass
 
 
-class _Agent(WithoutHttp, Worker):
+class _Agent(_WithoutScratchImports, Worker):
     pass
 
 
@@ -92,9 +102,8 @@ class Agents:
         """The tasks have a moment to clear up. Each agent then ends with its session."""
 
         async def end_all() -> None:
-            if tasks := [
-                run for (host, _), run in self._tasks.items() if host not in self.troubles
-            ]:
+            tasks = [run for (host, _), run in self._tasks.items() if host not in self.troubles]
+            if tasks:
                 await asyncio.wait(tasks, timeout=_SECONDS_TO_CLOSE)
             for each in (everything := [*self._tasks.values(), *self._links.values()]):
                 each.cancel()
@@ -158,8 +167,11 @@ async def _show_output(host: str, stderr: asyncio.StreamReader) -> None:
     with contextlib.suppress(EOFError):
         # What comes before the answer is from login scripts.
         await stderr.readuntil(f"{ANSWER}\n".encode())
-        async for line in stderr:
-            write_stderr(f"{host}: {printable(line.decode(errors='replace').rstrip())}\n")
+    while not stderr.at_eof():
+        # A progress bar that never ends its line is dropped, once it is too long to keep.
+        with contextlib.suppress(ValueError):
+            if line := await stderr.readline():
+                write_stderr(f"{host}: {printable(line.decode(errors='replace').rstrip())}\n")
 
 
 def call(method: str, *arguments: object) -> Any:

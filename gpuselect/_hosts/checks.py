@@ -78,9 +78,13 @@ def check_hosts(hosts: Sequence[str], versions: Mapping[str, str], **work: Any) 
 
 def leave_out(faults: Mapping[str, BaseException], hosts: Sequence[str]) -> None:
     """Name the hosts that have a fault. Raise if that leaves none."""
-    if hosts and len(faults) == len(hosts):
+    if len(faults) == len(hosts):
         causes = " ".join(f"{host}: {fault}." for host, fault in faults.items())
         raise NoSuchGpuError(f"no host can do this work. {causes}")
+    name_faults(faults)
+
+
+def name_faults(faults: Mapping[str, BaseException]) -> None:
     for host, fault in faults.items():
         say_once(f"{host} is not used for now: {fault}")
 

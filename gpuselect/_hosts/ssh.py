@@ -158,8 +158,13 @@ async def _ssh(arguments: Sequence[str]) -> AsyncIterator[Process]:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         # The user's own ControlMaster may be holding the pipes open.
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(process.wait(), 1)
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(1):
+                assert process.stdin
+                process.stdin.close()
+                await process.wait()
+                # asyncio would print the error of a broken pipe, if nobody took it.
+                await process.stdin.wait_closed()
 
 
 async def _read_answer(process: Process) -> dict[str, Any] | None:

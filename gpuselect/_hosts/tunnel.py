@@ -38,17 +38,19 @@ class Tunnel(Connector):
     async def run(self, silence: float, accept: Callable[[Comm], object] | None) -> None:
         """Deliver messages until the other end is gone, or has been silent for so many seconds."""
         newest = 0
-        with contextlib.suppress(OSError, EOFError):
-            while True:
-                async with asyncio.timeout(silence):
-                    number, size = _HEADER.unpack(await self._read(_HEADER.size))
-                    message = await self._read(size) if size else b""
-                if accept and number > newest:
-                    accept(_Channel(self, newest := number))
-                if channel := self.channels.get(number):
-                    channel.inbox.put_nowait(message)
-        for channel in list(self.channels.values()):
-            channel.inbox.put_nowait(b"")
+        try:
+            with contextlib.suppress(OSError, EOFError):
+                while True:
+                    async with asyncio.timeout(silence):
+                        number, size = _HEADER.unpack(await self._read(_HEADER.size))
+                        message = await self._read(size) if size else b""
+                    if accept and number > newest:
+                        accept(_Channel(self, newest := number))
+                    if channel := self.channels.get(number):
+                        channel.inbox.put_nowait(message)
+        finally:
+            while self.channels:
+                self.channels.popitem()[1].inbox.put_nowait(b"")
 
 
 class _Channel(Comm):

@@ -86,11 +86,8 @@ def test_workers_queue_join_and_leave_and_their_results_stay(lab):
     assert program.ask("sorted(client.gather(futures))") == "[('a', 0), ('b', 0), ('b', 1)]"
     assert program.ask("client.submit(len, futures[0]).result()") == "2"
     ended = program.finish()
-    assert (ended.returncode, "Traceback" in ended.stderr, len(lines_of("started"))) == (
-        0,
-        False,
-        3,
-    )
+    assert (ended.returncode, len(lines_of("started"))) == (0, 3)
+    assert "Traceback" not in ended.stderr, ended.stderr
     assert holds(a) == holds(b) == [0, 0]
 
 

@@ -6,13 +6,13 @@ import os
 import site
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, Unpack
 
 from gpuselect._errors import UsageError
-from gpuselect._hosts.checks import check_hosts, leave_out, own_versions
+from gpuselect._hosts.checks import check_hosts, leave_out, name_faults, own_versions
 from gpuselect._hosts.ssh import parse_hosts
 from gpuselect._scheduling.request import Request, RequestOptions, parse_request
 from gpuselect._settings import Settings
@@ -53,6 +53,7 @@ class GpuCluster(SpecCluster):
         self, hosts: str | Iterable[str], gpus: int = 1, **request: Unpack[RequestOptions]
     ) -> None:
         self._closing = contextlib.ExitStack()
+        self._tasks: dict[str, Callable[[], object]] = {}
         self._faults: dict[str, BaseException] = {}
         names, parsed = parse_hosts(hosts, "hosts"), parse_request(gpus, request, Settings())
         words = storable_words(request, parsed)
@@ -63,15 +64,16 @@ class GpuCluster(SpecCluster):
             raise UsageError(f"{key} has no meaning here, since {_REFUSED[key]}; leave it out")
         count, versions = parsed.gpu_count or 1, own_versions(with_python=True)
         address = own_address(check_hosts(names, versions, gpus=count, words=words))
-        common: dict[str, Any] = {"credentials": Credentials.new(), "gpus": count}
+        credentials = Credentials.new()
+        brief = {"credentials": credentials, "versions": versions, "gpus": count, "words": words}
+        brief |= {"folder": os.getcwd(), "modules": _own_module_folders()}
+        options = {"address": address, "credentials": credentials, "gpus": count}
         # Dask's own `silence_logs` would end before the last workers have left.
         self._closing.enter_context(silence_logging_cmgr(logging.ERROR))
         super().__init__(
-            scheduler={"cls": GpuScheduler, "options": {"address": address, **common}},
-            security=common["credentials"].security(),
+            scheduler={"cls": GpuScheduler, "options": options}, security=credentials.security()
         )
-        brief = {**common, "scheduler": self.scheduler_address, "versions": versions}
-        brief |= {"words": words, "folder": os.getcwd(), "modules": _own_module_folders()}
+        brief["scheduler"] = self.scheduler_address
         self._tasks = {host: partial(keep_workers, brief | {"host": host}) for host in names}
         question = {"versions": versions, "silence": _SILENCE, "starts_jobs": False}
         try:
@@ -89,7 +91,7 @@ class GpuCluster(SpecCluster):
         for host, task in self._tasks.items():
             self._agents.run(host, "workers", task, partial(self._faults.__setitem__, host))
         if self._tasks and self.scheduler.members:
-            leave_out(self._agents.troubles | self._faults, ())
+            name_faults(self._agents.troubles | self._faults)
 
     def scale(self, n: int = 0, memory: object = None, cores: object = None) -> Any:
         # Dask itself asks for 0 as the cluster closes.
@@ -98,11 +100,11 @@ class GpuCluster(SpecCluster):
     def adapt(self, *_arguments: Any, **_keywords: Any) -> NoReturn:
         raise UsageError("a GpuCluster grows and shrinks with its work; just submit the tasks")
 
-    def close(self, timeout: float | None = None) -> Any:
+    async def _close(self) -> None:
         """Once it has returned, the hosts have given all GPUs back."""
         self._tasks = {}
         with self._closing:
-            return super().close(timeout)
+            await super()._close()
 
 
 def _own_module_folders() -> list[str]:

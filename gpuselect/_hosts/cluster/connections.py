@@ -6,7 +6,7 @@ import ipaddress
 import socket
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -18,7 +18,7 @@ from distributed.comm.core import Comm, connect, listen
 
 from gpuselect._errors import NoSuchGpuError
 
-SECONDS_TO_CONNECT = 3.0
+_SECONDS_TO_CONNECT = 3.0
 
 
 class Credentials(NamedTuple):
@@ -63,14 +63,18 @@ def own_address(others: Iterable[str]) -> str:
     return max(found, key=lambda e: (not ipaddress.ip_address(e).is_loopback, found.count(e)))
 
 
+async def connect_to(address: str, security: Security) -> Comm:
+    arguments = security.get_connection_args("worker")
+    return cast(Comm, await connect(address, _SECONDS_TO_CONNECT, **arguments))
+
+
 async def reaches(route: Sequence[str], security: Security) -> bool:
     """Whether this process reaches the first of these probes, and that probe the next."""
     with contextlib.suppress(OSError):
-        arguments = security.get_connection_args("worker")
-        connection = await connect(route[0], SECONDS_TO_CONNECT, **arguments)
+        connection = await connect_to(route[0], security)
         try:
             await connection.write(route[1:])
-            return bool(await asyncio.wait_for(connection.read(), 3 * SECONDS_TO_CONNECT))
+            return bool(await asyncio.wait_for(connection.read(), 3 * _SECONDS_TO_CONNECT))
         finally:
             connection.abort()
     return False

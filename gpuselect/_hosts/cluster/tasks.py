@@ -10,13 +10,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dask.config
-from distributed import rpc
 from distributed.comm.addressing import get_address_host
+from distributed.comm.core import Comm
+from distributed.core import send_recv
 
 from gpuselect import _processes
 from gpuselect._detaching import python_command
 from gpuselect._hosts.checks import check_this_host
-from gpuselect._hosts.cluster.connections import SECONDS_TO_CONNECT, Credentials, own_address, probe
+from gpuselect._hosts.cluster.connections import Credentials, connect_to, own_address, probe
 from gpuselect._hosts.environment import without_login
 from gpuselect._hosts.ssh import HostError
 from gpuselect._supervisor.ending import as_job, end_jobs
@@ -55,11 +56,12 @@ async def keep_workers(brief: dict[str, Any]) -> None:
     dask.config.set({"distributed.comm.timeouts.tcp": _TCP_TIMEOUT})
     address = own_address([get_address_host(brief["scheduler"])])
     security = Credentials(*brief["credentials"]).security()
-    arguments = security.get_connection_args("worker")
-    scheduler = rpc(brief["scheduler"], timeout=SECONDS_TO_CONNECT, connection_args=arguments)
-    async with scheduler, probe(address, security) as listener:
+    async with probe(address, security) as listener, contextlib.AsyncExitStack() as stack:
         try:
-            others = await scheduler.admit(host=brief["host"], address=listener.contact_address)
+            scheduler = await connect_to(brief["scheduler"], security)
+            stack.callback(scheduler.abort)
+            own = {"host": brief["host"], "address": listener.contact_address}
+            others = await send_recv(scheduler, op="admit", **own)
         except OSError:
             others = f"this machine ({brief['scheduler']})"
         if others:
@@ -68,17 +70,15 @@ async def keep_workers(brief: dict[str, Any]) -> None:
                 "between them, or use `gpuselect submit --hosts`"
             )
         workers: list[_Worker] = []
-        try:
-            with contextlib.suppress(OSError):
-                await _keep_asking(brief | {"address": address}, scheduler, workers)
-        finally:
-            _end(workers)
+        stack.callback(_end, workers)
+        with contextlib.suppress(OSError):
+            await _keep_asking(brief | {"address": address}, scheduler, workers)
 
 
-async def _keep_asking(brief: dict[str, Any], scheduler: rpc, workers: list[_Worker]) -> None:
+async def _keep_asking(brief: dict[str, Any], scheduler: Comm, workers: list[_Worker]) -> None:
     ask_again_at = 0.0
     while True:
-        tasks = await scheduler.count_queued()
+        tasks = await send_recv(scheduler, op="count_queued")
         for worker in list(workers):
             status = worker.process.poll()
             worker.stage += len(worker.pipe.read(2) or b"")

@@ -231,9 +231,8 @@ def _progress(job: Job) -> Progress:
         # Somebody on this host has cancelled it, and that counts for more than its exit status.
         outcome = Outcome("cancelled", outcome.exit_status, job.reason or outcome.reason)
     process = attempt.process if attempt.has_begun else None
-    return Progress(
-        process, attempt.peak, outcome, attempt.ended and attempt.ended - attempt.started
-    )
+    ran = attempt.ended and attempt.ended - attempt.started
+    return Progress(process, attempt.peak, outcome, ran)
 
 
 def cancel_job(claim_id: str, reason: str | None) -> None:
