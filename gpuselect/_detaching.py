@@ -45,6 +45,7 @@ def reap(child: int) -> None:
 def _leave_caller(keep: Collection[int]) -> None:
     # The caller's garbage would close its files again, whatever has their numbers by then.
     gc.freeze()
+    _forget_unfinished_imports()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
@@ -58,6 +59,15 @@ def _leave_caller(keep: Collection[int]) -> None:
     while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(null, True)
     os.close(null)
+
+
+def _forget_unfinished_imports() -> None:
+    """A fork lacks the threads that began them, so importing those modules would wait for ever."""
+    locks = getattr(sys.modules["_frozen_importlib"], "_module_locks", {})
+    for name in list(locks):
+        if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
+            del sys.modules[name]
+    locks.clear()
 
 
 def take_name(name: str) -> None:
