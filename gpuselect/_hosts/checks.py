@@ -46,10 +46,10 @@ def require_place(folder: str, paths: Sequence[str]) -> None:
         raise MissingFolderError(
             f"{folder} is missing there; make that folder, or submit from one that all hosts have"
         )
-    for path in (each for each in paths if not os.access(each, os.X_OK)):
+    for path in (each for each in paths if not os.path.exists(each)):
         raise NoSuchGpuError(
-            f"{path} is missing there, so the jobs would run under another Python; "
-            "install that environment there, or submit from one that all hosts have"
+            f"{path} is missing there, so the jobs might use another Python or other modules; "
+            "install it there, or submit from an environment that all hosts have"
         )
 
 

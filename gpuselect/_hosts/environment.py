@@ -15,6 +15,7 @@ _OF_A_HOST = re.compile(
     r"|(GPUSELECT|CUDA_MPS|SLURM|PBS|LSB|FLUX|XDG_SESSION)_.*|(OMPI_COMM|PMI|PMIX|PALS)_.*"
     r"|HOME|USER|LOGNAME|HOST(NAME)?|TMPDIR|XDG_RUNTIME_DIR|DBUS_SESSION_BUS_ADDRESS|KRB5CCNAME"
 )
+_SYSTEM_FOLDERS = ("/bin", "/usr/bin", "/usr/local/bin")
 
 
 def travelling(environment: Mapping[str, str]) -> dict[str, str]:
@@ -27,10 +28,10 @@ def without_login(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def active_paths(environment: Mapping[str, str]) -> list[str]:
-    """The active environment and its Python. Where they are missing, PATH leads to another."""
-    paths = [environment.get("VIRTUAL_ENV", ""), environment.get("CONDA_PREFIX", "")]
-    if python := shutil.which("python", path=environment.get("PATH", "")):
-        # A system's own Python may be in another place on each host.
-        is_of_system = os.path.dirname(python) in ("/bin", "/usr/bin", "/usr/local/bin")
-        paths += [] if is_of_system else [python]
+    """Where a job finds its Python and its modules. Without them it would quietly use others."""
+    paths = [environment.get(name, "") for name in ("VIRTUAL_ENV", "CONDA_PREFIX")]
+    paths += environment.get("PYTHONPATH", "").split(os.pathsep)
+    found = (shutil.which(name, path=environment.get("PATH", "")) for name in ("python", "python3"))
+    # A system's own Python may be in another place on each host.
+    paths += [each for each in found if each and os.path.dirname(each) not in _SYSTEM_FOLDERS]
     return [each for each in paths if os.path.isabs(each) and os.path.exists(each)]

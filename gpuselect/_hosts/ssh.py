@@ -28,7 +28,7 @@ _LONGEST_LINE = 32 * MIB
 _LONGEST_COMPLAINT = 300
 _PATIENCE = 5.0
 # The longest wait, in seconds, before each new try of a connection that was dropped.
-_SECONDS_BEFORE_RETRIES = (0.3, 0.6, 1.2)
+_SECONDS_BEFORE_RETRIES = (0.3, 0.6, 1.2, 1.8)
 _DROPPED = re.compile(r"(\w+_exchange_identification: .*)?Connection (closed|reset)")
 # ssh would take a name that begins with a dash for an option.
 _NAME = re.compile(r"[\w\[:][\w.@:%+/\[\]-]{0,254}", re.ASCII)

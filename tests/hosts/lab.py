@@ -88,10 +88,18 @@ class Host:
                     found = True
         return found
 
+    def kill_agents(self):
+        """A new supervisor still has its agent's command line, but has a name of its own."""
+        for process in self.processes():
+            with contextlib.suppress(OSError):
+                is_supervisor = "gpuselect-watch" in (process / "comm").read_text()
+                if b"_agent" in (process / "cmdline").read_bytes() and not is_supervisor:
+                    os.kill(int(process.name), signal.SIGKILL)
+
     def cut_off(self):
         """Its jobs go on."""
         self.stop()
-        self.signal(signal.SIGKILL, b"_agent")
+        self.kill_agents()
 
     def crash(self):
         self.stop()

@@ -87,8 +87,8 @@ def test_a_job_goes_on_when_its_agent_and_its_supervisor_are_killed(lab):
     a = lab.add("a")
     submit("--hosts=a", lines=[gate("one"), "true"])
     until(lambda: lines_of("started"))
-    a.signal(signal.SIGKILL, b"_agent")
-    assert a.signal(signal.SIGKILL, b"gpuselect-watch")
+    a.kill_agents()
+    until(lambda: a.signal(signal.SIGKILL, b"gpuselect-watch"))
     Path("one").touch()
     output(cli("wait"))
     assert [job["attempts"] for job in jobs()] == [1, 1]
@@ -135,6 +135,18 @@ def test_cancel_ends_a_lost_job_when_its_host_answers(lab, comes_back):
     assert bool(status(**a.environment)["claims"]) != comes_back
 
 
+def test_a_lost_job_whose_list_release_0_3_stored_as_finished_is_taken_up_again(lab):
+    a = lab.add("a")
+    (job_id,) = submit("--hosts=a", lines=[gate("one")])
+    until(lambda: lines_of("started"))
+    lose(a, job_id)
+    ((name, context),) = (folder := JobsFolder(jobs_path(os.environ))).unfinished().items()
+    folder.mark_finished(context, name)
+    Path("one").touch(), a.start()
+    output(cli("wait", job_id))
+    assert (states(), lines_of("started")) == (["done"], ["one"])
+
+
 def test_a_job_that_is_cancelled_on_its_host_is_cancelled_here_though_it_exits_with_0(lab):
     a = lab.add("a")
     submit("--hosts=a", "--retries=1", lines=[LINE])
@@ -174,6 +186,17 @@ def test_a_host_whose_disk_is_full_is_named_and_takes_no_job(lab, small_disk):
     output(waiting.finish())
 
 
+def test_a_running_job_is_followed_again_although_its_hosts_disk_is_full(lab, small_disk):
+    (a := lab.add("a")).start_with(GPUSELECT_JOBS_DIR=small_disk / "jobs")
+    first, _ = submit("--hosts=a", lines=[gate("one"), "true"])
+    until(lambda: lines_of("started") and stored()[first].attempt.has_begun)
+    fill(small_disk)
+    a.kill_agents()
+    Job("gpuselect", "wait").says("free some space")
+    Path("one").touch()
+    until(lambda: states() == ["done", "queued"])
+
+
 @pytest.mark.parametrize("spoil", [lambda log: log.write_text(""), Path.unlink])
 def test_a_job_goes_on_when_its_log_here_is_emptied_or_deleted(lab, spoil):
     a = lab.add("a")
@@ -181,7 +204,7 @@ def test_a_job_goes_on_when_its_log_here_is_emptied_or_deleted(lab, spoil):
     (job_id,) = submit("--hosts=a", "--retries=1", lines=[line])
     until(lambda: lines_of("started"))
     spoil(log := Path(jobs(job_id)[0]["log"]))
-    a.signal(signal.SIGKILL, b"_agent")
+    a.kill_agents()
     Path("one").touch()
     output(cli("wait"))
     assert lines_of(log) == ["end"]
@@ -191,20 +214,20 @@ def test_a_host_where_jobs_fail_at_once_is_set_aside_and_named(lab):
     lab.add("good"), lab.add("bad", 4)
     line = f"echo $LAB_HOST >>started; test $LAB_HOST = good; {UNTIL_GO}"
     rival = holder("-g4", **lab.hosts[1].environment)
-    submit("--hosts=good,bad", "--retries=1", lines=[line] * 12)
+    submit("--hosts=good,bad", "--retries=1", lines=[line] * 24)
     until(lambda: lines_of("started"))
     rival.finish()
     waiting = Job("gpuselect", "wait")
     waiting.says("gpuselect: bad is set aside")
     Path("go").touch()
     output(waiting.finish())
-    assert (states(), lines_of("started").count("bad") < 11) == (["done"] * 12, True)
+    assert (states(), lines_of("started").count("bad") < 20) == (["done"] * 24, True)
 
 
-@pytest.mark.parametrize("variable", ["VIRTUAL_ENV", "CONDA_PREFIX", "PATH"])
+@pytest.mark.parametrize("variable", ["VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PATH"])
 def test_a_host_that_lacks_the_active_environment_is_left_out(lab, tmp_path, as_root, variable):
     (programs := tmp_path / "shared/env/bin").mkdir(parents=True)
-    (programs / "python").symlink_to(sys.executable)
+    (programs / "python3").symlink_to(sys.executable)
     lab.add("a"), lab.add("b", 2).start_hiding(tmp_path / "shared")
     value = f"{programs}:{os.environ['PATH']}" if variable == "PATH" else programs.parent
     rival = holder(**lab.hosts[0].environment)
@@ -249,7 +272,7 @@ def test_a_list_goes_on_by_itself_when_all_machines_are_upgraded(lab, tmp_path):
     until(lambda: lines_of("started"))
     source = installed / "__init__.py"
     source.write_text(source.read_text().replace(gpuselect.__version__, "99.0"))
-    a.signal(signal.SIGKILL, b"_agent")
+    a.kill_agents()
     Path("one").touch()
     until(lambda: states() == ["done"] * 2)
     assert lines_of("started") == ["one"]

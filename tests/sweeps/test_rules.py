@@ -92,7 +92,7 @@ def test_only_a_finished_submission_loses_its_environment_and_only_when_old(fold
 
 def ended(submission, job_id, gpu, state, seconds=1):
     """Record an attempt on this GPU. A running one has no state."""
-    start = START | {"gpus": [gpu], "gpu_names": gpu}
+    start = START | {"gpus": [gpu], "gpu_names": gpu, "host": gpu.rpartition(":")[0] or None}
     submission.apply("start", 100.0, job=job_id, **start)
     if state:
         outcome = (state, int(state != "done"), None, None)
@@ -116,6 +116,21 @@ def test_a_gpu_is_set_aside_only_if_the_jobs_run_well_elsewhere(folder, attempts
     for job_id, each in zip(list(submission.jobs), attempts, strict=True):
         ended(submission, job_id, *each)
     assert list(submission.gpu_results.set_aside(submission.running.values())) == set_aside
+
+
+@pytest.mark.parametrize(
+    ("attempts", "set_aside"),
+    [
+        ([("b:0", None), ("a:0", "failed"), ("a:1", "failed"), ("a:2", "failed")], ["a"]),
+        ([("b:0", None), ("a:1", None), *[("a:0", "failed")] * 3], []),
+        ([("a:0", "failed"), ("b:0", "failed")] * 3, []),
+    ],
+)
+def test_a_host_is_not_set_aside_for_one_bad_gpu_or_a_bad_list(folder, attempts, set_aside):
+    submission = add(folder, len(attempts))
+    for job_id, each in zip(list(submission.jobs), attempts, strict=True):
+        ended(submission, job_id, *each)
+    assert list(submission.host_results.set_aside(submission.running.values())) == set_aside
 
 
 def test_each_host_has_its_own_folder():

@@ -18,7 +18,7 @@ from distributed.comm.core import Comm, connect, listen
 
 from gpuselect._errors import NoSuchGpuError
 
-_SECONDS_TO_CONNECT = 3.0
+_SECONDS_TO_CONNECT = 5.0
 
 
 class Credentials(NamedTuple):
