@@ -12,6 +12,9 @@ from gpuselect._jobs.shell_syntax import ShellCommand, commands_in, is_assignmen
 # Every account can read a program's arguments, but only the owner its environment.
 _SCRIPT_VARIABLE = "GPUSELECT_LINE"
 _LOADER = f'eval "unset {_SCRIPT_VARIABLE}; ${_SCRIPT_VARIABLE}"'
+# Under -c, bash forgets a background pipeline that has ended, except for its last command's status.
+# While it runs a script, it remembers all of them.
+_LOADER_AS_SCRIPT = f"""exec "$BASH" <(echo '{_LOADER}')"""
 # A line of only these is one program with its arguments, which `ps` shows in any case.
 _PLAIN = re.compile(r"[\w ./:,+=@%-]+")
 
@@ -81,8 +84,12 @@ def command_for(line: str, shell: str) -> tuple[list[str], dict[str, str]]:
     """The command that runs this line, and the variables that it needs."""
     if _PLAIN.fullmatch(line) and not (is_assignment(line) or _ACTIVATES.search(line)):
         return [shell, "-c", line], {}
-    script = _for_bash(line) if shell.endswith("bash") else f"set -e; {line}"
-    return [shell, "-c", _LOADER], {_SCRIPT_VARIABLE: script}
+    if not shell.endswith("bash"):
+        return [shell, "-c", _LOADER], {_SCRIPT_VARIABLE: f"set -e; {line}"}
+    commands = commands_in(line)
+    has_background = any(each.operator == "&" for each in commands)
+    loader = _LOADER_AS_SCRIPT if has_background else _LOADER
+    return [shell, "-c", loader], {_SCRIPT_VARIABLE: _for_bash(line, commands)}
 
 
 def why_not_judged(commands: Sequence[ShellCommand]) -> str | None:
@@ -100,8 +107,7 @@ def _programs(commands: Sequence[ShellCommand]) -> set[str]:
     return {word.rpartition("/")[2] for each in commands for word in each.words[:1]}
 
 
-def _for_bash(line: str) -> str:
-    commands = commands_in(line)
+def _for_bash(line: str, commands: Sequence[ShellCommand]) -> str:
     operators = {each.operator for each in commands}
     setup = list(map(_hook_loader, dict.fromkeys(_ACTIVATES.findall(line))))
     if operators & {"|", "|&"}:

@@ -17,6 +17,8 @@ from tests.support import cli, output, run
 from tests.sweeps.helpers import UNTIL_GO, jobs, lines_of, states, submit, until
 
 CRASH = "sh -c 'echo loss; exit 3'"
+# It returns once the last background command has ended.
+ENDED = "while [ -e /proc/$! ]; do sleep 0.01; done; sleep 0"
 SPEW = f"{sys.executable} -Sc 'while 1: print(1)'"
 
 
@@ -57,6 +59,9 @@ def run_line(line, **environment):
         "CRASH & true",
         "CRASH & exit 0",
         "CRASH | tee log &",
+        "CRASH | tee log & ENDED; true & wait; touch evaluated",
+        "CRASH | tee log & ENDED; wait $!; touch evaluated",
+        "(CRASH | tee log & ENDED; wait); touch evaluated",
         "CRASH & true & wait; touch evaluated",
         "CRASH & a=$!; true & wait $a $!",
         "for a in 1 2; do CRASH & done; wait && touch evaluated",
@@ -69,7 +74,7 @@ def run_line(line, **environment):
     ],
 )
 def test_nothing_hides_a_crash(line):
-    assert run_line(line.replace("CRASH", CRASH)).returncode == 3
+    assert run_line(line.replace("CRASH", CRASH).replace("ENDED", ENDED)).returncode == 3
     assert not Path("evaluated").exists()
 
 
