@@ -4,7 +4,9 @@ A command that was only cut off, as in `yes | head -1`, is no failure. And a com
 background is waited for, and its failure counts.
 """
 
+import os
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 
 from gpuselect._jobs.shell_syntax import ShellCommand, commands_in, is_assignment
@@ -27,6 +29,8 @@ __gpuselect_writer() {
     exit $(($# > 2 ? $2 : $1))
 }
 """
+# `command -p cat` would do, but before bash 5.1 it turns that 141 into 1.
+_CAT = shutil.which("cat", path=os.defpath) or "cat"
 _WRITER = """ ( builtin trap '__gpuselect_writer $? "${PIPESTATUS[@]}"' EXIT; """
 
 # Each subshell has its own list of PIDs. A bare `wait` would hide every failure. The line's own
@@ -130,7 +134,7 @@ def _edits(commands: Sequence[ShellCommand]) -> Iterator[tuple[int, int, str]]:
         if command.operator in ("|", "|&"):
             # `tail -f` sees by itself that its reader has gone, which a `cat` would hide from it.
             is_direct = _programs([command]) == {"tail"} and command.operator == "|"
-            through = "" if is_direct else f"{command.operator} command -p cat"
+            through = "" if is_direct else f"{command.operator} {_CAT}"
             yield command.start, 0, _WRITER
             yield command.end, len(command.operator), f"{through} ) |"
         elif command.operator == "&":
