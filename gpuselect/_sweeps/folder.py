@@ -208,3 +208,10 @@ def _make_private_folders(path: str) -> None:
 
 def create_private(path: str, flags: int = os.O_RDWR) -> int:
     return os.open(path, flags | os.O_CREAT, 0o600)
+
+
+def append_to_log(log: str, output: bytes) -> int:
+    """Returns the log's new size."""
+    with open(create_private(log, os.O_WRONLY | os.O_APPEND), "ab") as file:
+        file.write(output)
+        return file.tell()

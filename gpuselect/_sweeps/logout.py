@@ -28,7 +28,7 @@ def outlast_logout() -> None:
     if threat := threat_of_slurm():
         say_once(f"{threat.cause}; {threat.remedy}")
     is_session_killed = _is_session_killed()
-    if (is_session_killed or _is_under_manager()) and not _lingers():
+    if _must_begin_to_linger(is_session_killed):
         if _output("loginctl", "--no-ask-password", "enable-linger") is None:
             raise GpuSelectError(
                 "this system would kill the jobs when you log out, and `loginctl enable-linger` "
@@ -49,8 +49,7 @@ def outlast_logout() -> None:
 def refuse_if_killed_at_logout() -> None:
     """For jobs that another machine sends here. They must outlast the ssh session."""
     is_session_killed = _is_session_killed()
-    lacks_manager = (is_session_killed or _is_under_manager()) and not _lingers()
-    if lacks_manager or (is_session_killed and not dispatcher_prefix()):
+    if _must_begin_to_linger(is_session_killed) or (is_session_killed and not dispatcher_prefix()):
         raise GpuSelectError(
             "it would kill the jobs when ssh disconnects; run `loginctl enable-linger` there, "
             "and see that `systemd-run --user --scope true` works"
@@ -70,6 +69,10 @@ def threat_of_slurm() -> Threat | None:
         "Slurm ends submitted jobs together with this allocation",
         "keep the allocation until they are done, with `gpuselect wait`",
     )
+
+
+def _must_begin_to_linger(is_session_killed: bool) -> bool:
+    return (is_session_killed or _is_under_manager()) and not _lingers()
 
 
 def _lingers() -> bool:

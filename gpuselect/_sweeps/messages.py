@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 
 from gpuselect._errors import GpuSelectError
-from gpuselect._sweeps.folder import create_private
+from gpuselect._sweeps.folder import append_to_log
 
 _of_thread = threading.local()
 
@@ -17,8 +17,7 @@ _of_thread = threading.local()
 class _Router(io.TextIOBase):
     def write(self, text: str) -> int:
         if log := getattr(_of_thread, "log", None):
-            with open(create_private(log, os.O_WRONLY | os.O_APPEND), "wb") as file:
-                file.write(text.encode(errors="backslashreplace"))
+            append_to_log(log, text.encode(errors="backslashreplace"))
         return len(text)
 
 

@@ -78,6 +78,10 @@ def next_job(submission: Submission) -> NextJob | None:
         return NextJob(job.id, job.revision, words, job.priority(), ready, ticket, avoided, last)
 
 
+def sweep_of(submission: Submission, wanted: NextJob) -> Sweep | None:
+    return Sweep(submission.id, wanted.queued) if len(submission.jobs) > 1 else None
+
+
 def program_name(job: Job, order: Order) -> str:
     is_line = isinstance(job.command, str)
     return (program_of(job.command_line()) or order.shell) if is_line else job.command[0]
@@ -296,7 +300,7 @@ class Starter:
             _processes.this_process(),
             submission.order.environment,
             id=job.id,
-            sweep=Sweep(submission.id, wanted.queued) if len(submission.jobs) > 1 else None,
+            sweep=sweep_of(submission, wanted),
             starts_process=True,
             may_requeue=submission.order.requeue,
             program=program_name(job, submission.order),

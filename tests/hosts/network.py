@@ -25,7 +25,7 @@ class Network:
 
     def add(self):
         node = self._wire(self._switch, f"10.0.0.{next(self._numbers)}")
-        self._switch.ip(f"link set to{node.pid} master lan")
+        self.plug_in(node)
         return node
 
     def add_behind(self, gateway):

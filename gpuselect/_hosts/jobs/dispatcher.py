@@ -21,7 +21,6 @@ from gpuselect._hosts.environment import active_paths, travelling
 from gpuselect._hosts.jobs import records
 from gpuselect._hosts.jobs.tasks import Progress, Want, cancel_job, follow_job, start_jobs
 from gpuselect._hosts.ssh import MissingFolderError, RefusalError
-from gpuselect._records import Sweep
 from gpuselect._sweeps import failures
 from gpuselect._sweeps.deferred import deferred_cancellations, record_deferred_cancellation
 from gpuselect._sweeps.dispatcher import Dispatcher, serve
@@ -30,7 +29,7 @@ from gpuselect._sweeps.job import Attempt, Job
 from gpuselect._sweeps.job_variables import job_variables
 from gpuselect._sweeps.messages import report_if_bug
 from gpuselect._sweeps.mps import uses_mps
-from gpuselect._sweeps.starter import FIRST_IN_QUEUE, NextJob, next_job, program_name
+from gpuselect._sweeps.starter import FIRST_IN_QUEUE, NextJob, next_job, program_name, sweep_of
 from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.wake import remove_socket
 from gpuselect._units import format_duration, parse_duration
@@ -192,7 +191,8 @@ class HostsDispatcher(Dispatcher):
             submission.record("host troubles", troubles=troubles)
 
     def _list(self, name: str) -> Submission | None:
-        return next((each for each in self.submissions() if each.name == name), None)
+        starter = self._starters.get(name)
+        return starter.submission if starter else None
 
     def want(self, name: str, host: str, fault: str | None) -> Want | None:
         """`fault` is None unless the host's request is waiting, and empty if that is all."""
@@ -249,7 +249,7 @@ def _want(submission: Submission, wanted: NextJob) -> Want:
         after_any={},
         hosts=(),
     )
-    sweep = Sweep(submission.id, wanted.queued) if len(submission.jobs) > 1 else None
+    sweep = sweep_of(submission, wanted)
     program, paths = program_name(job, order), active_paths(order.environment)
     return Want(order, paths, sweep, program, wanted.set_aside, wanted.last_choice)
 

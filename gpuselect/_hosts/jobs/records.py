@@ -3,14 +3,13 @@
 Call these with the list's lock held.
 """
 
-import os
 from typing import Any
 
 from gpuselect import _processes
 from gpuselect._hosts.jobs.tasks import Progress
 from gpuselect._records import Process
 from gpuselect._sweeps.deferred import record_deferred_cancellation
-from gpuselect._sweeps.folder import create_private
+from gpuselect._sweeps.folder import append_to_log
 from gpuselect._sweeps.job import Attempt, Job
 from gpuselect._sweeps.outcome import Evidence, Outcome, decide
 from gpuselect._sweeps.submission import Submission
@@ -27,7 +26,7 @@ def note_start(
 ) -> bool:
     """False if the job has just been cancelled or changed."""
     heading = f"gpuselect: attempt {job.attempts + 1} begins on {host}\n" if job.attempts else ""
-    offset = _append(submission.log(job), heading.encode())
+    offset = append_to_log(submission.log(job), heading.encode())
     # The journal names an attempt by its shell's PID, for which the claim's ID stands in.
     shell = Process(int(claim_id, 16), 0, "")
     details = details | {"process": shell, "parent": shell, "host": host, "claim_id": claim_id}
@@ -43,7 +42,7 @@ def note_progress(
     """Returns how much of the attempt's output has arrived."""
     if attempt.is_in_doubt:
         submission.record_of(job, attempt, "found")
-    size = _append(submission.log(job), output)
+    size = append_to_log(submission.log(job), output)
     if progress.process and not attempt.has_begun:
         submission.record_of(job, attempt, "begin", process=progress.process)
     if outcome := progress.outcome:
@@ -77,10 +76,3 @@ def lose(submission: Submission, job: Job, attempt: Attempt) -> None:
 def _is_seen_to_have_ended(process: Process) -> bool:
     """This machine may itself be one of the hosts."""
     return process.space == _processes.own_space() and _processes.is_running(process) is False
-
-
-def _append(log: str, output: bytes) -> int:
-    """Returns the log's new size."""
-    with open(create_private(log, os.O_WRONLY | os.O_APPEND), "ab") as file:
-        file.write(output)
-        return file.tell()
