@@ -30,8 +30,6 @@ from gpuselect._store.folder import Folder, FolderLockedError, explain_failures,
 from gpuselect._units import parse_duration
 
 _LONGEST = 366 * 86400
-# A time that was typed a moment ago still means now.
-_SECONDS_LATE = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,7 +81,7 @@ def _read_delay(text: str | None) -> float:
         seconds = 0.0 if text is None else when.seconds_until(text, datetime.now())
     except UsageError as error:
         raise UsageError(f"--at: {error}") from None
-    if not -_SECONDS_LATE < seconds <= _LONGEST:
+    if not -when.SECONDS_LATE < seconds <= _LONGEST:
         raise UsageError(f"--at: {text} is out of range; give a time within the coming year")
     return max(0.0, seconds)
 

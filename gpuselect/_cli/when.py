@@ -9,6 +9,8 @@ from gpuselect._units import parse_duration
 
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _TIMES = ("%H:%M", "%H:%M:%S", "%I%p", "%I:%M%p")
+# A time that was typed a moment ago still means now.
+SECONDS_LATE = 60
 
 
 def seconds_until(text: str, now: datetime) -> float:
@@ -28,6 +30,23 @@ def seconds_until(text: str, now: datetime) -> float:
 
 
 def _moment(words: list[str], now: datetime) -> datetime:
+    if dated := _dated_moment(words, now):
+        has_passed = dated.timestamp() <= now.timestamp() - SECONDS_LATE
+        return _occurrences(dated)[-1] if has_passed else dated
+    first, *rest = words or [""]
+    days = [at for at, name in enumerate(_WEEKDAYS) if len(first) > 2 and name.startswith(first)]
+    time_of_day = _time_of_day(rest if days else words)
+    coming = (datetime.combine(now + timedelta(ahead), time_of_day) for ahead in range(8))
+    return next(
+        occurrence
+        for each in coming
+        if not days or each.weekday() in days
+        for occurrence in _occurrences(each)
+        if _is_ahead(occurrence, now)
+    )
+
+
+def _dated_moment(words: list[str], now: datetime) -> datetime | None:
     first, *rest = words or [""]
     if first in ("today", "tomorrow"):
         return datetime.combine(now + timedelta(first == "tomorrow"), _time_of_day(rest))
@@ -36,10 +55,18 @@ def _moment(words: list[str], now: datetime) -> datetime:
             return datetime.combine(datetime.fromisoformat(first), _time_of_day(rest))
     if re.match(r"\d{4}-", first):
         return datetime.fromisoformat(" ".join(words).upper())
-    days = [at for at, name in enumerate(_WEEKDAYS) if len(first) > 2 and name.startswith(first)]
-    time_of_day = _time_of_day(rest if days else words)
-    coming = (datetime.combine(now + timedelta(ahead), time_of_day) for ahead in range(8))
-    return next(each for each in coming if each > now and (not days or each.weekday() in days))
+    return None
+
+
+def _occurrences(moment: datetime) -> list[datetime]:
+    """When the clocks go back in autumn, the times of one hour occur twice."""
+    again = moment.replace(fold=1)
+    return [moment, again] if again.timestamp() > moment.timestamp() else [moment]
+
+
+def _is_ahead(moment: datetime, now: datetime) -> bool:
+    # A time that the clocks skipped in spring is past, although its timestamp is an hour later.
+    return moment.timestamp() > now.timestamp() and (moment > now or bool(moment.fold))
 
 
 def _time_of_day(words: list[str]) -> time:

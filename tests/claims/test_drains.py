@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+import time
 from datetime import datetime
 
 import pytest
@@ -125,6 +126,40 @@ def test_a_mistake_drains_nothing(one_gpu, flag):
 def test_times_as_people_type_them(text, hours):
     wednesday_noon = datetime(2027, 1, 6, 12)
     assert seconds_until(text, wednesday_noon) == hours * HOUR
+
+
+@pytest.fixture
+def in_berlin():
+    """In 2027 its clocks skip 02:00 to 03:00 on 28 March, and repeat that hour on 31 October."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+@pytest.mark.parametrize(
+    ("now", "text", "minutes"),
+    [
+        ("10-31T02:30+02:00", "02:45", 15),
+        ("10-31T02:30+02:00", "02:15", 45),
+        ("10-31T02:30+02:00", "sun 02:15", 45),
+        ("10-31T02:30+02:00", "today 02:15", 45),
+        ("10-31T02:30:30+02:00", "today 02:30", -0.5),
+        ("10-31T02:30+02:00", "2027-10-31T02:15+02:00", -15),
+        ("10-31T02:30+01:00", "02:45", 15),
+        ("10-31T02:30+01:00", "2027-10-31 02:45", 15),
+        ("10-31T02:30+01:00", "02:15", 23.75 * 60),
+        ("10-31T02:30+01:00", "today 02:15", -15),
+        ("10-30T12:00+02:00", "tomorrow 12:00", 25 * 60),
+        ("03-28T01:00+01:00", "02:30", 90),
+        ("03-28T01:00+01:00", "today 02:30", 90),
+        ("03-28T03:00+02:00", "02:30", 23.5 * 60),
+    ],
+)
+def test_times_around_a_change_of_the_clocks(in_berlin, now, text, minutes):
+    local = datetime.fromtimestamp(datetime.fromisoformat(f"2027-{now}").timestamp())
+    assert seconds_until(text, local) == minutes * 60
 
 
 @pytest.mark.parametrize("text", ["", "friday", "25:00", "01/07/2027 18:00", "2027-13-01 18:00"])
