@@ -60,6 +60,16 @@ def test_output_replaces_the_file_in_one_step(one_gpu, tmp_path):
         assert result.returncode == 2 and str(bad) in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.parametrize("name", ["PROMETHEUS_MULTIPROC_DIR", "prometheus_multiproc_dir"])
+def test_another_programs_folder_of_metrics_is_left_alone(one_gpu, tmp_path, monkeypatch, name):
+    folder = tmp_path / "of-a-web-server"
+    monkeypatch.setenv(name, str(folder))
+    assert values(parse(output(cli("metrics"))), "claims") == {None: 0}
+    folder.mkdir()
+    assert values(parse(output(cli("metrics"))), "claims") == {None: 0}
+    assert list(folder.iterdir()) == []
+
+
 def test_without_prometheus_client():
     result = python("""
         import sys

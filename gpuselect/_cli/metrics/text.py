@@ -1,11 +1,11 @@
 """The status as Prometheus gauges, and the users' GPU time as a counter."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, Gauge, generate_latest
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gpuselect._claims.overview import Holding, Overview
@@ -49,34 +49,47 @@ _HELP = {
 _Sample = tuple[str, Mapping[str, str], float | None]
 
 
-class _Usage(Collector):
-    """A `Counter` would add a time of creation, which is new at every reading."""
+class _Reading(Collector):
+    """It makes families of samples, since the library's `Gauge` and `Counter` keep state.
 
-    def __init__(self, gpu_seconds: Mapping[int, float]) -> None:
-        self._gpu_seconds = gpu_seconds
+    They write files if PROMETHEUS_MULTIPROC_DIR is set, and a `Counter` adds a time of creation.
+    """
 
-    def collect(self) -> Iterator[CounterMetricFamily]:
-        meaning = "GPU time that the user has held. A share counts as its fraction."
-        counter = CounterMetricFamily("gpuselect_user_gpu_seconds", meaning, labels=["user"])
-        for uid, seconds in sorted(self._gpu_seconds.items()):
-            counter.add_metric([user_name(uid)], round(seconds, 3))
-        yield counter
+    def __init__(self, overview: Overview, gpu_seconds: Mapping[int, float]) -> None:
+        self._overview, self._gpu_seconds = overview, gpu_seconds
+
+    def collect(self) -> Iterator[Metric]:
+        if self._gpu_seconds:
+            yield _usage(self._gpu_seconds)
+        yield from _gauges(self._overview)
 
 
 def exposition(overview: Overview, gpu_seconds: Mapping[int, float]) -> bytes:
     registry = CollectorRegistry()
-    if gpu_seconds:
-        registry.register(_Usage(gpu_seconds))
-    gauges: dict[str, Gauge] = {}
-    for name, labels, value in _samples(overview):
-        if value is None:
-            continue
-        if name not in gauges:
-            gauges[name] = Gauge(f"gpuselect_{name}", _HELP[name], labels, registry=registry)
-        # A label from a command line may not be UTF-8.
-        texts = map(printable, labels.values())
-        (gauges[name].labels(*texts) if labels else gauges[name]).set(value)
+    registry.register(_Reading(overview, gpu_seconds))
     return generate_latest(registry)
+
+
+def _usage(gpu_seconds: Mapping[int, float]) -> Metric:
+    meaning = "GPU time that the user has held. A share counts as its fraction."
+    counter = CounterMetricFamily("gpuselect_user_gpu_seconds", meaning, labels=["user"])
+    for uid, seconds in sorted(gpu_seconds.items()):
+        counter.add_metric([user_name(uid)], round(seconds, 3))
+    return counter
+
+
+def _gauges(overview: Overview) -> Iterator[Metric]:
+    # Prometheus refuses a series that appears twice, so each set of labels keeps one value.
+    series: dict[str, dict[tuple[tuple[str, str], ...], float]] = defaultdict(dict)
+    for name, labels, value in _samples(overview):
+        if value is not None:
+            # A label from a command line may not be UTF-8.
+            series[name][tuple((key, printable(text)) for key, text in labels.items())] = value
+    for name, values in series.items():
+        gauge = GaugeMetricFamily(f"gpuselect_{name}", _HELP[name])
+        for pairs, value in values.items():
+            gauge.add_sample(gauge.name, dict(pairs), value)
+        yield gauge
 
 
 def _samples(overview: Overview) -> Iterator[_Sample]:
