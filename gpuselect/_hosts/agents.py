@@ -21,7 +21,7 @@ import dask.config
 from distributed import Client, Scheduler, SpecCluster, Worker, get_worker
 from distributed.comm.core import Comm
 from distributed.comm.registry import backends
-from distributed.utils import sync
+from distributed.utils import silence_logging_cmgr, sync
 from tornado.iostream import PipeIOStream
 
 from gpuselect._hosts.ssh import ANSWER, HostError, session
@@ -109,9 +109,10 @@ class Agents:
                 each.cancel()
             await asyncio.gather(*everything, return_exceptions=True)
 
-        sync(self._cluster.loop, end_all)
-        self._client.close()
-        self._cluster.close()
+        with closing_quietly():
+            sync(self._cluster.loop, end_all)
+            self._client.close()
+            self._cluster.close()
 
     async def _run(self, host: str, key: Hashable, task: _Task, on_error: _OnError) -> None:
         future = self._client.submit(task, workers=[_address(host)], pure=False)
@@ -157,6 +158,11 @@ class Agents:
                 await self._scheduler.handle_comm(channel)
 
         self._cluster.loop.add_callback(greet)
+
+
+def closing_quietly() -> contextlib.AbstractContextManager[None]:
+    """Dask logs an error for all that its closing cuts off, such as a worker that is joining."""
+    return silence_logging_cmgr(logging.CRITICAL)
 
 
 def _address(host: str) -> str:

@@ -13,7 +13,7 @@ from tests.support import Job, holder, python, run, status, waiter
 from tests.sweeps.helpers import lines_of, submit, until
 
 TASKS = """
-import os, time, gpuselect
+import asyncio, os, time, gpuselect
 
 def where(name):
     with open("started", "a") as file:
@@ -21,6 +21,10 @@ def where(name):
     while not os.path.exists(name):
         time.sleep(0.02)
     return Result((os.environ["LAB_HOST"], gpuselect.current_gpu().index))
+
+async def never_finish_joining(scheduler, worker):
+    open("joining", "w").close()
+    await asyncio.Event().wait()
 
 def with_slow_reports(name):
     import distributed
@@ -42,7 +46,7 @@ def unpack(value):
 """
 CLIENT = """
 import ctypes, sys, threading, distributed, gpuselect
-from tasks import where, with_slow_reports
+from tasks import never_finish_joining, where, with_slow_reports
 
 with gpuselect.GpuCluster(sys.argv[1], label="mine") as cluster:
     with distributed.Client(cluster) as client:
@@ -89,6 +93,17 @@ def test_workers_queue_join_and_leave_and_their_results_stay(lab):
     assert (ended.returncode, len(lines_of("started"))) == (0, 3)
     assert "Traceback" not in ended.stderr, ended.stderr
     assert holds(a) == holds(b) == [0, 0]
+
+
+def test_it_closes_quietly_while_a_worker_is_joining(lab):
+    a, program = lab.add("a"), Program("a")
+    program.ask("(plugin := distributed.SchedulerPlugin())")
+    program.ask("setattr(plugin, 'add_worker', never_finish_joining)")
+    program.ask("cluster.scheduler.add_plugin(plugin)")
+    program.ask("(future := client.submit(where, 'x'))")
+    until(Path("joining").exists)
+    ended = program.finish()
+    assert (ended.returncode, ended.stderr, holds(a)) == (0, "", [0, 0])
 
 
 @pytest.mark.parametrize(

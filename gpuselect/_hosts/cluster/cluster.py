@@ -26,7 +26,7 @@ except ModuleNotFoundError as error:
         "GpuCluster needs Dask; run `pip install distributed cryptography`", name=error.name
     ) from error
 
-from gpuselect._hosts.agents import Agents
+from gpuselect._hosts.agents import Agents, closing_quietly
 from gpuselect._hosts.cluster.connections import Credentials, own_address
 from gpuselect._hosts.cluster.scheduler import GpuScheduler
 from gpuselect._hosts.cluster.tasks import keep_workers
@@ -103,7 +103,7 @@ class GpuCluster(SpecCluster):
     async def _close(self) -> None:
         """Once it has returned, the hosts have given all GPUs back."""
         self._tasks = {}
-        with self._closing:
+        with self._closing, closing_quietly():
             await super()._close()
 
 
