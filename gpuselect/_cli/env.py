@@ -35,7 +35,8 @@ from gpuselect._supervisor.start import NewSupervisor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_request_flags(parser)
+    time_help = "how long it needs the GPUs: 2h; it is then overdue, and ended if the site says so"
+    flags.add_request_flags(parser, time_help=time_help)
     add_shell_flags(parser)
 
 

@@ -47,9 +47,12 @@ def add_request_flags(
     gpus_help: str = _GPUS_OF_A_JOB,
     unlisted: Sequence[str] = (),
     offers_mps: bool = False,
+    time_help: str | None = None,
 ) -> None:
     """The `unlisted` words stay out of the help, but are read, so that an error can explain."""
     words = _REQUEST | {key: WORDS[key]._replace(help=argparse.SUPPRESS) for key in unlisted}
+    if time_help:
+        words["time"] = words["time"]._replace(help=time_help)
     parser.add_argument("-g", "--gpus", metavar="N", help=gpus_help)
     _add(parser, {key: words.pop(key) for key in _COMMON})
     for purpose, keys in _PURPOSES.items():
