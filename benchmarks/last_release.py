@@ -20,13 +20,13 @@ sys.exit(main())
 def beside(*arguments: str) -> dict[str, Command]:
     """The command in both releases. Without git history, only in this one."""
     script = _install()
-    old = {"gpuselect 0.2": [script, *arguments]} if script else {}
+    old = {"gpuselect 0.3": [script, *arguments]} if script else {}
     return {"gpuselect": ["gpuselect", *arguments], **old}
 
 
 @functools.cache
 def _install() -> str | None:
-    folder = releases.extract(releases.SECOND_RELEASE, os.environ["GPUSELECT_DIR"] + "-release")
+    folder = releases.extract(releases.LAST_RELEASE, os.environ["GPUSELECT_DIR"] + "-release")
     if folder is None:
         return None
     compileall.compile_dir(folder, quiet=1)

@@ -1,7 +1,7 @@
 """Claims and waiters as plain values: what the store keeps, and what the plan reasons about."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from gpuselect._devices.gpu import Gpu
 from gpuselect._processes import Process as Process
@@ -9,6 +9,8 @@ from gpuselect._units import Size
 
 Policy = str | Callable[[Gpu], Any]
 
+# The only stored number that may be negative.
+Priority = Annotated[int, "signed"]
 # A command that has reached its time limit gets this many seconds between SIGTERM and SIGKILL.
 KILL_DELAY = 30.0
 
@@ -42,7 +44,7 @@ class RankId(NamedTuple):
 
     launch: str
     local_rank: int
-    # Its number in the whole job. Release 0.1 does not record it.
+    # Its number in the whole job.
     world_rank: int | None = None
 
     def is_same(self, other: "RankId | None") -> bool:
@@ -231,15 +233,15 @@ class ClaimRecord(NamedTuple):
     sweep: Sweep | None = None
     # Whether it went ahead of an earlier waiter because its process already held GPUs.
     skipped_queue: bool = False
-    # For each GPU, the other UUID by which release 0.1 knows it. Mostly there are none.
+    # For each GPU, its `_alias`. Mostly there are none.
     aliases: tuple[str, ...] = ()
     # The request's, which applies again when a paused claim asks for its GPUs back.
-    priority: int = 0
+    priority: Priority = 0
     # Whether --memory auto chose its size. Inner claims then note how much they ask for.
     is_measured: bool = False
     # An exclusive claim can let its own sweep's jobs join it. To them it is a share of this size.
     sweep_budget: int | None = None
-    # `started`, on a clock that cannot be set as well. Releases before 0.3 do not record it.
+    # `started`, on a clock that cannot be set as well. Older reservations lack it.
     began: Moment | None = None
     # From when to when it or a claim around it was paused, until the record was read.
     pauses: tuple[tuple[float, float], ...] = ()
@@ -349,7 +351,7 @@ class Preferences(NamedTuple):
 class Terms(NamedTuple):
     """What the rules of the queue need to know about a request."""
 
-    priority: int = 0
+    priority: Priority = 0
     # The seconds after which gpuselect will end the job. None if nothing will.
     enforced_time: float | None = None
     # For a reservation, its length in seconds.
@@ -361,8 +363,6 @@ class Terms(NamedTuple):
     is_never_paused: bool = False
     # Its time limit in seconds, whether or not anything enforces it.
     time: float | None = None
-    # Releases before 0.3 stay off drained GPUs from the moment that a drain is announced.
-    knows_drains: bool = True
 
     @property
     def is_limited(self) -> bool:
@@ -390,8 +390,6 @@ class Waiter(NamedTuple):
     sweep: Sweep | None = None
     # The IDs of claims that its parent processes hold, although it does not lie inside them.
     ancestor_claims: tuple[str, ...] = ()
-    # Release 0.1 knows only first come, first served, and its waiters act on that.
-    is_fifo_only: bool = False
     # A stopped or frozen waiter keeps its place, but holds nobody back.
     is_stopped: bool = False
     # The Unix time at which a GPU first stood idle for it while another user wanted that GPU.

@@ -6,8 +6,7 @@ import tarfile
 from pathlib import Path
 
 FIRST_RELEASE = "29ce280"
-SECOND_RELEASE = "412e632"
-THIRD_RELEASE = "eda198c"
+LAST_RELEASE = "eda198c"
 
 
 def extract(commit, folder):

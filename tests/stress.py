@@ -1,6 +1,6 @@
 """Real jobs compete for eight described GPUs while some are killed, and a witness checks them.
 
-python -m tests.stress --claims 10000 --kills 1000 [--accounts 4] [--first-release 0.1]
+python -m tests.stress --claims 10000 --kills 1000 [--accounts 4] [--last-release 0.1]
     [--supervised 0.3]
 """
 
@@ -53,7 +53,7 @@ def job(folder, count, percent, seconds, way, priority):
     # Other accounts may be unable to read this Python.
     python = sys.executable if os.geteuid() == os.stat(folder).st_uid else "/usr/bin/python3"
     work = list(map(str, [python, "-S", f"{folder}/witness.py", folder, count, percent, seconds]))
-    if way == "first release":
+    if way == "last release":
         os.environ["PYTHONPATH"] = f"{folder}/release"
         os.execv(python, [python, "-Pm", "gpuselect", "run", *request, "--", *work])
     if way == "submit":
@@ -67,10 +67,10 @@ def job(folder, count, percent, seconds, way, priority):
     return command(["run", *request, "--time=1m", "--", *work])
 
 
-def start(folder, dice, accounts, first_release, supervised):
+def start(folder, dice, accounts, last_release, supervised):
     way = "command" if dice.random() < 0.2 else "python"
     way = dice.choice(["submit", "submit", "preemptible"]) if dice.random() < supervised else way
-    way = "first release" if dice.random() < first_release else way
+    way = "last release" if dice.random() < last_release else way
     arguments = (*dice.choice(REQUESTS), dice.uniform(0, 0.01), way, int(dice.random() < 0.1))
     # The first account submits about as much as all the others together.
     account = FIRST_ACCOUNT + max(0, dice.randrange(-accounts, accounts)) if accounts else None
@@ -79,7 +79,7 @@ def start(folder, dice, accounts, first_release, supervised):
     status = 1
     try:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        if account and way != "first release":
+        if account and way != "last release":
             become_user(account)
         status = job(folder, *arguments)
     except BaseException:
@@ -111,12 +111,12 @@ def submitted_outcomes(folder):
     return tally
 
 
-def stress(folder, claims, kills, at_once, seed, accounts, first_release, supervised):
+def stress(folder, claims, kills, at_once, seed, accounts, last_release, supervised):
     dice, tally, running, longest = random.Random(seed), Counter(), {}, 0.0
     while running or tally["served"] < claims:
         unfinished = tally["served"] < claims or tally["killed"] < kills
         while unfinished and len(running) < at_once:
-            running[start(folder, dice, accounts, first_release, supervised)] = time.monotonic()
+            running[start(folder, dice, accounts, last_release, supervised)] = time.monotonic()
         if tally["killed"] < kills and dice.random() < 1.2 * kills / claims:
             # The oldest jobs are the holders, and the newest are in the middle of their first look.
             jobs = list(running)
@@ -137,15 +137,15 @@ def main():
     for name, default in {"claims": 10000, "kills": 1000, "at-once": 24, "seed": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--accounts", type=int, default=0, help="how many users; needs root")
-    parser.add_argument("--first-release", type=float, default=0, help="the part that use 0.1")
+    parser.add_argument("--last-release", type=float, default=0, help="the part that use 0.3")
     parser.add_argument(
         "--supervised", type=float, default=0, help="the part that are submitted or preemptible"
     )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         shutil.copy(witness.__file__, folder)
-        if options.first_release:
-            releases.extract(releases.FIRST_RELEASE, f"{folder}/release")
+        if options.last_release:
+            releases.extract(releases.LAST_RELEASE, f"{folder}/release")
         if options.accounts:
             load_everything()
             os.chmod(folder, 0o777)

@@ -77,9 +77,8 @@ def _new_limit(claim: ClaimRecord, time: float | None, is_trial: bool) -> TimeLi
         return claim.time_limit
     if claim.running_time(claim.clock(now)) >= time:
         tell(f"{claim.id} has already run for longer than that, so it is ended now")
-    # Release 0.2 does not record when a claim began on the boot clock.
-    age = claim.clock(now) - (claim.started or 0)
-    began = claim.began or now.plus(-age)._replace(wall=claim.started or 0)
+    started = claim.started or 0
+    began = now.plus(started - claim.clock(now))._replace(wall=started)
     return TimeLimit(began.plus(time), is_enforced=True)
 
 

@@ -19,7 +19,7 @@ from gpuselect._processes import Process
 from gpuselect._records import ClaimRecord, Reservation, Shell
 from gpuselect._scheduling.snapshot import Owner
 
-# Release 0.2 spares its helpers by these names too.
+# Every release knows the others' helpers by these names, so they never change.
 SUPERVISOR_NAME, DISPATCHER_NAME = "gpuselect-watch", "gpuselect-jobs"
 MPS_SUPERVISOR_NAME = "gpuselect-mps"
 TMUX_SERVER = "tmux: server"

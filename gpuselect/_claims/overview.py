@@ -51,20 +51,22 @@ class Holding(NamedTuple):
         sizes = list(self.used.values())
         return None if None in sizes else max(filter(None, sizes), default=0)
 
-    def is_over_budget(self) -> bool:
-        budgets = zip(self.record.gpus, self.record.budgets or (), strict=False)
+    def flags(self) -> dict[str, bool]:
+        """What every view says of it, under the keys of `status --json`."""
+        record = self.record
+        budgets = zip(record.gpus, record.budgets or (), strict=False)
         is_over = any((self.used[uuid] or 0) > budget for uuid, budget in budgets)
-        return is_over and self.record.sweep_budget is None
-
-    def is_preemptible(self) -> bool:
-        return self.record.pause.preemptible if self.record.pause else self.record.preemptible
+        return {
+            "overdue": self.seconds_overdue > 0,
+            "over_budget": is_over and record.sweep_budget is None,
+            "over_limit": bool(self.broken_limits),
+            "mps": record.mps_group is not None,
+            "preemptible": record.pause.preemptible if record.pause else record.preemptible,
+        }
 
     def ends_by(self) -> float | None:
         """Unknown while it is paused, since paused time does not count."""
         return self.record.ends_by.wall if self.record.ends_by and not self.is_paused else None
-
-    def is_overdue(self) -> bool:
-        return self.seconds_overdue > 0
 
     def idle_since(self) -> float | None:
         return self.activity.idle_since if self.idle else None

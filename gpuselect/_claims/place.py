@@ -18,7 +18,7 @@ from gpuselect._store import names
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import read_ending
 from gpuselect._store.scan import Contents
-from gpuselect._store.waiters import LONGEST_NAP, QueueReader, WaiterFiles, will_ring
+from gpuselect._store.waiters import LONGEST_NAP, QueueReader, WaiterFiles, is_awake
 from gpuselect._store.wakeup import Wakeup, ring_doorbell
 from gpuselect._units import MIB
 
@@ -63,7 +63,6 @@ class Place:
         self._front_seen: Sequence[Waiter] = ()
         # For each waiter that was at the front, its ID and then the GPUs that it had to watch.
         self._watched_seen: set[tuple[str, ...]] = set()
-        self._steps_aside = False
 
     def withdraw(self) -> None:
         """End the wait with WithdrawnError. Any thread may call this, at any time."""
@@ -159,10 +158,6 @@ class Place:
     def _without_laggards(self, plan: Plan, waiter: Waiter) -> Plan:
         """Plan again without the waiters that have long been free to start, and have not."""
         now, since, self._could_start_since = time.monotonic(), self._could_start_since, {}
-        # A waiter of release 0.1 will not go ahead of an earlier one, even where the plan says so.
-        self._steps_aside = any(
-            each.is_fifo_only and each.ticket > waiter.ticket for each in plan.starting()
-        )
         while True:
             others = [each.id for each in plan.starting() if each.id != waiter.id]
             self._could_start_since |= {each: since.get(each, now) for each in others}
@@ -212,7 +207,7 @@ class Place:
             if time.monotonic() >= next_plan or not self.is_queued():
                 return False
             # As long as those ahead are awake, they will wake this waiter when it has work to do.
-            if not all(will_ring(folder, each) for each in watch.waiters):
+            if not all(is_awake(folder, each) for each in watch.waiters):
                 return False
         return True
 
@@ -221,7 +216,7 @@ class Place:
         nap = min(2.0 if watch.is_front else 1.0 + watch.place / 20, LONGEST_NAP)
         wake_at = min([deadline, *(self._settled_at.values() if watch.is_front else ())])
         if self._files:
-            self._files.promise_next_look(nap, self._steps_aside)
+            self._files.promise_next_look(nap)
         backend, doorbell = machine.backend, self._files.doorbell if self._files else None
 
         def memory_was_freed() -> bool:
@@ -250,7 +245,7 @@ class Place:
         if doorbell:
             doorbell.answer()
         if self._files:
-            self._files.promise_next_look(0, self._steps_aside)
+            self._files.promise_next_look(0)
         return was_woken
 
 

@@ -26,12 +26,6 @@ def release(folder: Folder, contents: Contents, claim: ClaimRecord, reason: str)
 
 def withdraw_request(folder: Folder, contents: Contents, waiter: Waiter) -> None:
     """The ranks of one launch are one request, so all of them leave the queue."""
-    if waiter.is_fifo_only:
-        pid = f" {waiter.process.pid}" if waiter.process else ""
-        raise UsageError(
-            f"request {waiter.id} was made with gpuselect 0.1, which cannot be told to withdraw; "
-            f"end its process{pid}"
-        )
     others = read_waiters(folder, contents) if waiter.gang else []
     for each in [each for each in others if each.gang == waiter.gang] or [waiter]:
         withdraw(folder, each)

@@ -51,9 +51,6 @@ class Target(NamedTuple):
 class Build:
     """A program's targets, as torch.cuda.get_arch_list() or TORCH_CUDA_ARCH_LIST gives them."""
 
-    # A Build that release 0.1 pickled has none.
-    _gfx_targets: tuple[str, ...] = ()
-
     def __init__(self, arch_list: "str | Iterable[str] | Build") -> None:
         if not isinstance(arch_list, str) and isinstance(arch_list, Iterable):
             text = ",".join(map(str, arch_list))

@@ -70,7 +70,8 @@ class Gpu:
     mig_path: str | None = field(default=None, repr=False)
     # "<platform>:<device>", as PYOPENCL_CTX takes it. Set by the OpenCL backend only.
     opencl_id: str | None = field(default=None, repr=False)
-    # The UUID that release 0.1 made up for an AMD card under OpenCL, and still claims it by.
+    # The UUID by which release 0.1 claims an AMD card under OpenCL. Without it, that release and
+    # this one could hold the card together.
     _alias: str | None = field(default=None, repr=False, compare=False)
     # Why the GPU cannot be claimed. Its uuid is empty if the driver would not give one.
     fault: str | None = field(default=None, repr=False)

@@ -28,7 +28,7 @@ def drains_in_the_way(
 ) -> dict[str, Drain]:
     """By UUID, the drains that a request would run into if it started after `delay` seconds."""
     # What a running job claims inside its own claim is part of that job.
-    if outer and not (isinstance(outer.holder, Reservation) and terms.knows_drains):
+    if outer and not isinstance(outer.holder, Reservation):
         return {}
     length = terms.reserves or terms.time or 0.0
-    return drains_within(snapshot, delay + length if terms.knows_drains else float("inf"))
+    return drains_within(snapshot, delay + length)

@@ -17,7 +17,7 @@ def is_over_limit(
         return False
     claims = availability.rivals if beside is None else beside
     held = gpus_held(availability, map(availability.requester(waiter).view_of, claims))[waiter.uid]
-    # A request that is over the limit by itself was refused, unless its release knows no limits.
+    # A request that is over the limit by itself was refused, unless the limit came later.
     return held > 0 and round(held + gpus_wanted(waiter, availability), 6) > most
 
 

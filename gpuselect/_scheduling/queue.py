@@ -30,18 +30,10 @@ def serving_order(waiters: Sequence[Waiter], availability: Availability) -> list
     ordinary = (waiter for waiter in waiters if not waiter.terms.preemptible)
     resuming = (each for each in waiters if each.terms.preemptible and each.terms.resumes)
     preemptible = (each for each in waiters if each.terms.preemptible and not each.terms.resumes)
-    order: list[Waiter] = []
-    for group in (ordinary, resuming, preemptible):
-        # A waiter of release 0.1 lets every earlier one go first. If one of those were sorted
-        # behind it, each would wait for the other. So nobody is sorted past such a waiter.
-        for is_fifo_only, run in itertools.groupby(group, lambda waiter: waiter.is_fifo_only):
-            if is_fifo_only:
-                order += run
-            elif availability.snapshot.settings.queue == "fifo":
-                order += _by_arrival(list(run))
-            else:
-                order += _by_turns(run, availability)
-    return order
+    groups = (ordinary, resuming, preemptible)
+    if availability.snapshot.settings.queue == "fifo":
+        return [waiter for group in groups for waiter in _by_arrival(list(group))]
+    return [waiter for group in groups for waiter in _by_turns(group, availability)]
 
 
 def _by_arrival(waiters: Sequence[Waiter]) -> list[Waiter]:

@@ -5,10 +5,13 @@ is stored under new keys of format 1, which earlier releases pass over. Anyone c
 folder, so every value is checked as it is read.
 """
 
+import contextlib
 import functools
 import json
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+import sys
+from collections.abc import Callable, Hashable
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
 from gpuselect._records import (
     ClaimRecord,
@@ -17,24 +20,17 @@ from gpuselect._records import (
     Gang,
     Holder,
     Member,
-    Moment,
     Pool,
     Preferences,
-    Process,
+    Priority,
     PythonCode,
-    RankId,
-    Requirements,
     Reservation,
-    Seat,
     Shell,
-    Sweep,
-    Terms,
-    TimeLimit,
     Unknown,
     Waiter,
 )
 from gpuselect._settings import POLICIES
-from gpuselect._units import Percent, Size
+from gpuselect._units import Percent
 
 FORMAT = 1
 # What decoding raises for content that is damaged.
@@ -50,7 +46,6 @@ _KINDS: dict[type[Holder], str] = {
     Drain: "reservation",
     Unknown: "unknown",
 }
-_EARLIER_TERMS = Terms(knows_drains=False)
 _T = TypeVar("_T")
 _Fields = dict[str, Any]
 
@@ -66,7 +61,7 @@ def encode_claim(claim: ClaimRecord) -> bytes:
     limit = claim.time_limit
     return _line(
         kind=kind_name(claim),
-        # Release 0.1 takes the aliases for further GPUs, and so keeps off them.
+        # Release 0.1 takes the aliases for further GPUs, and so never shares them.
         gpus=claim.gpus + claim.aliases,
         budgets=claim.budgets and claim.budgets * (2 if claim.aliases else 1),
         has_aliases=bool(claim.aliases),
@@ -150,46 +145,22 @@ def decode_claim(content: bytes, claim_id: str, uid: int) -> ClaimRecord | None:
     """None if the content is damaged."""
     first, *seated = content.split(b"\n")
     try:
-        fields = json.loads(first)
-        process, expires = _part(fields, "process", _process), _part(fields, "expires", _moment)
-        # These fields keep their meaning in every format. Alone, they make an exclusive claim.
-        claim = ClaimRecord(
-            claim_id,
-            uid,
-            Unknown(process, expires),
-            tuple_of(fields.get("gpus", []), str),
-            label=optional(fields.get("label"), str),
-        )
+        fields = {"gpus": [], **json.loads(first)}
+        holder: Holder = decode(Unknown, fields)
         if fields["format"] != FORMAT:
-            return claim
-        claim = claim._replace(
+            fields = _of_every_format(fields)
+        else:
             # The last piece is empty, or a line that is still being written.
-            holder=_holder(fields, process, expires, seated[:-1]),
-            budgets=tuple_of(fields["budgets"], int) if "budgets" in fields else None,
-            fraction=typed(fields.get("fraction", 1.0), float),
-            outer=tuple_of(fields.get("outer", []), str),
-            requested=optional(fields.get("requested"), float),
-            started=optional(fields.get("started"), float),
-            time_limit=_part(fields, "time_limit", _time_limit),
-            preemptible=bool(fields.get("preemptible")),
-            rank=_rank(fields),
-            seat=optional(fields.get("seat"), int),
-            sweep=_part(fields, "sweep", _sweep),
-            skipped_queue=bool(fields.get("skipped_queue")),
-            priority=_priority(fields.get("priority", 0)),
-            is_measured=bool(fields.get("measured")),
-            sweep_budget=optional(fields.get("sweep_budget"), int),
-            began=_part(fields, "began", _moment),
-            mps_group=optional(fields.get("mps_group"), str),
-            program=optional(fields.get("program"), str),
-            team=optional(fields.get("team"), str),
-            context_size=optional(fields.get("context_size"), int),
-            is_submitted=bool(fields.get("submitted") or fields.get("sweep")),
-        )
-        # From anyone but root it is an ordinary reservation, which the site's limits count.
-        if expires and uid == 0 and (drain := fields.get("drain")):
-            starts, reason = _moment(drain["starts"]), optional(drain["reason"], str)
-            claim = claim._replace(holder=Drain(expires, starts, reason, bool(drain["open_ended"])))
+            holder = _holder(fields, uid, seated[:-1]) or holder
+        limit = fields.get("time_limit")
+        fields |= {
+            "time_limit": limit and (limit["ends"], limit["enforced"]),
+            "rank": fields if "launch" in fields else None,
+            "is_measured": fields.get("measured", False),
+            "is_submitted": fields.get("submitted", False),
+        }
+        known = {"id": claim_id, "uid": uid, "holder": holder, "pause": None, "pauses": ()}
+        claim = decode(ClaimRecord, fields, **known, aliases=())
     except DAMAGE:
         return None
     if claim.budgets is not None and len(claim.budgets) != len(claim.gpus):
@@ -200,140 +171,106 @@ def decode_claim(content: bytes, claim_id: str, uid: int) -> ClaimRecord | None:
     return claim
 
 
-def _rank(fields: dict[str, Any]) -> RankId | None:
-    if fields.get("launch") is None:
-        return None
-    launch, local_rank = typed(fields["launch"], str), typed(fields.get("local_rank"), int)
-    return RankId(launch, local_rank, optional(fields.get("world_rank"), int))
+def _of_every_format(fields: _Fields) -> _Fields:
+    """These keep their meaning in every format. Alone, they describe an exclusive request."""
+    return {key: fields.get(key) for key in ("gpus", "process", "label")}
 
 
-def _holder(
-    fields: _Fields, process: Process | None, expires: Moment | None, seated: list[bytes]
-) -> Holder:
-    thread = optional(fields.get("thread"), int)
-    seats = tuple(
-        Seat(tuple_of(gpus, str), typed(part, int), typed(parts, int))
-        for gpus, part, parts in fields.get("seats", [])
-    )
-    match typed(fields["kind"], str):
-        case "python" if process:
-            return PythonCode(process, thread, bool(fields.get("in_task")))
-        case "run" if process:
-            return Command(process)
-        case "hook" if process:
-            return Shell(process)
-        case "pool" if process:
-            return Pool(process, seats)
-        case "member" if process:
-            return Member(process, thread)
-        case "gang" if expires and seats:
-            taken = frozenset(int(line) for line in seated if line.isdigit())
-            return Gang(typed(fields["gang"], str), process, seats, expires, taken)
-        case "reservation" if expires:
-            return Reservation(expires)
-    return Unknown(process, expires)
+def _holder(fields: _Fields, uid: int, seated: list[bytes]) -> Holder | None:
+    """None for a kind that this release does not know."""
+    kind = next((each for each, name in _KINDS.items() if name == fields["kind"]), Unknown)
+    # From anyone but root a drain is an ordinary reservation, which the site's limits count.
+    if kind is Reservation and uid == 0 and (drain := fields.get("drain")):
+        return decode(Drain, fields | drain | {"is_open_ended": drain["open_ended"]})
+    if kind is Gang:
+        taken = frozenset(int(line) for line in seated if line.isdigit())
+        names = {"name": fields["gang"], "launcher": fields.get("process")}
+        gang = decode(Gang, fields | names, seated=taken)
+        return gang if gang.seats else None
+    is_whole = ("expires" if kind is Reservation else "process") in fields
+    return decode(kind, fields) if is_whole else None
 
 
 def decode_waiter(content: bytes, waiter_id: str, uid: int, ticket: int) -> Waiter | None:
     """None if the content is damaged."""
     try:
-        fields = json.loads(content)
-        waiter = Waiter(
-            waiter_id,
-            uid,
-            ticket,
-            _part(fields, "process", _process),
-            Requirements(1, tuple_of(fields.get("gpus", []), str)),
-            terms=_EARLIER_TERMS,
-            label=optional(fields.get("label"), str),
-            is_fifo_only="terms" not in fields,
-        )
+        fields = {"gpus": [], "process": None, **json.loads(content)}
         if fields["format"] != FORMAT:
-            return waiter
-        policy = fields.get("policy")
-        return waiter._replace(
-            requires=_requirements(fields["need"]),
-            prefers=Preferences(
-                policy if policy in POLICIES else "memory", tuple_of(fields.get("prefer", []), str)
-            ),
-            terms=_part(fields, "terms", _terms) or _EARLIER_TERMS,
-            outer=tuple_of(fields.get("outer", []), str),
-            requested=optional(fields.get("requested"), float),
-            gang=optional(fields.get("gang"), str),
-            seat=optional(fields.get("seat"), int),
-            sweep=_part(fields, "sweep", _sweep),
-            ancestor_claims=tuple_of(fields.get("ancestor_claims", []), str),
-            program=optional(fields.get("program"), str),
-        )
+            fields = _of_every_format(fields) | {"need": {"gpu_count": 1, "gpus": fields["gpus"]}}
+        need = {
+            name: [each["percent"]] if isinstance(each, dict) else each
+            for name, each in fields["need"].items()
+        }
+        policy = fields["policy"] if fields.get("policy") in POLICIES else "memory"
+        prefers = Preferences(policy, decode(tuple[str, ...], fields.get("prefer", [])))
+        known = {"id": waiter_id, "uid": uid, "ticket": ticket, "prefers": prefers}
+        waiter = decode(Waiter, fields | {"requires": need}, **known, held_back_since=None)
     except DAMAGE:
         return None
+    count, gpus = waiter.requires.gpu_count, waiter.requires.gpus
+    return waiter if count >= 1 and len(set(gpus)) == len(gpus) else None
 
 
-def _part(fields: _Fields, key: str, decode: Callable[[_Fields], _T]) -> _T | None:
-    return None if fields.get(key) is None else decode(fields[key])
+def decode(kind: type[_T], value: Any, **known: object) -> _T:
+    """A JSON value as this type, checked by the type's annotations. Raises one of DAMAGE.
+
+    A NamedTuple is read from a list or from an object. Of an object, unknown keys are passed over,
+    and the `known` fields are not read. A number must be finite, and not negative.
+    """
+    return cast(_T, _decoder(cast(Hashable, kind))(value, **known))
 
 
-def _process(fields: _Fields) -> Process:
-    pid, start = typed(fields["pid"], int), typed(fields["start"], int)
-    return Process(pid, start, typed(fields["space"], str))
+@functools.cache
+def _decoder(kind: Any) -> Callable[..., Any]:
+    """History has many thousands of lines, so each type's annotations are gone through once."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        options = [each for each in parts if each is not NoneType]
+        return functools.partial(_decode_union, list(map(_decoder, options)), NoneType in parts)
+    if origin is tuple and parts[-1] is ...:
+        decode_item = _decoder(parts[0])
+        return lambda value: tuple(map(decode_item, _checked(value, type(value) in (list, tuple))))
+    if origin is tuple:
+        decoders = list(map(_decoder, parts))
+        return lambda value: tuple(read(each) for read, each in zip(decoders, value, strict=True))
+    if origin is Literal:
+        return lambda value: _checked(value, value in parts)
+    if hasattr(kind, "_fields"):
+        return functools.partial(_decode_record, kind, {})
+    return _SCALARS[kind]
 
 
-def _moment(fields: _Fields) -> Moment:
-    uptime, wall = typed(fields["uptime"], float), typed(fields["wall"], float)
-    return Moment(typed(fields["boot"], str), uptime, wall)
+def _decode_record(
+    kind: Any, decoders: dict[str, Callable[..., Any]], value: Any, /, **fields: object
+) -> Any:
+    stored = value if isinstance(value, dict) else dict(zip(kind._fields, value, strict=True))
+    for name in (stored.keys() & kind._fields) - fields.keys():
+        if name not in decoders:
+            decoders[name] = _decoder(kind.__annotations__[name])
+        fields[name] = decoders[name](stored[name])
+    return kind(**fields)
 
 
-def _time_limit(fields: _Fields) -> TimeLimit:
-    return TimeLimit(_moment(fields["ends"]), bool(fields["enforced"]))
+def _decode_union(decoders: list[Callable[..., Any]], is_optional: bool, value: Any) -> Any:
+    if value is None and is_optional:
+        return None
+    for read in decoders[:-1]:
+        with contextlib.suppress(*DAMAGE):
+            return read(value)
+    return decoders[-1](value)
 
 
-def _sweep(fields: _Fields) -> Sweep:
-    return Sweep(typed(fields["id"], str), typed(fields["queued"], int))
-
-
-def _requirements(fields: _Fields) -> Requirements:
-    def size(key: str) -> Size | None:
-        value = fields[key]
-        if isinstance(value, dict):
-            return Percent(typed(value["percent"], float))
-        return optional(value, int)
-
-    count, gpus = typed(fields["gpu_count"], int), tuple_of(fields["gpus"], str)
-    if count < 1 or len(set(gpus)) < len(gpus):
-        raise ValueError(fields)
-    sizes = (size("memory"), size("min_free"), size("threshold"))
-    server = fields.get("server")
-    limit = (typed(server[0], str), typed(server[1], int)) if server and server[1:] else None
-    return Requirements(count, gpus, *sizes, bool(fields["idle"]), limit)
-
-
-def _priority(value: Any) -> int:
-    if type(value) is not int:
+def _checked(value: Any, is_right: bool) -> Any:
+    if not is_right:
         raise TypeError(value)
     return value
 
 
-def _terms(fields: _Fields) -> Terms:
-    times = (optional(fields["enforced_time"], float), optional(fields["reserves"], float))
-    flags = (fields["preemptible"], fields["resumes"], fields.get("is_never_paused"))
-    return Terms(_priority(fields["priority"]), *times, *map(bool, flags))._replace(
-        time=optional(fields.get("time"), float), knows_drains=bool(fields.get("knows_drains"))
-    )
-
-
-def typed(value: Any, kind: type[_T]) -> _T:
-    """The value, if it has this type. A number must also be finite and not negative."""
-    accepted = (int, float) if kind is float else (kind,)
-    if type(value) not in accepted or not (kind is str or 0 <= value < 2**62):
-        raise TypeError(value)
-    return cast(_T, value)
-
-
-def optional(value: Any, kind: type[_T]) -> _T | None:
-    return None if value is None else typed(value, kind)
-
-
-def tuple_of(values: Any, kind: type[_T]) -> tuple[_T, ...]:
-    if not isinstance(values, list):
-        raise TypeError(values)
-    return tuple(typed(value, kind) for value in values)
+_SCALARS: dict[Any, Callable[[Any], Any]] = {
+    # Many thousands of past claims repeat a few strings, so each is kept in memory once.
+    str: sys.intern,
+    bool: bool,
+    int: lambda value: _checked(value, type(value) is int and 0 <= value < 2**62),
+    float: lambda value: _checked(value, type(value) in (int, float) and 0 <= value < 2**62),
+    Priority: lambda value: _checked(value, type(value) is int),
+}

@@ -1,9 +1,9 @@
-"""Adding up how long GPUs were claimed. This module reads no file and no clock."""
+"""Adding up how long GPUs were claimed, held idle and waited for. It reads no file or clock."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from operator import itemgetter
+from operator import add, itemgetter
 from typing import NamedTuple
 
 from gpuselect._store.history import PastClaim
@@ -21,15 +21,29 @@ class Total(NamedTuple):
     untimed: int = 0
     # What is charged: a share counts as its fraction of the GPU.
     gpu_seconds: float = 0.0
+    # Only a user's total has the rest: the GPU-seconds that were idle, those of which that is
+    # known, and how long how many requests have waited.
+    idle_gpu_seconds: float = 0.0
+    observed_gpu_seconds: float = 0.0
+    waited_seconds: float = 0.0
+    requests: float = 0.0
 
     def plus(self, other: "Total") -> "Total":
-        return Total(
-            self.claims + other.claims,
-            self.exclusive_seconds + other.exclusive_seconds,
-            self.shared_seconds + other.shared_seconds,
-            self.untimed + other.untimed,
-            self.gpu_seconds + other.gpu_seconds,
-        )
+        return Total._make(map(add, self, other))
+
+    def times(self, part: float) -> "Total":
+        scaled = Total._make(value * part for value in self)
+        return scaled._replace(claims=round(scaled.claims), untimed=round(scaled.untimed))
+
+    def idle(self) -> float | None:
+        return self.idle_gpu_seconds if self.observed_gpu_seconds else None
+
+    def mean_wait(self) -> float | None:
+        return self.waited_seconds / self.requests if self.requests else None
+
+
+# The fields that a GPU's total has too.
+TIME_FIELDS = Total._fields[:5]
 
 
 class Period(NamedTuple):
@@ -64,7 +78,31 @@ def count_of(claims: Sequence[PastClaim]) -> Total:
     return Total(claims=len(claims), untimed=untimed)
 
 
-def fraction_of(claim: PastClaim) -> float:
+def idle_and_waiting_time(
+    claims: Iterable[PastClaim], period: Period
+) -> Iterator[tuple[PastClaim, Total]]:
+    """An inner claim is part of its outer one, and a launch waits once for all its ranks."""
+    launches: set[str | None] = set()
+    for claim in (each for each in claims if each.outer is None):
+        total, ran, waited = Total(), claim.ran(), claim.waited()
+        if claim.idle_seconds is not None and ran:
+            # When it was idle is not recorded, so a period gets its part in proportion.
+            held = gpu_seconds_of(claim, period)
+            idle = held * min(1.0, claim.idle_seconds / ran)
+            total = Total(idle_gpu_seconds=idle, observed_gpu_seconds=held)
+        began_in_period = period.since <= (claim.started or 0) < period.until
+        if waited is not None and began_in_period and claim.launch not in launches:
+            total = total._replace(waited_seconds=waited, requests=1)
+            launches |= {claim.launch} - {None}
+        yield claim, total
+
+
+def gpu_seconds_of(claim: PastClaim, period: Period) -> float:
+    seconds = sum(period.overlap(*span) for span in claim.held_spans())
+    return seconds * len(claim.gpus) * _held_fraction(claim)
+
+
+def _held_fraction(claim: PastClaim) -> float:
     """A share of unknown size counts as the whole GPU."""
     return 1.0 if claim.fraction is None else min(1.0, claim.fraction)
 
@@ -94,7 +132,7 @@ def stretches(claims_on_one_gpu: Iterable[PastClaim]) -> Iterator[Stretch]:
     """The times in which the GPU was held, in order."""
     changes = []
     for claim in claims_on_one_gpu:
-        kind = (claim.outer is not None, claim.memory is None, fraction_of(claim))
+        kind = (claim.outer is not None, claim.memory is None, _held_fraction(claim))
         for start, end in claim.held_spans():
             changes += [(start, 1, kind), (end, -1, kind)]
     changes.sort(key=itemgetter(0))

@@ -13,7 +13,6 @@ from gpuselect._store.format import FORMAT, kind_name
 from gpuselect._store.notes import read_activity, read_ending
 from gpuselect._store.scan import with_pauses
 
-# Less than release 0.1's limit of 1 MiB, so that where both write, we rename the log first.
 FULL_LOG_SIZE = 768 * 1024
 # The reason of a claim that ended with its job, or with its block of code.
 FINISHED = "finished"
@@ -200,16 +199,15 @@ def append_line(folder: Folder, uid: int, line: bytes) -> None:
         if not status.st_size:
             publish(descriptor)
         os.write(descriptor, line)
-        is_full = status.st_size > FULL_LOG_SIZE
         # Whoever holds the lock of the current log may rearrange this user's files.
         if (
-            (is_full or f"history-{uid}.old.jsonl" in folder)
+            status.st_size > FULL_LOG_SIZE
             and uid == os.geteuid()
             and try_flock(descriptor)
             and os.path.samestat(status, os.stat(name, dir_fd=folder.descriptor))
         ):
             from gpuselect._store.history_files import rearrange
 
-            rearrange(folder, uid, is_full)
+            rearrange(folder, uid)
     finally:
         os.close(descriptor)

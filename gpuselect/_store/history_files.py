@@ -3,22 +3,21 @@
 Claims are appended to history-UID.jsonl. When that is full it is renamed to history-UID.N.jsonl.
 Only the latest full logs are kept: an older one is added to history-UID.totals.json, then deleted.
 
-Release 0.1 appends to the same log. It renames a full one to history-UID.old.jsonl, over the one
-before. We move that file to safety as history-UID.N.old.jsonl as soon as we see it.
+Release 0.1 renamed a full log to history-UID.old.jsonl, over the one before. That file is read too,
+and becomes history-UID.N.old.jsonl when the current log is next full.
 """
 
 import contextlib
 import itertools
 import json
 import os
-import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpuselect._records import ClaimRecord
 from gpuselect._store.folder import Folder, write_all
-from gpuselect._store.format import optional, tuple_of, typed
+from gpuselect._store.format import DAMAGE, decode
 from gpuselect._store.history import (
     FILE_NAME,
     FINISHED,
@@ -64,8 +63,11 @@ def read(folder: Folder, unlogged: Sequence[ClaimRecord] = ()) -> History:
     return History(sorted(merged(claims), key=lambda claim: claim.started or 0), older)
 
 
-def rearrange(folder: Folder, uid: int, is_full: bool) -> None:
-    """Each step is one rename or one deletion, so a kill loses no claim and counts none twice."""
+def rearrange(folder: Folder, uid: int) -> None:
+    """Set the full log aside, and add the oldest logs to the totals.
+
+    Each step is one rename or one deletion, so a kill loses no claim and counts none twice.
+    """
     logs = _full_logs(folder, uid)
     with contextlib.suppress(OSError):
         while len(logs) >= _FULL_LOGS_KEPT:
@@ -74,14 +76,13 @@ def rearrange(folder: Folder, uid: int, is_full: bool) -> None:
     number = _number_of(logs[-1]) if logs else _read_totals(folder, uid).last_log
     with contextlib.suppress(OSError):
         number += folder.rename(f"history-{uid}.old.jsonl", f"history-{uid}.{number + 1}.old.jsonl")
-    if is_full:
-        # This comes last, since the next log has a lock of its own.
-        folder.rename(f"history-{uid}.jsonl", f"history-{uid}.{number + 1}.jsonl")
+    # This comes last, since the next log has a lock of its own.
+    folder.rename(f"history-{uid}.jsonl", f"history-{uid}.{number + 1}.jsonl")
 
 
 def keep_only_totals(folder: Folder, uid: int) -> None:
     """For a folder in which nothing is logged any more."""
-    rearrange(folder, uid, is_full=True)
+    rearrange(folder, uid)
     logs = _full_logs(folder, uid)
     for log, next_log in itertools.zip_longest(logs, logs[1:], fillvalue=""):
         _add_to_totals(folder, uid, log, next_log)
@@ -166,28 +167,8 @@ def _read_totals(folder: Folder, uid: int) -> HourlyTotals:
 def decode_line(line: bytes, uid: int) -> PastClaim | None:
     """None if the line is damaged."""
     try:
-        fields = json.loads(line.decode())
-        return PastClaim(
-            typed(fields["id"], str),
-            uid,
-            # Many thousands of claims repeat these few strings, so each is kept in memory once.
-            sys.intern(fields["kind"]),
-            tuple(map(sys.intern, tuple_of(fields["gpus"], str))),
-            optional(fields["label"], str),
-            optional(fields["memory"], int),
-            optional(fields["outer"], str),
-            optional(fields["requested"], float),
-            optional(fields["started"], float),
-            optional(fields["ended"], float),
-            optional(fields["memory_peak"], int),
-            optional(fields.get("fraction"), float),
-            tuple((typed(a, float), typed(b, float)) for a, b in fields.get("pauses", ())),
-            sys.intern(fields["program"]) if "program" in fields else None,
-            optional(fields.get("launch"), str),
-            sys.intern(fields["end_reason"]) if "end_reason" in fields else None,
-            optional(fields.get("idle_seconds"), float),
-        )
-    except (ValueError, TypeError, KeyError, RecursionError):
+        return decode(PastClaim, json.loads(line.decode()), uid=uid)
+    except DAMAGE:
         return None
 
 

@@ -2,13 +2,20 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpuselect._store.format import FORMAT, typed
-from gpuselect._store.gpu_time import Period, Total, by_gpu, count_of, stretches
+from gpuselect._store.format import DAMAGE, FORMAT, decode
+from gpuselect._store.gpu_time import (
+    TIME_FIELDS,
+    Period,
+    Total,
+    by_gpu,
+    count_of,
+    idle_and_waiting_time,
+    stretches,
+)
 from gpuselect._store.history import PastClaim
-from gpuselect._store.waste import Waste, waste_of_each
 
 KEPT_DAYS = 400
 _HOUR = 3600
@@ -25,63 +32,39 @@ class HourlyTotals(NamedTuple):
     rows_dropped_until: float = 0.0
     # Release 0.1 may have dropped claims that ended before this, without adding them.
     incomplete_until: float = 0.0
-    # By the start of the hour in which the claims ended.
-    waste: Mapping[int, Waste] = {}
     # The GPU-seconds of the hours that have grown too old. A counter must never go down.
     expired_gpu_seconds: float = 0.0
 
     def plus(self, other: "HourlyTotals") -> "HourlyTotals":
-        hours, waste = dict(self.hours), dict(self.waste)
+        hours = dict(self.hours)
         for key, total in other.hours.items():
             hours[key] = hours.get(key, Total()).plus(total)
-        for hour, each in other.waste.items():
-            waste[hour] = waste.get(hour, Waste()).plus(each)
         return self._replace(
             hours=hours,
             rows_dropped_until=max(self.rows_dropped_until, other.rows_dropped_until),
             incomplete_until=max(self.incomplete_until, other.incomplete_until),
-            waste=waste,
             expired_gpu_seconds=self.expired_gpu_seconds + other.expired_gpu_seconds,
         )
-
-    def waste_within(self, period: Period) -> Waste:
-        total = Waste()
-        for hour, waste in self.waste.items():
-            total = total.plus(waste, self._part_of(hour, period))
-        return total
-
-    def _part_of(self, hour: int, period: Period) -> float:
-        end = max(hour + 1, min(hour + _HOUR, self.rows_dropped_until))
-        return period.overlap(hour, end) / (end - hour)
 
     def within(self, period: Period) -> Iterator[tuple[str, Total]]:
         """Each GPU's totals. An hour that is only partly in the period counts in proportion."""
         for (hour, uuid), total in self.hours.items():
-            if part := self._part_of(hour, period):
-                yield (
-                    uuid,
-                    Total(
-                        round(total.claims * part),
-                        total.exclusive_seconds * part,
-                        total.shared_seconds * part,
-                        round(total.untimed * part),
-                        total.gpu_seconds * part,
-                    ),
-                )
+            end = max(hour + 1, min(hour + _HOUR, self.rows_dropped_until))
+            if part := period.overlap(hour, end) / (end - hour):
+                yield uuid, total.times(part)
 
     def with_claims(self, claims: Sequence[PastClaim], now: float) -> "HourlyTotals":
         """These totals with the claims added, and without the hours that have grown too old."""
         kept = Period(_hour_of(now - KEPT_DAYS * 24 * _HOUR), now + 24 * _HOUR)
         hours = {key: total for key, total in self.hours.items() if key[0] >= kept.since}
         expired = sum(each.gpu_seconds for key, each in self.hours.items() if key not in hours)
-        waste = {hour: each for hour, each in self.waste.items() if hour >= kept.since}
-        for claim, own in waste_of_each(claims, Period()):
-            if kept.since <= (hour := _hour_of(claim.ended or claim.started or 0)) < kept.until:
-                waste[hour] = waste.get(hour, Waste()).plus(own)
 
         def add(hour: int, uuid: str, total: Total) -> None:
             hours[hour, uuid] = hours.get((hour, uuid), Total()).plus(total)
 
+        for claim, total in idle_and_waiting_time(claims, Period()):
+            if kept.since <= (end := claim.ended or claim.started or 0) < kept.until:
+                add(_hour_of(end), ANY_GPU, total)
         latest = self.rows_dropped_until
         for claim in claims:
             if (end := claim.ended or claim.started or 0) < kept.until:
@@ -100,7 +83,6 @@ class HourlyTotals(NamedTuple):
         return self._replace(
             hours=hours,
             rows_dropped_until=latest,
-            waste=waste,
             expired_gpu_seconds=self.expired_gpu_seconds + expired,
         )
 
@@ -110,11 +92,14 @@ def _hour_of(moment: float) -> int:
 
 
 def encode_totals(totals: HourlyTotals) -> bytes:
+    """Each row is an hour and its figures. Those that only a user has are under "waste"."""
     gpus: dict[str, list[list[float]]] = {}
+    waste = []
     for (hour, uuid), total in totals.hours.items():
-        gpus.setdefault(uuid, []).append([hour, *(round(value, 3) for value in total)])
-    # Release 0.2 would take longer entries in "hours" for damage.
-    waste = [[hour, *(round(value, 3) for value in each)] for hour, each in totals.waste.items()]
+        figures = [round(value, 3) for value in total]
+        gpus.setdefault(uuid, []).append([hour, *figures[: len(TIME_FIELDS)]])
+        if uuid == ANY_GPU:
+            waste.append([hour, *figures[len(TIME_FIELDS) :]])
     fields = {"format": FORMAT, **totals._asdict(), "hours": gpus, "waste": waste}
     return json.dumps(fields, separators=(",", ":")).encode()
 
@@ -123,21 +108,13 @@ def decode_totals(content: bytes) -> HourlyTotals | None:
     """None if the content is damaged."""
     try:
         fields = json.loads(content)
-        hours = {
-            (typed(hour, int), uuid): Total._make(typed(value, float) for value in values)
-            for uuid, entries in fields["hours"].items()
-            for hour, *values in entries
-        }
-        return HourlyTotals(
-            hours,
-            typed(fields["last_log"], int),
-            typed(fields["rows_dropped_until"], float),
-            typed(fields["incomplete_until"], float),
-            {
-                typed(hour, int): Waste._make(typed(value, float) for value in values)
-                for hour, *values in fields.get("waste", ())
-            },
-            typed(fields.get("expired_gpu_seconds", 0.0), float),
-        )
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        no_time, no_waste = Total()[: len(TIME_FIELDS)], Total()[len(TIME_FIELDS) :]
+        rows = [(uuid, [*row, *no_waste]) for uuid, own in fields["hours"].items() for row in own]
+        rows += [(ANY_GPU, [hour, *no_time, *rest]) for hour, *rest in fields.get("waste", ())]
+        hours: dict[tuple[int, str], Total] = {}
+        for uuid, (hour, *figures) in rows:
+            key = (decode(int, hour), uuid)
+            hours[key] = hours.get(key, Total()).plus(decode(Total, figures))
+        return decode(HourlyTotals, fields, hours=hours)
+    except DAMAGE:
         return None

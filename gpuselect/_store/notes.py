@@ -5,24 +5,21 @@ import json
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any, get_args
+from typing import Any
 
 from gpuselect import _processes
 from gpuselect._records import (
     Activity,
-    Cause,
     ClaimRecord,
     Ending,
     PauseNote,
     Process,
     Reservation,
-    ResumedBy,
-    Step,
     Waiter,
 )
 from gpuselect._store import clock, names
 from gpuselect._store.folder import Folder, write_all
-from gpuselect._store.format import DAMAGE, optional, typed
+from gpuselect._store.format import DAMAGE, decode
 
 
 def write_activity(folder: Folder, claim: ClaimRecord, activity: Activity) -> None:
@@ -33,12 +30,7 @@ def write_activity(folder: Folder, claim: ClaimRecord, activity: Activity) -> No
 
 def read_activity(folder: Folder, claim: ClaimRecord) -> Activity:
     with contextlib.suppress(*DAMAGE):
-        fields = _read(folder, claim, names.ACTIVITY)
-        times = (optional(fields[key], float) for key in ("seen_alive", "idle_since"))
-        idle_seconds = optional(fields.get("idle_seconds"), float)
-        return Activity(
-            next(times), next(times), optional(fields["memory_peak"], int), idle_seconds
-        )
+        return decode(Activity, _read(folder, claim, names.ACTIVITY))
     return Activity()
 
 
@@ -76,13 +68,7 @@ def read_ending(folder: Folder, request: ClaimRecord | Waiter) -> Ending | None:
         fields = _read(folder, request, names.ENDING)
         # All attempts of a submitted job have one ID.
         if fields["requested"] == request.requested:
-            cause = fields.get("cause")
-            return Ending(
-                typed(fields["reason"], str),
-                optional(fields["untold"], str),
-                cause if cause in get_args(Cause) else None,
-                optional(fields.get("through"), str),
-            )
+            return decode(Ending, fields)
     return None
 
 
@@ -94,7 +80,7 @@ def write_need(folder: Folder, claim: ClaimRecord, size: int) -> None:
 def read_need(folder: Folder, claim: ClaimRecord) -> int:
     """The most memory on one GPU that a request inside this claim has asked for, or 0."""
     with contextlib.suppress(*DAMAGE):
-        return typed(_read(folder, claim, names.NEED)["memory"], int)
+        return decode(int, _read(folder, claim, names.NEED)["memory"])
     return 0
 
 
@@ -106,7 +92,7 @@ def write_pause_note(folder: Folder, claim: ClaimRecord, note: PauseNote) -> Non
 
 def read_pause_note(folder: Folder, claim: ClaimRecord) -> PauseNote | None:
     try:
-        note = _decode_pause_note(_read(folder, claim, names.PAUSE_NOTE))
+        note = decode(PauseNote, _read(folder, claim, names.PAUSE_NOTE))
     except DAMAGE:
         return None
     has_keeper = note.keeper is not None and _is_at_work(note.keeper)
@@ -117,29 +103,6 @@ def read_pause_note(folder: Folder, claim: ClaimRecord) -> PauseNote | None:
 
 def _is_at_work(process: Process) -> bool:
     return _processes.is_running(process) is not False and not _processes.is_stopped(process)
-
-
-def _decode_pause_note(fields: dict[str, Any]) -> PauseNote:
-    def process(value: Any) -> Process:
-        pid, start, space = value
-        return Process(typed(pid, int), typed(start, int), typed(space, str))
-
-    if fields["step"] not in (None, *get_args(Step)):
-        raise ValueError(fields["step"])
-    return PauseNote(
-        refusal=optional(fields["refusal"], str),
-        step=fields["step"],
-        host_memory=optional(fields["host_memory"], int),
-        pauses=tuple((typed(start, float), typed(end, float)) for start, end in fields["pauses"]),
-        paused_since=optional(fields["paused_since"], float),
-        keeper=process(fields["keeper"]) if fields["keeper"] else None,
-        is_in_use=bool(fields["is_in_use"]),
-        worker=process(fields["worker"]) if fields["worker"] else None,
-        resumed_by=fields["resumed_by"] if fields["resumed_by"] in get_args(ResumedBy) else None,
-        gpu_process=process(fields["gpu_process"]) if fields["gpu_process"] else None,
-        gpu_memory=tuple((typed(uuid, str), typed(n, int)) for uuid, n in fields["gpu_memory"]),
-        seen_together=tuple(map(process, fields["seen_together"])),
-    )
 
 
 def _write(

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from gpuselect._records import ClaimRecord, RecentUse
 from gpuselect._store.folder import Folder, try_flock, wait_for_lock
-from gpuselect._store.format import DAMAGE, typed
+from gpuselect._store.format import DAMAGE, decode
 
 NAME = re.compile(r"recent-[0-9]+\.json")
 # The file is overwritten in place and never shrinks, so a reader never finds it empty.
@@ -47,8 +47,6 @@ def read(folder: Folder, file_names: Iterable[str]) -> dict[int, RecentUse]:
 @functools.lru_cache(maxsize=64)
 def _decode(content: bytes) -> RecentUse:
     try:
-        fields = json.loads(content)
-        starts = tuple((typed(each, str), typed(at, float)) for each, at in fields["starts"])
-        return RecentUse(typed(fields["gpu_seconds"], float), typed(fields["at"], float), starts)
+        return decode(RecentUse, json.loads(content))
     except DAMAGE:
         return RecentUse()

@@ -20,8 +20,6 @@ _LATENESS = 10.0
 # One that only waits for a processor gets longer. If a crowd of waiters on a busy machine took each
 # other for frozen, all would act as the front of the queue, and keep the machine busy for good.
 _LATENESS_IF_RUNNABLE = 120.0
-# Adding this to the time makes release 0.1 take the waiter for frozen, and go ahead of it.
-_STEP_ASIDE = 86400.0
 _ROUTINE_CHECKS = 32
 
 _Key = tuple[int, str]
@@ -46,10 +44,10 @@ class WaiterFiles:
     def is_in_place(self) -> bool:
         return self._lock is not None and os.fstat(self._lock).st_nlink > 0
 
-    def promise_next_look(self, seconds: float, steps_aside: bool = False) -> None:
+    def promise_next_look(self, seconds: float) -> None:
         """Show that the waiter is awake. Unlike its PID, this shows in other containers too."""
         if self._lock is not None:
-            os.utime(self._lock, (time.time() + seconds + steps_aside * _STEP_ASIDE,) * 2)
+            os.utime(self._lock, (time.time() + seconds,) * 2)
 
     def note_idle_gpus(self) -> None:
         with contextlib.suppress(OSError):
@@ -79,7 +77,7 @@ def remove_waiter_files(folder: Folder, ticket: int, waiter_id: str) -> None:
 
 
 def withdraw(folder: Folder, waiter: Waiter) -> None:
-    """Ask a waiter to leave the queue. Those of release 0.1 do not listen for this."""
+    """Ask a waiter to leave the queue."""
     folder.touch(waiter.id + names.WITHDRAWN, waiter.uid)
     ring_doorbell(folder, waiter.id + names.DOORBELL)
 
@@ -140,10 +138,9 @@ class QueueReader:
         return has_changed
 
 
-def will_ring(folder: Folder, waiter: Waiter) -> bool:
-    """Whether it is awake, and of a release that wakes other waiters."""
+def is_awake(folder: Folder, waiter: Waiter) -> bool:
     found = _read_waiter(folder, waiter.ticket, waiter.id)
-    return found is not None and not (found.is_stopped or found.is_fifo_only)
+    return found is not None and not found.is_stopped
 
 
 def _read_waiter(folder: Folder, ticket: int, waiter_id: str) -> Waiter | None:
@@ -156,7 +153,5 @@ def _read_waiter(folder: Folder, ticket: int, waiter_id: str) -> Waiter | None:
     state = _processes.state(waiter.process) if waiter.process else None
     lateness = _LATENESS_IF_RUNNABLE if state == "R" else _LATENESS
     next_look_in = file.modified - time.time()
-    is_punctual = any(
-        -lateness < next_look_in - offset < LONGEST_NAP + _LATENESS for offset in (0, _STEP_ASIDE)
-    )
+    is_punctual = -lateness < next_look_in < LONGEST_NAP + _LATENESS
     return waiter._replace(is_stopped=True) if state == "T" or not is_punctual else waiter

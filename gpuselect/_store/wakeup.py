@@ -95,9 +95,7 @@ class Wakeup:
         processes = list(processes)[:_MOST_WATCHED]
         watched.update(processes)
         bells = {claim.id + names.BELL: claim for claim in claims}
-        hangups = [
-            each.id + (names.BELL if each.is_fifo_only else names.DOORBELL) for each in waiters
-        ]
+        hangups = [each.id + names.DOORBELL for each in waiters]
         sources: dict[int, _Source] = {}
         ended_before = len(self._ended)
         try:

@@ -20,7 +20,7 @@ from gpuselect._settings import Settings
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import write_ending
 from gpuselect._store.scan import Contents, scan
-from gpuselect._supervisor.ending import CANCEL_GRACE, as_job, end_jobs, is_only_released
+from gpuselect._supervisor.ending import CANCEL_GRACE, end_jobs, is_only_released
 from gpuselect._supervisor.paused import ready_to_end
 from gpuselect._supervisor.telling import announce, released_message, tell_process
 from gpuselect._sweeps.deferred import defer_cancellation
@@ -133,10 +133,6 @@ def withdraw(
             and not each.terms.resumes
             and commands.isdisjoint(each.outer)
         }.difference(each.job.id for each in jobs)
-        for waiter in read_waiters(folder, contents):
-            if waiter.id in ids and waiter.is_fifo_only:
-                say(f"{waiter.id} is of release 0.1, so only a plain `cancel` can withdraw it")
-                ids.remove(waiter.id)
         _withdraw(folder, ids, reason)
         count += len(ids.difference(each.id for each in scan(folder).claims))
     return count
@@ -239,11 +235,7 @@ def _withdraw(folder: Folder, ids: set[str], reason: str | None) -> None:
     for waiter in waiters:
         if _is_news(waiter.uid, reason):
             write_ending(folder, waiter, Ending(_in_words(reason)))
-        if waiter.is_fifo_only and waiter.process:
-            # A waiter of release 0.1 does not listen for a withdrawal.
-            end_jobs([as_job(waiter.process)._replace(uid=waiter.uid)], 1)
-        else:
-            withdraw_request(folder, contents, waiter)
+        withdraw_request(folder, contents, waiter)
     awake = {each.id for each in waiters if not each.is_stopped}
     _wait_until(lambda: not any(each.id in awake for each in read_waiters(folder, scan(folder))))
 

@@ -33,11 +33,6 @@ def is_held_elsewhere(folder: JobsFolder, context: str) -> bool:
     return False
 
 
-def is_open_in(pid: int, context: str) -> bool:
-    """Every dispatcher has the lock's file open, except one of release 0.2."""
-    return any(f"/{context}.lock" in path for path in _processes.open_files(pid).values())
-
-
 def remove(folder: JobsFolder, context: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(_path(folder, context))

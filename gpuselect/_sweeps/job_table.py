@@ -126,7 +126,7 @@ class JobTable:
             job.is_reported, job.reported_to = False, frozenset()
             self._queue(job, at)
         elif event == "retry" and job.state == "queued" and job.is_held:
-            # Release 0.2 shows a held job as failed, and its user has asked to run it.
+            # Stored journals have this: release 0.2 showed a held job as failed.
             self._update([job], at, {}, hold=False)
         elif event == "gone" and job.attempt and job.attempt.is_in_doubt:
             job.attempt.is_in_doubt = False

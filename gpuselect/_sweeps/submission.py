@@ -20,7 +20,7 @@ from gpuselect._sweeps.job_table import JobTable
 from gpuselect._sweeps.order import id_of, read_first_line
 
 JOURNAL = "journal.jsonl"
-# Marks an event that is meant only for release 0.2.
+# Release 0.3 marked with this the events that it wrote only for release 0.2.
 _TRANSLATED = "translated"
 
 
@@ -61,13 +61,7 @@ class Submission(JobTable):
 
     def record(self, event: str, **fields: Any) -> None:
         """Append an event, and read the journal back."""
-        events = [{"event": event, **fields}]
-        if self.order.format == 1:
-            events += ({**each, _TRANSLATED: True} for each in self._translate(event, fields))
-        if event == "update":
-            # On a full disk, the change must not be there unless all of this was written.
-            events.reverse()
-        self.record_together(events)
+        self.record_together([{"event": event, **fields}])
 
     def record_together(self, events: Iterable[dict[str, Any]]) -> None:
         """Append these in one write, so that no reader sees the state between them."""
@@ -89,19 +83,3 @@ class Submission(JobTable):
         """Make what has been recorded survive a power cut."""
         with open(self.journal, "rb") as file:
             os.fsync(file.fileno())
-
-    def _translate(self, event: str, fields: dict[str, Any]) -> list[dict[str, Any]]:
-        """Events that keep release 0.2 from starting a job that is held or withdrawn.
-
-        It knows neither state. To it such a job has been refused, which only a queued job can be.
-        """
-        ids = fields.get("jobs", [fields["job"]] if "job" in fields else [])
-        held = [each for each in ids if each in self.jobs and self.jobs[each].is_held]
-        if fields.get("hold") is False:
-            return [{"event": "retry", "jobs": [each for each in held if each in self.queued]}]
-        if event == "withdraw" or fields.get("hold"):
-            refused = ids
-        else:
-            refused = held if event in ("retry", "end") else []
-        reason = "a later release has held or cancelled it"
-        return [{"event": "refuse", "job": each, "status": 1, "reason": reason} for each in refused]

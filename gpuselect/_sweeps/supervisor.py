@@ -159,9 +159,6 @@ def adopt(attempt: RunningAttempt) -> JobSupervisor | None:
             return None
         if (ending := read_ending(folder, claim)) and ending.cause:
             attempt.note_ending(ending)
-        if stored.is_unlimited:
-            # Release 0.2 gave the job that it measured a budget, which was not meant to bind it.
-            claim = claim._replace(budgets=None)
         # Notices about the site and the machine are not part of this job's output.
         with messages_to(None):
             settings = load_usable_settings()

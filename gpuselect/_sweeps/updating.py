@@ -28,7 +28,7 @@ from gpuselect._sweeps.submitting import (
     refuse_impossible,
     refuse_words_of_one_host,
 )
-from gpuselect._sweeps.wake import end_outdated_dispatcher, wake
+from gpuselect._sweeps.wake import wake
 
 
 def update(
@@ -49,11 +49,9 @@ def update(
     contexts = {submission.order.context for submission in groups}
     try:
         with uninterrupted(), folder.lock(), contextlib.ExitStack() as undo:
-            for context in contexts:
-                end_outdated_dispatcher(folder, context)
             for submission, jobs in groups.items():
                 if not submission.is_finished():
-                    # Release 0.2 takes a submission whose jobs are all held for finished.
+                    # Release 0.2 stored a submission as finished if all its jobs were held.
                     folder.mark_unfinished(submission.order.context, submission.name)
                 _record(submission, jobs, stored, hold, most_at_once, undo)
             # This comes last, since a job may have started with its old words until now.

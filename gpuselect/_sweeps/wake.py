@@ -10,14 +10,12 @@ import functools
 import os
 import select
 import shutil
-import signal
 import socket
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 
-from gpuselect import _processes
 from gpuselect._claims.job_processes import DISPATCHER_NAME, tag_process
 from gpuselect._config import CLAIM_VARIABLE
 from gpuselect._detaching import detach, reap
@@ -104,24 +102,6 @@ def _needs_dispatcher(folder: JobsFolder, context: str) -> bool:
     if obstacle:
         say_once(f"no job can start for now: {obstacle}")
     return False
-
-
-def end_outdated_dispatcher(folder: JobsFolder, context: str) -> None:
-    """A dispatcher of release 0.2 would ignore changes to its jobs. Call under the folder's lock.
-
-    Its running jobs go on, and `wake` starts one that takes them over.
-    """
-    for pid in _processes.all_pids():
-        if (
-            _processes.program_name(pid) == DISPATCHER_NAME
-            and _processes.read(pid, "cmdline").endswith(f"\0{context}\0")
-            and _processes.owner(pid) == os.geteuid()
-            and _processes.link(pid, f"fd/{LISTENER}").startswith("socket:")
-            and not host_lock.is_open_in(pid, context)
-            and (process := _processes.find(pid))
-        ):
-            _processes.send_signal(process, signal.SIGKILL)
-            remove_socket(folder, context)
 
 
 def remove_socket(folder: JobsFolder, context: str) -> None:

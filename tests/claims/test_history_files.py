@@ -75,12 +75,13 @@ def test_claims_logged_twice_or_inside_another_are_charged_once(folder):
     assert (report(folder).by_user[UID].claims, hours(folder)) == (101, 100)
 
 
-def test_a_log_that_release_0_1_renamed_is_kept_from_its_next_renaming(folder, claims_dir):
+def test_a_log_that_release_0_1_renamed_still_counts(folder, claims_dir):
     current = claims_dir / f"history-{UID}.jsonl"
-    for number in range(0, 20, 2):
-        log(folder, claim(number, number, number + 1), claim(number + 1, number + 1, number + 2))
-        current.rename(current.with_suffix(".old.jsonl"))
-    assert hours(folder) == 20
+    log(folder, claim(0, 0, 1), claim(1, 1, 2))
+    current.rename(current.with_suffix(".old.jsonl"))
+    assert hours(folder) == 2
+    log(folder, *(claim(number, number, number + 1) for number in range(2, 50)))
+    assert hours(folder) == 50
     assert "may be missing" in list(report(folder).notes_on_missing_rows())[-1]
 
 

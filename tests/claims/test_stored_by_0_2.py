@@ -51,7 +51,6 @@ def test_a_waiters_terms_are_understood():
     (path,) = STORED.glob("*.wait")
     waiter = decode_waiter(path.read_bytes(), "dcde51e2", 0, 1)
     assert (waiter.terms.priority, waiter.terms.enforced_time) == (5, 1800)
-    assert not waiter.is_fifo_only
 
 
 def test_recent_use_is_understood(folder):

@@ -45,4 +45,3 @@ def test_history_opens_whole():
 def test_a_waiters_need_is_understood():
     record = decode_waiter((STORED / "1-4ac72089.wait").read_bytes(), "4ac72089", 0, 1)
     assert record.requires == Requirements(1, ("GPU-1",), threshold=Percent(50))
-    assert record.is_fifo_only

@@ -99,12 +99,6 @@ def test_a_heavy_user_keeps_a_turn_for_which_gpus_have_long_been_idle(hours, fir
     assert list(starts(state._replace(recent_use={ALICE: RecentUse(1e9, NOW.wall)}))) == [first]
 
 
-def test_nobody_is_sorted_past_a_waiter_of_the_first_release():
-    waiters = [waiter("a", ALICE, "A"), waiter("old", CAROL, "A")._replace(is_fifo_only=True)]
-    waiters.append(waiter("b", BOB, "A"))
-    assert order(snapshot("A", [claim(ALICE, "A")], waiters)) == ["a", "old", "b"]
-
-
 @pytest.mark.parametrize(("hours", "expected"), [(30 * 24, {"small": "B"}), (2, {})])
 def test_nothing_is_held_back_for_a_request_that_is_many_hours_away(hours, expected):
     waiters = [waiter("large", BOB, "ABC", 3), waiter("small", BOB, "ABC")]

@@ -130,7 +130,7 @@ def test_a_job_whose_supervisor_was_killed_gets_its_time_limit_back(claims_dir, 
 
 @pytest.mark.exhaustive
 def test_release_0_3_honours_a_claim_that_is_kept_for_leftovers(gpus, claims_dir, tmp_path):
-    if (earlier := releases.extract(releases.THIRD_RELEASE, tmp_path / "0.3")) is None:
+    if (earlier := releases.extract(releases.LAST_RELEASE, tmp_path / "0.3")) is None:
         pytest.skip("this checkout lacks that release")
     killed_parent(gpus)
     with Folder(str(claims_dir)) as folder:

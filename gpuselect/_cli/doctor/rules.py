@@ -66,9 +66,9 @@ def check_claims(backend: Backend) -> Iterator[Finding]:
     for holding in overview.holdings:
         record = holding.record
         faults = [f"over the site's limit ({each})" for each in holding.broken_limits]
-        if holding.is_overdue():
+        if holding.flags()["overdue"]:
             faults.append(f"overdue by {format_duration(holding.seconds_overdue)}")
-        if holding.is_over_budget():
+        if holding.flags()["over_budget"]:
             budget, used = format_size(record.largest_budget()), format_size(holding.most_used())
             faults.append(f"over its budget of {budget} with {used}")
         if faults:

@@ -9,7 +9,7 @@ from typing import Any
 from gpuselect import _processes
 from gpuselect._cli.history.report import Report, latest
 from gpuselect._messages import printable
-from gpuselect._store.gpu_time import Period, fraction_of
+from gpuselect._store.gpu_time import TIME_FIELDS, Period, Total, gpu_seconds_of
 from gpuselect._store.history import PastClaim
 
 _CSV_COLUMNS = (
@@ -34,8 +34,11 @@ def _gpu_seconds(claim: PastClaim, period: Period) -> float | None:
     """What the claim is charged in this period. An inner claim is paid for by its outer one."""
     if claim.ended is None:
         return None
-    seconds = sum(period.overlap(*span) for span in claim.held_spans())
-    return 0.0 if claim.outer else seconds * len(claim.gpus) * fraction_of(claim)
+    return 0.0 if claim.outer else gpu_seconds_of(claim, period)
+
+
+def _time_fields(total: Total) -> dict[str, float]:
+    return {name: getattr(total, name) for name in TIME_FIELDS}
 
 
 def print_json(report: Report, last: int | None) -> None:
@@ -47,15 +50,15 @@ def print_json(report: Report, last: int | None) -> None:
         "users": [
             {
                 "user": _user_name(uid),
-                **total._asdict(),
-                "idle_gpu_seconds": report.waste[uid].idle(),
-                "mean_wait": report.waste[uid].mean_wait(),
+                **_time_fields(total),
+                "idle_gpu_seconds": total.idle(),
+                "mean_wait": total.mean_wait(),
             }
             for uid, total in report.by_user.items()
         ],
         "gpus": [
             {"uuid": uuid, "index": report.gpus[uuid].index if uuid in report.gpus else None}
-            | total._asdict()
+            | _time_fields(total)
             for uuid, total in report.by_gpu.items()
         ],
         "rows_missing_before": report.rows_missing_before(),

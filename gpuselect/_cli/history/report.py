@@ -10,13 +10,19 @@ from gpuselect._devices.gpu import Gpu, capacity
 from gpuselect._processes import user_name
 from gpuselect._store import clock, history_files
 from gpuselect._store.folder import Folder, explain_failures
-from gpuselect._store.gpu_time import Period, Total, by_gpu, count_of, time_on_one_gpu
+from gpuselect._store.gpu_time import (
+    Period,
+    Total,
+    by_gpu,
+    count_of,
+    idle_and_waiting_time,
+    time_on_one_gpu,
+)
 from gpuselect._store.history import PastClaim, as_past, is_worth_keeping
 from gpuselect._store.history_files import History
 from gpuselect._store.hourly_totals import ANY_GPU, KEPT_DAYS, HourlyTotals
 from gpuselect._store.notes import read_activity
 from gpuselect._store.scan import scan
-from gpuselect._store.waste import Waste, waste_of
 
 _Row = TypeVar("_Row")
 
@@ -32,7 +38,6 @@ class Report(NamedTuple):
     by_user: Mapping[int, Total]
     by_gpu: Mapping[str, Total]
     older: Mapping[int, HourlyTotals]
-    waste: Mapping[int, Waste]
 
     def rows_missing_before(self) -> float | None:
         """Some of the period's claims that ended before this may not be listed."""
@@ -103,14 +108,8 @@ def build_report(
     live = chosen(live)
     older = {owner: totals for owner, totals in past.older.items() if uid in (None, owner)}
     by_user, gpu_totals = _add_up([*ended, *live], older, period)
-    waste = {
-        user: waste_of((each for each in (*ended, *live) if each.uid == user), period).plus(
-            older[user].waste_within(period) if user in older else Waste()
-        )
-        for user in by_user
-    }
     known = {gpu.uuid: gpu for gpu in gpus}
-    return Report(period, uid, known, ended, live, by_user, gpu_totals, older, waste)
+    return Report(period, uid, known, ended, live, by_user, gpu_totals, older)
 
 
 def _with_fraction(claim: PastClaim, sizes: Mapping[str, int | None]) -> PastClaim:
@@ -132,6 +131,8 @@ def _add_up(
     users: dict[int, Total] = defaultdict(Total)
     for uid, own in claims_of.items():
         users[uid] = count_of(own)
+        for _, total in idle_and_waiting_time(own, period):
+            users[uid] = users[uid].plus(total)
         for on_gpu in by_gpu(own).values():
             users[uid] = users[uid].plus(time_on_one_gpu(on_gpu, period))
     gpus: dict[str, Total] = defaultdict(Total)

@@ -11,7 +11,6 @@ from gpuselect._messages import plural, printable
 from gpuselect._processes import user_name
 from gpuselect._store.gpu_time import Total
 from gpuselect._store.history import FINISHED
-from gpuselect._store.waste import Waste
 from gpuselect._tables import Cell, Column, print_long_table, print_table
 
 _CLAIM_COLUMNS = (
@@ -36,7 +35,12 @@ def print_history(report: Report, last: int | None) -> None:
     if report.by_user:
         most_first = sorted(report.by_user.items(), key=lambda item: -item[1].gpu_seconds)
         users = (
-            [user_name(uid), *_total_cells(total), *_waste_cells(report.waste[uid])]
+            [
+                user_name(uid),
+                *_total_cells(total),
+                _hours(total.idle()),
+                cells.duration(total.mean_wait()),
+            ]
             for uid, total in most_first
         )
         print()
@@ -107,10 +111,6 @@ def _total_cells(total: Total) -> list[str]:
     times = (total.exclusive_seconds, total.shared_seconds)
     durations = (cells.duration(seconds if observed else None) for seconds in times)
     return [str(total.claims), *durations, _hours(total.gpu_seconds if observed else None)]
-
-
-def _waste_cells(waste: Waste) -> list[str]:
-    return [_hours(waste.idle()), cells.duration(waste.mean_wait())]
 
 
 def _hours(seconds: float | None) -> str:

@@ -152,9 +152,9 @@ def _claim_samples(holding: Holding, overview: Overview) -> Iterator[_Sample]:
     elif holding.idle is False:
         yield "claim_idle_seconds", labels, 0
     yield "claim_end_time_seconds", labels, holding.ends_by()
-    yield "claim_overdue", labels, holding.is_overdue()
-    yield "claim_over_limit", labels, bool(holding.broken_limits)
-    yield "claim_preemptible", labels, holding.is_preemptible()
+    for flag, is_set in holding.flags().items():
+        if f"claim_{flag}" in _HELP:
+            yield f"claim_{flag}", labels, is_set
     yield "claim_paused", labels, holding.is_paused
     if holding.is_paused and record.pause:
         yield "claim_host_memory_bytes", labels, record.pause.host_memory

@@ -29,6 +29,18 @@ _STRANGER_COLUMNS = (
 )
 
 
+# The note for each of a claim's flags, and those for which a sweep's row counts its jobs.
+_FLAGS = {
+    "over_budget": ("over budget", "bold red"),
+    "over_limit": ("over limit", "bold red"),
+    "overdue": ("overdue", "bold red"),
+    "idle": ("idle", "yellow"),
+    "preemptible": ("preemptible", "cyan"),
+    "mps": ("MPS", "cyan"),
+}
+_COUNTED_FLAGS = ("over_budget", "overdue", "idle")
+
+
 @dataclass
 class ClaimsTable:
     overview: Overview
@@ -93,18 +105,10 @@ class ClaimsTable:
         if any(job.record.sweep_budget for job in jobs):
             yield "GPU kept for the sweep", "cyan"
         if len(jobs) > 1:
-            if over := sum(job.is_over_budget() for job in jobs):
-                yield f"{over} over budget", "bold red"
-            if any(job.broken_limits for job in jobs):
-                yield "over limit", "bold red"
-            if overdue := sum(job.is_overdue() for job in jobs):
-                yield f"{overdue} overdue", "bold red"
-            if idle := sum(job.idle is True for job in jobs):
-                yield f"{idle} idle", "yellow"
-            if any(job.is_preemptible() for job in jobs):
-                yield "preemptible", "cyan"
-            if any(job.record.mps_group for job in jobs):
-                yield "MPS", "cyan"
+            each_jobs = [job.flags() | {"idle": job.idle} for job in jobs]
+            for flag, (text, style) in _FLAGS.items():
+                if count := sum(bool(flags[flag]) for flags in each_jobs):
+                    yield f"{count} {text}" if flag in _COUNTED_FLAGS else text, style
 
     def _queued_jobs(self, jobs: Sequence[Holding]) -> list[str]:
         latest = max((job.record for job in jobs), key=lambda record: record.started or 0)
@@ -132,11 +136,9 @@ class ClaimsTable:
             yield "kept for ranks", "cyan"
         elif record.rank:
             yield f"rank {_rank_number(record)}", "cyan"
-        if holding.is_over_budget():
-            yield "over budget", "bold red"
-        if holding.broken_limits:
-            yield "over limit", "bold red"
-        if holding.is_overdue():
+        flags = holding.flags()
+        yield from (_FLAGS[each] for each in ("over_budget", "over_limit") if flags[each])
+        if flags["overdue"]:
             yield f"overdue {self.duration(holding.seconds_overdue)}", "bold red"
         elif record.ends_by:
             yield f"{self.duration(seconds_until(record.ends_by))} left", "cyan"
@@ -144,10 +146,7 @@ class ClaimsTable:
             since = holding.idle_since() or self.seen_idle_since.get(record.id)
             is_known = since is not None and time.time() - since >= 1
             yield f"idle {self._since(since)}" if is_known else "idle", "yellow"
-        if holding.is_preemptible():
-            yield "preemptible", "cyan"
-        if record.mps_group:
-            yield "MPS", "cyan"
+        yield from (_FLAGS[each] for each in ("preemptible", "mps") if flags[each])
 
     def _remarks(self) -> Iterator[Text]:
         refused: dict[str, list[str]] = {}
