@@ -7,7 +7,7 @@ import os
 import stat
 from typing import Any
 
-from gpuselect._errors import UsageError
+from gpuselect._errors import Problem, UsageError
 from gpuselect._messages import nearest, say_once
 from gpuselect._settings import DEFAULT_FILE, LIMIT_KEYS, TOP_KEYS, Limits, Rules, Settings
 
@@ -78,16 +78,18 @@ def _usable_lines(path: str, content: bytes) -> bytes:
     return usable
 
 
-def _with_overrides(settings: Settings, warnings: tuple[str, ...], machine: str | None) -> Settings:
+def _with_overrides(
+    settings: Settings, warnings: tuple[Problem, ...], machine: str | None
+) -> Settings:
     for warning in warnings:
-        say_once(warning)
+        say_once(str(warning))
     overrides: dict[str, Any] = {"machine": described_machine() if machine is None else machine}
     for key, variable in VARIABLES.items():
         if text := os.environ.get(variable):
             try:
                 overrides[key] = TOP_KEYS[key](text)
             except UsageError as error:
-                raise UsageError(f"{variable}: {error}") from None
+                raise UsageError(f"{variable}: {error.cause}", error.remedy) from None
     if "dir" in overrides:
         overrides["dir"] = os.path.expanduser(overrides["dir"])
     return settings._replace(limits=limits_of(os.geteuid(), settings.rules), **overrides)
@@ -116,7 +118,7 @@ def refreshed(settings: Settings) -> Settings:
     )
 
 
-def unknown_key_warnings() -> tuple[str, ...]:
+def unknown_key_warnings() -> tuple[Problem, ...]:
     path = config_file()
     return _parse_file(path, _read_file(path))[1]
 
@@ -125,20 +127,20 @@ def _read_file(path: str) -> bytes:
     remedy = f"mend it, or point {FILE_VARIABLE} elsewhere"
     try:
         if stat.S_ISFIFO(os.stat(path).st_mode):
-            raise UsageError(f"{path} is a pipe, which can be read only once; save it as a file")
+            raise UsageError(f"{path} is a pipe, which can be read only once", "save it as a file")
         with open(path, "rb") as file:
             content = file.read(_LARGEST_FILE + 1)
     except OSError as error:
         if path == DEFAULT_FILE and isinstance(error, FileNotFoundError):
             return b""
-        raise UsageError(f"cannot read {path}: {error.strerror}; {remedy}") from None
+        raise UsageError(f"cannot read {path}: {error.strerror}", remedy) from None
     if len(content) > _LARGEST_FILE:
-        raise UsageError(f"{path} is over 64 KiB; point {FILE_VARIABLE} at the right file")
+        raise UsageError(f"{path} is over 64 KiB", f"point {FILE_VARIABLE} at the right file")
     return content
 
 
 @functools.lru_cache(maxsize=1)
-def _parse_file(path: str, content: bytes) -> tuple[Settings, tuple[str, ...]]:
+def _parse_file(path: str, content: bytes) -> tuple[Settings, tuple[Problem, ...]]:
     """The file's settings, and a warning for each key that this release does not know."""
     try:
         top = _parse_toml(content) if content else {}
@@ -150,18 +152,18 @@ def _parse_file(path: str, content: bytes) -> tuple[Settings, tuple[str, ...]]:
             file=path,
         )
         if not os.path.isabs(settings.dir):
-            raise UsageError("dir must be the same for everyone; give an absolute path")
+            raise UsageError("dir must be the same for everyone", "give an absolute path")
     except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
+        raise UsageError(f"{path}: {error.cause}", error.remedy) from None
     except RecursionError:
-        raise UsageError(f"{path} is nested too deeply; remove the extra brackets") from None
+        raise UsageError(f"{path} is nested too deeply", "remove the extra brackets") from None
     except ValueError:
         # Python refuses to convert a number of thousands of digits.
-        raise UsageError(f"{path} has a number that is far too long; shorten it") from None
-    return settings, tuple(f"{path}: {warning}" for warning in warnings)
+        raise UsageError(f"{path} has a number that is far too long", "shorten it") from None
+    return settings, tuple(Problem(f"{path}: {cause}", remedy) for cause, remedy in warnings)
 
 
-def _parse_rules(limits: dict[str, Any], warnings: list[str]) -> Rules:
+def _parse_rules(limits: dict[str, Any], warnings: list[Problem]) -> Rules:
     def parse(entries: object, name: str) -> dict[str, Any]:
         entries = _section(entries, name)
         warnings.extend(
@@ -170,13 +172,14 @@ def _parse_rules(limits: dict[str, Any], warnings: list[str]) -> Rules:
         try:
             return {key: LIMIT_KEYS[key](entries[key]) for key in entries if key in LIMIT_KEYS}
         except UsageError as error:
-            raise UsageError(str(error) if name == "limits" else f"[{name}]: {error}") from None
+            section = "" if name == "limits" else f"[{name}]: "
+            raise UsageError(section + error.cause, error.remedy) from None
 
     def by_name(kind: str) -> dict[str, dict[str, Any]]:
         sections = _section(limits.pop(kind, {}), f"limits.{kind}.NAME")
         if loose := next((key for key in sections if not isinstance(sections[key], dict)), None):
             raise UsageError(
-                f"{loose} is for no one; put it below a line like [limits.{kind}.NAME]"
+                f"{loose} is for no one", f"put it below a line like [limits.{kind}.NAME]"
             )
         return {name: parse(each, f"limits.{kind}.{name}") for name, each in sections.items()}
 
@@ -186,7 +189,7 @@ def _parse_rules(limits: dict[str, Any], warnings: list[str]) -> Rules:
 
 def _section(value: object, name: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise UsageError(f"{name} is a section; write [{name}] on a line of its own")
+        raise UsageError(f"{name} is a section", f"write [{name}] on a line of its own")
     return value
 
 
@@ -197,37 +200,41 @@ def _parse_toml(content: bytes) -> dict[str, Any]:
         text = content.decode("utf-8-sig")
         for number, line in enumerate(text.split("\n"), 1):
             if line.count(".") > _MOST_DOTS_IN_A_LINE and not line.lstrip().startswith("#"):
-                raise UsageError(f"line {number} has over {_MOST_DOTS_IN_A_LINE} dots; shorten it")
+                raise UsageError(
+                    f"line {number} has over {_MOST_DOTS_IN_A_LINE} dots", "shorten it"
+                )
         return tomllib.loads(text)
     except UnicodeDecodeError:
-        raise UsageError("it is not UTF-8 text; save it as UTF-8") from None
+        raise UsageError("it is not UTF-8 text", "save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f'{error}; write lines like policy = "pack"') from None
+        raise UsageError(f"{error}", 'write lines like policy = "pack"') from None
 
 
-def _check_unknown_top_key(key: str, value: object) -> str:
+def _check_unknown_top_key(key: str, value: object) -> Problem:
     if key in LIMIT_KEYS and not isinstance(value, dict):
-        raise UsageError(f"{key} is a limit; put it below the line [limits]")
+        raise UsageError(f"{key} is a limit", "put it below the line [limits]")
     if key in _KINDS_OF_ACCOUNT and isinstance(value, dict):
-        raise UsageError(f"[{key}] belongs to the limits; write [limits.{key}.NAME]")
+        raise UsageError(f"[{key}] belongs to the limits", f"write [limits.{key}.NAME]")
     if key == "gpuselect":
-        raise UsageError("the only section is [limits]; remove the line [gpuselect]")
+        raise UsageError("the only section is [limits]", "remove the line [gpuselect]")
     name = f"section [{key}]" if isinstance(value, dict) else f"key {key!r}"
     return _warning_unless_mistyped(name, nearest(key, [*TOP_KEYS, "limits"]))
 
 
-def _check_unknown_limit(key: str, value: object, section: str) -> str:
+def _check_unknown_limit(key: str, value: object, section: str) -> Problem:
     if isinstance(value, dict) and section != "limits":
         kind, _, name = section.removeprefix("limits.").partition(".")
-        raise UsageError(f'a name with a dot needs quotes; write [limits.{kind}."{name}.{key}"]')
+        raise UsageError("a name with a dot needs quotes", f'write [limits.{kind}."{name}.{key}"]')
     if key in TOP_KEYS:
-        raise UsageError(f"{key} is not a limit; move it above the line [limits]")
+        raise UsageError(f"{key} is not a limit", "move it above the line [limits]")
     known = _KINDS_OF_ACCOUNT if isinstance(value, dict) else LIMIT_KEYS
     return _warning_unless_mistyped(f"key {key!r} in [{section}]", nearest(key, known))
 
 
-def _warning_unless_mistyped(name: str, meant: str | None) -> str:
+def _warning_unless_mistyped(name: str, meant: str | None) -> Problem:
     """A mistyped key is refused. Any other may be from a later release, which is no fault."""
     if meant:
-        raise UsageError(f"unknown {name}; did you mean {meant!r}?")
-    return f"the unknown {name} is ignored; remove it, or upgrade gpuselect if it is a newer one"
+        raise UsageError(f"unknown {name}", f"did you mean {meant!r}?")
+    return Problem(
+        f"the unknown {name} is ignored", "remove it, or upgrade gpuselect if it is a newer one"
+    )

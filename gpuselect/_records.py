@@ -208,6 +208,12 @@ class Ending(NamedTuple):
     through: str | None = None
 
 
+def split_reason(reason: str) -> tuple[str, str]:
+    """A stored reason is how the job ended and, after a colon, what somebody gave as --reason."""
+    how, _, given = reason.partition(": ")
+    return how, given
+
+
 class ClaimRecord(NamedTuple):
     id: str
     # The owner of the record's file, as the kernel reports it. None if the file is missing.
@@ -255,6 +261,42 @@ class ClaimRecord(NamedTuple):
     context_size: int | None = None
     # Whether it is a submitted job's, whose outcome its supervisor has to record.
     is_submitted: bool = False
+
+    # The traits of its holder
+
+    @property
+    def is_reservation(self) -> bool:
+        return isinstance(self.holder, Reservation)
+
+    @property
+    def is_gang(self) -> bool:
+        return isinstance(self.holder, Gang)
+
+    @property
+    def is_command(self) -> bool:
+        return isinstance(self.holder, Command)
+
+    @property
+    def is_shell(self) -> bool:
+        return isinstance(self.holder, Shell)
+
+    @property
+    def is_member(self) -> bool:
+        return isinstance(self.holder, Member)
+
+    @property
+    def is_python(self) -> bool:
+        """Whether a Python program holds it, which may have several claims in one process."""
+        return isinstance(self.holder, PythonCode | Pool)
+
+    @property
+    def is_for_later_work(self) -> bool:
+        """Whether it is no job itself, but holds GPUs for whatever is started inside it."""
+        return isinstance(self.holder, Shell | Reservation)
+
+    @property
+    def outlasts_reboots(self) -> bool:
+        return isinstance(self.holder, Reservation | Drain)
 
     @property
     def process(self) -> Process | None:

@@ -76,7 +76,7 @@ def parse_policy(value: object) -> str:
 def _parse_choice(value: object, what: str, choices: Sequence[str]) -> str:
     name = str(value).strip().lower()
     if name not in choices:
-        raise UsageError(f"{value!r} is not {what}; use {', '.join(choices)}")
+        raise UsageError(f"{value!r} is not {what}", f"use {', '.join(choices)}")
     return name
 
 
@@ -89,11 +89,11 @@ def _parse_dir(value: object) -> str:
 def _parse_exclude(value: object) -> tuple[str, ...]:
     entries = value if isinstance(value, list) else [value]
     if not all(isinstance(entry, int | str) for entry in entries):
-        raise UsageError('exclude must list GPUs; write it like ["0", "GPU-3fa91c07"]')
+        raise UsageError("exclude must list GPUs", 'write it like ["0", "GPU-3fa91c07"]')
     try:
         parse_gpu_names(map(str, entries))
     except UsageError as error:
-        raise UsageError(f"exclude: {error}") from None
+        raise UsageError(f"exclude: {error.cause}", error.remedy) from None
     return tuple(map(str, entries))
 
 
@@ -102,7 +102,7 @@ def _parse_threshold(value: Any) -> Size:
         return parse_size(value)
     except UsageError:
         raise UsageError(
-            f'the threshold cannot be {value!r}; write it like "50%" or "10GiB"'
+            f"the threshold cannot be {value!r}", 'write it like "50%" or "10GiB"'
         ) from None
 
 
@@ -113,7 +113,8 @@ def _parse_gpus_per_user(value: object) -> float:
     except ValueError:
         pass
     raise UsageError(
-        f"gpus_per_user cannot be {value!r}; give a number above 0, or remove the line for no limit"
+        f"gpus_per_user cannot be {value!r}",
+        "give a number above 0, or remove the line for no limit",
     )
 
 
@@ -127,8 +128,8 @@ def _parse_time_limit(key: str, value: object, may_be_zero: bool = False) -> flo
     except UsageError:
         pass
     raise UsageError(
-        f'{key} cannot be {value!r}; give a duration with its unit, like "48h" or "7d", '
-        "or remove the line for no limit"
+        f"{key} cannot be {value!r}",
+        'give a duration with its unit, like "48h" or "7d", or remove the line for no limit',
     )
 
 

@@ -47,11 +47,13 @@ def parse_bytes(value: int | str) -> int:
     """Read a number of bytes, with or without a unit. G, GB and GiB all mean 2^30."""
     if not isinstance(value, str):
         if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise UsageError(f"{value!r} is not a size; give an int of bytes, or text like '20GiB'")
+            raise UsageError(
+                f"{value!r} is not a size", "give an int of bytes, or text like '20GiB'"
+            )
         return operator.index(value)
     match = re.fullmatch(rf"([-+]?{_NUMBER})\s*(?:([kmgt])i?)?b?", value.strip().lower())
     if not match:
-        raise UsageError(f"{value!r} is not a size; write it like 20GiB, 1.5G or 512M")
+        raise UsageError(f"{value!r} is not a size", "write it like 20GiB, 1.5G or 512M")
     return int(float(match[1]) * _SIZE_FACTORS[match[2] or ""])
 
 
@@ -60,14 +62,16 @@ def parse_size(value: int | str) -> Size:
     text = value.strip() if isinstance(value, str) else ""
     if match := re.fullmatch(rf"({_NUMBER})\s*%", text):
         if float(match[1]) > 100:
-            raise UsageError(f"{value!r} is more than a whole GPU; give at most 100%")
+            raise UsageError(f"{value!r} is more than a whole GPU", "give at most 100%")
         return Percent(float(match[1]))
     size = parse_bytes(value)
     if not 0 <= size <= _LARGEST_SIZE:
-        raise UsageError("the size is out of range; give 0 to 1024 TiB")
+        raise UsageError("the size is out of range", "give 0 to 1024 TiB")
     bare = re.fullmatch(rf"\+?{_NUMBER}", text)
     if (bare and float(text)) or (not text and 0 < size < MIB):
-        raise UsageError(f"the size {value!r} has no unit; write it like {value}GiB or {value}MiB")
+        raise UsageError(
+            f"the size {value!r} has no unit", f"write it like {value}GiB or {value}MiB"
+        )
     return size
 
 
@@ -109,7 +113,7 @@ def parse_duration(value: float | str | TimeDelta) -> float:
         parts = re.findall(part, text)
         if parts and not re.sub(part, "", text) and all(unit in _SECONDS for _, unit in parts):
             return sum(float(number) * _SECONDS[unit] for number, unit in parts)
-    raise UsageError(f"{value!r} is not a duration; write it like 30, 30s, 10m or 1h30m")
+    raise UsageError(f"{value!r} is not a duration", "write it like 30, 30s, 10m or 1h30m")
 
 
 def format_duration(seconds: float | None) -> str:
@@ -131,10 +135,10 @@ def parse_ranges(text: str) -> list[int]:
     for part in text.split(","):
         match = re.fullmatch(r"\s*(\d{1,5})\s*(?:-\s*(\d{1,5})\s*)?", part)
         if not match or not int(match[1]) <= int(match[2] or match[1]) <= _LARGEST_LIST_ENTRY:
-            raise UsageError(f"{text!r} is not a list of numbers; write it like 0,2-3")
+            raise UsageError(f"{text!r} is not a list of numbers", "write it like 0,2-3")
         numbers += range(int(match[1]), int(match[2] or match[1]) + 1)
         if len(numbers) > _LONGEST_LIST:
-            raise UsageError(f"the list names too many numbers; give at most {_LONGEST_LIST}")
+            raise UsageError("the list names too many numbers", f"give at most {_LONGEST_LIST}")
     return numbers
 
 
@@ -155,7 +159,7 @@ def parse_gpu_names(texts: Iterable[str]) -> tuple[str, ...]:
         for word in re.findall(r"[^\s,;\[\]]+", re.sub(r"\s*-\s*", "-", text)):
             words += _parse_gpu_name(word)
             if len(words) > _MOST_GPUS_NAMED:
-                raise UsageError(f"too many GPUs are named; give at most {_MOST_GPUS_NAMED}")
+                raise UsageError("too many GPUs are named", f"give at most {_MOST_GPUS_NAMED}")
     return tuple(words)
 
 
@@ -164,4 +168,6 @@ def _parse_gpu_name(word: str) -> list[str]:
         return [str(index) for index in parse_ranges(word)]
     if re.fullmatch(r"\d+:\d+|(gpu|mig|ocl)-[\w/:.-]+|[0-9a-f]{4}[0-9a-f-]*", word.lower()):
         return [word.lower()]
-    raise UsageError(f"{word!r} names no GPU; give nvidia-smi indices like 0,2-3, or UUID prefixes")
+    raise UsageError(
+        f"{word!r} names no GPU", "give nvidia-smi indices like 0,2-3, or UUID prefixes"
+    )

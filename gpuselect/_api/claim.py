@@ -33,7 +33,8 @@ def claim_best_gpu(
     """Claim the best GPU. In a rank of a launcher, this is `claim_rank_gpu()`."""
     if function is not None:
         raise UsageError(
-            "claim_best_gpu takes keywords only; write @claim_best_gpu(), or claim_gpus(2) for two"
+            "claim_best_gpu takes keywords only",
+            "write @claim_best_gpu(), or claim_gpus(2) for two",
         )
     return _claim(
         None,

@@ -105,7 +105,7 @@ class Claim(Generic[_Result]):
         """Hold the claim during each call. The function finds its GPU with `current_gpu()`."""
         if inspect.isasyncgenfunction(function):
             raise UsageError(
-                "a claim cannot decorate an async generator; use `async with` inside it"
+                "a claim cannot decorate an async generator", "use `async with` inside it"
             )
         fresh = functools.partial(
             Claim, self._take, self._take_async, self._present, self._optional

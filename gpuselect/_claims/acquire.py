@@ -14,9 +14,8 @@ from gpuselect._claims.matching import (
     refuse_if_late,
     why_hopeless,
 )
-from gpuselect._claims.planning import completed, read_contents, take_snapshot
+from gpuselect._claims.planning import Site, completed, read_contents, take_snapshot
 from gpuselect._config import refreshed
-from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Machine, short_name
 from gpuselect._devices.watchdog import imports_while_waiting
 from gpuselect._errors import DriverError, GpuBusyError, NoSuchGpuError, WithdrawnError
@@ -29,8 +28,6 @@ from gpuselect._store.container import check_if_private
 from gpuselect._store.folder import (
     Folder,
     FolderLockedError,
-    explain_failures,
-    folder_path,
 )
 from gpuselect._store.names import new_id
 from gpuselect._store.scan import Contents
@@ -76,7 +73,8 @@ class _Acquisition:
         self._request = request
         self._claimant = claimant._replace(id=self._id)
         self._settings = settings
-        self._backend = find_backend(request.backend, settings.machine)
+        self._site = Site.of(settings, request.backend)
+        self._backend = self._site.backend
         self._requested = time.time()
         timeout = math.inf if request.timeout is None else request.timeout
         self._deadline = time.monotonic() + timeout
@@ -117,15 +115,14 @@ class _Acquisition:
         waiting = self._waiting
         if waiting and waiting.place.is_withdrawn():
             how = waiting.place.why_withdrawn() or "withdrawn"
-            raise WithdrawnError(f"request {self._id} was {how}; make it again if it is needed")
+            raise WithdrawnError(f"request {self._id} was {how}", "make it again if it is needed")
         self._settings = refreshed(self._settings)
         if not (waiting and waiting.slept):
             with interruptible():
                 self._machine = self._backend.read(self._deadline - time.monotonic())
             if not self._machine.gpus:
                 self._match(None, Contents())
-        path = folder_path(self._settings, self._backend.subfolder)
-        with explain_failures(path), Folder(path, create=True) as folder:
+        with self._site.open(create=True) as folder:
             if self._backend.is_real:
                 check_if_private(folder)
             try:
@@ -154,7 +151,9 @@ class _Acquisition:
             return
         with folder.lock(LOCK_PATIENCE):
             latest = self._scan(folder)
-            missed_a_waiter = self._waiting and self._waiting.place.queue.remove_dead(folder)
+            missed_a_waiter = self._waiting and self._waiting.place.planner.queue.remove_dead(
+                folder
+            )
             if missed_a_waiter or _decisive(latest) != _decisive(contents):
                 match, plan, decision = self._decide(folder, latest)
             clear_ended(folder, latest, self._waiting.reused if self._waiting else ())
@@ -171,7 +170,7 @@ class _Acquisition:
         if self._waiting:
             self._waiting.notice.clear()
             if plan:
-                self._waiting.place.wake_others(folder, plan, match.waiter, is_news=True)
+                self._waiting.place.planner.wake_others(folder, plan, match.waiter, is_news=True)
         for notice in decision.notices:
             say(notice)
 
@@ -212,7 +211,7 @@ class _Acquisition:
             refuse_if_hopeless(match, self._settings)
         except NoSuchGpuError as refusal:
             # An outer claim never grows, and its job may be waiting for this very request.
-            if match.is_over_outer_budget():
+            if match.is_over_outer_budget:
                 raise
             if time.monotonic() - self._probed_at > _SECONDS_BETWEEN_PROBES:
                 self._probes.clear()
@@ -240,7 +239,8 @@ class _Acquisition:
             plan = make_plan(take_snapshot(*readings, [match.waiter]))
             if isinstance(plan.verdicts[self._id], Start):
                 return plan
-        return self._wait().place.plan(match.waiter, *readings, self._deadline)
+        place = self._wait().place
+        return place.planner.plan(match.waiter, *readings, self._deadline, place.queued_id())
 
     def _has_old_reading(self, decision: Decision) -> bool:
         uuids = (decision.new_gang or decision.claim).gpus

@@ -4,30 +4,26 @@ import math
 from collections.abc import Mapping, Sequence
 
 from gpuselect._claims.draining import refuse_to_run_into_drain
-from gpuselect._claims.planning import read_contents, read_plan
+from gpuselect._claims.planning import Site, read_contents, read_plan
 from gpuselect._claims.wording import clock_time, name_holder
-from gpuselect._devices.backend import Backend
-from gpuselect._errors import GpuBusyError, GpuSelectError
+from gpuselect._errors import GpuBusyError
 from gpuselect._messages import say
 from gpuselect._records import ClaimRecord, TimeLimit
 from gpuselect._scheduling.forecast import promised_starts
 from gpuselect._scheduling.plan import Plan, make_plan
-from gpuselect._settings import Settings
 from gpuselect._store import clock, names
 from gpuselect._store.claim_files import rewrite_record
-from gpuselect._store.folder import Folder, FolderLockedError, explain_failures
+from gpuselect._store.folder import Folder, explain_failures
 from gpuselect._store.scan import read_record
 from gpuselect._store.wakeup import ring_doorbell
 
-_LOCK_PATIENCE = 10.0
 # Closer to its limit than this, a job's supervisor may already have decided to end it.
 _LAST_MOMENT = 0.1
 
 
 def change_running(
     path: str,
-    backend: Backend,
-    settings: Settings,
+    site: Site,
     jobs: Sequence[ClaimRecord],
     time: float | None,
     priority: int | None,
@@ -37,35 +33,32 @@ def change_running(
 
     A trial only raises what the change would raise.
     """
-    processes, machine = {job.id: job.process for job in jobs}, backend.read()
-    try:
-        with explain_failures(path), Folder(path) as folder, folder.lock(_LOCK_PATIENCE):
-            contents = read_contents(folder, machine)
-            claims = [
-                claim
-                for claim in (*contents.claims, *contents.paused)
-                if claim.id in processes and claim.process == processes[claim.id]
-            ]
-            limits = {claim.id: _new_limit(claim, time, is_trial) for claim in claims}
-            plan = read_plan(machine, settings, folder, contents)
-            _refuse_to_delay(plan, limits)
-            for claim in claims:
-                if limit := limits[claim.id]:
-                    ends = limit.ends.plus(claim.paused_seconds)
-                    refuse_to_run_into_drain(claim, ends, contents.drains)
-            for claim in () if is_trial else claims:
-                if record := read_record(folder, claim.id)[0]:
-                    record = record._replace(
-                        time_limit=limits[claim.id],
-                        priority=record.priority if priority is None else priority,
-                    )
-                    is_paused = claim in contents.paused
-                    rewrite_record(folder, record, names.PAUSED if is_paused else names.CLAIM)
-                    ring_doorbell(folder, claim.id + names.WATCH)
-            for waiter in plan.front:
-                ring_doorbell(folder, waiter.id + names.DOORBELL)
-    except FolderLockedError:
-        raise GpuSelectError(f"{path} stays locked; run `gpuselect doctor`") from None
+    processes, machine = {job.id: job.process for job in jobs}, site.backend.read()
+    with explain_failures(path), Folder(path) as folder, folder.lock():
+        contents = read_contents(folder, machine)
+        claims = [
+            claim
+            for claim in (*contents.claims, *contents.paused)
+            if claim.id in processes and claim.process == processes[claim.id]
+        ]
+        limits = {claim.id: _new_limit(claim, time, is_trial) for claim in claims}
+        plan = read_plan(machine, site.settings, folder, contents)
+        _refuse_to_delay(plan, limits)
+        for claim in claims:
+            if limit := limits[claim.id]:
+                ends = limit.ends.plus(claim.paused_seconds)
+                refuse_to_run_into_drain(claim, ends, contents.drains)
+        for claim in () if is_trial else claims:
+            if record := read_record(folder, claim.id)[0]:
+                record = record._replace(
+                    time_limit=limits[claim.id],
+                    priority=record.priority if priority is None else priority,
+                )
+                is_paused = claim in contents.paused
+                rewrite_record(folder, record, names.PAUSED if is_paused else names.CLAIM)
+                ring_doorbell(folder, claim.id + names.WATCH)
+        for waiter in plan.front:
+            ring_doorbell(folder, waiter.id + names.DOORBELL)
 
 
 def _new_limit(claim: ClaimRecord, time: float | None, is_trial: bool) -> TimeLimit | None:
@@ -94,6 +87,7 @@ def _refuse_to_delay(plan: Plan, limits: Mapping[str, TimeLimit | None]) -> None
         if not is_own and after.get(waiter.id, math.inf) > before.get(waiter.id, math.inf) + 0.001:
             raise GpuBusyError(
                 f"a longer time would delay {name_holder(waiter)}, who was promised that GPU by "
-                f"{clock_time(before[waiter.id])}; nothing was changed, so let the job end in "
-                "time, or try again once that request has left the queue"
+                f"{clock_time(before[waiter.id])}",
+                "nothing was changed, so let the job end in time, or try again once that request "
+                "has left the queue",
             )

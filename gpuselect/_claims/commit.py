@@ -12,7 +12,7 @@ from gpuselect._claims.matching import Match
 from gpuselect._devices.gpu import Machine
 from gpuselect._errors import WithdrawnError
 from gpuselect._messages import say_once
-from gpuselect._records import ClaimRecord, Drain, Member, PauseNote, Unknown, holder_obstacle
+from gpuselect._records import ClaimRecord, Drain, PauseNote, Unknown, holder_obstacle
 from gpuselect._store import history, names
 from gpuselect._store.claim_files import (
     ClaimFiles,
@@ -29,7 +29,7 @@ from gpuselect._store.scan import Contents, lost_records, read_claim
 
 # Readings age while the folder's lock is awaited, so after this long they are taken again.
 LOCK_PATIENCE = 0.25
-LONG_PATIENCE = 10.0
+_LONG_PATIENCE = 10.0
 _SECONDS_A_MARK_IS_KEPT = 86400
 
 
@@ -62,7 +62,7 @@ def commit(folder: Folder, decision: Decision, match: Match, claimant: Claimant)
 
 def _note_if_never_paused(folder: Folder, claim: ClaimRecord) -> None:
     # A member is paused with its outer claim, if that one can be.
-    if isinstance(claim.holder, Member):
+    if claim.is_member:
         return
     if claim.preemptible and (obstacle := holder_obstacle(claim)):
         write_pause_note(folder, claim, PauseNote(refusal=obstacle))
@@ -77,11 +77,11 @@ def _take_back(folder: Folder, claim: ClaimRecord) -> None:
     from gpuselect._store.pausing import take_back
 
     if not take_back(folder, claim):
-        raise WithdrawnError(f"claim {claim.id} is no longer paused; see `gpuselect status`")
+        raise WithdrawnError(f"claim {claim.id} is no longer paused", "see `gpuselect status`")
 
 
 def change_claim(
-    folder: Folder, claim_id: str, patience: float = LONG_PATIENCE, **changes: Any
+    folder: Folder, claim_id: str, patience: float = _LONG_PATIENCE, **changes: Any
 ) -> bool:
     """Change fields of a live claim's record. False if the claim is paused or has ended."""
     try:
@@ -120,7 +120,7 @@ def clear_ended(folder: Folder, contents: Contents, unread: Collection[str] = ()
     for path in lost_records(folder, contents):
         from gpuselect._claims.wording import lost_record_warning
 
-        say_once(lost_record_warning(path))
+        say_once(str(lost_record_warning(path)))
     for name in contents.litter:
         if not (unread and name.endswith(names.FORMER)):
             folder.remove(name)

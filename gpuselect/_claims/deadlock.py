@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant
 from gpuselect._devices.gpu import Gpu, capacity, with_readings
+from gpuselect._errors import Problem
 from gpuselect._messages import plural
 from gpuselect._records import ClaimRecord, Waiter
 from gpuselect._scheduling.load import is_beyond_context
@@ -16,8 +17,8 @@ from gpuselect._scheduling.snapshot import Snapshot
 _WAITING_FOR_CHILD = ("do_wait", "pipe_read", "anon_pipe_read", "do_poll", "poll_schedule_timeout")
 
 
-def why_endless(snapshot: Snapshot, waiter: Waiter, claimant: Claimant) -> str | None:
-    """The cause and its remedy, if the request could not start even after all else had ended."""
+def why_endless(snapshot: Snapshot, waiter: Waiter, claimant: Claimant) -> Problem | None:
+    """None unless the request could not start even after all else had ended."""
     pools = [each for each in snapshot.claims if each.id in claimant.lasting]
     team = [each for each in snapshot.claims if claimant.team and each.team == claimant.team]
     parents = set() if claimant.starts_process else _blocked_parents(snapshot, waiter, claimant)
@@ -26,18 +27,20 @@ def why_endless(snapshot: Snapshot, waiter: Waiter, claimant: Claimant) -> str |
     if not _could_start(snapshot, waiter, (), ()):
         return None
     if team:
-        return (
+        return Problem(
             f"the GPUs are full with {plural(len(team), 'worker')} of this test run, which keep "
-            "them until it ends; start fewer workers, or give each a smaller memory"
+            "them until it ends",
+            "start fewer workers, or give each a smaller memory",
         )
     if pools:
-        return (
-            "it needs GPUs that a pool of this thread holds; shut the pool down first, or claim "
-            "all the GPUs with claim_gpus and make the pool inside that"
+        return Problem(
+            "it needs GPUs that a pool of this thread holds",
+            "shut the pool down first, or claim all the GPUs with claim_gpus and make the pool "
+            "inside that",
         )
-    return (
-        f"process {min(parents)} keeps the GPU memory that it needs, and is waiting for it; free "
-        "that memory first, or ask for less with memory"
+    return Problem(
+        f"process {min(parents)} keeps the GPU memory that it needs, and is waiting for it",
+        "free that memory first, or ask for less with memory",
     )
 
 

@@ -109,7 +109,7 @@ def held_by(claim: ClaimRecord, match: Match, claimant: Claimant) -> ClaimRecord
         is_submitted=claimant.is_submitted,
         priority=waiter.terms.priority,
         # What runs inside a job under MPS is a client of that job's server.
-        mps_group=match.machine.backend.mps_group(match.environment),
+        mps_group=match.machine.backend.mps.group_in(match.environment),
     )
 
 

@@ -13,7 +13,6 @@ from gpuselect._store.claim_files import ClaimFiles
 from gpuselect._store.folder import Folder
 from gpuselect._store.wakeup import ring_doorbell
 
-_LOCK_PATIENCE = 10.0
 # Earlier releases need an end even for a drain that has none.
 _NEVER = 10 * 365 * 86400.0
 
@@ -37,7 +36,7 @@ def add_drain(
         requested=now.wall,
         started=now.wall,
     )
-    with folder.lock(_LOCK_PATIENCE):
+    with folder.lock():
         contents = read_contents(folder, machine)
         clear_ended(folder, contents)
         files = ClaimFiles(folder.path, with_aliases(record, machine))
@@ -58,6 +57,6 @@ def refuse_to_run_into_drain(
         drain, is_on_its_gpus = each.holder, not set(each.gpus).isdisjoint(claim.gpus)
         if isinstance(drain, Drain) and is_on_its_gpus and drain.starts.seconds_until(new_end) > 0:
             raise GpuBusyError(
-                f"{claim.id} would then run into a drain {describe_drain(drain)}; "
-                "nothing was changed, so give a time that ends before that"
+                f"{claim.id} would then run into a drain {describe_drain(drain)}",
+                "nothing was changed, so give a time that ends before that",
             )

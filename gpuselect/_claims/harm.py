@@ -13,7 +13,7 @@ from gpuselect._config import refreshed
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu, short_name
 from gpuselect._processes import Process
-from gpuselect._records import ClaimRecord, Command, Gang, Pool, PythonCode, Reservation, Shell
+from gpuselect._records import ClaimRecord, Gang, Reservation, Shell
 from gpuselect._scheduling.load import BARE_CONTEXT, memory_used_by, with_reserved_use
 from gpuselect._scheduling.snapshot import claims_inside, outer_claim
 from gpuselect._settings import Settings
@@ -81,7 +81,7 @@ class Guard:
                 self._act_on(harm)
 
     def _act_on(self, harm: Harm) -> None:
-        is_reserved = isinstance(self._claim.holder, Reservation)
+        is_reserved = self._claim.is_reservation
         if self._end and not (is_reserved or has_prompt_in(self._claim, harm.processes)):
             self._has_ended = True
             self._end(harm)
@@ -109,22 +109,20 @@ class Guard:
         claim, contents = self._claim, scan(self._folder)
         here = [each for each in contents.claims if use.gpu.uuid in each.gpus]
         own = {claim.id, *claim.outer}
-        own |= {c.id for c in here if isinstance(c.holder, Reservation) and c.uid == claim.uid}
+        own |= {c.id for c in here if c.is_reservation and c.uid == claim.uid}
         if not here or any(each.id in own for each in here):
             return None
         # A process may have, or have had, a claim there. An inner command answers for itself.
         excusing = {each.id for each in (*here, *contents.former) if use.gpu.uuid in each.gpus}
         excusing |= {
-            each.id
-            for each in contents.claims
-            if claim.id in each.outer and isinstance(each.holder, Command)
+            each.id for each in contents.claims if claim.id in each.outer and each.is_command
         }
         membership = Membership([*contents.claims, *contents.former])
         sizes = {p: n for p, n in use.sizes.items() if not excusing & membership.claims_of(p.pid)}
         if sum(sizes.values()) <= BARE_CONTEXT:
             return None
         largest = max(sizes, key=sizes.__getitem__)
-        holders = name_holders([each for each in here if not isinstance(each.holder, Gang)] or here)
+        holders = name_holders([each for each in here if not each.is_gang] or here)
         return Harm(
             "trespass",
             f"process {largest.pid} took {format_size(sum(sizes.values()))} on GPU "
@@ -170,7 +168,7 @@ def excess_of_process(
     excess: Excess, claim: ClaimRecord, claims: Iterable[ClaimRecord]
 ) -> Excess | None:
     """The driver counts memory by process, so the claims of one program's threads add up."""
-    if not isinstance(claim.holder, PythonCode | Pool):
+    if not claim.is_python:
         return excess
     uuid = excess.gpu.uuid
     own = {c.id: c for c in (*claims, claim) if c.process == claim.process and uuid in c.gpus}

@@ -11,7 +11,7 @@ from gpuselect import _processes
 from gpuselect._claims.job_processes import Membership, find_owners, is_tagged, processes_of
 from gpuselect._devices.gpu import Gpu
 from gpuselect._processes import Process
-from gpuselect._records import ClaimRecord, Command, Shell, Unknown
+from gpuselect._records import ClaimRecord, Unknown
 from gpuselect._scheduling.load import is_beyond_context, memory_used_by
 from gpuselect._store import names
 from gpuselect._store.scan import Contents
@@ -58,9 +58,9 @@ def leftovers_of(
 ) -> list[Process]:
     """Those on its GPUs, and a shell's background jobs. An inner command is another job."""
     found = list(_on_its_gpus(claim, gpus))
-    if isinstance(claim.holder, Shell):
+    if claim.is_shell:
         found += _background_jobs(claim)
-    inner = Membership(c for c in claims if claim.id in c.outer and isinstance(c.holder, Command))
+    inner = Membership(c for c in claims if claim.id in c.outer and c.is_command)
     return [process for process in found if not inner.claims_of(process.pid)]
 
 

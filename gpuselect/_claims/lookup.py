@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from gpuselect._claims.wording import name_holder
 from gpuselect._errors import NoSuchGpuError, UsageError
-from gpuselect._records import ClaimRecord, Reservation, Waiter
+from gpuselect._records import ClaimRecord, Waiter
 
 
 def matching_id(typed: str, *groups: Collection[str]) -> str | None:
@@ -17,7 +17,7 @@ def matching_id(typed: str, *groups: Collection[str]) -> str | None:
     found = {each for group in groups for each in group if prefix and each.startswith(prefix)}
     if len(found) > 1:
         some = ", ".join(sorted(found)[:5])
-        raise UsageError(f"{typed!r} is the start of several IDs ({some}); give more of it")
+        raise UsageError(f"{typed!r} is the start of several IDs ({some})", "give more of it")
     return next(iter(found), None)
 
 
@@ -29,19 +29,19 @@ def find_by_id(typed: str, requests: Sequence[ClaimRecord | Waiter]) -> ClaimRec
 
 def find_reservation(typed: str, claims: Sequence[ClaimRecord]) -> ClaimRecord:
     """The caller's own."""
-    own = [c for c in claims if isinstance(c.holder, Reservation) and c.uid == os.geteuid()]
+    own = [c for c in claims if c.is_reservation and c.uid == os.geteuid()]
     try:
         found = find_by_id(typed, own) or find_by_id(typed, claims)
     except UsageError as error:
-        raise NoSuchGpuError(str(error)) from None
+        raise NoSuchGpuError(error.cause, error.remedy) from None
     if isinstance(found, ClaimRecord) and found in own:
         return found
     problem = f"you have no reservation {typed!r}"
-    if isinstance(found, ClaimRecord) and isinstance(found.holder, Reservation):
+    if isinstance(found, ClaimRecord) and found.is_reservation:
         problem += f", because that one belongs to {name_holder(found)}"
     elif found:
         problem += f", because that is the ID of a claim held by {name_holder(found)}"
-    raise NoSuchGpuError(f"{problem}; see `gpuselect status` for live ones")
+    raise NoSuchGpuError(f"{problem}", "see `gpuselect status` for live ones")
 
 
 def refuse_if_not_own(request: ClaimRecord | Waiter, action: str) -> None:
@@ -49,5 +49,5 @@ def refuse_if_not_own(request: ClaimRecord | Waiter, action: str) -> None:
     if os.geteuid() not in (0, request.uid):
         whose = "a request of" if isinstance(request, Waiter) else "held by"
         raise UsageError(
-            f"{request.id} is {whose} {name_holder(request)}; only they can {action} it, or root"
+            f"{request.id} is {whose} {name_holder(request)}", f"only they can {action} it, or root"
         )

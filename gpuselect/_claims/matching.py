@@ -34,7 +34,6 @@ from gpuselect._units import Percent, Size
 if TYPE_CHECKING:
     from gpuselect._scheduling.gang import LocalRanks
 
-_HIDDEN_BY = "hidden by "
 _LONGEST_PROGRAM = 40
 _HOW_TO_NAME = "give an index from `gpuselect status`, or the start of a UUID like GPU-3fa9"
 
@@ -59,16 +58,18 @@ class Match(NamedTuple):
     joins_outer: bool
     time_limit: float | None
     # The words of `exclude` that name no GPU, or "".
-    unknown_exclusions: str = ""
+    unknown_exclusions: str
+    is_over_outer_budget: bool
 
     def mask_name(self) -> str:
         return self.machine.backend.narrowest_mask(self.machine, self.environment)
 
     def hidden_by_mask(self) -> list[Gpu]:
-        return [gpu for gpu, reason in self.unfit.items() if reason.startswith(_HIDDEN_BY)]
-
-    def is_over_outer_budget(self) -> bool:
-        return any(reason.startswith(requirements.OUTER_BUDGET) for reason in self.unfit.values())
+        """The GPUs that the claimant might have, if its mask showed them."""
+        unseen = [gpu for gpu in self.unfit if not (gpu.fault or gpu in self.fence)]
+        shown = self.machine.backend.visible_gpus(self.machine, self.environment) if unseen else ()
+        inside = (gpu for gpu in unseen if not self.outer or gpu.uuid in self.outer.gpus)
+        return [gpu for gpu in inside if gpu not in shown]
 
 
 def match_request(
@@ -105,9 +106,9 @@ def match_request(
         request = request._replace(gpu_count=claimant.ranks.layout.gpus_per_rank)
     ruled_out = {**(failed_probes or {}), **hidden}
     uses_mps = request.mps or claimant.mps_group
-    most_clients = machine.backend.most_mps_clients(environment) if uses_mps else None
+    most_clients = machine.backend.mps.most_clients(environment) if uses_mps else None
     is_reservation = claimant.duration is not None
-    requires, unfit = requirements.find_eligible(
+    requires, unfit, is_over_outer_budget = requirements.find_eligible(
         request, machine.gpus, ruled_out, outer, ranks, settings, is_reservation, most_clients
     )
     requires = _for_sweep(requires, claimant, most_clients)
@@ -158,6 +159,7 @@ def match_request(
         joins_outer,
         time_limit,
         _naming_no_gpu(request.exclude, machine),
+        is_over_outer_budget,
     )
 
 
@@ -194,24 +196,24 @@ def refuse_if_hopeless(match: Match, settings: Settings) -> None:
             requirements.refuse_too_many(waiter.requires, machine.gpus, settings)
         return
     if not machine.gpus:
-        raise NoGpuVisibleError(machine.backend.no_gpu_message())
+        raise NoGpuVisibleError(*machine.backend.why_no_gpu())
     if not match.fence:
         name = match.mask_name()
         mask = match.environment.get(name)
         cause = f"{name}={mask!r}" if mask is not None else "what CUDA saw when it started"
         remedy = no_gpu_remedy(mask, match.environment) or f"unset {name}, or name a GPU in it"
-        raise NoGpuVisibleError(f"no GPU is visible with {cause}; {remedy}")
+        raise NoGpuVisibleError(f"no GPU is visible with {cause}", remedy)
     reasons = f" ({summarize(match.unfit.items())})" if match.unfit else ""
     which = f"{count} GPUs are needed, but only {have}" if have else "no GPU"
     raise NoSuchGpuError(
-        f"{which} here can ever meet the request{reasons}; ask for less, or see `gpuselect pick`"
+        f"{which} here can ever meet the request{reasons}", "ask for less, or see `gpuselect pick`"
     )
 
 
 def refuse_unknown_exclusions(match: Match) -> None:
     """A typing error would otherwise put the job on the very GPU that it was to avoid."""
     if unknown := match.unknown_exclusions:
-        raise NoSuchGpuError(f"exclude names {unknown}, which is no GPU here; {_HOW_TO_NAME}")
+        raise NoSuchGpuError(f"exclude names {unknown}, which is no GPU here", _HOW_TO_NAME)
 
 
 def refuse_if_late(match: Match, claimant: Claimant) -> None:
@@ -222,8 +224,9 @@ def refuse_if_late(match: Match, claimant: Claimant) -> None:
     if has_started and len(match.fence) > match.waiter.requires.gpu_count:
         raise UsageError(
             "CUDA has already started in this process, so a claim can no longer hide the other "
-            "GPUs from it; claim before the first use of CUDA, or start the script with "
-            "`gpuselect run`, or give allow_late=True and use only gpu.torch_device"
+            "GPUs from it",
+            "claim before the first use of CUDA, or start the script with `gpuselect run`, or "
+            "give allow_late=True and use only gpu.torch_device",
         )
 
 
@@ -242,7 +245,7 @@ def why_hopeless(match: Match, refusal: NoSuchGpuError) -> str:
     requires = match.waiter.requires
     if match.unfit and len(requires.gpus) < requires.gpu_count:
         return summarize(match.unfit.items())
-    return str(refusal).rpartition("; ")[0]
+    return refusal.cause
 
 
 def read_fence(
@@ -254,7 +257,7 @@ def read_fence(
         return started_with, {}
     in_mask = machine.backend.visible_gpus(machine, environment)
     fence = in_mask if started_with is None else started_with
-    hidden = _HIDDEN_BY + machine.backend.narrowest_mask(machine, environment)
+    hidden = f"hidden by {machine.backend.narrowest_mask(machine, environment)}"
     too_late = "CUDA had started in this process without it"
     return fence, {
         gpu.uuid: too_late if gpu in in_mask else hidden for gpu in machine.gpus if gpu not in fence

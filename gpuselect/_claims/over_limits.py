@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpuselect._config import limits_of
-from gpuselect._records import ClaimRecord, Member, Moment, Reservation
+from gpuselect._records import ClaimRecord, Moment
 from gpuselect._scheduling.availability import Availability
 from gpuselect._scheduling.limits import counts_towards_limits, gpus_held
 from gpuselect._scheduling.snapshot import Snapshot
@@ -16,7 +16,7 @@ _SLACK = 1.0
 
 def limits_for(claim: ClaimRecord, snapshot: Snapshot) -> Limits:
     """No limits for a claim that makes way for others, or whose owner is not known."""
-    is_free = isinstance(claim.holder, Member) or not counts_towards_limits(claim)
+    is_free = claim.is_member or not counts_towards_limits(claim)
     return (
         Limits() if is_free or claim.uid is None else limits_of(claim.uid, snapshot.settings.rules)
     )
@@ -26,7 +26,7 @@ def seconds_overdue(claim: ClaimRecord, limits: Limits, now: Moment) -> float:
     """By its own time limit or by the site's. Zero if it is within both."""
     late = [0.0, -now.seconds_until(claim.ends_by) if claim.ends_by else 0.0]
     # Only its supervisor knows for how long a preemptible job has been unable to give way.
-    if limits.time and not (claim.preemptible or isinstance(claim.holder, Reservation)):
+    if limits.time and not (claim.preemptible or claim.is_reservation):
         late.append(claim.running_time(claim.clock(now)) - limits.time)
     return max(late)
 
@@ -40,7 +40,7 @@ def broken_limits(claim: ClaimRecord, limits: Limits, machine: Availability) -> 
         if held > limits.gpus_per_user:
             yield f"its user holds {held:g} GPUs, but gpus_per_user is {limits.gpus_per_user:g}"
     left = now.seconds_until(claim.ends_by) if claim.ends_by else 0.0
-    if isinstance(claim.holder, Reservation):
+    if claim.is_reservation:
         times = {"reservation": left, "reservation_total": length + left}
     else:
         times = {} if claim.preemptible else {"time": length + left}

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 from gpuselect._claims.living_pids import LivingPids
 from gpuselect._claims.over_limits import broken_limits, limits_for, seconds_overdue
-from gpuselect._claims.planning import read_plan, visit
+from gpuselect._claims.planning import Site, read_plan
 from gpuselect._claims.strangers import Stranger, find_strangers
 from gpuselect._claims.unsupervised import restart_supervisors
 from gpuselect._claims.wording import why_waiting
-from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._records import Activity, ClaimRecord, Drain, Gang, Waiter
+from gpuselect._records import Activity, ClaimRecord, Drain, Waiter
 from gpuselect._scheduling.availability import Availability
 from gpuselect._scheduling.drains import drains_within
 from gpuselect._scheduling.forecast import start_times
@@ -21,7 +20,6 @@ from gpuselect._scheduling.load import Load, measure_load, memory_used_by, with_
 from gpuselect._scheduling.plan import Plan, Start, Wait
 from gpuselect._scheduling.request import never_offered, selected
 from gpuselect._scheduling.snapshot import Snapshot, claims_inside, outer_claim
-from gpuselect._settings import Settings
 from gpuselect._store.notes import read_activity
 from gpuselect._store.scan import lost_records
 
@@ -126,10 +124,10 @@ class Overview(NamedTuple):
         return sum(queued.job_count() for queued in self.queue)
 
 
-def read_overview(settings: Settings, backend_name: str | None = None) -> Overview:
-    backend = find_backend(backend_name, settings.machine)
+def read_overview(site: Site) -> Overview:
+    settings, backend = site
     machine = backend.read()
-    with visit(backend, settings, machine) as (folder, contents):
+    with site.visit(machine) as (folder, contents):
         plan = read_plan(machine, settings, folder, contents)
         shown = [c for c in (*contents.claims, *contents.paused) if _concerns(machine, c.gpus)]
         activities = {claim.id: read_activity(folder, claim) for claim in shown if folder}
@@ -179,10 +177,10 @@ def _concerns(machine: Machine, uuids: Sequence[str]) -> bool:
 
 def _holding(claim: ClaimRecord, snapshot: Snapshot) -> Holding:
     claims = snapshot.claims
-    if isinstance(claim.holder, Gang):
+    if claim.is_gang:
         seated = {uuid for each in claims if claim.id in each.outer for uuid in each.gpus}
         claim = claim.with_gpus(tuple(uuid for uuid in claim.gpus if uuid not in seated))
-    outer = outer_claim(claim, [each for each in claims if not isinstance(each.holder, Gang)])
+    outer = outer_claim(claim, [each for each in claims if not each.is_gang])
     used: dict[str, int | None] = dict.fromkeys(claim.gpus)
     # Nothing runs on a described machine.
     if not snapshot.machine.backend.is_real:

@@ -84,11 +84,7 @@ class PeakMeter:
         self._record = record
         self._backend = backend
         self._owners = KnownOwners(record)
-        # The PIDs on its GPUs that have been judged, and others that may be strangers.
-        self._familiar = {each.pid for gpu in gpus for each in gpu.processes or ()}
-        self._newcomers: set[int] = set()
-        # By PID, since when its processes that should be MPS clients have computed without that.
-        self._outside_mps: dict[int, float] = {}
+        self._latest_owners: Mapping[int, Owner] = {}
         self._idle_counted_at = time.monotonic()
         self._sampled_at = self._next_idle_check = -math.inf
         # Whether each GPU holds nothing of the claim's, or runs nothing at all.
@@ -116,9 +112,7 @@ class PeakMeter:
             self.excess = self._find_excess()
             is_empty = not any(may_hold_memory(self._record, gpu, owners) for gpu in self.gpus)
             self.empty_since = (self.empty_since or time.monotonic()) if is_empty else None
-            self._newcomers = {pid for pid in owners if not owners[pid].claims} - self._familiar
-            if self._record.mps_group:
-                self._note_outside_mps(owners)
+            self._latest_owners = owners
 
     def start(
         self,
@@ -137,11 +131,9 @@ class PeakMeter:
         if not self.gpus:
             # A described machine has nothing to sample, but its claims have notes too.
             period, self.on_sample = SHORTEST_PAUSE, None
+        lookout = _Lookout(self._record, self.gpus, folder) if folder else None
 
         def run() -> None:
-            is_on_guard = self._record.budgets is None
-            # Python claims inside the job would only say it again.
-            checks_mps = bool(folder) and isinstance(self._record.holder, Command | Pool)
             # A plain sleep costs half of what waiting on an Event does.
             time.sleep(period)
             rest = DriverRest(self._backend, self._record.process)
@@ -157,12 +149,9 @@ class PeakMeter:
                             self.guard.look(self.excess)
                         rest.after_look(self.gpus)
                     self._count_idle_time()
-                    notice = self._stranger_notice(folder) if folder and is_on_guard else None
-                if notice:
-                    is_on_guard = False
-                    tell(notice)
-                if checks_mps and (notice := self._mps_notice()):
-                    checks_mps = False
+                    readings = (self.gpus, self._latest_owners, self._sampled_at)
+                    notices = lookout.look(*readings) if lookout and not self._is_stopped else ()
+                for notice in filter(None, notices):
                     tell(notice)
                 if self._activity:
                     self._activity.update(self._is_idle, self.peak or None, self.idle_seconds)
@@ -237,35 +226,6 @@ class PeakMeter:
             self.idle_seconds = (self.idle_seconds or 0.0) + seconds
         self._idle_counted_at = now
 
-    def _stranger_notice(self, folder: Folder) -> str | None:
-        newcomers, self._newcomers = self._newcomers, set()
-        self._familiar |= newcomers
-        with contextlib.suppress(OSError, ImportError):
-            if newcomers and not self._is_stopped:
-                from gpuselect._claims.strangers import stranger_notice
-
-                return stranger_notice(folder, self._record, self.gpus, newcomers)
-        return None
-
-    def _note_outside_mps(self, owners: Mapping[int, Owner]) -> None:
-        clients = {pid for gpu in self.gpus for pid in gpu._mps_clients}
-        self._outside_mps = {
-            pid: self._outside_mps.get(pid, self._sampled_at)
-            for pid, owner in owners.items()
-            if self._record.id in owner.claims and not owner.is_mps_server and pid not in clients
-        }
-
-    def _mps_notice(self) -> str | None:
-        """CUDA itself says nothing when a client cannot reach its server."""
-        for pid, since in self._outside_mps.items():
-            if self._sampled_at - since > _SECONDS_OUTSIDE_MPS:
-                return (
-                    f"process {pid} computes without its MPS server, so it takes turns on the GPU "
-                    "and the driver does not limit its memory; it needs CUDA_MPS_PIPE_DIRECTORY "
-                    "as gpuselect set it, and in a container that folder too"
-                )
-        return None
-
     def _may_have_changed(self, gpu: Gpu) -> bool:
         return gpu.memory_free is None or self._backend.free_memory(gpu) != gpu.memory_free
 
@@ -275,6 +235,60 @@ class PeakMeter:
             used, budget = self.used.get(gpu.uuid, 0), self._record.budget(gpu.uuid)
             if budget and used > budget + BUDGET_SLACK:
                 return Excess(gpu, used, budget, since)
+        return None
+
+
+class _Lookout:
+    """Notices a stranger that joins an exclusive claim, and a process that is not under MPS."""
+
+    def __init__(self, claim: ClaimRecord, gpus: Sequence[Gpu], folder: Folder) -> None:
+        self._claim = claim
+        self._folder = folder
+        # The job is told of each of the two only once.
+        self._checks_strangers = claim.budgets is None
+        # Python claims inside the job would only say it again.
+        self._checks_mps = bool(claim.mps_group) and isinstance(claim.holder, Command | Pool)
+        # The PIDs on its GPUs that have been judged.
+        self._familiar = {each.pid for gpu in gpus for each in gpu.processes or ()}
+        # By PID, since when its processes that should be MPS clients have computed without that.
+        self._outside_mps: dict[int, float] = {}
+
+    def look(
+        self, gpus: Sequence[Gpu], owners: Mapping[int, Owner], sampled_at: float
+    ) -> tuple[str | None, ...]:
+        """What to tell the job, from the latest sample."""
+        stranger = self._stranger(gpus, owners) if self._checks_strangers else None
+        outsider = self._outsider(gpus, owners, sampled_at) if self._checks_mps else None
+        self._checks_strangers &= not stranger
+        self._checks_mps &= not outsider
+        return stranger, outsider
+
+    def _stranger(self, gpus: Sequence[Gpu], owners: Mapping[int, Owner]) -> str | None:
+        if newcomers := {pid for pid in owners if not owners[pid].claims} - self._familiar:
+            self._familiar |= newcomers
+            with contextlib.suppress(OSError, ImportError):
+                from gpuselect._claims.strangers import stranger_notice
+
+                return stranger_notice(self._folder, self._claim, gpus, newcomers)
+        return None
+
+    def _outsider(
+        self, gpus: Sequence[Gpu], owners: Mapping[int, Owner], sampled_at: float
+    ) -> str | None:
+        """CUDA itself says nothing when a client cannot reach its server."""
+        clients = {pid for gpu in gpus for pid in gpu._mps_clients}
+        self._outside_mps = {
+            pid: self._outside_mps.get(pid, sampled_at)
+            for pid, owner in owners.items()
+            if self._claim.id in owner.claims and not owner.is_mps_server and pid not in clients
+        }
+        for pid, since in self._outside_mps.items():
+            if sampled_at - since > _SECONDS_OUTSIDE_MPS:
+                return (
+                    f"process {pid} computes without its MPS server, so it takes turns on the GPU "
+                    "and the driver does not limit its memory; it needs CUDA_MPS_PIPE_DIRECTORY "
+                    "as gpuselect set it, and in a container that folder too"
+                )
         return None
 
 

@@ -38,6 +38,105 @@ def ticket_at(moment: float) -> int:
     return int(moment * 1e6)
 
 
+class Planner:
+    """Makes one waiter's plans, and remembers from look to look what it has seen."""
+
+    def __init__(self) -> None:
+        self.queue = QueueReader()
+        self._claims_seen: tuple[ClaimRecord, ...] | None = None
+        # By time.monotonic(): when each GPU will have settled, and since when others could start.
+        self.settled_at: dict[str, float] = {}
+        self._could_start_since: dict[str, float] = {}
+        self._front_seen: Sequence[Waiter] = ()
+        # For each waiter that was at the front, its ID and then the GPUs that it had to watch.
+        self._watched_seen: set[tuple[str, ...]] = set()
+
+    def plan(
+        self,
+        waiter: Waiter,
+        machine: Machine,
+        settings: Settings,
+        folder: Folder,
+        contents: Contents,
+        deadline: float,
+        replaced_id: str | None,
+    ) -> Plan:
+        """The plan with this waiter in it. Those whom it relies on are checked to be alive."""
+        own_ids = {waiter.id, replaced_id}
+        waiter = waiter._replace(held_back_since=contents.held_back_since.get(waiter.id))
+        self.queue.read(folder, contents)
+        self.queue.check(folder, self._front_seen)
+
+        def everyone() -> list[Waiter]:
+            waiters = [each for each in self.queue.waiters(contents) if each.id not in own_ids]
+            bisect.insort(waiters, waiter, key=lambda each: (each.ticket, each.id))
+            return waiters
+
+        def is_outdated(plan: Plan) -> bool:
+            return self.queue.check(folder, [*plan.front, *plan.ahead_of(waiter)[-1:]])
+
+        snapshot = take_snapshot(machine, settings, folder, contents, everyone())
+        snapshot = snapshot._replace(settling=self._settling(machine, contents, deadline))
+        plan = make_plan(snapshot)
+        if is_outdated(plan):
+            plan = make_plan(snapshot._replace(waiters=everyone()))
+            if is_outdated(plan):
+                # Many may have been stopped or killed at once, and a plan for each is too slow.
+                self.queue.check(folder, snapshot.waiters)
+                plan = make_plan(snapshot._replace(waiters=everyone()))
+        return self._without_laggards(plan, waiter)
+
+    def _settling(self, machine: Machine, contents: Contents, deadline: float) -> frozenset[str]:
+        """The GPUs on which a claim may have ended so lately that its memory is still in use."""
+        now = time.monotonic()
+        if self._claims_seen is None:
+            # A newcomer has seen no claim end, and must not slip past waiters who have.
+            ended = uuids_of(machine) if contents.queue else []
+        else:
+            alive = {claim.id for claim in contents.claims}
+            ended = [
+                uuid for each in self._claims_seen if each.id not in alive for uuid in each.gpus
+            ]
+        self._claims_seen = contents.claims
+        self.settled_at |= dict.fromkeys(ended, min(now + _SETTLING_TIME, deadline))
+        self.settled_at = {uuid: at for uuid, at in self.settled_at.items() if at > now}
+        return frozenset(self.settled_at)
+
+    def _without_laggards(self, plan: Plan, waiter: Waiter) -> Plan:
+        """Plan again without the waiters that have long been free to start, and have not."""
+        now, since, self._could_start_since = time.monotonic(), self._could_start_since, {}
+        while True:
+            others = [each.id for each in plan.starting() if each.id != waiter.id]
+            self._could_start_since |= {each: since.get(each, now) for each in others}
+            late = {each for each in others if now - since.get(each, now) > _START_PATIENCE}
+            if not late:
+                return plan
+            waiters = [
+                each._replace(is_stopped=True) if each.id in late else each
+                for each in plan.snapshot.waiters
+            ]
+            plan = make_plan(plan.snapshot._replace(waiters=waiters))
+
+    def forgive_laggards(self) -> None:
+        self._could_start_since = {}
+
+    def wake_others(self, folder: Folder, plan: Plan, waiter: Waiter, is_news: bool) -> None:
+        """Ring for those who have something to do. After a routine look, only if they can start."""
+        starting = {each.id for each in plan.starting()}
+        # A waiter that was at the front already may have more GPUs to watch now.
+        watched = {
+            (each.id, *verdict.watched)
+            for each in plan.front
+            if isinstance(verdict := plan.verdicts[each.id], Wait)
+        }
+        rung = starting | {each[0] for each in watched - self._watched_seen if is_news}
+        if isinstance(plan.verdicts[waiter.id], Start) and waiter.gang:
+            rung |= {each.id for each in plan.snapshot.waiters if each.gang == waiter.gang}
+        self._front_seen, self._watched_seen = plan.front, watched
+        for request_id in (rung | plan.pauses.keys()) - {waiter.id}:
+            ring_doorbell(folder, request_id + names.DOORBELL)
+
+
 class Place:
     """It lasts from request to request, so that each job of a sweep waits under the same ticket.
 
@@ -51,18 +150,11 @@ class Place:
         self.fault: str | None = None
         # By time.monotonic(). Reopening the driver takes 10 ms, which a sweep of short jobs saves.
         self.keep_driver_until = 0.0
-        self.queue = QueueReader()
         self._files: WaiterFiles | None = None
         self._files_lock = threading.Lock()
         self._is_withdrawn = False
         self._wakeup = Wakeup()
-        self._claims_seen: tuple[ClaimRecord, ...] | None = None
-        # By time.monotonic(): when each GPU will have settled, and since when others could start.
-        self._settled_at: dict[str, float] = {}
-        self._could_start_since: dict[str, float] = {}
-        self._front_seen: Sequence[Waiter] = ()
-        # For each waiter that was at the front, its ID and then the GPUs that it had to watch.
-        self._watched_seen: set[tuple[str, ...]] = set()
+        self.planner = Planner()
 
     def withdraw(self) -> None:
         """End the wait with WithdrawnError. Any thread may call this, at any time."""
@@ -105,95 +197,18 @@ class Place:
             if files:
                 files.remove()
 
-    def plan(
-        self,
-        waiter: Waiter,
-        machine: Machine,
-        settings: Settings,
-        folder: Folder,
-        contents: Contents,
-        deadline: float,
-    ) -> Plan:
-        """The plan with this waiter in it. Those whom it relies on are checked to be alive."""
-        own_ids = {waiter.id, self._files and self._files.waiter.id}
-        waiter = waiter._replace(held_back_since=contents.held_back_since.get(waiter.id))
-        self.queue.read(folder, contents)
-        self.queue.check(folder, self._front_seen)
-
-        def everyone() -> list[Waiter]:
-            waiters = [each for each in self.queue.waiters(contents) if each.id not in own_ids]
-            bisect.insort(waiters, waiter, key=lambda each: (each.ticket, each.id))
-            return waiters
-
-        def is_outdated(plan: Plan) -> bool:
-            return self.queue.check(folder, [*plan.front, *plan.ahead_of(waiter)[-1:]])
-
-        snapshot = take_snapshot(machine, settings, folder, contents, everyone())
-        snapshot = snapshot._replace(settling=self._settling(machine, contents, deadline))
-        plan = make_plan(snapshot)
-        if is_outdated(plan):
-            plan = make_plan(snapshot._replace(waiters=everyone()))
-            if is_outdated(plan):
-                # Many may have been stopped or killed at once, and a plan for each is too slow.
-                self.queue.check(folder, snapshot.waiters)
-                plan = make_plan(snapshot._replace(waiters=everyone()))
-        return self._without_laggards(plan, waiter)
-
-    def _settling(self, machine: Machine, contents: Contents, deadline: float) -> frozenset[str]:
-        """The GPUs on which a claim may have ended so lately that its memory is still in use."""
-        now = time.monotonic()
-        if self._claims_seen is None:
-            # A newcomer has seen no claim end, and must not slip past waiters who have.
-            ended = uuids_of(machine) if contents.queue else []
-        else:
-            alive = {claim.id for claim in contents.claims}
-            ended = [
-                uuid for each in self._claims_seen if each.id not in alive for uuid in each.gpus
-            ]
-        self._claims_seen = contents.claims
-        self._settled_at |= dict.fromkeys(ended, min(now + _SETTLING_TIME, deadline))
-        self._settled_at = {uuid: at for uuid, at in self._settled_at.items() if at > now}
-        return frozenset(self._settled_at)
-
-    def _without_laggards(self, plan: Plan, waiter: Waiter) -> Plan:
-        """Plan again without the waiters that have long been free to start, and have not."""
-        now, since, self._could_start_since = time.monotonic(), self._could_start_since, {}
-        while True:
-            others = [each.id for each in plan.starting() if each.id != waiter.id]
-            self._could_start_since |= {each: since.get(each, now) for each in others}
-            late = {each for each in others if now - since.get(each, now) > _START_PATIENCE}
-            if not late:
-                return plan
-            waiters = [
-                each._replace(is_stopped=True) if each.id in late else each
-                for each in plan.snapshot.waiters
-            ]
-            plan = make_plan(plan.snapshot._replace(waiters=waiters))
+    def queued_id(self) -> str | None:
+        """A sweep's earlier job may still stand in the queue in place of the present one."""
+        return self._files.waiter.id if self._files else None
 
     def stand_by(self, seconds: float) -> None:
         """Sleep while nobody can start, as on a full disk. Nobody counts as a laggard for it."""
-        self._could_start_since = {}
+        self.planner.forgive_laggards()
         if self._files:
             with contextlib.suppress(OSError):
                 self._files.promise_next_look(seconds)
         with interruptible():
             time.sleep(max(0.0, seconds))
-
-    def wake_others(self, folder: Folder, plan: Plan, waiter: Waiter, is_news: bool) -> None:
-        """Ring for those who have something to do. After a routine look, only if they can start."""
-        starting = {each.id for each in plan.starting()}
-        # A waiter that was at the front already may have more GPUs to watch now.
-        watched = {
-            (each.id, *verdict.watched)
-            for each in plan.front
-            if isinstance(verdict := plan.verdicts[each.id], Wait)
-        }
-        rung = starting | {each[0] for each in watched - self._watched_seen if is_news}
-        if isinstance(plan.verdicts[waiter.id], Start) and waiter.gang:
-            rung |= {each.id for each in plan.snapshot.waiters if each.gang == waiter.gang}
-        self._front_seen, self._watched_seen = plan.front, watched
-        for request_id in (rung | plan.pauses.keys()) - {waiter.id}:
-            ring_doorbell(folder, request_id + names.DOORBELL)
 
     def note_idle_gpus(self) -> None:
         if self._files:
@@ -214,7 +229,7 @@ class Place:
     def _nap(self, folder: Folder, watch: Watch, machine: Machine, deadline: float) -> bool:
         # Events do the waking. The nap is for what has no event, such as Ctrl-Z on another waiter.
         nap = min(2.0 if watch.is_front else 1.0 + watch.place / 20, LONGEST_NAP)
-        wake_at = min([deadline, *(self._settled_at.values() if watch.is_front else ())])
+        wake_at = min([deadline, *(self.planner.settled_at.values() if watch.is_front else ())])
         if self._files:
             self._files.promise_next_look(nap)
         backend, doorbell = machine.backend, self._files.doorbell if self._files else None

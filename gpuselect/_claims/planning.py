@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.job_processes import find_owners
+from gpuselect._claims.lookup import find_by_id
 from gpuselect._claims.matching import Match, match_request
 from gpuselect._claims.outer import claims_of_ancestors
 from gpuselect._config import limits_of
 from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._devices.gpu import Machine
 from gpuselect._devices.watchdog import timeout_for_a_look
-from gpuselect._records import RecentUse, Waiter
+from gpuselect._records import ClaimRecord, RecentUse, Waiter
 from gpuselect._scheduling.plan import Follow, Plan, Start, Wait, make_plan
 from gpuselect._scheduling.request import Request
 from gpuselect._scheduling.requirements import refuse_long_time
@@ -23,21 +24,46 @@ from gpuselect._store.folder import Folder, explain_failures, folder_path
 from gpuselect._store.scan import Contents, scan
 
 
-@contextlib.contextmanager
-def visit(
-    backend: Backend, settings: Settings, machine: Machine | None = None
-) -> Iterator[tuple[Folder | None, Contents]]:
-    """The claims folder and what it holds. There is no folder until someone has claimed.
+class Site(NamedTuple):
+    """Where claims are made: the settings, the back end, and the claims folder of those two."""
 
-    Without `machine`, the claims whose records are missing are not among those found.
-    """
-    path = folder_path(settings, backend.subfolder)
-    with explain_failures(path), contextlib.ExitStack() as stack:
-        try:
-            folder = stack.enter_context(Folder(path))
-        except FileNotFoundError:
-            folder = None
-        yield folder, read_contents(folder, machine) if folder else Contents()
+    settings: Settings
+    backend: Backend
+
+    @classmethod
+    def of(cls, settings: Settings, backend_name: str | None = None) -> "Site":
+        return cls(settings, find_backend(backend_name, settings.machine))
+
+    @property
+    def path(self) -> str:
+        return folder_path(self.settings, self.backend.subfolder)
+
+    @contextlib.contextmanager
+    def open(self, create: bool = False) -> Iterator[Folder]:
+        """A failure of the folder inside the block becomes an error with a remedy."""
+        with explain_failures(self.path), Folder(self.path, create) as folder:
+            yield folder
+
+    @contextlib.contextmanager
+    def visit(self, machine: Machine | None = None) -> Iterator[tuple[Folder | None, Contents]]:
+        """The claims folder and what it holds. There is no folder until someone has claimed.
+
+        Without `machine`, the claims whose records are missing are not among those found.
+        """
+        with explain_failures(self.path), contextlib.ExitStack() as stack:
+            try:
+                folder = stack.enter_context(Folder(self.path))
+            except FileNotFoundError:
+                folder = None
+            yield folder, read_contents(folder, machine) if folder else Contents()
+
+    def requests(self) -> list[ClaimRecord | Waiter]:
+        """The live claims, paused or not, and then the waiters."""
+        with self.visit() as (folder, contents):
+            return [*contents.claims, *contents.paused, *read_waiters(folder, contents)]
+
+    def find(self, typed_id: str) -> ClaimRecord | Waiter | None:
+        return find_by_id(typed_id, self.requests())
 
 
 def read_contents(folder: Folder, machine: Machine | None) -> Contents:
@@ -129,9 +155,9 @@ class Preview(NamedTuple):
 
 def preview(request: Request, claimant: Claimant, settings: Settings) -> Preview:
     """Plan a request without claiming or creating anything."""
-    backend = find_backend(request.backend, settings.machine)
-    machine = backend.read(timeout_for_a_look(request.timeout))
-    with visit(backend, settings, machine) as (folder, contents):
+    site = Site.of(settings, request.backend)
+    machine = site.backend.read(timeout_for_a_look(request.timeout))
+    with site.visit(machine) as (folder, contents):
         match = match_request(request, claimant, settings, machine, folder, contents)
         refuse_long_time(match.time_limit, match.waiter.terms, settings)
         # Without its gang key, a rank is planned as if it were the first of its launch.

@@ -7,11 +7,9 @@ from gpuselect._errors import UsageError
 from gpuselect._records import ClaimRecord, Drain, Gang, Reservation, Waiter
 from gpuselect._store import clock
 from gpuselect._store.claim_files import change_expiry, remove_files
-from gpuselect._store.folder import Folder, FolderLockedError
+from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents, scan
 from gpuselect._store.waiters import withdraw
-
-_LOCK_PATIENCE = 10.0
 
 
 def release(folder: Folder, contents: Contents, claim: ClaimRecord, reason: str) -> None:
@@ -33,14 +31,11 @@ def withdraw_request(folder: Folder, contents: Contents, waiter: Waiter) -> None
 
 def extend(folder: Folder, reservation: ClaimRecord, seconds: float) -> ClaimRecord:
     """Make the reservation end this many seconds from now."""
-    try:
-        with folder.lock(_LOCK_PATIENCE):
-            # Once it has ended, someone else may have its GPUs.
-            contents = scan(folder)
-            if not any(claim.id == reservation.id for claim in contents.claims):
-                raise UsageError(f"reservation {reservation.id} has just ended; make a new one")
-            expires = clock.now().plus(seconds)
-            refuse_to_run_into_drain(reservation, expires, contents.drains)
-            return change_expiry(folder, reservation, expires)
-    except FolderLockedError:
-        raise UsageError(f"{folder.path} stays locked; run `gpuselect doctor`") from None
+    with folder.lock():
+        # Once it has ended, someone else may have its GPUs.
+        contents = scan(folder)
+        if not any(claim.id == reservation.id for claim in contents.claims):
+            raise UsageError(f"reservation {reservation.id} has just ended", "make a new one")
+        expires = clock.now().plus(seconds)
+        refuse_to_run_into_drain(reservation, expires, contents.drains)
+        return change_expiry(folder, reservation, expires)

@@ -67,8 +67,7 @@ def _is_covered(owner: Owner | None, claims_on_gpu: Sequence[ClaimRecord]) -> bo
         return bool(claims_on_gpu)
     # Another user's environment cannot be read, so their reservation covers all that they run.
     return any(
-        claim.id in owner.claims
-        or (isinstance(claim.holder, Reservation) and claim.uid == owner.uid)
+        claim.id in owner.claims or (claim.is_reservation and claim.uid == owner.uid)
         for claim in claims_on_gpu
     )
 

@@ -62,8 +62,8 @@ class Waiting:
             return earlier.backend.read_some(earlier, wanted, self._time_left())
 
     def refuse_if_endless(self, plan: Plan, waiter: Waiter, claimant: Claimant) -> None:
-        if not self.place.fault and (cause := why_endless(plan.snapshot, waiter, claimant)):
-            raise GpuBusyError(f"this request would wait for ever, because {cause}")
+        if not self.place.fault and (why := why_endless(plan.snapshot, waiter, claimant)):
+            raise GpuBusyError(f"this request would wait for ever, because {why.cause}", why.remedy)
 
     def wait(
         self,
@@ -85,8 +85,8 @@ class Waiting:
             return
         if waiter.id in plan.kept_idle_for:
             place.note_idle_gpus()
-        place.wake_others(folder, plan, waiter, self._has_news)
-        if not self._has_news and place.queue.check_oldest(folder):
+        place.planner.wake_others(folder, plan, waiter, self._has_news)
+        if not self._has_news and place.planner.queue.check_oldest(folder):
             return
         if message := wording.waiting_message(plan, waiter, watch.place, place.fault):
             self.notice.show(message, remarks)
@@ -103,7 +103,7 @@ class Waiting:
         with folder.lock(LOCK_PATIENCE):
             latest = read_contents(folder, match.machine)
             clear_ended(folder, latest, self.reused)
-            missed_a_waiter = self.place.queue.remove_dead(folder)
+            missed_a_waiter = self.place.planner.queue.remove_dead(folder)
             last = max((ticket for ticket, _ in latest.queue if ticket < 10**17), default=0)
             self.place.enqueue(
                 folder, match.waiter._replace(ticket=max(last + 1, ticket_at(time.time())))
@@ -114,7 +114,7 @@ class Waiting:
         who, remedy, is_stopped = wording.lock_holder(folder)
         late_by = -self._time_left()
         if late_by > 0 and (is_stopped or late_by > _LOCK_GRACE):
-            raise GpuBusyError(f"{who} holds the lock on {folder.path}; {remedy}")
+            raise GpuBusyError(f"{who} holds the lock on {folder.path}", remedy)
         if is_stopped or time.monotonic() - self._began > _LOCK_GRACE:
             self.notice.show(f"waiting for {who}, which holds the lock on {folder.path}")
         # If a crowd of ranks kept looking, they would take the cores from the lock's holder.
@@ -145,4 +145,4 @@ class Waiting:
 
     def _give_up_if_late(self, why: Callable[[], list[str]]) -> None:
         if self._time_left() <= 0:
-            raise GpuBusyError(wording.timeout_message(self._timeout, why()))
+            raise wording.timeout_error(self._timeout, why())

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from gpuselect import _processes
 from gpuselect._claims.pause_trouble import pause_trouble
 from gpuselect._devices.gpu import Gpu, name_gpus, summarize
+from gpuselect._errors import GpuBusyError, Problem
 from gpuselect._messages import plural
-from gpuselect._records import ClaimRecord, Drain, Reservation, Waiter
+from gpuselect._records import ClaimRecord, Drain, Waiter
 from gpuselect._scheduling.availability import Obstacle
 from gpuselect._scheduling.plan import Follow, Plan, Wait
 from gpuselect._scheduling.queue import claims_held_by
@@ -26,7 +27,7 @@ def name_holder(request: ClaimRecord | Waiter) -> str:
     if request.uid is None:
         return "a job whose record is missing"
     details = []
-    if isinstance(request, ClaimRecord) and isinstance(request.holder, Reservation):
+    if isinstance(request, ClaimRecord) and request.is_reservation:
         details.append(f"reservation {request.id}")
     elif request.process and _processes.is_running(request.process):
         details.append(f"pid {request.process.pid}")
@@ -106,10 +107,10 @@ def waiting_message(plan: Plan, waiter: Waiter, place: int, fault: str | None) -
     return f"waiting for {count}, place {place} in the queue ({details}): {why}"
 
 
-def clock_time(moment: float) -> str:
-    """The next whole minute, with the date unless it is today."""
+def clock_time(moment: float, date: str = "%a %d %b") -> str:
+    """The next whole minute, with the date in this form unless it is today."""
     local = time.localtime(math.ceil(moment / 60) * 60)
-    return time.strftime("%H:%M" if local[:3] == time.localtime()[:3] else "%a %d %b %H:%M", local)
+    return time.strftime("%H:%M" if local[:3] == time.localtime()[:3] else f"{date} %H:%M", local)
 
 
 def remarks(plan: Plan, waiter: Waiter, hidden_by_mask: Sequence[Gpu], mask: str) -> list[str]:
@@ -134,8 +135,8 @@ def remarks(plan: Plan, waiter: Waiter, hidden_by_mask: Sequence[Gpu], mask: str
     for claim in plan.snapshot.claims:
         if (trouble := pause_trouble(claim)) and set(claim.gpus) & set(waiter.requires.gpus):
             found.append(
-                f"claim {claim.id} of {name_holder(claim)}: {trouble.text}; "
-                f"its owner should run `{trouble.command}`"
+                f"claim {claim.id} of {name_holder(claim)}: {trouble.cause}; "
+                f"its owner should run `{trouble.remedy}`"
             )
     holds_gpus = claims_held_by(waiter, plan.queue_of(waiter)[0])
     circle = circle_of_waits(plan) if holds_gpus else []
@@ -168,15 +169,18 @@ def cannot_be_paused(obstacle: str) -> str:
     return f"this job runs as an ordinary claim, because it cannot be paused: {obstacle}"
 
 
-def timeout_message(timeout: float | None, reasons: Iterable[str]) -> str:
+def timeout_error(timeout: float | None, reasons: Iterable[str]) -> GpuBusyError:
     waited = f"still busy after {format_duration(timeout)}" if timeout else "busy"
-    return f"{waited} ({'; '.join(reasons)}); allow a longer timeout, or ask for less"
+    return GpuBusyError(
+        f"{waited} ({'; '.join(reasons)})", "allow a longer timeout, or ask for less"
+    )
 
 
-def lost_record_warning(path: str) -> str:
-    return (
-        f"the record {path} is damaged, and is ignored; if it was a reservation, "
-        "its GPUs are no longer reserved, and its owner should reserve them again"
+def lost_record_warning(path: str) -> Problem:
+    return Problem(
+        f"the record {path} is damaged, and is ignored",
+        "if it was a reservation, its GPUs are no longer reserved, and its owner should reserve "
+        "them again",
     )
 
 

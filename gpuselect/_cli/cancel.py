@@ -18,11 +18,9 @@ import os
 from collections.abc import Sequence
 
 from gpuselect._claims.lookup import matching_id, refuse_if_not_own
-from gpuselect._claims.planning import read_waiters, visit
+from gpuselect._claims.planning import read_waiters
 from gpuselect._cli import flags
 from gpuselect._cli.users import read_user
-from gpuselect._config import load_usable_settings
-from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuSelectError, UsageError
 from gpuselect._messages import plural, say
 from gpuselect._records import ClaimRecord, Waiter
@@ -55,15 +53,14 @@ def main(options: argparse.Namespace) -> int:
         (options.queued or bool(options.user)) and not options.ids and options.label is None
     )
     if bool(options.ids) + (options.label is not None) + options.all != 1:
-        raise UsageError("cancel needs to know what to end; give one of IDs, --label and --all")
-    settings = load_usable_settings(options.machine)
-    backend = find_backend(options.backend, settings.machine)
+        raise UsageError("cancel needs to know what to end", "give one of IDs, --label and --all")
+    site = flags.read_site(options)
     submissions: list[Submission] = []
     # Under `sudo`, the jobs folder may be another user's. Other requests can still be cancelled.
     if uid == os.geteuid():
         with own_folder() as jobs_folder, contextlib.suppress(OSError):
             submissions = jobs_folder.submissions()
-    with visit(backend, settings) as (folder, contents):
+    with site.visit() as (folder, contents):
         live: list[_Live] = [*cancellable(contents), *read_waiters(folder, contents)]
         is_for_anyone = options.ids and os.geteuid() == 0
         allowed = [each for each in live if is_for_anyone or each.uid == uid]
@@ -83,7 +80,7 @@ def main(options: argparse.Namespace) -> int:
             count = withdraw(jobs, requests, folder, reason)
         else:
             count = len({*(each.job.id for each in jobs), *(each.id for each in requests)})
-            cancel(jobs, requests, folder, backend, settings, reason, options.assume_ended)
+            cancel(jobs, requests, folder, site, reason, options.assume_ended)
     _refuse_to_leave_sweeps(requests, submissions)
     say(f"cancelled {plural(count, 'request')}" if count else "there was nothing to cancel")
     return 0
@@ -94,15 +91,15 @@ def _read_user(options: argparse.Namespace) -> int:
     if uid is None:
         return os.geteuid()
     if options.ids:
-        raise UsageError("--user means all that user's requests; leave it out, or the IDs")
+        raise UsageError("--user means all that user's requests", "leave it out, or the IDs")
     if os.geteuid() not in (0, uid):
-        raise UsageError("only root can cancel another user's requests; ask them, or use sudo")
+        raise UsageError("only root can cancel another user's requests", "ask them, or use sudo")
     return uid
 
 
 def _refuse_drains(ids: Sequence[str], drains: Sequence[ClaimRecord]) -> None:
     for drain in (each for each in drains if each.id in ids):
-        raise UsageError(f"{drain.id} is a drain; end it with `gpuselect release {drain.id}`")
+        raise UsageError(f"{drain.id} is a drain", f"end it with `gpuselect release {drain.id}`")
 
 
 def _refuse_to_leave_sweeps(requests: Sequence[_Live], submissions: Sequence[Submission]) -> None:
@@ -110,7 +107,8 @@ def _refuse_to_leave_sweeps(requests: Sequence[_Live], submissions: Sequence[Sub
     if left := sweeps - {submission.id for submission in submissions}:
         raise GpuSelectError(
             f"the queued jobs of sweep {', '.join(sorted(left))} cannot be found from here, and "
-            "will still run; cancel them from the shell or container that submitted them"
+            "will still run",
+            "cancel them from the shell or container that submitted them",
         )
 
 
@@ -129,8 +127,8 @@ def _named(
         found = matching_id(text, others, index.ids)
         if found is None:
             raise UsageError(
-                f"there is no job, claim or waiting request {text!r}; it may have ended, "
-                "see `gpuselect status` and `gpuselect jobs`"
+                f"there is no job, claim or waiting request {text!r}",
+                "it may have ended, see `gpuselect status` and `gpuselect jobs`",
             )
         submitted = index.jobs_with(found)
         jobs += (unfinished := [each for each in submitted if not each.job.is_finished()])

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     if bool(options.ids) + (options.label is not None) + (options.older_than is not None) != 1:
         raise UsageError(
-            "clean needs to know what to delete; give one of IDs, --label and --older-than"
+            "clean needs to know what to delete", "give one of IDs, --label and --older-than"
         )
     with own_folder() as folder:
         if options.older_than is None:
@@ -63,8 +63,8 @@ def _named(folder: JobsFolder, options: argparse.Namespace) -> list[Submission]:
     for submission, jobs in groups.items():
         if len(jobs) < len(submission.jobs):
             raise UsageError(
-                f"job {jobs[0].id} is a part of sweep {submission.id}; "
-                f"to delete them all, run `gpuselect clean {submission.id}`"
+                f"job {jobs[0].id} is a part of sweep {submission.id}",
+                f"to delete them all, run `gpuselect clean {submission.id}`",
             )
     return list(groups)
 

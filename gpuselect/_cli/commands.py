@@ -100,7 +100,7 @@ class Parser(argparse.ArgumentParser):
         if unknown.startswith("-"):
             meant = nearest(unknown.partition("=")[0], self.flags())
             hint = f"did you mean {meant}?" if meant else hint
-        raise UsageError(f"{message}; {hint}")
+        raise UsageError(f"{message}", hint)
 
     def operands(self) -> list[str]:
         """The arguments that are not flags, as the usage shows them."""

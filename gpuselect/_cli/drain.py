@@ -16,17 +16,14 @@ from gpuselect._claims.draining import add_drain
 from gpuselect._claims.planning import read_contents
 from gpuselect._claims.wording import describe_drain, name_holders
 from gpuselect._cli import flags, when
-from gpuselect._config import load_usable_settings
-from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu, Machine, name_gpus
-from gpuselect._errors import GpuSelectError, NoSuchGpuError, UsageError
+from gpuselect._errors import NoSuchGpuError, UsageError
 from gpuselect._messages import say
 from gpuselect._records import Drain
 from gpuselect._scheduling.request import parse_selectors, selected
 from gpuselect._scheduling.snapshot import claims_inside
 from gpuselect._store import clock
 from gpuselect._store.container import refuse_if_private
-from gpuselect._store.folder import Folder, FolderLockedError, explain_failures, folder_path
 from gpuselect._units import parse_duration
 
 _LONGEST = 366 * 86400
@@ -48,22 +45,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     if os.geteuid() != 0:
         raise UsageError(
-            "only root can drain GPUs; use sudo, or keep some with `gpuselect reserve`"
+            "only root can drain GPUs", "use sudo, or keep some with `gpuselect reserve`"
         )
     delay, duration = _read_delay(options.at), _read_duration(options.duration)
     starts, reason = clock.now().plus(delay), flags.read_reason(options.reason)
-    settings = load_usable_settings(options.machine)
-    backend = find_backend(options.backend, settings.machine)
-    machine = backend.read()
-    gpus, path = _read_gpus(options.only, machine), folder_path(settings, backend.subfolder)
-    if backend.is_real:
-        refuse_if_private(path)
-    try:
-        with explain_failures(path), Folder(path, create=True) as folder:
-            record = add_drain(folder, machine, gpus, starts, duration, reason)
-            claims = claims_inside(None, read_contents(folder, machine).claims)
-    except FolderLockedError:
-        raise GpuSelectError(f"{path} stays locked; run `gpuselect doctor`") from None
+    site = flags.read_site(options)
+    machine = site.backend.read()
+    gpus = _read_gpus(options.only, machine)
+    if site.backend.is_real:
+        refuse_if_private(site.path)
+    with site.open(create=True) as folder:
+        record = add_drain(folder, machine, gpus, starts, duration, reason)
+        claims = claims_inside(None, read_contents(folder, machine).claims)
     print(record.id)
     assert isinstance(record.holder, Drain)
     say(
@@ -80,28 +73,29 @@ def _read_delay(text: str | None) -> float:
     try:
         seconds = 0.0 if text is None else when.seconds_until(text, datetime.now())
     except UsageError as error:
-        raise UsageError(f"--at: {error}") from None
+        raise UsageError(f"--at: {error.cause}", error.remedy) from None
     if not -when.SECONDS_LATE < seconds <= _LONGEST:
-        raise UsageError(f"--at: {text} is out of range; give a time within the coming year")
+        raise UsageError(f"--at: {text} is out of range", "give a time within the coming year")
     return max(0.0, seconds)
 
 
 def _read_duration(text: str | None) -> float | None:
     seconds = None if text is None else parse_duration(text)
     if seconds is not None and not 0 < seconds <= _LONGEST:
-        raise UsageError(f"--for: {text} is out of range; give up to a year, or leave it out")
+        raise UsageError(f"--for: {text} is out of range", "give up to a year, or leave it out")
     return seconds
 
 
 def _read_gpus(only: list[str] | None, machine: Machine) -> list[Gpu]:
     gpus = [gpu for gpu in machine.gpus if gpu.uuid]
     if not gpus:
-        raise NoSuchGpuError(machine.backend.no_gpu_message())
+        raise NoSuchGpuError(*machine.backend.why_no_gpu())
     if only is None:
         return gpus
     words = parse_selectors(",".join(only))
     if not words or not all(selected([word], gpus) for word in words):
         raise NoSuchGpuError(
-            f"--only {','.join(only)} names a GPU that is not here; choose among {name_gpus(gpus)}"
+            f"--only {','.join(only)} names a GPU that is not here",
+            f"choose among {name_gpus(gpus)}",
         )
     return selected(words, gpus)

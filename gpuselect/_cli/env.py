@@ -17,11 +17,10 @@ import sys
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import find_claimant
 from gpuselect._claims.job_processes import tag_process
-from gpuselect._claims.planning import visit
+from gpuselect._claims.planning import Site
 from gpuselect._cli import flags
 from gpuselect._cli.shell_flags import add_shell_flags, read_shell
 from gpuselect._config import load_settings
-from gpuselect._devices.backend import find_backend
 from gpuselect._errors import UsageError
 from gpuselect._jobs import hook
 from gpuselect._jobs.job import context_variables
@@ -47,10 +46,12 @@ def main(options: argparse.Namespace) -> int:
     if sys.stdout.isatty() and options.pid is None:
         raise UsageError(
             "nothing was claimed, since env can set this shell's mask only if the shell reads its "
-            f"output; write {how_to_evaluate(sys.argv[1:], syntax)}"
+            "output",
+            f"write {how_to_evaluate(sys.argv[1:], syntax)}",
         )
     first, undo = _claim_to_replace(shell, settings), hook.read_undo(shell)
-    supervisor = NewSupervisor(find_backend(request.backend, settings.machine), settings)
+    site = Site.of(settings, request.backend)
+    supervisor = NewSupervisor(site)
     # A reservation's exports stay in force: the shell's claim is then an inner one.
     undo = undo if undo and undo.is_hook else None
     environment, is_alone = hook.environment_without(undo), request.gpu_count is not None
@@ -67,9 +68,7 @@ def main(options: argparse.Namespace) -> int:
         hook.restore_cpus(undo, shell)
         placement = placement_of(grant, request, pid=shell.pid)
         cpus = bind_shell(placement, shell.pid)
-        variables = stale_variables(grant, claimant) | context_variables(
-            grant.machine.backend, settings
-        )
+        variables = stale_variables(grant, claimant) | context_variables(site)
         variables |= pin_variables(grant, request, claimant, ())
         variables |= placement.variables
         supervisor.supervise(grant)
@@ -83,12 +82,12 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _claim_to_replace(shell: Process, settings: Settings) -> ClaimRecord | None:
-    with visit(find_backend(None, settings.machine), settings) as (folder, contents):
+    with Site.of(settings).visit() as (folder, contents):
         first = hook.hook_of(shell, hook.read_undo(shell), contents)
         is_kept = folder and first and hook.leave_to_background_jobs(folder, contents, first)
     return None if is_kept else first
 
 
 def _own_hook(shell: Process, settings: Settings) -> ClaimRecord | None:
-    with visit(find_backend(None, settings.machine), settings) as (_, contents):
+    with Site.of(settings).visit() as (_, contents):
         return hook.hook_of(shell, hook.read_undo(shell), contents)

@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from gpuselect._claims.planning import Site
+from gpuselect._config import load_usable_settings
 from gpuselect._errors import UsageError
 from gpuselect._scheduling.request import WORDS, Request, Word, parse_request, with_mps
 from gpuselect._settings import Settings
@@ -100,6 +102,11 @@ def read_request(options: argparse.Namespace, settings: Settings) -> Request:
     return with_mps(request, options.mps, flag)
 
 
+def read_site(options: argparse.Namespace) -> Site:
+    """For a command that looks at claims or ends them, whatever is wrong in the site file."""
+    return Site.of(load_usable_settings(options.machine), options.backend)
+
+
 def read_layout(options: argparse.Namespace) -> "Layout":
     from gpuselect._scheduling.rank_map import parse_layout
 
@@ -109,13 +116,13 @@ def read_layout(options: argparse.Namespace) -> "Layout":
 def read_command(options: argparse.Namespace, name: str) -> list[str]:
     command: list[str] = options.command[options.command[:1] == ["--"] :]
     if not command:
-        raise UsageError(f"no command was given; write `gpuselect {name} -- python train.py`")
+        raise UsageError("no command was given", f"write `gpuselect {name} -- python train.py`")
     return command
 
 
 def read_reason(text: str | None) -> str | None:
     if len(text or "") > _LONGEST_REASON:
-        raise UsageError(f"--reason is too long; keep it to {_LONGEST_REASON} characters")
+        raise UsageError("--reason is too long", f"keep it to {_LONGEST_REASON} characters")
     return (text or "").strip() or None
 
 

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     if not options.ids and not options.failed:
-        raise UsageError("logs needs to know which jobs; give an ID, or --failed")
+        raise UsageError("logs needs to know which jobs", "give an ID, or --failed")
     tail = read_number(options.tail, "--tail", 0, _MOST_LINES)
     with own_folder() as folder:
         if options.ids:

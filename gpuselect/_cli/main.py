@@ -71,7 +71,7 @@ def _split(arguments: list[str]) -> tuple[str, list[str]]:
     if word not in COMMANDS:
         meant = command_meant_by(word)
         hint = f"did you mean {meant!r}? See" if meant else "see"
-        raise UsageError(f"{word!r} is not a command; {hint} `gpuselect --help`")
+        raise UsageError(f"{word!r} is not a command", f"{hint} `gpuselect --help`")
     return word, arguments[:at] + arguments[at + 1 :]
 
 

@@ -121,7 +121,7 @@ def _read_ranks(texts: list[str]) -> str:
     try:
         return format_ranges(set(parse_ranges(",".join(texts))))
     except UsageError as error:
-        raise UsageError(f"--no-gpu-ranks: {error}") from None
+        raise UsageError(f"--no-gpu-ranks: {error.cause}", error.remedy) from None
 
 
 def _make_paths_absolute(settings: Settings) -> None:

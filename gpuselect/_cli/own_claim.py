@@ -3,40 +3,34 @@
 import os
 import time
 
-from gpuselect._claims.lookup import find_by_id, matching_id
-from gpuselect._claims.planning import read_waiters, visit
+from gpuselect._claims.lookup import matching_id
+from gpuselect._claims.planning import Site
 from gpuselect._claims.wording import name_holder
-from gpuselect._devices.backend import Backend
 from gpuselect._errors import UsageError
-from gpuselect._records import ClaimRecord, Waiter
-from gpuselect._settings import Settings
+from gpuselect._records import ClaimRecord
 
 _SECONDS_TO_PUT_BACK = 1.0
 
 
-def find_own_claim(typed: str, action: str, backend: Backend, settings: Settings) -> ClaimRecord:
+def find_own_claim(typed: str, action: str, site: Site) -> ClaimRecord:
     # If a cleaner has just taken a paused job's files, its supervisor is about to put them back.
     deadline = time.monotonic() + _SECONDS_TO_PUT_BACK * (action == "resume")
-    while (found := _find(typed, backend, settings)) is None or found.uid is None:
+    while (found := site.find(typed)) is None or found.uid is None:
         if time.monotonic() >= deadline:
             break
         time.sleep(0.1)
     if found is None:
         raise UsageError(_why_not_found(typed, action))
     if found.uid != os.geteuid():
-        raise UsageError(f"{found.id} belongs to {name_holder(found)}; only they can {action} it")
+        raise UsageError(
+            f"{found.id} belongs to {name_holder(found)}", f"only they can {action} it"
+        )
     if not isinstance(found, ClaimRecord):
         raise UsageError(
-            f"{found.id} is a waiting request, and has not started; "
-            f"to withdraw it, use `gpuselect cancel {found.id}`"
+            f"{found.id} is a waiting request, and has not started",
+            f"to withdraw it, use `gpuselect cancel {found.id}`",
         )
     return found
-
-
-def _find(typed: str, backend: Backend, settings: Settings) -> ClaimRecord | Waiter | None:
-    with visit(backend, settings) as (folder, contents):
-        waiters = read_waiters(folder, contents)
-        return find_by_id(typed, [*contents.claims, *contents.paused, *waiters])
 
 
 def _why_not_found(typed: str, action: str) -> str:

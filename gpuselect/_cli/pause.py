@@ -11,9 +11,8 @@ examples:
 import argparse
 import math
 
+from gpuselect._cli.flags import read_site
 from gpuselect._cli.own_claim import find_own_claim
-from gpuselect._config import load_usable_settings
-from gpuselect._devices.backend import find_backend
 from gpuselect._messages import say
 from gpuselect._pausing.errors import CannotPauseError, RestoreFailedError
 from gpuselect._pausing.job import Job, open_job
@@ -29,14 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    settings = load_usable_settings(options.machine)
-    backend = find_backend(options.backend, settings.machine)
-    claim = find_own_claim(options.id, "pause", backend, settings)
-    with (
-        open_job(claim, backend, settings) as job,
-        supervised(claim, backend, settings),
-        take_over(job),
-    ):
+    site = read_site(options)
+    claim = find_own_claim(options.id, "pause", site)
+    with open_job(claim, site) as job, supervised(claim, site), take_over(job):
         if job.note.step == "failed":
             raise RestoreFailedError(claim.id)
         if job.is_set_aside and job.note.step is None:

@@ -64,7 +64,7 @@ def main(options: argparse.Namespace) -> int:
         raise refusal
     if not chosen:
         needed, free = plural(waiter.requires.gpu_count, "GPU"), len(verdict.candidates)
-        raise GpuBusyError(f"{needed} needed, {free} free now; `gpuselect run` would wait")
+        raise GpuBusyError(f"{needed} needed, {free} free now", "`gpuselect run` would wait")
     return 0
 
 

@@ -13,11 +13,10 @@ import os
 import sys
 
 from gpuselect._claims.lookup import find_by_id, refuse_if_not_own
-from gpuselect._claims.planning import read_waiters, visit
+from gpuselect._claims.planning import read_waiters
 from gpuselect._claims.release import release, withdraw_request
+from gpuselect._cli.flags import read_site
 from gpuselect._cli.shell_flags import add_shell_flags, read_shell
-from gpuselect._config import load_usable_settings
-from gpuselect._devices.backend import find_backend
 from gpuselect._errors import UsageError
 from gpuselect._jobs import hook
 from gpuselect._jobs.shell import assignments, how_to_evaluate
@@ -39,8 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     shell, syntax = read_shell(options)
     undo = hook.read_undo(shell)
-    settings = load_usable_settings(options.machine)
-    with visit(find_backend(options.backend, settings.machine), settings) as (folder, contents):
+    with read_site(options).visit() as (folder, contents):
         found: ClaimRecord | Waiter | None
         if options.id is None:
             entered = (each for each in contents.claims if undo and each.id == undo.claim_id)
@@ -53,8 +51,8 @@ def main(options: argparse.Namespace) -> int:
                 withdraw_request(folder, contents, found)
             elif found.pause and found.pause.step:
                 raise UsageError(
-                    f"claim {found.id} is paused, and without it the job could never go on; "
-                    f"use `gpuselect resume {found.id}` first, or `gpuselect cancel {found.id}`"
+                    f"claim {found.id} is paused, and without it the job could never go on",
+                    f"use `gpuselect resume {found.id}` first, or `gpuselect cancel {found.id}`",
                 )
             elif options.id is None and hook.leave_to_background_jobs(folder, contents, found):
                 say(f"this shell's background jobs keep claim {found.id} until they end")
@@ -93,7 +91,7 @@ def _named(typed: str, folder: Folder | None, contents: Contents) -> ClaimRecord
 
         refuse_if_submitted(typed, live, "a live claim")
         raise UsageError(
-            f"there is no claim {typed!r}, and no such request waits; it may have ended, "
-            "see `gpuselect status`"
+            f"there is no claim {typed!r}, and no such request waits",
+            "it may have ended, see `gpuselect status`",
         )
     return found

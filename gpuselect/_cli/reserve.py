@@ -17,12 +17,11 @@ from gpuselect import _processes
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.lookup import find_by_id, refuse_if_not_own
-from gpuselect._claims.planning import read_waiters, visit
+from gpuselect._claims.planning import Site, read_waiters
 from gpuselect._claims.release import extend
 from gpuselect._cli import flags
 from gpuselect._cli.shell_flags import add_shell_flags, read_shell
 from gpuselect._config import load_settings
-from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import name_gpus
 from gpuselect._errors import UsageError
 from gpuselect._jobs import hook
@@ -58,15 +57,17 @@ def main(options: argparse.Namespace) -> int:
     request = flags.read_request(options, settings)
     duration = parse_duration(options.duration)
     if not 0 < duration <= _LONGEST:
-        raise UsageError(f"--for: {options.duration} is out of range; give more than 0, up to 30d")
+        raise UsageError(
+            f"--for: {options.duration} is out of range", "give more than 0, up to 30d"
+        )
     if options.extend is not None:
         _extend(options.extend, duration, request, settings)
         return 0
     for key in _WORDS_FOR_JOBS:
         if getattr(request, key):
             raise UsageError(
-                f"a reservation has no process, so {flags.flag(key)} has no meaning for it; "
-                "give that flag to the jobs inside it"
+                f"a reservation has no process, so {flags.flag(key)} has no meaning for it",
+                "give that flag to the jobs inside it",
             )
     shell, syntax = read_shell(options)
     # A second reservation from one shell stands beside the first, not inside it.
@@ -74,15 +75,13 @@ def main(options: argparse.Namespace) -> int:
     undo = undo if undo and not undo.is_hook else None
     environment = hook.environment_without(undo)
     claimant = Claimant(Reservation, _processes.this_process(), environment, duration=duration)
-    backend = find_backend(request.backend, settings.machine)
+    site = Site.of(settings, request.backend)
     # A process of its owner tells the terminal when it expires, and releases it if it is idle.
     has_reader = sys.stderr.isatty() or _processes.is_shell(shell.pid)
-    supervisor = NewSupervisor(backend, settings) if has_reader or settings.limits.idle else None
+    supervisor = NewSupervisor(site) if has_reader or settings.limits.idle else None
     grant = acquire(request, claimant, settings)
     try:
-        variables = stale_variables(grant, claimant) | context_variables(
-            grant.machine.backend, settings
-        )
+        variables = stale_variables(grant, claimant) | context_variables(site)
         variables |= pin_variables(grant, request, claimant, ())
         if supervisor:
             supervisor.supervise(grant, shell)
@@ -105,8 +104,8 @@ def main(options: argparse.Namespace) -> int:
 
 def _extend(typed_id: str, duration: float, request: Request, settings: Settings) -> None:
     if request._replace(backend=None) != Request(policy=settings.policy):
-        raise UsageError("--extend changes only when a reservation ends; give it only --for")
-    with visit(find_backend(request.backend, settings.machine), settings) as (folder, contents):
+        raise UsageError("--extend changes only when a reservation ends", "give it only --for")
+    with Site.of(settings, request.backend).visit() as (folder, contents):
         waiters = read_waiters(folder, contents)
         live: list[ClaimRecord | Waiter] = [*contents.claims, *contents.paused, *waiters]
         found = find_by_id(typed_id, live)
@@ -115,11 +114,11 @@ def _extend(typed_id: str, duration: float, request: Request, settings: Settings
 
             refuse_if_submitted(typed_id, live, "a reservation")
             raise UsageError(
-                f"there is no reservation {typed_id!r}; it may have ended, see `gpuselect status`"
+                f"there is no reservation {typed_id!r}", "it may have ended, see `gpuselect status`"
             )
         if not (isinstance(found, ClaimRecord) and isinstance(found.holder, Reservation)):
             what = "a job's claim" if isinstance(found, ClaimRecord) else "a waiting request"
-            raise UsageError(f"{found.id} is {what}, not a reservation; see `gpuselect status`")
+            raise UsageError(f"{found.id} is {what}, not a reservation", "see `gpuselect status`")
         refuse_if_not_own(found, "extend")
         if found.holder.expires.wall < clock.time_of(found) + duration:
             refuse_long_reservation(duration, settings, found.running_time(clock.time_of(found)))

@@ -10,9 +10,8 @@ examples:
 
 import argparse
 
+from gpuselect._cli.flags import read_site
 from gpuselect._cli.own_claim import find_own_claim
-from gpuselect._config import load_usable_settings
-from gpuselect._devices.backend import find_backend
 from gpuselect._errors import UsageError
 from gpuselect._messages import say
 from gpuselect._pausing.job import open_job
@@ -30,18 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    settings = load_usable_settings(options.machine)
+    site = read_site(options)
     timeout = None if options.timeout is None else parse_duration(options.timeout)
-    backend = find_backend(options.backend, settings.machine)
-    claim = find_own_claim(options.id, "resume", backend, settings)
-    with (
-        open_job(claim, backend, settings) as job,
-        supervised(claim, backend, settings),
-        take_over(job, timeout),
-    ):
+    claim = find_own_claim(options.id, "resume", site)
+    with open_job(claim, site) as job, supervised(claim, site), take_over(job, timeout):
         if job.is_set_aside and job.note.step is None:
             outer = claim.outer[-1]
-            raise UsageError(f"claim {claim.id} is paused with claim {outer}; resume that one")
+            raise UsageError(f"claim {claim.id} is paused with claim {outer}", "resume that one")
         if job.note.step is None:
             say(f"claim {claim.id} is not paused")
             return 0

@@ -47,7 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     if bool(options.ids) == (options.failed or options.label is not None):
-        raise UsageError("retry needs to know which jobs; give either IDs, or --failed or --label")
+        raise UsageError(
+            "retry needs to know which jobs", "give either IDs, or --failed or --label"
+        )
     with own_folder() as folder:
         archive_old(folder)
         submissions = _read_submissions(folder, split_ids(options.ids))
@@ -101,7 +103,9 @@ def _choose(submissions: Sequence[Submission], options: argparse.Namespace) -> l
         if len(found) > 1:
             found = [each for each in found if _may_retry(each.job) and each.job.state != "done"]
         elif not _may_retry(job := found[0].job):
-            raise UsageError(f"job {job.id} is still {job.state}; wait for it, or cancel it first")
+            raise UsageError(
+                f"job {job.id} is still {job.state}", "wait for it, or cancel it first"
+            )
         refuse_archived(found)
         chosen += found
     return chosen

@@ -27,12 +27,12 @@ def read_shell(options: argparse.Namespace) -> tuple[Process, str]:
     process = _processes.find(pid)
     if process is None:
         raise UsageError(
-            f"there is no process {pid}; give --pid the PID of a running job, such as $$"
+            f"there is no process {pid}", "give --pid the PID of a running job, such as $$"
         )
     # Slurm starts a task's process as root, and runs its prolog as the user.
     owner, ancestors = _processes.owner(pid), _processes.lineage(os.getpid())
     if os.geteuid() not in (0, owner) and process not in ancestors:
-        raise UsageError(f"process {pid} is another user's; give --pid one of your own")
+        raise UsageError(f"process {pid} is another user's", "give --pid one of your own")
     return process, parse_shell(options.shell, pid)
 
 

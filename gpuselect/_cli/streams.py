@@ -26,7 +26,7 @@ class _Stdout(io.FileIO):
         except OSError as error:
             self._has_failed = True
             raise OutputError(
-                f"cannot write to stdout: {error.strerror}; send it to an open file with room"
+                f"cannot write to stdout: {error.strerror}", "send it to an open file with room"
             ) from None
 
 

@@ -99,5 +99,5 @@ def _read_commands(options: argparse.Namespace, order: Order) -> Sequence[str | 
         check_programs([command], order, "echo {} | gpuselect submit -f -")
         return [command]
     if options.command not in ([], ["--"]):
-        raise UsageError("both -f and a command were given; give one of them, not both")
+        raise UsageError("both -f and a command were given", "give one of them, not both")
     return read_list(options.file, order.needs_gpus)

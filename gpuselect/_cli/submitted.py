@@ -7,7 +7,9 @@ import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 
-from gpuselect._claims.lookup import find_by_id, matching_id
+from gpuselect._claims.lookup import matching_id
+from gpuselect._claims.wording import name_holder
+from gpuselect._cli.flags import read_site
 from gpuselect._errors import UsageError
 from gpuselect._messages import plural, printable, say_once
 from gpuselect._records import ClaimRecord, Waiter
@@ -31,17 +33,7 @@ def explainer(options: argparse.Namespace) -> Callable[[str], str]:
 
 
 def _why_not_found(text: str, options: argparse.Namespace) -> str:
-    from gpuselect._claims.planning import read_waiters, visit
-    from gpuselect._claims.wording import name_holder
-    from gpuselect._config import load_usable_settings
-    from gpuselect._devices.backend import find_backend
-
-    settings = load_usable_settings(options.machine)
-    with visit(find_backend(options.backend, settings.machine), settings) as (folder, contents):
-        other = find_by_id(
-            text, [*contents.claims, *contents.paused, *read_waiters(folder, contents)]
-        )
-    if other is None:
+    if (other := read_site(options).find(text)) is None:
         return no_such_job(text)
     if other.uid != os.geteuid():
         return f"{other.id} belongs to {name_holder(other)}; only they can see their submitted jobs"
@@ -56,8 +48,8 @@ def refuse_if_submitted(text: str, live: Sequence[ClaimRecord | Waiter], wanted:
     sweeps = {each.sweep.id for each in live if each.sweep}
     if found := matching_id(text, sweeps, Index(submissions).ids):
         raise UsageError(
-            f"{found} is {'a sweep' if found in sweeps else 'a submitted job'}, not {wanted}; "
-            f"see `gpuselect jobs`, or end it with `gpuselect cancel {found}`"
+            f"{found} is {'a sweep' if found in sweeps else 'a submitted job'}, not {wanted}",
+            f"see `gpuselect jobs`, or end it with `gpuselect cancel {found}`",
         )
 
 

@@ -37,14 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     if bool(options.ids) == (options.label is not None):
-        raise UsageError("update needs to know which jobs; give either IDs or --label")
+        raise UsageError("update needs to know which jobs", "give either IDs or --label")
     given = {key: getattr(options, key) for key in ("priority", "time", "memory")}
     words = {key: value for key, value in given.items() if value is not None}
     most_at_once = read_number(options.jobs, "--jobs", 1, MOST_JOBS)
     if not words and most_at_once is None and options.hold is None:
         raise UsageError(
-            "there is nothing to change; give --priority, --time, --memory, --jobs, --hold or "
-            "--no-hold"
+            "there is nothing to change",
+            "give --priority, --time, --memory, --jobs, --hold or --no-hold",
         )
     with own_folder() as folder:
         if options.ids:

@@ -23,4 +23,4 @@ def read_user(options: argparse.Namespace) -> int | None:
             return int(name)
     meant = nearest(name, (account.pw_name for account in pwd.getpwall()))
     remedy = f"did you mean {meant!r}?" if meant else "give an account's name or number"
-    raise UsageError(f"--user: there is no user {name!r}; {remedy}")
+    raise UsageError(f"--user: there is no user {name!r}", remedy)

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     if options.ids and options.label is not None:
-        raise UsageError("both IDs and --label were given; give one or the other")
+        raise UsageError("both IDs and --label were given", "give one or the other")
     with own_folder() as folder:
         if options.ids:
             return wait_for(find_jobs(folder, options.ids, explainer(options)))

@@ -25,7 +25,7 @@ def seconds_until(text: str, now: datetime) -> float:
         with contextlib.suppress(UsageError):
             return parse_duration(" ".join(words).removeprefix("+"))
     raise UsageError(
-        f'{text!r} is not a time; write it like 2h, 18:00, "fri 18:00" or "2027-01-08 18:00"'
+        f"{text!r} is not a time", 'write it like 2h, 18:00, "fri 18:00" or "2027-01-08 18:00"'
     )
 
 

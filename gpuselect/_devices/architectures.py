@@ -60,5 +60,5 @@ def supports(capability: Capability | None, feature: str) -> bool:
     """Whether the capability has the feature. An unknown capability promises nothing."""
     first = FEATURES.get("_".join(str(feature).lower().replace("-", " ").split()))
     if first is None:
-        raise UsageError(f"{feature!r} is not a feature; choose from {', '.join(FEATURES)}")
+        raise UsageError(f"{feature!r} is not a feature", f"choose from {', '.join(FEATURES)}")
     return capability is not None and capability >= first

@@ -12,12 +12,10 @@ from typing import TYPE_CHECKING
 
 from gpuselect._devices import sysfs
 from gpuselect._devices.gpu import Gpu, Machine, short_name
-from gpuselect._errors import UsageError
+from gpuselect._errors import Finding, Problem, UsageError
 
 if TYPE_CHECKING:
-    from gpuselect._devices.checkpointer import Checkpointer
     from gpuselect._devices.properties import Query
-    from gpuselect._findings import Finding
 
 # Each name, with its folder, its class, and a folder in sysfs that shows its driver. The first is
 # the default, unless only another's GPUs are present.
@@ -31,7 +29,71 @@ BACKEND_NAMES = tuple(_BACKENDS)
 NO_GPU = "none"
 
 # The checks of `gpuselect doctor`, by the topic under which they are shown.
-Checks = dict[str, Callable[[], Iterable["Finding"]]]
+Checks = dict[str, Callable[[], Iterable[Finding]]]
+
+
+class Runtime:
+    """The runtime in this process, such as CUDA. It reads the mask only once, as it starts.
+
+    This class itself is for the back ends that have none.
+    """
+
+    def has_started(self) -> bool:
+        return False
+
+    def gpus(self, machine: Machine, start: bool = False) -> list[Gpu] | None:
+        """The GPUs that the runtime shows this process, by ordinal. None if it has not started.
+
+        With `start`, the runtime is started now, where the back end is able to.
+        """
+        return None
+
+    def note_mask(self) -> None:
+        """Call this before restoring the mask: some runtimes cannot say later what it was."""
+
+    def current_ordinal(self) -> int | None:
+        """The calling thread's current device, if it has one."""
+        return None
+
+    def ordinal_in_use(self, gpu: Gpu) -> int | None:
+        """The GPU's ordinal, if this process may hold memory on it. Never starts the runtime."""
+        return None
+
+    def remember_current(self) -> Callable[[], None]:
+        """Returns a function that makes this thread's present device current again."""
+        return lambda: None
+
+    def set_current(self, ordinal: int) -> None:
+        """Make a device current in this thread, also for the frameworks that are imported."""
+
+    def make_current(self, ordinal: int) -> Callable[[], None]:
+        """Like `set_current`, but returns the function that undoes it."""
+        undo = self.remember_current()
+        self.set_current(ordinal)
+        return undo
+
+
+class Mps:
+    """Private MPS servers. This class itself is for the back ends that have none, and says why."""
+
+    def __init__(self, why_none: str | None = None) -> None:
+        self._why_none = why_none
+
+    def obstacle(self, gpus: Sequence[Gpu], environment: Mapping[str, str]) -> str | None:
+        """Why a job could have a private server on none of these GPUs, if that is so."""
+        return self._why_none
+
+    def group_in(self, environment: Mapping[str, str]) -> str | None:
+        """The group whose private server a process with this environment is a client of."""
+        return None
+
+    def most_clients(self, environment: Mapping[str, str]) -> int | None:
+        """How many processes with this environment a private server takes on one GPU."""
+        return None
+
+    def limit_variables(self, budgets: Mapping[str, int]) -> dict[str, str]:
+        """The variables with which the driver holds a client to these budgets, given by UUID."""
+        return {}
 
 
 class Backend(ABC):
@@ -48,6 +110,9 @@ class Backend(ABC):
     subfolder = ""
     # Whether frameworks such as PyTorch address its GPUs by number, as "cuda:0".
     has_ordinals = True
+    # The parts that not every back end has.
+    runtime = Runtime()
+    mps = Mps("this machine is only described")
 
     def masks_that_limit_reading(self) -> tuple[str, ...]:
         """The variables that hide GPUs from `read` itself. Most back ends read all in any case."""
@@ -62,8 +127,8 @@ class Backend(ABC):
         """Whether a GPU of a described machine is one that this back end could have read."""
 
     @abstractmethod
-    def no_gpu_message(self) -> str:
-        """The cause and remedy to show when `read` finds no GPU."""
+    def why_no_gpu(self) -> Problem:
+        """What to show when `read` finds no GPU."""
 
     # Readings
 
@@ -121,42 +186,6 @@ class Backend(ABC):
     ) -> dict[str, str]:
         """The variables that show a process exactly these GPUs, in this order."""
 
-    # The runtime (such as CUDA) in this process, which reads the mask only once, as it starts
-
-    def runtime_has_started(self) -> bool:
-        return False
-
-    def runtime_gpus(self, machine: Machine, start: bool = False) -> list[Gpu] | None:
-        """The GPUs that the runtime shows this process, by ordinal. None if it has not started.
-
-        With `start`, the runtime is started now, where the back end is able to.
-        """
-        return None
-
-    def note_mask(self) -> None:  # noqa: B027
-        """Call this before restoring the mask: some runtimes cannot say later what it was."""
-
-    def current_ordinal(self) -> int | None:
-        """The calling thread's current device, if it has one."""
-        return None
-
-    def ordinal_in_use(self, gpu: Gpu) -> int | None:
-        """The GPU's ordinal, if this process may hold memory on it. Never starts the runtime."""
-        return None
-
-    def remember_current(self) -> Callable[[], None]:
-        """Returns a function that makes this thread's present device current again."""
-        return lambda: None
-
-    def set_current(self, ordinal: int) -> None:  # noqa: B027
-        """Make a device current in this thread, also for the frameworks that are imported."""
-
-    def make_current(self, ordinal: int) -> Callable[[], None]:
-        """Like `set_current`, but returns the function that undoes it."""
-        undo = self.remember_current()
-        self.set_current(ordinal)
-        return undo
-
     # Pausing
 
     def pause_obstacle(self, gpus: Sequence[Gpu]) -> str | None:
@@ -169,30 +198,6 @@ class Backend(ABC):
     def driver_obstacle(self) -> str | None:
         """Why its driver cannot pause jobs, or None if it can."""
         return f"the {self.name} backend cannot pause jobs"
-
-    def checkpointer(self, gpus: Sequence[Gpu]) -> "Checkpointer":
-        """The driver's calls for pausing a process on these GPUs. Never call it in that process."""
-        raise UsageError(f"the {self.name} backend cannot pause jobs; let the job run on")
-
-    # Private MPS servers
-
-    def mps_obstacle(self, gpus: Sequence[Gpu], environment: Mapping[str, str]) -> str | None:
-        """Why a job could have a private server on none of these GPUs, if that is so."""
-        if not self.is_real:
-            return "this machine is only described"
-        return f"MPS is a part of CUDA, and the backend is {self.name}"
-
-    def mps_group(self, environment: Mapping[str, str]) -> str | None:
-        """The group whose private server a process with this environment is a client of."""
-        return None
-
-    def most_mps_clients(self, environment: Mapping[str, str]) -> int | None:
-        """How many processes with this environment a private server takes on one GPU."""
-        return None
-
-    def mps_limits(self, budgets: Mapping[str, int]) -> dict[str, str]:
-        """The variables with which the driver holds a client to these budgets, given by UUID."""
-        return {}
 
     # Reports
 
@@ -227,7 +232,7 @@ def backend_of(gpu: Gpu) -> Backend:
 def parse_backend(name: object) -> str:
     backend = str(name).strip().lower()
     if backend not in _BACKENDS:
-        raise UsageError(f"{name!r} is not a backend; use one of {', '.join(_BACKENDS)}")
+        raise UsageError(f"{name!r} is not a backend", f"use one of {', '.join(_BACKENDS)}")
     return backend
 
 
@@ -235,7 +240,7 @@ def parse_ids(ids: object) -> str:
     """Read how a mask is to name its GPUs."""
     style = str(ids).strip().lower()
     if style not in ("index", "uuid"):
-        raise UsageError(f"{ids!r} is not a way to name GPUs; use index or uuid")
+        raise UsageError(f"{ids!r} is not a way to name GPUs", "use index or uuid")
     return style
 
 

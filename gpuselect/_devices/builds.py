@@ -59,7 +59,7 @@ class Build:
         entries = re.findall(r"[^,;\s]+", text)
         if not entries:
             raise UsageError(
-                f"the list of architectures is empty, as in a build without CUDA; {_SPELLING}"
+                "the list of architectures is empty, as in a build without CUDA", _SPELLING
             )
         amd = {entry: match[1] for entry in entries if (match := _GFX.fullmatch(entry.lower()))}
         nvidia = (target for entry in entries if entry not in amd for target in _parse(entry))
@@ -87,7 +87,7 @@ class Build:
     ) -> bool:
         """Whether it holds a "cubin", "ptx" or (by default) either, within all the given bounds."""
         if kind not in ("cubin", "ptx", None):
-            raise UsageError(f"{kind!r} is not a kind of code; choose 'cubin' or 'ptx'")
+            raise UsageError(f"{kind!r} is not a kind of code", "choose 'cubin' or 'ptx'")
         lowest = [_as_capability(bound) for bound in (at, at_least) if bound is not None]
         highest = [_as_capability(bound) for bound in (at, at_most) if bound is not None]
         return any(
@@ -122,7 +122,7 @@ def _as_capability(value: CapabilityLike) -> Capability:
 def _parse(entry: str) -> list[Target]:
     match = _ENTRY.fullmatch(entry.lower())
     if not match:
-        raise UsageError(f"{entry!r} is not a GPU architecture; {_SPELLING}")
+        raise UsageError(f"{entry!r} is not a GPU architecture", _SPELLING)
     prefix, number, suffix, ending = match.groups()
     kinds: list[Kind] = ["ptx" if prefix == "compute" or ending == "-virtual" else "cubin"]
     if ending == "+ptx":

@@ -4,14 +4,11 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any
 
+from gpuselect._detaching import python_command
 from gpuselect._errors import DriverError, GpuSelectError
-
-_PROGRAM = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
-    "from gpuselect._devices.child import answer; answer(*sys.argv[2:])"
-)
 
 
 def ask(
@@ -23,10 +20,9 @@ def ask(
     """Return function(*arguments) from a child, or raise DriverError. Values travel as JSON."""
     import subprocess
 
-    search_path = json.dumps([str(entry) for entry in sys.path])
     call = [function.__module__, function.__name__, json.dumps(arguments)]
     child = subprocess.Popen(
-        [sys.executable, "-P", "-c", _PROGRAM, search_path, *call],
+        python_command(__name__, call),
         env=environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -52,14 +48,14 @@ def ask(
     return json.loads(output.rpartition("\n")[2])
 
 
-def answer(module: str, function: str, arguments: str) -> None:
+def main(call: list[str]) -> None:
     """The child's side of `ask`."""
-    from importlib import import_module
+    module, function, arguments = call
 
     try:
         result = getattr(import_module(module), function)(*json.loads(arguments))
     except GpuSelectError as error:
-        sys.exit(str(error))
+        sys.exit(error.cause)
     # Drivers print too, so the answer gets the last line to itself.
     sys.stdout.write("\n" + json.dumps(result))
     sys.stdout.flush()

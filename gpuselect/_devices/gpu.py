@@ -28,7 +28,7 @@ def parse_capability(value: CapabilityLike) -> Capability:
     # 10 to 19 are majors: no supported GPU has capability 1.x.
     if re.fullmatch(r"1?\d", text):
         return Capability(int(text), 0)
-    raise UsageError(f"{value!r} is not a compute capability; write it like 8.0, 80 or sm_80")
+    raise UsageError(f"{value!r} is not a compute capability", "write it like 8.0, 80 or sm_80")
 
 
 if TYPE_CHECKING:
@@ -39,6 +39,9 @@ ComputeMode = Literal["default", "exclusive-process", "prohibited"]
 # The names of `nvidia-smi topo -m`, nearest first. A distance is a place in this tuple.
 PCIE_PATHS = ("BOARD", "PIX", "PXB", "PHB", "NODE", "SYS")
 FARTHEST = len(PCIE_PATHS) - 1
+# The faults that somebody may have caused on purpose.
+FORBIDDEN = "forbidden: this process may not open it"
+NO_SLICES = "MIG is on, with no slices"
 _MOST_REASONS = 4
 
 

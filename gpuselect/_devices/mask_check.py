@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpuselect._devices.backend import no_gpu_remedy
 from gpuselect._devices.gpu import Gpu, name_gpus
-from gpuselect._findings import Finding, fault, ok, warning
+from gpuselect._errors import Finding, fault, ok, warning
 
 
 def judge_mask(mask: str, shown: str, visible: Sequence[Gpu], runtime: str, remedy: str) -> Finding:

@@ -6,7 +6,7 @@ from typing import NoReturn
 from gpuselect._devices.backend import NO_GPU, NO_GPU_MASKS, Backend, Checks
 from gpuselect._devices.gpu import Gpu, Machine
 from gpuselect._devices.locality import SysfsTopology
-from gpuselect._errors import UsageError
+from gpuselect._errors import Problem, UsageError
 
 # Older CUDA builds of MPICH fail in MPI_Init if they look for a GPU and find none.
 HIDING = NO_GPU_MASKS | {"MPIR_CVAR_ENABLE_GPU": "0"}
@@ -22,8 +22,8 @@ class NoGpuBackend(Backend):
     def can_use(self, gpu: Gpu) -> bool:
         return False
 
-    def no_gpu_message(self) -> str:
-        return f"the backend {self.name} has no GPUs; name another"
+    def why_no_gpu(self) -> Problem:
+        return Problem(f"the backend {self.name} has no GPUs", "name another")
 
     def read(self, timeout: float | None = None) -> Machine:
         return Machine((), SysfsTopology(), self)
@@ -40,7 +40,7 @@ class NoGpuBackend(Backend):
         return HIDING
 
     def query(self) -> NoReturn:
-        raise UsageError(self.no_gpu_message())
+        raise UsageError(*self.why_no_gpu())
 
     def checks(self, source: Backend) -> Checks:
         return {}

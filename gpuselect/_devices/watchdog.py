@@ -145,7 +145,7 @@ class Watchdog:
         return False
 
     def _no_answer(self) -> DriverError:
-        return DriverError(f"the {self._driver} driver did not answer in time; {self._remedy}")
+        return DriverError(f"the {self._driver} driver did not answer in time", self._remedy)
 
     def _before_fork(self) -> None:
         patience = (self._entered or math.inf) + SHORT_TIMEOUT - time.monotonic()

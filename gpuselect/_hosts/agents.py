@@ -130,7 +130,7 @@ class Agents:
             try:
                 await self._serve(host)
                 away_since, failures = time.monotonic(), 0
-                raise HostError("the connection was lost; it is being made again")
+                raise HostError("the connection was lost", "it is being made again")
             except HostError as error:
                 self.troubles[host], failures = error, failures + 1
             away = time.monotonic() - away_since

@@ -28,8 +28,8 @@ def own_versions(with_python: bool) -> dict[str, str]:
         found = {name: version(name) for name in ("dask", "distributed")}
     except PackageNotFoundError:
         raise GpuSelectError(
-            "work on several machines needs the dask extra; "
-            "run `pip install distributed cryptography`"
+            "work on several machines needs the dask extra",
+            "run `pip install distributed cryptography`",
         ) from None
     return found | ({"Python": "{}.{}".format(*sys.version_info)} if with_python else {})
 
@@ -37,19 +37,19 @@ def own_versions(with_python: bool) -> dict[str, str]:
 def require_versions(wanted: Mapping[str, str]) -> None:
     for name, own in own_versions("Python" in wanted).items():
         if own != wanted[name]:
-            raise GpuSelectError(f"it has {name} {own}; install {name} {wanted[name]} there")
+            raise GpuSelectError(f"it has {name} {own}", f"install {name} {wanted[name]} there")
 
 
 def require_place(folder: str, paths: Sequence[str]) -> None:
     """Raise unless a job finds its folder and its active environment on this host."""
     if not (os.path.isdir(folder) and os.access(folder, os.X_OK)):
         raise MissingFolderError(
-            f"{folder} is missing there; make that folder, or submit from one that all hosts have"
+            f"{folder} is missing there", "make that folder, or submit from one that all hosts have"
         )
     for path in (each for each in paths if not os.path.exists(each)):
         raise NoSuchGpuError(
-            f"{path} is missing there, so the jobs might use another Python or other modules; "
-            "install it there, or submit from an environment that all hosts have"
+            f"{path} is missing there, so the jobs might use another Python or other modules",
+            "install it there, or submit from an environment that all hosts have",
         )
 
 
@@ -59,7 +59,7 @@ def accept(
     """The hosts of a submission. `others` has its `gpus`, `machine` and `memory` as given."""
     hosts, gpus = parse_hosts(typed, spell("hosts")), others["gpus"]
     if whole_number(gpus) == 0:
-        raise UsageError(f"a job without GPUs runs on this machine; leave out {spell('hosts')}")
+        raise UsageError("a job without GPUs runs on this machine", f"leave out {spell('hosts')}")
     refuse_words_of_one_host({**words, **others}, spell)
     place = (folder, active_paths(os.environ))
     check_hosts(hosts, own_versions(False), gpus=gpus and str(gpus), words=words, place=place)

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from gpuselect import __version__
-from gpuselect._errors import GpuSelectError, UsageError
+from gpuselect._errors import GpuSelectError, Problem, UsageError
 from gpuselect._messages import printable
 from gpuselect._units import MIB
 
@@ -62,9 +62,9 @@ def parse_hosts(value: object, spelled: str = "--hosts") -> list[str]:
     names = (name for item in items for name in str(item).replace(",", " ").split())
     hosts = list(dict.fromkeys(names))
     if value is None or not 0 < len(hosts) <= _MOST_HOSTS:
-        raise UsageError(f"{spelled} needs 1 to {_MOST_HOSTS} machines; write it like a,b,me@c")
+        raise UsageError(f"{spelled} needs 1 to {_MOST_HOSTS} machines", "write it like a,b,me@c")
     for host in (each for each in hosts if not _NAME.fullmatch(each)):
-        raise UsageError(f"{spelled}: {host[:80]!r} is not a host's name; write it like a,b,me@c")
+        raise UsageError(f"{spelled}: {host[:80]!r} is not a host's name", "write it like a,b,me@c")
     return hosts
 
 
@@ -110,10 +110,12 @@ async def session(
                     causes = [each for each in said if each and not _DROPPED.match(each)]
                     # A jump host drops some connections when many arrive at once.
                     if causes or not delays:
-                        raise HostError(_explain(host, ["ssh ended", *(causes or said)][-1]))
+                        raise HostError(*_explain(host, ["ssh ended", *(causes or said)][-1]))
                     await asyncio.sleep(delays.pop(0) * random.uniform(0.3, 1))
         except TimeoutError:
-            raise HostError(f"no answer within {seconds:g} s; try `ssh {host} gpuselect`") from None
+            raise HostError(
+                f"no answer within {seconds:g} s", f"try `ssh {host} gpuselect`"
+            ) from None
         yield answer, process
 
 
@@ -150,7 +152,7 @@ async def _ssh(arguments: Sequence[str]) -> AsyncIterator[Process]:
             start_new_session=True,
         )
     except OSError as error:
-        raise HostError(f"ssh cannot be run ({error.strerror}); install OpenSSH") from None
+        raise HostError(f"ssh cannot be run ({error.strerror})", "install OpenSSH") from None
     try:
         yield process
     finally:
@@ -176,19 +178,20 @@ async def _read_answer(process: Process) -> dict[str, Any] | None:
     except EOFError:
         return None
     except (ValueError, TypeError, asyncio.LimitOverrunError):
-        raise HostError("its answer was garbled; keep its login scripts from printing") from None
+        raise HostError("its answer was garbled", "keep its login scripts from printing") from None
     if "error" in answer:
-        raise (MissingFolderError if answer.get("lacks_folder") else RefusalError)(answer["error"])
+        kind = MissingFolderError if answer.get("lacks_folder") else RefusalError
+        raise kind(answer["error"], answer.get("remedy"))
     return answer
 
 
-def _explain(host: str, last_words: str) -> str:
+def _explain(host: str, last_words: str) -> Problem:
     if last_words == _MISSING:
-        return "gpuselect is not installed there; install it at the same path, or on its PATH"
-    if "'_agent'" in last_words:
-        return f"it runs an earlier release of gpuselect; install {__version__} there"
+        return Problem(
+            "gpuselect is not installed there", "install it at the same path, or on its PATH"
+        )
     remedy = f"`ssh {host} gpuselect` must work without asking for anything"
-    return f"{printable(last_words[:_LONGEST_COMPLAINT]).rstrip('.')}; {remedy}"
+    return Problem(printable(last_words[:_LONGEST_COMPLAINT]).rstrip("."), remedy)
 
 
 def _own_programs() -> list[str]:

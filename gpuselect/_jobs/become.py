@@ -23,11 +23,12 @@ class CommandError(GpuSelectError):
 
     def __init__(self, name: str, error: int, remedy: str | None = None) -> None:
         self._exit_status = 127 if error == errno.ENOENT else 126
-        super().__init__(
-            f"{name}: command not found; {remedy or 'check its name, its #! line and PATH'}"
-            if error == errno.ENOENT
-            else f"{name}: cannot be run ({os.strerror(error)}); make it an executable file"
-        )
+        if error == errno.ENOENT:
+            remedy = remedy or "check its name, its #! line and PATH"
+            super().__init__(f"{name}: command not found", remedy)
+        else:
+            cause = f"{name}: cannot be run ({os.strerror(error)})"
+            super().__init__(cause, "make it an executable file")
 
 
 def find_command(command: Sequence[str], shell_form: str = "bash -c {}") -> str:

@@ -62,7 +62,7 @@ def entering(
         [
             shell.pid,
             claim.id,
-            isinstance(claim.holder, Shell),
+            claim.is_shell,
             before,
             sorted(cpus) if cpus else None,
         ]
@@ -109,7 +109,7 @@ def _helpers_of(shell: Process) -> list[int]:
 def hook_of(shell: Process, undo: Undo | None, contents: Contents) -> ClaimRecord | None:
     """The claim that this shell made with `gpuselect env`."""
     for claim in reversed(contents.claims):
-        if claim.uid == os.geteuid() and isinstance(claim.holder, Shell) and claim.process == shell:
+        if claim.uid == os.geteuid() and claim.is_shell and claim.process == shell:
             return claim
     # If a cleaner has deleted the record, only the shell still knows that the claim is its own.
     if undo and undo.claim_id in contents.unrecorded:

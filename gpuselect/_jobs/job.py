@@ -8,8 +8,8 @@ from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.fence import changed
 from gpuselect._claims.job_processes import tag_process
+from gpuselect._claims.planning import Site
 from gpuselect._config import FILE_VARIABLE, MACHINE_VARIABLE
-from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._jobs.become import become, find_command, users_environment
 from gpuselect._messages import say
 from gpuselect._pinning.pin import gpus_to_show, pin_variables, stale_variables
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from gpuselect._ranks.reporter import Reporter
 
 
-def context_variables(backend: Backend, settings: Settings) -> dict[str, str]:
+def context_variables(site: Site) -> dict[str, str]:
     """What a job needs to find the same machine and folder, from any directory."""
-    variables = {}
+    (settings, backend), variables = site, {}
     if backend.description:
         variables[MACHINE_VARIABLE] = backend.description
     if not os.path.isabs(settings.dir):
@@ -49,11 +49,12 @@ def run_job(
 
         leave_parent_for_tmux()
         claimant = claimant._replace(process=this_process())
-    supervisor = NewSupervisor(find_backend(request.backend, settings.machine), settings, reporter)
+    site = Site.of(settings, request.backend)
+    supervisor = NewSupervisor(site, reporter)
     grant = acquire(request, claimant, settings)
     try:
         environment = changed(environment, stale_variables(grant, claimant))
-        environment |= context_variables(grant.machine.backend, settings)
+        environment |= context_variables(site)
         to_server = _join_server(grant, claimant, reporter) if request.mps else {}
         environment |= pin_variables(grant, request, claimant, command, to_server)
         if reporter or request.asks_for_placement():

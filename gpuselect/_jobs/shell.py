@@ -43,7 +43,7 @@ def parse_shell(name: str | None, pid: int) -> str:
         name = name if name in (*SHELLS, *_SYNTAX_OF) else "sh"
     shell = _SYNTAX_OF.get(name.lower(), name.lower())
     if shell not in SHELLS:
-        raise UsageError(f"--shell: {name!r} is not known; use {', '.join(SHELLS)}")
+        raise UsageError(f"--shell: {name!r} is not known", f"use {', '.join(SHELLS)}")
     return shell
 
 

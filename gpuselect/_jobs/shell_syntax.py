@@ -38,7 +38,7 @@ def commands_in(line: str) -> list[ShellCommand]:
     try:
         scanner.read_list("")
     except RecursionError:
-        raise UsageError("a line is nested too deeply; put that job in a script") from None
+        raise UsageError("a line is nested too deeply", "put that job in a script") from None
     return scanner.found
 
 

@@ -27,7 +27,7 @@ def enable_memory_checkpoints(enabled: bool = True, *, to: Destination = None) -
     """Turn checkpoints on or off. They go to a logger at INFO, a text stream, or stderr."""
     global _enabled, _destination
     if not isinstance(enabled, int):
-        raise UsageError(f"{enabled!r} is not True or False; give a logger or stream as to=...")
+        raise UsageError(f"{enabled!r} is not True or False", "give a logger or stream as to=...")
     _check(to)
     _enabled, _destination = bool(enabled), to
 
@@ -75,7 +75,7 @@ def _is_enabled() -> bool:
 def _check(to: object) -> None:
     is_logger = isinstance(to, logging.Logger | logging.LoggerAdapter)
     if not (to is None or is_logger or hasattr(to, "write")):
-        raise UsageError(f"checkpoints cannot go to {to!r}; give a logger or an open text file")
+        raise UsageError(f"checkpoints cannot go to {to!r}", "give a logger or an open text file")
 
 
 def _write(line: str, to: Destination) -> None:

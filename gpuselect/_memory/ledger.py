@@ -57,7 +57,7 @@ class MemoryLedger:
         largest_buffer: int | str | None = None,
     ) -> None:
         if not isinstance(limits, Mapping | None):
-            raise UsageError(f"{limits!r} is not a table of limits; write it like {{0: '1GiB'}}")
+            raise UsageError(f"{limits!r} is not a table of limits", "write it like {0: '1GiB'}")
         self._accounts: dict[str, _Account] = {}
         self._largest_buffer: int | None = None
         self._read_environment()
@@ -80,8 +80,9 @@ class MemoryLedger:
             booked = self._count(places[0], tag).used
             if amount > booked:
                 raise UsageError(
-                    f"cannot remove {amount} bytes from {_title(places[0])}, where the tag {tag!r} "
-                    f"has {booked}; remove with the same place, size and tag as were added"
+                    f"cannot remove {amount} bytes from {_title(places[0])}, where the tag "
+                    f"{tag!r} has {booked}",
+                    "remove with the same place, size and tag as were added",
                 )
             self._book(places, -amount, tag)
 
@@ -140,12 +141,12 @@ class MemoryLedger:
             for entry in filter(str.strip, os.environ.get(variable, "").split(",")):
                 where, equals, size = entry.partition("=")
                 if not equals:
-                    raise UsageError(f"{entry!r} is not a limit; write it like 0=1GiB,host=8GiB")
+                    raise UsageError(f"{entry!r} is not a limit", "write it like 0=1GiB,host=8GiB")
                 self.set_limit(where, size)
             variable = LARGEST_BUFFER_VARIABLE
             self.largest_buffer = os.environ.get(variable) or None
         except UsageError as error:
-            raise UsageError(f"in {variable}, {error}") from None
+            raise UsageError(f"in {variable}, {error.cause}", error.remedy) from None
 
     def _account(self, place: str) -> _Account:
         if place not in self._accounts:
@@ -186,7 +187,7 @@ def _place(where: Where) -> str:
         return short_name(where)
     text = str(where).strip().lower()
     if not re.fullmatch(rf"{HOST}|{DEVICE}|(0|[1-9][0-9]{{0,4}})(:[0-9]{{1,2}})?", text):
-        raise UsageError(f"{where!r} is not a place; give a GPU, its index, 'host' or 'device'")
+        raise UsageError(f"{where!r} is not a place", "give a GPU, its index, 'host' or 'device'")
     return text
 
 
@@ -194,14 +195,14 @@ def _booked_places(where: Where) -> tuple[str, ...]:
     """The accounts that an allocation counts in: the host's, or its GPU's and that of all GPUs."""
     place = _place(where)
     if place == DEVICE:
-        raise UsageError("'device' is the sum over all GPUs; give one GPU, its index, or 'host'")
+        raise UsageError("'device' is the sum over all GPUs", "give one GPU, its index, or 'host'")
     return (HOST,) if place == HOST else (place, DEVICE)
 
 
 def _parse_amount(size: int | str) -> int:
     amount = parse_bytes(size)
     if amount < 0:
-        raise UsageError(f"the size {size!r} is negative; give zero or more")
+        raise UsageError(f"the size {size!r} is negative", "give zero or more")
     return amount
 
 

@@ -17,8 +17,8 @@ def default_gpu() -> Gpu:
     machine = backend.read()
     gpus = backend.visible_gpus(machine, os.environ)
     # Once CUDA has started, ask it: the mask may have changed since it was read.
-    if seen := backend.runtime_gpus(machine):
-        gpus = seen[backend.current_ordinal() or 0 :]
+    if seen := backend.runtime.gpus(machine):
+        gpus = seen[backend.runtime.current_ordinal() or 0 :]
     if not gpus:
-        raise NoSuchGpuError("this process can see no GPU; run `gpuselect doctor` to learn why")
+        raise NoSuchGpuError("this process can see no GPU", "run `gpuselect doctor` to learn why")
     return gpus[0]

@@ -35,7 +35,7 @@ def memory_pool(
     if gpu is None:
         gpu = current_gpu()
     if not isinstance(gpu, ClaimedGpu) or gpu.ordinal is None:
-        raise UsageError("a pool needs a claimed CUDA GPU; ask inside `with claim_best_gpu():`")
+        raise UsageError("a pool needs a claimed CUDA GPU", "ask inside `with claim_best_gpu():`")
     if id(gpu) not in _pools:
         # This also refuses a GPU whose claim has ended.
         on_release(gpu, lambda: _close_pool_of(gpu))
@@ -45,8 +45,8 @@ def memory_pool(
             pool = _pools[id(gpu)] = MemoryPool(gpu, initial_size, ledger)
         elif initial_size or ledger not in (None, pool.ledger):
             raise UsageError(
-                f"GPU {short_name(gpu)} already has its pool; give initial_size and ledger in the "
-                "first call only, or close the pool first"
+                f"GPU {short_name(gpu)} already has its pool",
+                "give initial_size and ledger in the first call only, or close the pool first",
             )
         return pool
 
@@ -110,10 +110,10 @@ class MemoryPool:
         """Allocate a buffer, or raise MemoryLimitError. `stream` is a CUDA stream's handle."""
         amount = parse_bytes(size)
         if amount <= 0:
-            raise UsageError(f"cannot allocate {size!r} bytes; give a size above zero")
+            raise UsageError(f"cannot allocate {size!r} bytes", "give a size above zero")
         with BOOKS_LOCK:
             if self.closed:
-                raise UsageError("this pool is closed; get another from memory_pool() in a claim")
+                raise UsageError("this pool is closed", "get another from memory_pool() in a claim")
             self._check_limit(amount)
             self.ledger.add(self.gpu, amount, tag)
             try:
@@ -153,12 +153,12 @@ class MemoryPool:
 
     def _start_cuda(self) -> int:
         if self.gpu.gfx_target:
-            raise UsageError("memory_pool needs an NVIDIA GPU; use your framework's allocator")
+            raise UsageError("memory_pool needs an NVIDIA GPU", "use your framework's allocator")
         ordinal = cuda.ordinal_of(self.gpu.uuid)
         if ordinal is None:
             raise UsageError(
-                f"CUDA cannot see the claimed GPU {short_name(self.gpu)}; leave "
-                "CUDA_VISIBLE_DEVICES as the claim set it, and GPUSELECT_MACHINE unset"
+                f"CUDA cannot see the claimed GPU {short_name(self.gpu)}",
+                "leave CUDA_VISIBLE_DEVICES as the claim set it, and GPUSELECT_MACHINE unset",
             )
         return ordinal
 
@@ -187,7 +187,8 @@ class MemoryPool:
         if size > free:
             raise MemoryLimitError(
                 f"the pool's initial size, {format_size(size)}, is more than the "
-                f"{format_size(free)} free on GPU {short_name(self.gpu)}; start smaller"
+                f"{format_size(free)} free on GPU {short_name(self.gpu)}",
+                "start smaller",
             )
         cuda.call("cuMemFreeAsync", self._take(size, 0), 0)
         cuda.call("cuCtxSynchronize")
@@ -195,9 +196,10 @@ class MemoryPool:
     def _check_limit(self, size: int) -> None:
         if self.limit and self.used + size > self.limit:
             raise MemoryLimitError(
-                f"{format_size(size)} does not fit in the pool of GPU {short_name(self.gpu)}, with "
-                f"{format_size(self.used)} in use and a limit of {format_size(self.limit)} (the "
-                "budget less the CUDA context); free buffers, or claim more memory"
+                f"{format_size(size)} does not fit in the pool of GPU {short_name(self.gpu)}, "
+                f"with {format_size(self.used)} in use and a limit of {format_size(self.limit)} "
+                "(the budget less the CUDA context)",
+                "free buffers, or claim more memory",
             )
 
     def _take(self, size: int, stream: int) -> int:
@@ -208,7 +210,8 @@ class MemoryPool:
                 raise
             raise MemoryLimitError(
                 f"the driver has no room for {format_size(size)} in the pool of GPU "
-                f"{short_name(self.gpu)}; free buffers, or see who uses it in `gpuselect status`"
+                f"{short_name(self.gpu)}",
+                "free buffers, or see who uses it in `gpuselect status`",
             ) from error
 
     def _free(self, serial: int) -> None:
@@ -251,7 +254,7 @@ class PoolBuffer:
     @property
     def pointer(self) -> int:
         if self.closed:
-            raise UsageError("this buffer has been freed; use it only while its claim lasts")
+            raise UsageError("this buffer has been freed", "use it only while its claim lasts")
         return self._allocation.pointer
 
     @property

@@ -41,12 +41,12 @@ class MemoryReading:
     def capacity(self, ratio: float) -> int | None:
         """`ratio` times the available memory. For example, capacity(0.8) can size a cache."""
         if not isinstance(ratio, int | float) or not 0 <= ratio <= 1:
-            raise UsageError(f"{ratio!r} is not a ratio; give a number from 0 to 1, such as 0.8")
+            raise UsageError(f"{ratio!r} is not a ratio", "give a number from 0 to 1, such as 0.8")
         return None if self.available is None else int(self.available * ratio)
 
     def format(self, unit: Literal["best", "MiB"] = "best") -> str:
         if unit not in ("best", "MiB"):
-            raise UsageError(f"{unit!r} is not a unit for readings; use 'best' or 'MiB'")
+            raise UsageError(f"{unit!r} is not a unit for readings", "use 'best' or 'MiB'")
 
         def show(size: int | None) -> str:
             return format_size(size) if unit == "best" or size is None else f"{size // MIB} MiB"
@@ -72,7 +72,7 @@ def read_memory(
     """Read one GPU: a GPU object, an nvidia-smi index, or by default the caller's current GPU."""
     kept_back = parse_size(reserve)
     if isinstance(gpu, bool) or not isinstance(gpu, Gpu | int | None):
-        raise UsageError(f"{gpu!r} is not a GPU; give a GPU object or its nvidia-smi index")
+        raise UsageError(f"{gpu!r} is not a GPU", "give a GPU object or its nvidia-smi index")
     if isinstance(gpu, int):
         gpu = _gpu_at(gpu)
     elif gpu is None:
@@ -80,7 +80,9 @@ def read_memory(
     machine = _read_machine(backend_of(gpu).name)
     fresh = next((each for each in machine.gpus if each.uuid == gpu.uuid), None)
     if fresh is None:
-        raise NoSuchGpuError(f"{gpu.name} is not among this machine's GPUs; see `gpuselect status`")
+        raise NoSuchGpuError(
+            f"{gpu.name} is not among this machine's GPUs", "see `gpuselect status`"
+        )
     return _reading(fresh, _budget(gpu), kept_back, count_cache)
 
 
@@ -99,9 +101,9 @@ def _read_machine(backend: str | None = None) -> Machine:
 def _gpu_at(index: int) -> Gpu:
     gpus = [gpu for gpu in _read_machine().gpus if gpu.index == index]
     if not gpus:
-        raise NoSuchGpuError(f"this machine has no GPU {index}; see `gpuselect status`")
+        raise NoSuchGpuError(f"this machine has no GPU {index}", "see `gpuselect status`")
     if len(gpus) > 1:
-        raise UsageError(f"GPU {index} is split by MIG; give one of its slices from list_gpus()")
+        raise UsageError(f"GPU {index} is split by MIG", "give one of its slices from list_gpus()")
     return gpus[0]
 
 

@@ -9,8 +9,8 @@ class CannotPauseError(GpuSelectError):
 
     def __init__(self, claim: ClaimRecord, obstacle: str, lasts: float = 0.0) -> None:
         super().__init__(
-            f"claim {claim.id} cannot be paused: {obstacle}; "
-            f"let it run on, or end it with `gpuselect cancel {claim.id}`"
+            f"claim {claim.id} cannot be paused: {obstacle}",
+            f"let it run on, or end it with `gpuselect cancel {claim.id}`",
         )
         self.obstacle = obstacle
         # The seconds for which another attempt is pointless.
@@ -21,14 +21,15 @@ class RestoreFailedError(GpuSelectError):
     def __init__(self, claim_id: str) -> None:
         super().__init__(
             f"the driver could not restore the GPU memory of claim {claim_id}, and that job can "
-            "never go on (most likely a program outside gpuselect took the room); a submitted job "
-            f"is run again, and any other must be ended with `gpuselect cancel {claim_id}`"
+            "never go on (most likely a program outside gpuselect took the room)",
+            "a submitted job is run again, and any other must be ended with `gpuselect cancel "
+            f"{claim_id}`",
         )
 
 
 class JobEndedError(GpuSelectError):
     def __init__(self, claim_id: str) -> None:
-        super().__init__(f"claim {claim_id} has ended; see `gpuselect history`")
+        super().__init__(f"claim {claim_id} has ended", "see `gpuselect history`")
 
 
 class BusyError(Exception):

@@ -10,14 +10,14 @@ from typing import Any
 
 from gpuselect import _processes
 from gpuselect._claims.job_processes import processes_of
-from gpuselect._claims.planning import read_plan, uuids_of
+from gpuselect._claims.planning import Site, read_plan, uuids_of
 from gpuselect._config import MACHINE_VARIABLE, refreshed
 from gpuselect._detaching import python_command
 from gpuselect._devices.backend import Backend
-from gpuselect._devices.checkpointer import Checkpointer
 from gpuselect._devices.gpu import Gpu
 from gpuselect._errors import GpuSelectError
 from gpuselect._pausing import stopping
+from gpuselect._pausing.checkpoint import Checkpointer
 from gpuselect._pausing.errors import BusyError, CannotPauseError, JobEndedError
 from gpuselect._pausing.tmux import tmux_obstacle
 from gpuselect._pausing.transfer import Transfer
@@ -25,7 +25,7 @@ from gpuselect._records import ClaimRecord, PauseNote, Process, Step
 from gpuselect._scheduling.plan import Plan
 from gpuselect._settings import Settings
 from gpuselect._store import clock, names, notes, pausing
-from gpuselect._store.folder import Folder, FolderLockedError, explain_failures, folder_path
+from gpuselect._store.folder import Folder, FolderLockedError
 from gpuselect._store.scan import scan
 from gpuselect._store.wakeup import ring_doorbell
 
@@ -245,11 +245,11 @@ class Job:
 
     @functools.cached_property
     def _checkpointer(self) -> Checkpointer:
-        return self.backend.checkpointer(self.gpus)
+        return Checkpointer(self.gpus)
 
 
 @contextlib.contextmanager
-def open_job(claim: ClaimRecord, backend: Backend, settings: Settings) -> Iterator[Job]:
-    path = folder_path(settings, backend.subfolder)
-    with explain_failures(path), Folder(path) as folder:
-        yield Job(claim, folder, backend, settings._replace(dir=os.path.abspath(settings.dir)))
+def open_job(claim: ClaimRecord, site: Site) -> Iterator[Job]:
+    with site.open() as folder:
+        settings = site.settings._replace(dir=os.path.abspath(site.settings.dir))
+        yield Job(claim, folder, site.backend, settings)

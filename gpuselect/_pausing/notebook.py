@@ -38,7 +38,9 @@ def find_shell() -> Any:
     ipython = sys.modules.get("IPython")
     if shell := ipython and ipython.get_ipython():
         return shell
-    raise UsageError("pause_idle works only in IPython and Jupyter; elsewhere use preemptible=True")
+    raise UsageError(
+        "pause_idle works only in IPython and Jupyter", "elsewhere use preemptible=True"
+    )
 
 
 class IdleWatch:

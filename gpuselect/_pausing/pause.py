@@ -84,4 +84,4 @@ def _explain(job: Job, error: CudaError) -> CannotPauseError:
     if error.name in ("CUDA_ERROR_NOT_READY", "CUDA_ERROR_TIMEOUT"):
         obstacle = f"its work on the GPU did not finish within {LOCK_TIMEOUT:g} s"
         return CannotPauseError(job.claim, obstacle, _RETRY_TIME)
-    return CannotPauseError(job.claim, str(error).partition(";")[0], _RETRY_TIME)
+    return CannotPauseError(job.claim, error.cause, _RETRY_TIME)

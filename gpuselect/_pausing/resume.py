@@ -10,12 +10,12 @@ from gpuselect import _processes
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.place import Place
-from gpuselect._devices.checkpointer import ProcessState
 from gpuselect._devices.gpu import short_name
 from gpuselect._errors import CudaError, GpuBusyError
 from gpuselect._interrupts import interruptible, uninterrupted
 from gpuselect._messages import say
 from gpuselect._pausing import stopping
+from gpuselect._pausing.checkpoint import ProcessState
 from gpuselect._pausing.errors import RestoreFailedError
 from gpuselect._pausing.guard import guarded
 from gpuselect._pausing.job import Job
@@ -138,7 +138,9 @@ def _wait_for_room(job: Job, deadline: float) -> None:
     with guarded(job, when_ended=has_ended.set):
         while not has_ended.is_set() and (shortage := _shortage(job)):
             if time.monotonic() >= deadline:
-                raise GpuBusyError(f"{shortage}; it stays paused, so resume it when there is room")
+                raise GpuBusyError(
+                    f"{shortage}", "it stays paused, so resume it when there is room"
+                )
             with interruptible():
                 time.sleep(_POLL_PERIOD)
     job.refresh()

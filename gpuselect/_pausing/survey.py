@@ -14,7 +14,7 @@ from gpuselect._pausing.errors import CannotPauseError
 from gpuselect._pausing.job import Job
 from gpuselect._pausing.safety import GpuUse
 from gpuselect._pausing.tmux import tmux_obstacle
-from gpuselect._records import ClaimRecord, Process, Reservation, Shell, holder_obstacle
+from gpuselect._records import ClaimRecord, Process, holder_obstacle
 
 _NO_USE = GpuUse(frozenset(), {}, None)
 
@@ -88,7 +88,7 @@ def _gpu_use(job: Job, gpus: Sequence[Gpu], processes: Sequence[Process]) -> Gpu
 def _outer_obstacle(job: Job, use: GpuUse, gpus: Sequence[Gpu]) -> str | None:
     """A worker with a claim of its own may share memory with the rest of the job that it is in."""
     for outer in job.others if use.processes else ():
-        if outer.id in job.claim.outer and not isinstance(outer.holder, Shell | Reservation):
+        if outer.id in job.claim.outer and not outer.is_for_later_work:
             owners = find_owners(gpus, [outer], described=False).values()
             if count := len({each.process for each in owners if each.claims} - use.processes):
                 return safety.several_processes(count + 1)

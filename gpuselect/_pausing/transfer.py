@@ -9,9 +9,9 @@ from threading import Thread
 from typing import TypeVar
 
 from gpuselect import _processes
-from gpuselect._devices.checkpointer import Checkpointer, ProcessState
 from gpuselect._errors import CudaError
 from gpuselect._pausing import stopping
+from gpuselect._pausing.checkpoint import Checkpointer, ProcessState
 from gpuselect._processes import Process, send_signal
 
 _T = TypeVar("_T")
@@ -125,7 +125,7 @@ class Transfer:
                 # Its dead threads remain until their tracer lets them go.
                 self._release_threads()
             if not _processes.is_running(self._process):
-                raise CudaError(f"process {pid} has ended; start the job again")
+                raise CudaError(f"process {pid} has ended", "start the job again")
             if stopping.has_stopped_thread(pid):
                 # Someone has stopped the job, as with Ctrl-Z, and the driver would wait for ever.
                 send_signal(self._process, signal.SIGCONT)

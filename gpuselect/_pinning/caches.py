@@ -41,7 +41,7 @@ def return_idle_memory(gpu: Gpu) -> None:
         with contextlib.ExitStack() as undo:
             if ordinal is not None:
                 # Freeing memory in a thread that has no current device makes a context on device 0.
-                undo.callback(backend_of(gpu).make_current(ordinal))
+                undo.callback(backend_of(gpu).runtime.make_current(ordinal))
             # The main thread has its device already, so there it is always safe to ask PyTorch.
             if torch and torch.cuda.is_initialized() and (ordinal is not None or on_main_thread()):
                 torch.cuda.empty_cache()
@@ -55,7 +55,7 @@ def _ordinal_if_in_use(gpu: Gpu) -> int | None:
     Nothing is cached there then, and asking CuPy about it would create a context.
     """
     has_framework = sys.modules.get("torch") or sys.modules.get("cupy")
-    return backend_of(gpu).ordinal_in_use(gpu) if has_framework else None
+    return backend_of(gpu).runtime.ordinal_in_use(gpu) if has_framework else None
 
 
 def _torch_cache(torch: Any, ordinal: int, find_largest: bool) -> Cache:

@@ -8,7 +8,7 @@ from gpuselect._claims.claimant import Grant
 from gpuselect._claims.harm import END_REASONS, Guard, Harm
 from gpuselect._detaching import python_command
 from gpuselect._messages import say
-from gpuselect._records import Command, Ending
+from gpuselect._records import Ending
 from gpuselect._settings import Settings
 from gpuselect._store.format import encode_claim
 from gpuselect._store.notes import mark_ending
@@ -30,7 +30,7 @@ def make_guard(grant: Grant, settings: Settings) -> Guard:
         )
 
     # A command around it has a supervisor, which looks at the other GPUs for both.
-    gpus = () if grant.outer and isinstance(grant.outer.holder, Command) else machine.gpus
+    gpus = () if grant.outer and grant.outer.is_command else machine.gpus
     return Guard(
         claim, gpus, machine.backend, folder, settings, say, None if _has_prompt() else end
     )

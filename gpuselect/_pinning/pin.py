@@ -68,7 +68,7 @@ def pin_variables(
             # The driver's limit lasts as long as the process, so a block of Python code gets none.
             if grant.record.mps_group and command is not None:
                 budgets = zip(grant.record.gpus, grant.record.budgets, strict=True)
-                limits |= backend.mps_limits(dict(budgets))
+                limits |= backend.mps.limit_variables(dict(budgets))
     note = note_masks(masks, limits, grant.record.id, grant.files.folder, environment)
     return {CLAIM_VARIABLE: grant.record.id} | masks | note | limits
 

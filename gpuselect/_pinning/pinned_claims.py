@@ -15,7 +15,7 @@ from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.fence import Changes, changed, values_in
 from gpuselect._claims.outer import find_outer
 from gpuselect._claims.peak import PeakMeter
-from gpuselect._claims.planning import visit
+from gpuselect._claims.planning import Site
 from gpuselect._config import CLAIM_VARIABLE, load_usable_settings
 from gpuselect._devices.backend import all_backends, find_backend
 from gpuselect._devices.gpu import ClaimedGpu
@@ -227,7 +227,7 @@ def _inherited_gpus(_claim_id: str, _masks: tuple[str | None, ...]) -> tuple[Cla
     masked = (each.name for each in all_backends() if each.mask_names[0] in os.environ)
     for name in (None, *masked):
         backend = find_backend(name, settings.machine)
-        with visit(backend, settings) as (_, contents):
+        with Site(settings, backend).visit() as (_, contents):
             if outer := find_outer(claimant, None, contents.claims):
                 machine = backend.read()
                 seen = backend.visible_gpus(machine, os.environ)
@@ -248,5 +248,5 @@ def on_release(gpu: ClaimedGpu, callback: Callable[[], object]) -> None:
             holders[0].undo.append(callback)
         elif not any(each is gpu for each in held_gpus()):
             raise UsageError(
-                "that GPU is not claimed; use it inside `with claim_best_gpu() as gpu:`"
+                "that GPU is not claimed", "use it inside `with claim_best_gpu() as gpu:`"
             )

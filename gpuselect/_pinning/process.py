@@ -30,7 +30,7 @@ from gpuselect._pinning.pinned_claims import (
     expects_other_claims,
     this_caller,
 )
-from gpuselect._records import Member, Seat
+from gpuselect._records import Seat
 from gpuselect._scheduling.request import Request
 from gpuselect._settings import Limits, Settings
 from gpuselect._store import history
@@ -61,7 +61,7 @@ def gpus_in_sight(machine: Machine, through_cuda: bool, is_task: bool = False) -
         # next one asks for any GPU, and is refused when it gets another.
         if is_task and any(held.hides_from_tasks for held in registry.active):
             return None
-        return machine.backend.runtime_gpus(machine, start=through_cuda)
+        return machine.backend.runtime.gpus(machine, start=through_cuda)
 
 
 def from_this_thread(claimant: Claimant) -> Claimant:
@@ -115,7 +115,8 @@ def acquire_blocking(request: Request, claimant: Claimant, settings: Settings) -
     except GpuBusyError as error:
         raise GpuBusyError(
             "no GPU is free now, and waiting here would block the other asyncio tasks that hold "
-            "GPUs; use `async with`, which lets them run while it waits"
+            "GPUs",
+            "use `async with`, which lets them run while it waits",
         ) from error
 
 
@@ -158,7 +159,7 @@ def start_sampling(meter: PeakMeter, grant: Grant, settings: Settings) -> None:
 
     # A member is guarded together with its outer claim.
     can_harm = grant.record.budgets or len(grant.machine.gpus) > len(grant.gpus)
-    is_guarded = can_harm and not isinstance(grant.record.holder, Member)
+    is_guarded = can_harm and not grant.record.is_member
     meter.start(folder=grant.files.folder, make_guard=make_guard if is_guarded else None)
 
 
@@ -169,7 +170,7 @@ def _pin(
     must_hide = must_hide_gpus(claimant, grant.fence, grant.outer)
     other_tasks = registry.of_other_tasks(held.caller, registry.enclosing())
     # CUDA reads the mask once, as it starts. After that, `seen` is all that the process can use.
-    seen = backend.runtime_gpus(grant.machine)
+    seen = backend.runtime.gpus(grant.machine)
     is_out_of_sight = seen is not None and not {*grant.record.gpus} <= {gpu.uuid for gpu in seen}
     if must_hide or (is_out_of_sight and any(other.hides_from_tasks for other in other_tasks)):
         _refuse_to_move_device(grant, other_tasks)
@@ -179,7 +180,7 @@ def _pin(
         # This comes before the mask, which from now on is right only for new processes.
         _make_current(held, seen, has_started=True)
         keep_device_count()
-        backend.note_mask()
+        backend.runtime.note_mask()
     is_one_of_several = bool(waiting) or shares_thread(held.caller)
     if is_one_of_several and must_hide and not other_tasks:
         # The other GPUs stay in sight only for a task that has promised to keep off them.
@@ -209,7 +210,7 @@ def _make_current(held: PinnedClaim, shown: Sequence[Gpu], has_started: bool) ->
     ordinal = held.gpus[0].ordinal
     # Before CUDA starts, device 0 is the default anyway, and choosing it would start CUDA.
     if ordinal is not None and (has_started or ordinal > 0):
-        held.restore_device = held.grant.machine.backend.make_current(ordinal)
+        held.restore_device = held.grant.machine.backend.runtime.make_current(ordinal)
 
 
 def _refuse_to_move_device(grant: Grant, other_tasks: Sequence[PinnedClaim]) -> None:
@@ -218,8 +219,9 @@ def _refuse_to_move_device(grant: Grant, other_tasks: Sequence[PinnedClaim]) -> 
         if other.grant.record.gpus[: len(grant.gpus)] != grant.record.gpus:
             raise UsageError(
                 f"another asyncio task has GPU {name_gpus(other.grant.gpus)}, and a claim of GPU "
-                f"{name_gpus(grant.gpus)} would change its current device too; use threads or "
-                "processes, or give allow_late=True in every task and use only gpu.torch_device"
+                f"{name_gpus(grant.gpus)} would change its current device too",
+                "use threads or processes, or give allow_late=True in every task and use only "
+                "gpu.torch_device",
             )
 
 
@@ -291,7 +293,7 @@ def _unpin(held: PinnedClaim) -> None:
             return
         later = registry.active[registry.active.index(held) + 1 :]
         registry.active.remove(held)
-        held.grant.machine.backend.note_mask()
+        held.grant.machine.backend.runtime.note_mask()
         _restore_variables(held, later)
         for step in held.after_unpinning:
             step()

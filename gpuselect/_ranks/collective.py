@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.matching import NoGpuVisibleError, read_fence
+from gpuselect._claims.planning import Site
 from gpuselect._config import load_settings
-from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError, UsageError
 from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._pinning.process import from_this_thread, hold, let_go
@@ -21,7 +21,6 @@ from gpuselect._scheduling.rank_map import Layout
 from gpuselect._scheduling.request import Request, parse_request
 from gpuselect._settings import Settings
 from gpuselect._store.claim_files import remove_files
-from gpuselect._store.folder import Folder, explain_failures, folder_path
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm
@@ -84,14 +83,13 @@ class _Collective:
         self._layout = read_layout()
         claimant = identify(PythonCode, _processes.this_process(), os.environ, None)
         self._claimant = from_this_thread(claimant._replace(may_join=False))
-        machine = find_backend(self._request.backend, self._settings.machine).read()
+        site = Site.of(self._settings, self._request.backend)
+        machine = site.backend.read()
         fence, _ = read_fence(self._claimant, machine, os.environ)
-        path = folder_path(self._settings, machine.backend.subfolder)
-        with explain_failures(path), Folder(path, create=True) as folder:
+        with site.open(create=True) as folder:
             status = os.fstat(folder.descriptor)
         node = f"{_processes.boot_id()}/{status.st_dev}/{status.st_ino}"
-        site = (node, *sorted(gpu.uuid for gpu in fence))
-        return _Member(site, binding(0), os.urandom(8).hex())
+        return _Member((node, *sorted(gpu.uuid for gpu in fence)), binding(0), os.urandom(8).hex())
 
     def run(self) -> PinnedClaim:
         try:
@@ -155,7 +153,7 @@ def together(comm: "Comm", step: Callable[[], _T]) -> list[_T]:
     """Every rank's result. If the step fails on one rank, this raises on all."""
     # MPI.COMM_NULL is false.
     if not hasattr(comm, "allgather") or not comm or comm.Is_inter():
-        raise UsageError(f"{comm!r} is not an intracommunicator; pass one such as MPI.COMM_WORLD")
+        raise UsageError(f"{comm!r} is not an intracommunicator", "pass one such as MPI.COMM_WORLD")
     result, failure, report = None, None, None
     try:
         result = step()

@@ -88,12 +88,13 @@ def _checked_size(rank: Rank, size: int | None, environment: Mapping[str, str]) 
     if size is None:
         raise UsageError(
             f"{rank.launcher.name} sets {rank.launcher.local_rank}, but does not say how many "
-            "ranks are on this node; give --local-size N (in Python, local_size=N)"
+            "ranks are on this node",
+            "give --local-size N (in Python, local_size=N)",
         )
     if not rank.local_rank < size <= MOST:
         raise UsageError(
-            f"local rank {rank.local_rank} of {size} is out of range (at most {MOST} a node); "
-            "give the right --local-size N (in Python, local_size=N)"
+            f"local rank {rank.local_rank} of {size} is out of range (at most {MOST} a node)",
+            "give the right --local-size N (in Python, local_size=N)",
         )
     return size
 

@@ -130,7 +130,7 @@ def _number(environment: Mapping[str, str], variable: str) -> int | None:
         return int(text)
     # Trainers write LOCAL_RANK=-1 for "not distributed".
     if text and not re.fullmatch(r"-[0-9]+", text):
-        raise UsageError(f"{variable} is {text!r}, not a number; correct or unset it")
+        raise UsageError(f"{variable} is {text!r}, not a number", "correct or unset it")
     return None
 
 

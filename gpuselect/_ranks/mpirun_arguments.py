@@ -50,8 +50,9 @@ def wrap_programs(
             section = [*_wrap(options, wrapper, section[at]), *section[at + 1 :]]
         elif not _QUESTIONS.intersection(section):
             raise UsageError(
-                "no program was found among mpirun's arguments; name one, as in "
-                "`gpuselect mpirun -n 4 ./app`, after -- if it follows an unusual option"
+                "no program was found among mpirun's arguments",
+                "name one, as in `gpuselect mpirun -n 4 ./app`, after -- if it follows an unusual "
+                "option",
             )
         wrapped += [":", *section]
     return wrapped[1:]
@@ -102,13 +103,13 @@ def _program_position(section: Sequence[str], own_flags: Collection[str]) -> int
             break
         if name in _FILES_OF_PROGRAMS:
             raise UsageError(
-                f"{section[at]} hides the programs from gpuselect; "
-                "put `gpuselect bind --` before each one in that file, and run mpirun itself"
+                f"{section[at]} hides the programs from gpuselect",
+                "put `gpuselect bind --` before each one in that file, and run mpirun itself",
             )
         if f"--{name}" in own_flags and section[at].startswith("--") and name not in _VALUES:
             raise UsageError(
-                f"--{name} is gpuselect's flag; put it before mpirun's arguments, "
-                "or start those with -- if it is mpirun's"
+                f"--{name} is gpuselect's flag",
+                "put it before mpirun's arguments, or start those with -- if it is mpirun's",
             )
         if equals:
             values = 0

@@ -9,7 +9,9 @@ from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.job_processes import tag_process
 from gpuselect._claims.no_gpu import claim_no_gpu
-from gpuselect._devices.no_gpu import HIDING, NoGpuBackend
+from gpuselect._claims.planning import Site
+from gpuselect._devices.backend import NO_GPU
+from gpuselect._devices.no_gpu import HIDING
 from gpuselect._errors import UsageError
 from gpuselect._jobs.become import become, find_command, users_environment
 from gpuselect._messages import plural
@@ -34,7 +36,8 @@ class RanksWithoutGpus:
         if count is not None and max(numbers) >= count:
             raise UsageError(
                 f"--no-gpu-ranks names rank {max(numbers)}, but the job has "
-                f"{plural(count, 'rank')}; count from 0"
+                f"{plural(count, 'rank')}",
+                "count from 0",
             )
         self.has_caller = own in numbers
         self._are_all = count == len(set(numbers))
@@ -56,7 +59,7 @@ class RanksWithoutGpus:
     ) -> NoReturn:
         """Become the command, as one of these ranks."""
         path = find_command(command)
-        supervisor = NewSupervisor(NoGpuBackend(), settings, reporter)
+        supervisor = NewSupervisor(Site.of(settings, NO_GPU), reporter)
         # A launch's time counts from when it gets its GPUs, which only a node with some can know.
         knows_start = self._with_gpus or self._are_all
         seconds = time_limit(request, settings, not self._are_all) if knows_start else None

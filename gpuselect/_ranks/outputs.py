@@ -63,23 +63,25 @@ def _as_path(name: str) -> str:
 def _plot_format(path: str) -> str:
     name = os.path.splitext(path)[1][1:].lower() or "png"
     if name not in _PLOT_FORMATS:
-        raise UsageError(f"--plot: {path} is not a kind of picture; name a .png, .svg or .pdf file")
+        raise UsageError(
+            f"--plot: {path} is not a kind of picture", "name a .png, .svg or .pdf file"
+        )
     if find_spec("matplotlib") is None:
-        raise UsageError("--plot needs matplotlib; install it with `pip install matplotlib`")
+        raise UsageError("--plot needs matplotlib", "install it with `pip install matplotlib`")
     return name
 
 
 def _open_all(paths: dict[str, str]) -> dict[str, io.FileIO]:
     """No file is emptied until all have been opened, so a refusal keeps earlier results."""
     if len(set(map(os.path.realpath, paths.values()))) < len(paths):
-        raise UsageError(f"two of {', '.join(paths)} name the same file; give each its own")
+        raise UsageError(f"two of {', '.join(paths)} name the same file", "give each its own")
     files = {}
     for flag, path in paths.items():
         try:
             files[flag] = io.FileIO(path, "a")
         except OSError as error:
             raise UsageError(
-                f"{flag}: cannot write {path}: {error.strerror}; choose another"
+                f"{flag}: cannot write {path}: {error.strerror}", "choose another"
             ) from None
     for flag, file in files.items():
         if is_plain_file(paths[flag]):

@@ -26,8 +26,8 @@ def ranks_with_gpus(launch: str, local_rank: int, size: int, needs_gpu: bool) ->
         return _report(address, local_rank, needs_gpu)
     except (OSError, ValueError) as error:
         raise GpuSelectError(
-            f"--no-gpu-ranks: not all {size} ranks on this node have reported ({error}); "
-            "check that each of them starts, and that --local-size is right"
+            f"--no-gpu-ranks: not all {size} ranks on this node have reported ({error})",
+            "check that each of them starts, and that --local-size is right",
         ) from None
 
 

@@ -17,7 +17,7 @@ def parse_warn_at(text: str) -> Size:
         number = float(text)
         size = Percent(number * 100 if number <= 1 else number)
     if not (0 < size.value <= 100 if isinstance(size, Percent) else size):
-        raise UsageError(f"--warn-at cannot be {text!r}; write it like 90%, or as a size: 70GiB")
+        raise UsageError(f"--warn-at cannot be {text!r}", "write it like 90%, or as a size: 70GiB")
     return size
 
 

@@ -10,7 +10,6 @@ from gpuselect._records import (
     ClaimRecord,
     Drain,
     Requirements,
-    Reservation,
     Terms,
     Waiter,
 )
@@ -196,7 +195,7 @@ class Availability:
 
     def reserved_for(self, waiter: Waiter) -> float:
         """The seconds for which reservations alone keep the waiter from starting."""
-        reservations = [rival for rival in self.rivals if isinstance(rival.holder, Reservation)]
+        reservations = [rival for rival in self.rivals if rival.is_reservation]
         if not reservations:
             return 0.0
         key = (waiter.requires, self.requester(waiter))
@@ -216,7 +215,7 @@ class Availability:
         if claim.time_limit:
             left = left + KILL_DELAY if claim.time_limit.is_enforced else math.inf
             # The job's processes end with it, but a reservation that it has made does not.
-            inner = [each for each in inner if isinstance(each.holder, Reservation)]
+            inner = [each for each in inner if each.is_reservation]
         # Inner claims keep their GPUs when the outer one ends.
         return max([0.0, left, *map(self.ends_within, inner)])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpuselect._records import ClaimRecord, Drain, Reservation, Terms
+from gpuselect._records import ClaimRecord, Drain, Terms
 from gpuselect._scheduling.snapshot import Snapshot
 
 
@@ -28,7 +28,7 @@ def drains_in_the_way(
 ) -> dict[str, Drain]:
     """By UUID, the drains that a request would run into if it started after `delay` seconds."""
     # What a running job claims inside its own claim is part of that job.
-    if outer and not isinstance(outer.holder, Reservation):
+    if outer and not outer.is_reservation:
         return {}
     length = terms.reserves or terms.time or 0.0
     return drains_within(snapshot, delay + length)

@@ -115,8 +115,8 @@ def gang_to_join(
     if all(ranks.position in each.gang.seated for each in gangs):
         return None
     raise UsageError(
-        "another rank of this launch has claimed GPUs that do not meet this rank's request; "
-        "give all ranks one request, or let each claim alone with claim_gpus or -g"
+        "another rank of this launch has claimed GPUs that do not meet this rank's request",
+        "give all ranks one request, or let each claim alone with claim_gpus or -g",
     )
 
 
@@ -165,12 +165,12 @@ def check_seat(claim: GangClaim, ranks: LocalRanks, gpus: Sequence[Gpu]) -> str 
         return None
     shared = f"ranks share GPU {','.join(map(short_name, gpus))}"
     if any(takes_one_process(gpu) for gpu in gpus):
-        raise NoSuchGpuError(f"{shared}, which exclusive-process mode forbids; start fewer ranks")
+        raise NoSuchGpuError(f"{shared}, which exclusive-process mode forbids", "start fewer ranks")
     # The scheduler seemed to give each task its own GPU, but several tasks see this one.
     if claim.record.budgets and len(seated) >= len(claim.gang.seats):
         raise UsageError(
-            f"{shared}, so their budgets must be claimed together; "
-            "give their number with --ranks-per-gpu N (in Python, ranks_per_gpu=N)"
+            f"{shared}, so their budgets must be claimed together",
+            "give their number with --ranks-per-gpu N (in Python, ranks_per_gpu=N)",
         )
     if ranks.layout.ranks_per_gpu or ranks.layout.map or max(taken.values()) > 1:
         return None

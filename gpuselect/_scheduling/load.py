@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuselect._devices.gpu import Gpu, GpuProcess, capacity, takes_one_process
-from gpuselect._records import ClaimRecord, Pool, Process, PythonCode, Reservation
+from gpuselect._records import ClaimRecord, Process
 from gpuselect._scheduling.snapshot import Owner
 from gpuselect._units import GIB, MIB
 
@@ -132,7 +132,7 @@ def measure_load(
     # A private server outlasts its last job by an instant, and computes nothing itself.
     strangers = [p for p in strangers if not owners[p.pid].is_mps_server or takes_one_process(gpu)]
     # Other users cannot tell which programs run inside a reservation.
-    reserving = {rival.uid for rival in rivals if isinstance(rival.holder, Reservation)}
+    reserving = {rival.uid for rival in rivals if rival.is_reservation}
     certain = [each for each in strangers if owners[each.pid].uid not in reserving]
     unknown = [] if rivals or outer else unknown
     return Load(
@@ -158,7 +158,7 @@ def _is_in_the_way(
     former: ClaimRecord, gpu: Gpu, outer: ClaimRecord | None, requester: Requester
 ) -> bool:
     """Whether an ended claim's leftovers block this request. A program's own leftovers do not."""
-    is_own = isinstance(former.holder, PythonCode | Pool) and former.process == requester.process
+    is_own = former.is_python and former.process == requester.process
     return gpu.uuid in former.gpus and not is_own and (outer is None or outer.id in former.outer)
 
 
@@ -210,7 +210,7 @@ def memory_used_by(claim_id: str, gpu: Gpu, owners: Mapping[int, Owner]) -> int 
 
 def with_reserved_use(claim: ClaimRecord, owners: Mapping[int, Owner]) -> dict[int, Owner]:
     """A reservation covers what its user runs without a claim, as when a GPU in use is reserved."""
-    is_reservation, own = isinstance(claim.holder, Reservation), frozenset([claim.id])
+    is_reservation, own = claim.is_reservation, frozenset([claim.id])
     return {
         pid: owner._replace(claims=owner.claims or own)
         if is_reservation and owner.uid == claim.uid

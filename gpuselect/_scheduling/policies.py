@@ -68,5 +68,7 @@ def _key_places(candidates: Sequence[Candidate], policy: Policy) -> list[int]:
     try:
         order = sorted(key for key in keys if key is not None)
     except TypeError as error:
-        raise UsageError(f"the policy's keys cannot be sorted ({error}); return numbers") from None
+        raise UsageError(
+            f"the policy's keys cannot be sorted ({error})", "return numbers"
+        ) from None
     return [_UNKNOWN if key is None else order.index(key) for key in keys]

@@ -40,7 +40,7 @@ def parse_layout(
     mask: str | None = None,
 ) -> Layout:
     if mask is not None and (mask := str(mask).strip().lower()) not in MASKS:
-        raise UsageError(f"{mask!r} is not a mask; use {', '.join(MASKS)}")
+        raise UsageError(f"{mask!r} is not a mask", f"use {', '.join(MASKS)}")
     return Layout(
         1 if gpus_per_rank is None else parse_count(gpus_per_rank, "GPUs per rank"),
         None if ranks_per_gpu is None else parse_count(ranks_per_gpu, "ranks per GPU"),
@@ -58,7 +58,8 @@ def demand(layout: Layout, ranks: int, total: int | None, eligible: Sequence[Gpu
     groups = math.ceil(ranks / (layout.ranks_per_gpu or 1))
     if total is not None and total < per_rank * (groups if layout.ranks_per_gpu else 1):
         raise UsageError(
-            f"{plural(total, 'GPU')} cannot hold this layout; ask for more GPUs, or give no number"
+            f"{plural(total, 'GPU')} cannot hold this layout",
+            "ask for more GPUs, or give no number",
         )
     if layout.ranks_per_gpu is None:
         groups = max(1, min(groups, (total or len(eligible)) // per_rank))
@@ -115,12 +116,13 @@ def _given_map(layout: Layout, ranks: int, eligible: Sequence[Gpu]) -> list[list
     if len(words) < needed:
         raise UsageError(
             f"the map names {plural(len(words), 'GPU')}, but {needed} are needed for "
-            f"{plural(ranks, 'rank')}; add entries, and repeat one to share it"
+            f"{plural(ranks, 'rank')}",
+            "add entries, and repeat one to share it",
         )
     gpus = [_one_named(word, eligible) for word in words[:needed]]
     places = [gpus[rank // sharers * per_rank :][:per_rank] for rank in range(ranks)]
     if any(len(set(place)) < per_rank for place in places):
-        raise UsageError("the map gives one rank the same GPU twice; name different ones")
+        raise UsageError("the map gives one rank the same GPU twice", "name different ones")
     return places
 
 
@@ -128,10 +130,10 @@ def _one_named(word: str, eligible: Sequence[Gpu]) -> Gpu:
     named = [gpu for gpu in eligible if selects(word, gpu)]
     if len(named) > 1:
         choices = ", ".join(map(short_name, named))
-        raise UsageError(f"{word} in the map could be any of {choices}; name one")
+        raise UsageError(f"{word} in the map could be any of {choices}", "name one")
     if not named:
         choices = ", ".join(map(short_name, eligible)) or "none"
-        raise NoSuchGpuError(f"GPU {word} of the map is not eligible here; these are: {choices}")
+        raise NoSuchGpuError(f"GPU {word} of the map is not eligible here", f"these are: {choices}")
     return named[0]
 
 

@@ -59,7 +59,7 @@ class Word(NamedTuple):
 def parse_count(value: Any, what: str) -> int:
     count = whole_number(value)
     if count is None or not 1 <= count <= MOST:
-        raise UsageError(f"{what} cannot be {value!r}; give a whole number from 1 to {MOST}")
+        raise UsageError(f"{what} cannot be {value!r}", f"give a whole number from 1 to {MOST}")
     return count
 
 
@@ -74,14 +74,14 @@ def whole_number(value: Any) -> int | None:
 def _parse_priority(value: Any) -> int:
     priority = whole_number(value)
     if priority is None or abs(priority) > _HIGHEST_PRIORITY:
-        raise UsageError(f"it cannot be {value!r}; give a whole number, such as 10 or -1")
+        raise UsageError(f"it cannot be {value!r}", "give a whole number, such as 10 or -1")
     return priority
 
 
 def _parse_time(value: Any) -> float:
     seconds = parse_duration(value)
     if not 0 < seconds <= _LONGEST_TIME:
-        raise UsageError(f"{value!r} is out of range; give more than 0, or omit it for no limit")
+        raise UsageError(f"{value!r} is out of range", "give more than 0, or omit it for no limit")
     return seconds
 
 
@@ -93,7 +93,7 @@ def _parse_arch(value: Any) -> "Build":
 
 def _parse_label(value: object) -> str:
     if len(str(value)) > _LONGEST_LABEL:
-        raise UsageError(f"it is too long; keep it to {_LONGEST_LABEL} characters")
+        raise UsageError("it is too long", f"keep it to {_LONGEST_LABEL} characters")
     return str(value)
 
 
@@ -222,12 +222,12 @@ def parse_request(
         if key not in WORDS:
             meant = nearest(key, WORDS)
             hint = f"did you mean {meant!r}?" if meant else f"the options are {', '.join(WORDS)}"
-            raise UsageError(f"a request has no option {key!r}; {hint}")
+            raise UsageError(f"a request has no option {key!r}", hint)
         try:
             if value is not None:
                 values[key] = WORDS[key].parse(value)
         except UsageError as error:
-            raise UsageError(f"{spell(key)}: {error}") from None
+            raise UsageError(f"{spell(key)}: {error.cause}", error.remedy) from None
     return Request(None if count is None else parse_count(count, "the number of GPUs"), **values)
 
 
@@ -235,7 +235,8 @@ def with_mps(request: Request, is_wanted: object, spell: Callable[[str], str] = 
     if is_wanted and request.preemptible:
         raise UsageError(
             f"the driver cannot pause a job under MPS, so {spell('mps')} cannot go with "
-            f"{spell('preemptible')}; leave out one of them"
+            f"{spell('preemptible')}",
+            "leave out one of them",
         )
     return request._replace(mps=bool(is_wanted))
 

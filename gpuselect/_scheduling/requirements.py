@@ -16,13 +16,12 @@ from gpuselect._units import Percent, Size, format_duration, format_size, size_i
 if TYPE_CHECKING:
     from gpuselect._scheduling.gang import LocalRanks
 
-OUTER_BUDGET = "the outer claim's budget"
-
 
 class Eligibility(NamedTuple):
     requires: Requirements
     # Why each of the other GPUs can never meet the request.
     unfit: dict[Gpu, str]
+    is_over_outer_budget: bool
 
 
 def find_eligible(
@@ -67,6 +66,8 @@ def find_eligible(
             elif reason := _size_reason(gpu, memory, request, outer):
                 unfit[gpu] = f"{reason}, for {sharers} ranks"
 
+    in_budget = (gpu for gpu in gpus if outer and outer.budgets and gpu.uuid in outer.gpus)
+    is_over_outer_budget = any(_size_reason(gpu, memory, request, outer) for gpu in in_budget)
     if memory is None and outer and outer.budgets:
         memory = min(outer.budgets)
     if any(gpu.solitary or gpu.mig_path for gpu in eligible):
@@ -87,7 +88,7 @@ def find_eligible(
         settings.threshold if says_nothing_of_memory else None,
         request.idle,
     )
-    return Eligibility(requires, unfit)
+    return Eligibility(requires, unfit, is_over_outer_budget)
 
 
 def _shared_reason(outer: ClaimRecord) -> str | None:
@@ -120,7 +121,8 @@ def refuse_long_time(seconds: float | None, terms: Terms, settings: Settings) ->
     if terms.is_limited and seconds is not None and longest is not None and seconds > longest:
         raise NoSuchGpuError(
             f"a time of {format_duration(seconds)} is more than the limit time = "
-            f'"{format_duration(longest)}" in {settings.file}; ask for less'
+            f'"{format_duration(longest)}" in {settings.file}',
+            "ask for less",
         )
 
 
@@ -129,20 +131,21 @@ def refuse_long_reservation(seconds: float, settings: Settings, age: float = 0.0
     longest, total = settings.limits.reservation, settings.limits.reservation_total
     if longest == 0:
         raise NoSuchGpuError(
-            f'reservations are turned off (reservation = "0s" in {settings.file}); '
-            "start the work itself with `gpuselect run` or `gpuselect submit`"
+            f'reservations are turned off (reservation = "0s" in {settings.file})',
+            "start the work itself with `gpuselect run` or `gpuselect submit`",
         )
     if total is not None and age + seconds > total:
         remedy = f"ask for at most {format_duration(total - age)}"
         raise NoSuchGpuError(
             f"the reservation would last {format_duration(age + seconds)} in all, which is more "
-            f'than the limit reservation_total = "{format_duration(total)}" in {settings.file}; '
-            + (remedy if total - age >= 1 else "make a new one, which waits its turn")
+            f'than the limit reservation_total = "{format_duration(total)}" in {settings.file}',
+            remedy if total - age >= 1 else "make a new one, which waits its turn",
         )
     if longest is not None and seconds > longest:
         raise NoSuchGpuError(
             f"a reservation for {format_duration(seconds)} is longer than the limit reservation = "
-            f'"{format_duration(longest)}" in {settings.file}; ask for less'
+            f'"{format_duration(longest)}" in {settings.file}',
+            "ask for less",
         )
 
 
@@ -156,8 +159,9 @@ def refuse_too_many(requires: Requirements, gpus: Sequence[Gpu], settings: Setti
     )
     if round(sum(fractions[: requires.gpu_count]), 6) > most:
         raise NoSuchGpuError(
-            f"a request for {plural(requires.gpu_count, 'GPU')} is over the limit "
-            f"gpus_per_user = {most:g} in {settings.file}; ask for less"
+            f"a request for {plural(requires.gpu_count, 'GPU')} is over the limit gpus_per_user = "
+            f"{most:g} in {settings.file}",
+            "ask for less",
         )
 
 
@@ -176,7 +180,7 @@ def _size_reason(
         return too_small_reason(gpu, memory, request.min_free)
     wanted = least_room(memory, request.min_free, capacity(gpu) or 0)
     if wanted > budget:
-        return f"{OUTER_BUDGET} is {format_size(budget)}, not {format_size(wanted)}"
+        return f"the outer claim's budget is {format_size(budget)}, not {format_size(wanted)}"
     return None
 
 

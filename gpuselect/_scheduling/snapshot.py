@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._records import ClaimRecord, Member, Moment, Process, RecentUse, Waiter
+from gpuselect._records import ClaimRecord, Moment, Process, RecentUse, Waiter
 from gpuselect._settings import Limits, Settings
 
 
@@ -56,5 +56,5 @@ def claims_inside(outer: ClaimRecord | None, claims: Sequence[ClaimRecord]) -> l
     return [
         claim
         for claim in claims
-        if outer_claim(claim, claims) is outer and not (outer and isinstance(claim.holder, Member))
+        if outer_claim(claim, claims) is outer and not (outer and claim.is_member)
     ]

@@ -104,7 +104,7 @@ def _keep_until(folder: Folder, descriptor: int, claim: ClaimRecord, expires: Mo
 
 
 def _save(folder: Folder, claim: ClaimRecord) -> None:
-    if isinstance(claim.holder, Reservation | Drain) and (path := folder.saved_path()):
+    if claim.outlasts_reboots and (path := folder.saved_path()):
         from gpuselect._store import saved
 
         try:
@@ -160,7 +160,7 @@ def rewrite_record(folder: Folder, claim: ClaimRecord, suffix: str = names.CLAIM
 
 
 def remove_files(folder: Folder, claim: ClaimRecord) -> None:
-    if isinstance(claim.holder, Reservation | Drain) and (path := folder.saved_path()):
+    if claim.outlasts_reboots and (path := folder.saved_path()):
         from gpuselect._store import saved
 
         saved.remove(path, claim)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuselect import _processes
-from gpuselect._errors import UsageError
+from gpuselect._errors import Problem, UsageError
 from gpuselect._messages import say
 from gpuselect._store.folder import Folder
 
@@ -77,21 +77,21 @@ def refuse_if_private(path: str) -> None:
     else:
         return
     raise UsageError(
-        f"{path} is private to this {whose}, so a claim there would keep no other job off its "
-        f"GPU; {remedy}"
+        f"{path} is private to this {whose}, so a claim there would keep no other job off its GPU",
+        remedy,
     )
 
 
-def container_notice(path: str) -> str | None:
+def container_notice(path: str) -> Problem | None:
     """Nothing shows whether a container's GPUs are its own, so it is told and not refused."""
     mount, marked = mount_of(path), any(map(os.path.exists, _CONTAINER_MARKERS))
     contained = "overlay" in mount_of("/").kind if _processes.in_host_namespace() else True
     own_disk = mount.point == "/" and (marked or "overlay" in mount.kind)
     own_tmpfs = marked and mount.kind == "tmpfs" and mount.root == "/" and mount.point != path
     if contained and (own_disk or own_tmpfs):
-        return (
-            f"{path} seems private to this container, so its claims exclude nobody outside; "
-            f"share the host's folder with -v /tmp/gpuselect:{path}"
+        return Problem(
+            f"{path} seems private to this container, so its claims exclude nobody outside",
+            f"share the host's folder with -v /tmp/gpuselect:{path}",
         )
     return None
 
@@ -131,4 +131,4 @@ def check_if_private(folder: Folder) -> None:
     if notice := container_notice(folder.path):
         with contextlib.suppress(OSError):
             os.close(folder.create(_WARNED))
-            say(notice)
+            say(str(notice))

@@ -20,6 +20,7 @@ _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 _DESCRIBED = "/described"
 _SAVED = "/var/tmp/gpuselect-saved"
 _LARGEST_RECORD = 2**20
+_LOCK_PATIENCE = 10.0
 
 # A forked child must not keep the folder locked after its parent has died.
 _lock_descriptors: set[int] = set()
@@ -52,6 +53,8 @@ def folder_path(settings: Settings, subfolder: str) -> str:
 def explain_failures(path: str) -> Iterator[None]:
     try:
         yield
+    except FolderLockedError:
+        raise GpuSelectError(f"{path} stays locked", "run `gpuselect doctor`") from None
     except OSError as error:
         if isinstance(error, GpuSelectError):
             raise
@@ -61,7 +64,7 @@ def explain_failures(path: str) -> Iterator[None]:
         elif error.errno in (errno.EMFILE, errno.ENFILE):
             remedy = "close some files, or raise `ulimit -n`"
         raise GpuSelectError(
-            f"cannot use the claims folder {path}: {error.strerror}; {remedy}"
+            f"cannot use the claims folder {path}: {error.strerror}", remedy
         ) from error
 
 
@@ -228,7 +231,7 @@ class Folder:
             os.unlink(name, dir_fd=self.descriptor)
 
     @contextlib.contextmanager
-    def lock(self, patience: float) -> Iterator[None]:
+    def lock(self, patience: float = _LOCK_PATIENCE) -> Iterator[None]:
         """Lock the directory itself, which unlike a lock file no cleaner can delete.
 
         A process that was stopped inside the lock would stop everyone's claims, so Ctrl-Z and

@@ -14,7 +14,6 @@ from gpuselect._records import (
     Ending,
     PauseNote,
     Process,
-    Reservation,
     Waiter,
 )
 from gpuselect._store import clock, names
@@ -49,7 +48,7 @@ def mark_ending(
     ids, by_id = {job.id for job in jobs}, {claim.id: claim for claim in claims}
     for claim in by_id.values() if ending.cause else ():
         around = next((each for each in claim.outer if each in ids), None)
-        if around and not isinstance(claim.holder, Reservation):
+        if around and not claim.is_reservation:
             write_ending(folder, claim, ending._replace(untold=None, through=around))
     for job in jobs:
         write_ending(folder, job, ending)

@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Iterator
 
-from gpuselect._records import ClaimRecord, Drain, Reservation
+from gpuselect._records import ClaimRecord
 from gpuselect._store import names
 from gpuselect._store.folder import Folder, write_all
 from gpuselect._store.format import decode_claim, encode_claim
@@ -59,7 +59,7 @@ def _copies(saved: Folder) -> Iterator[ClaimRecord]:
     for name in saved.names():
         file = saved.read(name) if names.is_record(name) else None
         claim = file and decode_claim(file.content, name.removesuffix(names.CLAIM), file.uid)
-        if claim and isinstance(claim.holder, Reservation | Drain):
+        if claim and claim.outlasts_reboots:
             yield claim
 
 

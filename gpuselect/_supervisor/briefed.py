@@ -13,7 +13,7 @@ from gpuselect import _processes
 from gpuselect._claims.unsupervised import attach_command, needs_restart
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu, GpuProcess
-from gpuselect._records import Process, Reservation
+from gpuselect._records import Process
 from gpuselect._settings import Settings
 from gpuselect._store import clock
 from gpuselect._store.folder import Folder, folder_path
@@ -58,7 +58,7 @@ def serve(connection: socket, settings: Settings, reporter: "Reporter | None") -
     class OfRunningJob(Supervisor):
         def runs(self) -> bool:
             # Without its terminal and the site's `idle`, nothing is left to do for a reservation.
-            is_reservation = isinstance(self.claim.holder, Reservation)
+            is_reservation = self.claim.is_reservation
             if is_reservation and not (settings.limits.idle or _processes.is_running(listener)):
                 self.leave()
             return super().runs()

@@ -12,11 +12,8 @@ from gpuselect._records import (
     KILL_DELAY,
     Cause,
     ClaimRecord,
-    Command,
     Process,
     PythonCode,
-    Reservation,
-    Shell,
 )
 from gpuselect._settings import Settings
 from gpuselect._store import clock
@@ -42,6 +39,7 @@ class Breach(NamedTuple):
     grace: float = KILL_DELAY
     # Processes to end with the job, although they may be in no claim.
     also: Sequence[Process] = ()
+    remedy: str | None = None
 
     def end_reason(self) -> str:
         return _END_REASONS.get(self.kind, self.kind)
@@ -70,7 +68,7 @@ class Limits:
 
     def seconds_to_next_check(self, claim: ClaimRecord) -> float:
         seconds = _SECONDS_BETWEEN_CHECKS if claim.budgets or claim.preemptible else math.inf
-        if isinstance(claim.holder, Shell):
+        if claim.is_shell:
             return min(seconds, self._overdue.seconds_to_next_check(claim))
         left = seconds_left(claim)
         return min(seconds, max(0.05, left)) if left > -1 else seconds
@@ -79,7 +77,7 @@ class Limits:
         ran, limit = claim.running_time(clock.time_of(claim)), claim.time_limit
         site_limit, length = self._settings.limits.time, time_limit_of(claim)
         # Python code warns itself.
-        if isinstance(claim.holder, Shell):
+        if claim.is_shell:
             self._overdue.warn(claim)
         if limit and ran >= length and (limit.is_enforced or self._overdue.is_fatal()):
             is_sites = site_limit is not None and abs(site_limit - length) < 1
@@ -88,7 +86,7 @@ class Limits:
             self._counted_time += ran - self._last_running_time
         self._last_running_time = ran
         is_up = site_limit and self._counted_time >= site_limit
-        if is_up and (isinstance(claim.holder, Command) or self._overdue.is_fatal()):
+        if is_up and (claim.is_command or self._overdue.is_fatal()):
             return self._time_is_up(claim, site_limit or 0, is_sites=True)
         return None
 
@@ -101,11 +99,12 @@ class Limits:
         return Breach(
             "time",
             f"this job has reached {limit}, so it gets SIGTERM now and SIGKILL in "
-            f"{format_duration(KILL_DELAY)}; {remedy}",
+            f"{format_duration(KILL_DELAY)}",
+            remedy=remedy,
         )
 
     def _check_budget(self, claim: ClaimRecord, excess: Excess | None) -> Breach | None:
-        if excess is None or isinstance(claim.holder, Reservation):
+        if excess is None or claim.is_reservation:
             return None
         # The administrator may have changed the rule since the job began.
         settings = refreshed(self._settings)

@@ -21,13 +21,12 @@ from gpuselect._config import refreshed
 from gpuselect._detaching import show_command_line
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu
+from gpuselect._errors import Problem
 from gpuselect._records import (
     ClaimRecord,
     Command,
     Ending,
-    Pool,
     Process,
-    PythonCode,
     Reservation,
     Shell,
 )
@@ -54,7 +53,7 @@ if TYPE_CHECKING:
     from gpuselect._pausing.keeper import Keeper
 
 _LONGEST_NAP = 30.0
-_LOCK_PATIENCE = 10.0
+_RECORD_PATIENCE = 10.0
 # Nothing announces that a leftover process has freed its memory.
 _SECONDS_BETWEEN_SEARCHES = 1.0
 # Short jobs do without the code for pausing. Others load it now, before an upgrade can replace it.
@@ -139,12 +138,12 @@ class Supervisor:
         if self._keeper and self._keeper.put_back_files():
             self._doorbell.close()
             self._doorbell = Doorbell(self.folder, self.claim.id + names.WATCH)
-        if isinstance(self.claim.holder, Reservation):
+        if self.claim.is_reservation:
             # It may have been extended.
             record = read_record(self.folder, self.claim.id)[0]
             self.claim = record or self.claim
             return record is not None and is_alive(record, is_locked=False, is_marked=False)
-        if isinstance(self.claim.holder, Shell):
+        if self.claim.is_shell:
             # The shell may have left the claim to its background jobs.
             record = read_record(self.folder, self.claim.id)[0] or self.claim
             self.claim = self.claim._replace(holder=record.holder)
@@ -174,14 +173,14 @@ class Supervisor:
         if not left or holder is None or _processes.is_running(holder):
             return
         with contextlib.ExitStack() as stack:
-            with self.folder.lock(_LOCK_PATIENCE):
+            with self.folder.lock():
                 opened = self.folder.open(self.claim.id + names.CLAIM)
                 if opened is None:
                     return
                 stack.callback(os.close, opened[0])
                 if not may_go_on(self.claim, self.other_claims()):
                     return
-                wait_for_lock(try_flock, opened[0], _LOCK_PATIENCE)
+                wait_for_lock(try_flock, opened[0], _RECORD_PATIENCE)
             while left and not was_released(self.folder, self.claim.id):
                 self.sleep(min(self.look(), _SECONDS_BETWEEN_SEARCHES), left)
                 left = self._left_behind()
@@ -224,7 +223,7 @@ class Supervisor:
 
     def _excess(self) -> Excess | None:
         excess = self.meter.excess
-        if excess is None or not isinstance(self.claim.holder, PythonCode | Pool):
+        if excess is None or not self.claim.is_python:
             return excess
         return excess_of_process(excess, self.claim, self.other_claims())
 
@@ -240,7 +239,7 @@ class Supervisor:
     def _make_way(self) -> float:
         """Apply the site's `idle`. Returns the seconds until it is to be applied again."""
         claim, since = self.claim, self.meter.empty_since
-        if not isinstance(claim.holder, Shell | Reservation) or claim.seat is not None:
+        if not claim.is_for_later_work or claim.seat is not None:
             return math.inf
         settings = refreshed(self._settings)
         if message := release_if_in_the_way(claim, since, self.folder, self.backend, settings):
@@ -256,7 +255,7 @@ class Supervisor:
 
     def end(self, breach: Breach) -> None:
         self.breach = breach
-        self.tell(breach.message)
+        self.tell(str(Problem(breach.message, breach.remedy)))
         if is_only_released(self.claim):
             with contextlib.suppress(OSError):
                 finish(self.folder, self.claim, breach.end_reason())
@@ -312,7 +311,7 @@ class Supervisor:
     def _may_leave_memory(self) -> bool:
         """A child of the job may still be on its way to the GPU."""
         claim, gpus = self.claim, self.meter.gpus
-        is_run = bool(gpus) and isinstance(claim.holder, Command) and not claim.is_submitted
+        is_run = bool(gpus) and claim.is_command and not claim.is_submitted
         return keeps_memory(claim, gpus) or (is_run and bool(processes_of(claim)))
 
     def _record_end(self) -> None:

@@ -4,19 +4,18 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 
-from gpuselect._devices.backend import Backend
+from gpuselect._claims.planning import Site
 from gpuselect._errors import GpuSelectError
 from gpuselect._pausing.job import open_job
 from gpuselect._pausing.resume import resume
 from gpuselect._pausing.takeover import take_over
 from gpuselect._records import ClaimRecord, PauseNote
-from gpuselect._settings import Settings
 from gpuselect._supervisor.ending import CANCEL_GRACE, has_program
 
 
 @contextlib.contextmanager
 def ready_to_end(
-    jobs: Sequence[ClaimRecord], claims: Sequence[ClaimRecord], backend: Backend, settings: Settings
+    jobs: Sequence[ClaimRecord], claims: Sequence[ClaimRecord], site: Site
 ) -> Iterator[None]:
     """In this block nobody pauses these jobs, or stops them again.
 
@@ -29,7 +28,7 @@ def ready_to_end(
             note = claim.pause or PauseNote()
             if (note.keeper and claim.id in ids) or (note.step and claim.id in ids | outer):
                 with contextlib.suppress(GpuSelectError, OSError):
-                    job = stack.enter_context(open_job(claim, backend, settings))
+                    job = stack.enter_context(open_job(claim, site))
                     stack.enter_context(take_over(job, CANCEL_GRACE))
                     is_own = claim.id in ids and claim.uid == os.geteuid()
                     if is_own and job.note.step and has_program(job.processes()):

@@ -4,6 +4,7 @@ import contextlib
 import signal
 
 from gpuselect._claims import unsupervised
+from gpuselect._claims.planning import Site
 from gpuselect._claims.wording import cannot_be_paused
 from gpuselect._messages import say
 from gpuselect._pausing.errors import JobEndedError
@@ -30,7 +31,7 @@ def attach(held: PinnedClaim, request: Request, settings: Settings, _: object) -
             )
         return
     with contextlib.ExitStack() as undo:
-        job = undo.enter_context(open_job(claim, grant.machine.backend, settings))
+        job = undo.enter_context(open_job(claim, Site(settings, grant.machine.backend)))
         undo.callback(_end_supervisor, job)
         unsupervised.attach(job.folder, claim, job.backend, "pausing")
         job.refresh()

@@ -13,7 +13,6 @@ from gpuselect._claims.claimant import Grant
 from gpuselect._config import refreshed
 from gpuselect._messages import say
 from gpuselect._pinning.pinned_claims import PinnedClaim
-from gpuselect._records import Member
 from gpuselect._settings import Settings
 from gpuselect._store import names
 from gpuselect._store.claim_files import was_released
@@ -31,7 +30,7 @@ def attach(held: PinnedClaim, _request: object, settings: Settings, _seat: objec
 def watch(grant: Grant, settings: Settings) -> Callable[[], None]:
     """Returns the function to call before the claim is released."""
     # A worker is held to the limits of its pool.
-    if isinstance(grant.record.holder, Member):
+    if grant.record.is_member:
         return lambda: None
     watcher = _Watcher(grant, settings)
     seconds = watcher.look()

@@ -10,7 +10,7 @@ from gpuselect._claims.release import release
 from gpuselect._claims.wording import name_holder
 from gpuselect._devices.backend import Backend
 from gpuselect._errors import GpuSelectError
-from gpuselect._records import ClaimRecord, Reservation, Waiter
+from gpuselect._records import ClaimRecord, Waiter
 from gpuselect._scheduling.load import may_hold_memory
 from gpuselect._scheduling.plan import Plan, Wait
 from gpuselect._settings import Settings
@@ -78,7 +78,7 @@ def _is_unused(claim: ClaimRecord, contents: Contents, plan: Plan) -> bool:
 
 def _kept_waiting(claim: ClaimRecord, plan: Plan) -> Waiter | None:
     """A waiter in whose way the claim stands, or a reservation around it."""
-    reservations = (each for each in plan.snapshot.claims if isinstance(each.holder, Reservation))
+    reservations = (each for each in plan.snapshot.claims if each.is_reservation)
     ids = {claim.id, *(each.id for each in reservations if each.id in claim.outer)}
     for waiter in plan.snapshot.waiters:
         verdict = plan.verdicts[waiter.id]

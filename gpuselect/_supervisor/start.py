@@ -18,15 +18,14 @@ from typing import TYPE_CHECKING
 from gpuselect import _processes
 from gpuselect._claims.claimant import Grant
 from gpuselect._claims.job_processes import SUPERVISOR_NAME
+from gpuselect._claims.planning import Site
 from gpuselect._claims.unsupervised import OWN_PURPOSES, attach
 from gpuselect._config import load_usable_settings
 from gpuselect._detaching import detach, reap
-from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._records import ClaimRecord, Command, Process
-from gpuselect._settings import Settings
+from gpuselect._records import ClaimRecord, Process
 from gpuselect._store import names
-from gpuselect._store.folder import Folder, folder_path
+from gpuselect._store.folder import Folder
 from gpuselect._store.format import encode_claim
 from gpuselect._store.scan import read_record, with_pauses
 from gpuselect._store.wakeup import is_abandoned, ring_doorbell
@@ -44,9 +43,8 @@ class NewSupervisor:
     costs only one message.
     """
 
-    def __init__(
-        self, backend: Backend, settings: Settings, reporter: "Reporter | None" = None
-    ) -> None:
+    def __init__(self, site: Site, reporter: "Reporter | None" = None) -> None:
+        settings, backend = site
         # The driver's modules are imported once for both processes. Each starts it after the fork.
         backend.prepare()
         self._backend = backend
@@ -73,7 +71,7 @@ class NewSupervisor:
         A reservation has no process, so its messages go to `shell`.
         """
         claim, files = grant.record, grant.files
-        is_command = isinstance(claim.holder, Command)
+        is_command = claim.is_command
         speaks = is_command and bool(claim.budgets or claim.time_limit or claim.preemptible)
         # A reservation outlives its shell, but a file can still take its messages.
         speaks |= shell is not None and os.path.isfile("/proc/self/fd/2")
@@ -147,26 +145,25 @@ def let_hold_threads(pid: int) -> None:
 
 
 @contextlib.contextmanager
-def supervised(claim: ClaimRecord, backend: Backend, settings: Settings) -> Iterator[None]:
+def supervised(claim: ClaimRecord, site: Site) -> Iterator[None]:
     """For pausing or resuming by hand. Afterwards the claim's supervisor looks at it.
 
     A claim that has none gets one: that of Python code, or one that has lost its own.
     """
-    with Folder(folder_path(settings, backend.subfolder)) as folder:
+    with Folder(site.path) as folder:
         try:
             yield
         finally:
             if not ring_doorbell(folder, claim.id + names.WATCH):
-                attach(folder, claim, backend, "paused by hand")
+                attach(folder, claim, site.backend, "paused by hand")
 
 
 def main(arguments: list[str]) -> None:
     """Carries out `attach_command`."""
     claim_id, purpose, backend_name = arguments
-    settings = load_usable_settings()
-    backend = find_backend(backend_name, settings.machine)
-    supervisor = NewSupervisor(backend, settings)
-    with Folder(folder_path(settings, backend.subfolder)) as folder:
+    site = Site.of(load_usable_settings(), backend_name)
+    supervisor = NewSupervisor(site)
+    with Folder(site.path) as folder:
         claim, doorbell = read_record(folder, claim_id)[0], claim_id + names.WATCH
         if claim is None or (purpose == "replacing" and not _take_away(folder, doorbell)):
             return

@@ -10,7 +10,7 @@ from gpuselect import _processes
 from gpuselect._accounts import acting_as
 from gpuselect._claims.job_processes import processes_of
 from gpuselect._messages import printable
-from gpuselect._records import ClaimRecord, Ending, Process, Reservation, Shell
+from gpuselect._records import ClaimRecord, Ending, Process
 from gpuselect._store import names
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import mark_ending, read_ending, write_ending
@@ -103,7 +103,7 @@ def announce(
 
 def released_message(claim: ClaimRecord, how: str) -> str:
     """`how` is such as "released by root"."""
-    is_shells = isinstance(claim.holder, Shell | Reservation)
+    is_shells = claim.is_for_later_work
     remedy = 'run `eval "$(gpuselect release)"`, and claim again' if is_shells else "end it soon"
     return (
         f"claim {claim.id} was {how}, so what still uses its GPUs may collide with other jobs; "

@@ -32,9 +32,9 @@ _GPU_OUT_OF_MEMORY = re.compile(
     # JAX, TensorFlow and ONNX Runtime. They use other words for the host's memory.
     r"|RESOURCE_EXHAUSTED: .*(to allocate|GPU|out of memory(?! allocating))|OOM when alloc.*GPU"
     r"|failed to allocate memory for requested buffer|ResourceExhaustedError.*device:GPU"
-    # vLLM, and a request from inside the job.
+    # vLLM.
     r"|no available memory|available KV cache memory|can be stored in KV cache"
-    r"|less than desired GPU memory utilization|the outer claim's budget is",
+    r"|less than desired GPU memory utilization",
     re.IGNORECASE,
 )
 

@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 from gpuselect import _processes
 from gpuselect._accounts import acting_as
 from gpuselect._claims.job_processes import kept_by_spared, processes_of
-from gpuselect._claims.planning import read_waiters
+from gpuselect._claims.planning import Site, read_waiters
 from gpuselect._claims.release import release, withdraw_request
-from gpuselect._devices.backend import Backend
 from gpuselect._errors import GpuSelectError
 from gpuselect._messages import say
-from gpuselect._records import ClaimRecord, Command, Ending, Gang, Waiter
-from gpuselect._settings import Settings
+from gpuselect._records import ClaimRecord, Ending, Waiter
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import write_ending
 from gpuselect._store.scan import Contents, scan
@@ -45,8 +43,7 @@ def cancel(
     jobs: Sequence[Chosen],
     requests: Sequence[ClaimRecord | Waiter],
     folder: Folder | None,
-    backend: Backend,
-    settings: Settings,
+    site: Site,
     reason: str | None = None,
     assume_ended: bool = False,
 ) -> None:
@@ -75,13 +72,14 @@ def cancel(
     for submission, job in jobs:
         if job.id in targets and not submission.order.needs_gpus:
             _tell_in_log(submission, job, reason)
-    with ready_to_end([each for each in named if each.id in targets], claims, backend, settings):
+    with ready_to_end([each for each in named if each.id in targets], claims, site):
         survivors = end_jobs(list(targets.values()), CANCEL_GRACE, claims)
     if survivors:
         pids = ", ".join(str(each.pid) for each in survivors[:10])
         raise GpuSelectError(
-            f"these processes could not be ended: {pids}; they may be another user's, as under "
-            "sudo, or stuck in a driver or a file system, see `ps -o pid,user,stat,wchan`"
+            f"these processes could not be ended: {pids}",
+            "they may be another user's, as under sudo, or stuck in a driver or a file system, "
+            "see `ps -o pid,user,stat,wchan`",
         )
     if folder:
         _end_claims(folder, named, reason)
@@ -89,8 +87,8 @@ def cancel(
     if failure and (failure := _record_cancellation(jobs, reason)):
         if not failure.is_deferred:
             raise GpuSelectError(
-                f"the running jobs were ended, but {failure.cause}; {failure.remedy} and cancel "
-                "again, or the queued jobs will still run"
+                f"the running jobs were ended, but {failure.cause}",
+                f"{failure.remedy} and cancel again, or the queued jobs will still run",
             )
         _tell_of_deferral(failure)
     else:
@@ -119,12 +117,12 @@ def withdraw(
     queued = [each for each in jobs if each.job.state == "queued" and not each.job.is_in_doubt()]
     if failure := _record_cancellation(queued, reason, "withdraw"):
         if not failure.is_deferred:
-            raise GpuSelectError(f"{failure.cause}; {failure.remedy} and cancel again")
+            raise GpuSelectError(failure.cause, f"{failure.remedy} and cancel again")
         _tell_of_deferral(failure)
     count = sum(each.job.state != "running" for each in queued)
     if folder:
         contents = scan(folder)
-        commands = {each.id for each in contents.claims if isinstance(each.holder, Command)}
+        commands = {each.id for each in contents.claims if each.is_command}
         ids = {
             each.id
             for each in requests
@@ -250,7 +248,7 @@ def _end_claims(folder: Folder, claims: Sequence[ClaimRecord], reason: str | Non
         if is_only_released(claim):
             say(f"{claim.id} was released; what was started under it goes on")
             release(folder, contents, claim, _in_words(reason))
-        elif isinstance(claim.holder, Gang) or claim.id in kept:
+        elif claim.is_gang or claim.id in kept:
             release(folder, contents, claim, _in_words(reason))
 
     def left() -> list[str]:
@@ -258,8 +256,8 @@ def _end_claims(folder: Folder, claims: Sequence[ClaimRecord], reason: str | Non
 
     if not _wait_until(lambda: not left()) and (names := ", ".join(left())):
         raise GpuSelectError(
-            f"{names} is held by processes that cannot be seen from here; "
-            "cancel it from inside its container"
+            f"{names} is held by processes that cannot be seen from here",
+            "cancel it from inside its container",
         )
 
 

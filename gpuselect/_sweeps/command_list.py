@@ -25,16 +25,16 @@ def read_list(path: str, has_claim: bool = True) -> list[str]:
     except (OSError, AttributeError) as error:
         cause = getattr(error, "strerror", "it is closed")
         raise UsageError(
-            f"cannot read {name}: {cause}; give -f a file with one command a line"
+            f"cannot read {name}: {cause}", "give -f a file with one command a line"
         ) from None
 
 
 def parse_list(content: bytes, name: str, has_claim: bool = True) -> list[str]:
     """Blank lines and comments are skipped, and a backslash continues a line, as in a script."""
     if len(content) > _LARGEST_LIST:
-        raise UsageError(f"{name} is larger than 32 MiB; submit it in parts")
+        raise UsageError(f"{name} is larger than 32 MiB", "submit it in parts")
     if b"\0" in content:
-        raise UsageError(f"{name} is binary or UTF-16; save it as UTF-8 text")
+        raise UsageError(f"{name} is binary or UTF-16", "save it as UTF-8 text")
     commands: list[str] = []
     numbers: list[int] = []
     unfinished = ""
@@ -44,7 +44,7 @@ def parse_list(content: bytes, name: str, has_claim: bool = True) -> list[str]:
         if line.lstrip().startswith("#"):
             continue
         if len(unfinished) + len(raw) > _LONGEST_LINE:
-            raise UsageError(f"line {number} of {name} is over 100 KiB; put that job in a script")
+            raise UsageError(f"line {number} of {name} is over 100 KiB", "put that job in a script")
         line = unfinished + line
         is_continued = (len(line) - len(line.rstrip("\\"))) % 2
         unfinished = line[:-1] if is_continued else ""
@@ -52,11 +52,11 @@ def parse_list(content: bytes, name: str, has_claim: bool = True) -> list[str]:
             commands.append(line.strip())
             numbers.append(number)
         if len(commands) > MOST_JOBS:
-            raise UsageError(f"{name} has more than {MOST_JOBS:,} commands; submit it in parts")
+            raise UsageError(f"{name} has more than {MOST_JOBS:,} commands", "submit it in parts")
     if unfinished:
-        raise UsageError(f"{name} ends in a backslash, so it may be cut short; finish the line")
+        raise UsageError(f"{name} ends in a backslash, so it may be cut short", "finish the line")
     if not commands:
-        raise UsageError(f"{name} holds no command; write one shell command a line")
+        raise UsageError(f"{name} holds no command", "write one shell command a line")
     check_lines(commands, numbers, name, has_claim)
     return commands
 
@@ -70,17 +70,17 @@ def check_commands(
     for number, command in enumerate(commands, 1):
         parts = [command.strip()] if isinstance(command, str) else command
         if not (parts and parts[0]):
-            raise UsageError(f"command {number} is empty; give a shell line or a list of words")
+            raise UsageError(f"command {number} is empty", "give a shell line or a list of words")
         if any("\0" in part for part in parts):
             raise UsageError(f"command {number} has a NUL character, which no program can be given")
         lengths = [len(os.fsencode(part)) for part in parts]
         if max(lengths) > _LONGEST_LINE:
-            raise UsageError(f"command {number} is over 100 KiB; put that job in a script")
+            raise UsageError(f"command {number} is over 100 KiB", "put that job in a script")
         if number > MOST_JOBS or (size := size + sum(lengths)) > _LARGEST_LIST:
-            raise UsageError(f"that is over {MOST_JOBS:,} commands or 32 MiB; submit it in parts")
+            raise UsageError(f"that is over {MOST_JOBS:,} commands or 32 MiB", "submit it in parts")
         checked.append(parts[0] if isinstance(command, str) else command)
     if not checked:
-        raise UsageError("there is no command to submit; give at least one")
+        raise UsageError("there is no command to submit", "give at least one")
     if lines := {at: each for at, each in enumerate(checked, 1) if isinstance(each, str)}:
         check_lines(list(lines.values()), list(lines), "the commands", has_claim)
     return checked

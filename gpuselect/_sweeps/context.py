@@ -117,6 +117,8 @@ def context_name(order: Order, backend: Backend) -> str:
     """
     environment, inheritance = order.environment, order.inheritance
     facts: list[object] = [sys.executable, __version__, os.getegid(), sorted(os.getgroups())]
+    # Release 0.2 may start a dispatcher for any context that it sees, and would miss format 2.
+    facts.append(order.format)
     if order.hosts:
         # These decide which ssh runs, and with which keys.
         facts.append([environment.get(name) for name in ("PATH", "HOME", "SSH_AUTH_SOCK")])

@@ -2,7 +2,7 @@
 
 import errno
 
-from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError
+from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError, Problem
 from gpuselect._jobs.become import CommandError
 from gpuselect._messages import say
 from gpuselect._sweeps.job import Job
@@ -21,20 +21,23 @@ def may_pass(error: Exception) -> bool:
     return isinstance(error, ImportError | MemoryError)
 
 
-def describe(error: BaseException) -> str:
-    """The cause and the remedy."""
+def describe(error: BaseException) -> Problem:
     if isinstance(error, GpuSelectError):
-        return str(error)
+        return Problem(error.cause, error.remedy)
     if isinstance(error, OSError):
-        return f"{error.filename or 'starting a job'}: {error.strerror}; see `gpuselect doctor`"
-    return f"gpuselect itself failed with {error!r}; reinstall it, and see `gpuselect doctor`"
+        return Problem(
+            f"{error.filename or 'starting a job'}: {error.strerror}", "see `gpuselect doctor`"
+        )
+    return Problem(
+        f"gpuselect itself failed with {error!r}", "reinstall it, and see `gpuselect doctor`"
+    )
 
 
 def refuse(submission: Submission, job: Job, revision: int, error: Exception) -> None:
     report_if_bug(error)
-    text = describe(error)
+    problem = describe(error)
     with messages_to(submission.log(job)):
-        say(text)
+        say(str(problem))
     status = error._exit_status if isinstance(error, GpuSelectError) else 126
-    reason = f"it did not start: {text.rpartition('; ')[0]}"
+    reason = f"it did not start: {problem.cause}"
     submission.record("refuse", job=job.id, revision=revision, status=status, reason=reason)

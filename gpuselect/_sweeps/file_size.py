@@ -27,8 +27,9 @@ def refuse_if_too_large(order: Order, commands: Sequence[str | list[str]]) -> No
     if size > limit:
         raise UsageError(
             f"the record of these jobs takes about {format_size(size)}, but `ulimit -f` allows "
-            f"{format_size(limit)} for a file; submit them from a shell without that limit, and "
-            "put `ulimit -f` in the jobs' own lines"
+            f"{format_size(limit)} for a file",
+            "submit them from a shell without that limit, and put `ulimit -f` in the jobs' own "
+            "lines",
         )
 
 

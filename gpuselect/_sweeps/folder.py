@@ -42,7 +42,7 @@ class JobsFolder:
             elif error.errno == errno.EFBIG:
                 remedy = "use a shell without the limit `ulimit -f`"
             raise GpuSelectError(
-                f"cannot use the jobs folder {self.path}: {error.strerror}; {remedy}"
+                f"cannot use the jobs folder {self.path}: {error.strerror}", remedy
             ) from error
 
     def create(self) -> None:
@@ -77,7 +77,7 @@ class JobsFolder:
         with self.lock():
             # A submission of one job goes by that job's ID.
             ids = self._new_ids(len(commands) + (len(commands) > 1))
-            name = ids[0] + FORMAT_2_SUFFIX
+            name = ids[0] + (FORMAT_2_SUFFIX if order.format == 2 else "")
             with self._writing(
                 name, order, list(zip(ids[-len(commands) :], commands, strict=True))
             ):
@@ -157,9 +157,9 @@ class JobsFolder:
             os.unlink(os.path.join(self._unfinished, f"{context}.{name}"))
 
     def unfinished_steps(self) -> Iterator[Submission]:
-        return (
-            each for each in map(self.open, self.unfinished()) if each and each.order.upstream()
-        )
+        """Those that may depend on others. Only format 2 can."""
+        names = (each for each in self.unfinished() if each.endswith(FORMAT_2_SUFFIX))
+        return filter(None, map(self.open, names))
 
     def old_journals(self) -> dict[str, os.stat_result]:
         """By name, those of the finished submissions that have not changed for RECENT_DAYS."""

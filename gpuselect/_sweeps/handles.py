@@ -7,9 +7,8 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, Unpack
 
-from gpuselect._claims.planning import visit
+from gpuselect._claims.planning import Site
 from gpuselect._config import MACHINE_VARIABLE, load_usable_settings
-from gpuselect._devices.backend import find_backend
 from gpuselect._errors import UsageError
 from gpuselect._interrupts import uninterrupted
 from gpuselect._scheduling.request import RequestOptions, whole_number
@@ -79,9 +78,9 @@ class SubmittedJob:
         self._refresh()
         if not self._chosen.job.is_finished():
             settings = load_usable_settings(order.environment.get(MACHINE_VARIABLE))
-            backend = find_backend(order.request["backend"], settings.machine)
-            with visit(backend, settings) as (folder, _):
-                cancel([self._chosen], [], folder, backend, settings)
+            site = Site.of(settings, order.request["backend"])
+            with site.visit() as (folder, _):
+                cancel([self._chosen], [], folder, site)
 
     def _refresh(self) -> None:
         with own_folder():
@@ -116,7 +115,7 @@ def submit(command: Command, **options: Unpack[SubmitOptions]) -> SubmittedJob:
 def submit_all(commands: Iterable[Command], **options: Unpack[SubmitOptions]) -> list[SubmittedJob]:
     """Queue a job for each command, as one sweep."""
     if isinstance(commands, str | bytes) or not isinstance(commands, Iterable):
-        raise UsageError("submit_all takes a list of commands; for one command, call submit")
+        raise UsageError("submit_all takes a list of commands", "for one command, call submit")
     checked = check_commands(map(_as_command, commands), whole_number(options.get("gpus")) != 0)
     words: dict[str, Any] = dict(options)
     waits, machine = words.pop("wait", False), words.pop("machine", None)
@@ -143,7 +142,9 @@ def _as_command(command: object) -> str | list[str]:
     if isinstance(command, os.PathLike):
         command = [command]
     if isinstance(command, bytes) or not isinstance(command, Iterable):
-        raise UsageError(f"{command!r} is not a command; give a shell line, or a list of arguments")
+        raise UsageError(
+            f"{command!r} is not a command", "give a shell line, or a list of arguments"
+        )
     return list(map(_as_argument, command))
 
 
@@ -152,7 +153,9 @@ def _as_argument(argument: object) -> str:
         return os.fsdecode(argument)
     if isinstance(argument, numbers.Number):
         return str(argument)
-    raise UsageError(f"{argument!r} cannot be a program's argument; give text, a path or a number")
+    raise UsageError(
+        f"{argument!r} cannot be a program's argument", "give text, a path or a number"
+    )
 
 
 def _dependencies(jobs: object) -> Dependencies:
@@ -160,7 +163,7 @@ def _dependencies(jobs: object) -> Dependencies:
         return {}
     items = list(jobs) if isinstance(jobs, Iterable) and not isinstance(jobs, str) else [jobs]
     if wrong := [each for each in items if not isinstance(each, SubmittedJob | str)]:
-        raise UsageError(f"a job cannot wait for {wrong[0]!r}; give a SubmittedJob or an ID")
+        raise UsageError(f"a job cannot wait for {wrong[0]!r}", "give a SubmittedJob or an ID")
     chosen = [each._chosen for each in items if isinstance(each, SubmittedJob)]
     if typed := [each for each in items if isinstance(each, str)]:
         with own_folder() as folder:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from gpuselect import _processes
 from gpuselect._claims.job_processes import Membership, processes_of
 from gpuselect._claims.peak import PeakMeter
-from gpuselect._records import ClaimRecord, Command, Process
+from gpuselect._records import ClaimRecord, Process
 
 # A trainer takes a while to reach the GPU. It counts as on its way there until it has spent less
 # than this part of this many seconds on a processor.
@@ -39,7 +39,7 @@ class Leftovers:
     def find(self) -> list[Process]:
         """A command with a claim of its own is another job, and a daemon off the GPU is none."""
         inner = [each for each in self._other_claims() if self._claim.id in each.outer]
-        other_jobs = Membership(each for each in inner if isinstance(each.holder, Command))
+        other_jobs = Membership(each for each in inner if each.is_command)
         found = processes_of(self._claim, inner, self._candidates())
         found = [each for each in found if not other_jobs.claims_of(each.pid)]
         self._meter.sample()

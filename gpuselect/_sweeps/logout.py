@@ -6,10 +6,9 @@ They are safe under the user's own service manager, provided that it lingers aft
 import contextlib
 import os
 import re
-from typing import NamedTuple
 
 from gpuselect import _processes
-from gpuselect._errors import GpuSelectError
+from gpuselect._errors import GpuSelectError, Problem
 from gpuselect._messages import say_once
 
 _LINGER_FOLDER = "/var/lib/systemd/linger"
@@ -18,22 +17,18 @@ _IN_OWN_SCOPE = ["systemd-run", "--user", "--scope", "--quiet", "--"]
 _PATIENCE = 5.0
 
 
-class Threat(NamedTuple):
-    cause: str
-    remedy: str
-
-
 def outlast_logout() -> None:
     """Make sure that jobs which are submitted now will outlast a logout, or refuse them."""
     if threat := threat_of_slurm():
-        say_once(f"{threat.cause}; {threat.remedy}")
+        say_once(str(threat))
     is_session_killed = _is_session_killed()
     if _must_begin_to_linger(is_session_killed):
         if _output("loginctl", "--no-ask-password", "enable-linger") is None:
             raise GpuSelectError(
                 "this system would kill the jobs when you log out, and `loginctl enable-linger` "
-                "has failed; ask an administrator to run that with your name, or stay logged in "
-                "and use `gpuselect run`"
+                "has failed",
+                "ask an administrator to run that with your name, or stay logged in and use "
+                "`gpuselect run`",
             )
         say_once(
             "this system would kill the jobs when you log out, so lingering is now on for your "
@@ -42,7 +37,8 @@ def outlast_logout() -> None:
     if is_session_killed and not dispatcher_prefix():
         raise GpuSelectError(
             "this system would kill the jobs when you log out, and `systemd-run --user --scope "
-            "true` has failed; see what that says, or stay logged in and use `gpuselect run`"
+            "true` has failed",
+            "see what that says, or stay logged in and use `gpuselect run`",
         )
 
 
@@ -51,8 +47,9 @@ def refuse_if_killed_at_logout() -> None:
     is_session_killed = _is_session_killed()
     if _must_begin_to_linger(is_session_killed) or (is_session_killed and not dispatcher_prefix()):
         raise GpuSelectError(
-            "it would kill the jobs when ssh disconnects; run `loginctl enable-linger` there, "
-            "and see that `systemd-run --user --scope true` works"
+            "it would kill the jobs when ssh disconnects",
+            "run `loginctl enable-linger` there, and see that `systemd-run --user --scope true` "
+            "works",
         )
 
 
@@ -62,10 +59,10 @@ def dispatcher_prefix() -> list[str]:
     return _IN_OWN_SCOPE if is_needed else []
 
 
-def threat_of_slurm() -> Threat | None:
+def threat_of_slurm() -> Problem | None:
     if not re.search(r"/(slurm|slurmstepd\.scope)/", _processes.read("self", "cgroup")):
         return None
-    return Threat(
+    return Problem(
         "Slurm ends submitted jobs together with this allocation",
         "keep the allocation until they are done, with `gpuselect wait`",
     )

@@ -9,8 +9,9 @@ from gpuselect._devices.backend import NO_GPU
 # By the name of a submission, the IDs of some of its jobs, or None for all of them.
 Dependencies = Mapping[str, Sequence[str] | None]
 
-# Release 0.2 would run a step too early. It does not look in a subfolder whose name has this
-# ending, so every new submission's has it. Those of format 1 have none.
+# Release 0.2 would run a step too early. So what it does not understand has format 2, and is kept
+# in a subfolder whose name has this ending, where that release does not look. Other submissions
+# keep their plain names, since those are part of their logs' paths.
 FORMAT_2_SUFFIX = ".2"
 _FORMATS = (1, 2)
 
@@ -59,6 +60,11 @@ class Order(NamedTuple):
         name: str | None = self.request["backend"]
         return name if self.needs_gpus else NO_GPU
 
+    @property
+    def format(self) -> int:
+        is_new = self.upstream() or self.requeue or self.hosts or self.mps or not self.needs_gpus
+        return 2 if is_new else 1
+
     def upstream(self) -> set[str]:
         """The names of the submissions that it depends on."""
         return {*self.after, *self.after_any}
@@ -68,7 +74,7 @@ Commands = Sequence[tuple[str, str | list[str]]]
 
 
 def first_line(order: Order, jobs: Commands) -> bytes:
-    fields = {"format": _FORMATS[-1], "order": order._asdict(), "jobs": jobs}
+    fields = {"format": order.format, "order": order._asdict(), "jobs": jobs}
     return json.dumps(fields).encode() + b"\n"
 
 

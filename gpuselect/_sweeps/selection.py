@@ -30,7 +30,7 @@ def all_jobs(submissions: Iterable[Submission], label: str | None = None) -> lis
 def with_label(submissions: Iterable[Submission], label: str) -> list[Chosen]:
     if chosen := all_jobs(submissions, label):
         return chosen
-    raise UsageError(f"you have no job labelled {label!r}; see `gpuselect jobs`")
+    raise UsageError(f"you have no job labelled {label!r}", "see `gpuselect jobs`")
 
 
 def labelled(folder: JobsFolder, label: str) -> list[Chosen]:
@@ -44,7 +44,8 @@ def refuse_archived(chosen: Iterable[Chosen]) -> None:
         if submission.order.is_archived:
             raise UsageError(
                 f"job {job.id} ended more than {RECENT_DAYS} days ago, and its environment is no "
-                "longer kept; submit it again"
+                "longer kept",
+                "submit it again",
             )
 
 
@@ -76,7 +77,8 @@ def split_ids(texts: Iterable[str]) -> list[str]:
     for text in texts:
         if not (words := text.replace(",", " ").split()):
             raise UsageError(
-                f"{text!r} holds no ID; if it is the output of `gpuselect submit`, that has failed"
+                f"{text!r} holds no ID",
+                "if it is the output of `gpuselect submit`, that has failed",
             )
         ids += words
     return list(dict.fromkeys(ids))

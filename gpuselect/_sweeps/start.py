@@ -54,7 +54,7 @@ def run_job(submission: Submission, start: Start, answer: int, dispatcher: int) 
         shell = _start(submission, start)
     except Exception as error:
         if failures.may_pass(error):
-            trouble = failures.describe(error)
+            trouble = str(failures.describe(error))
         else:
             failures.refuse(submission, job, start.revision, error)
     if shell:

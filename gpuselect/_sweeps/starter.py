@@ -11,7 +11,7 @@ from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.no_gpu import claim_no_gpu
 from gpuselect._claims.place import Place, ticket_at
-from gpuselect._claims.planning import visit
+from gpuselect._claims.planning import Site
 from gpuselect._config import CLAIM_VARIABLE, load_settings, load_usable_settings
 from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuSelectError, NoSuchGpuError, UsageError, WithdrawnError
@@ -123,10 +123,8 @@ def _choose_waiters(jobs: Mapping["Starter", NextJob]) -> list["Starter"]:
 
 
 def _live_claim_ids() -> set[str]:
-    with contextlib.suppress(GpuSelectError):
-        settings = load_usable_settings()
-        with visit(find_backend(None, settings.machine), settings) as (_, contents):
-            return {claim.id for claim in contents.claims}
+    with contextlib.suppress(GpuSelectError), Site.of(load_usable_settings()).visit() as (_, found):
+        return {claim.id for claim in found.claims}
     return set()
 
 
@@ -226,7 +224,7 @@ class Starter:
                     self._is_in_order.set()
             except Exception as error:
                 report_if_bug(error)
-                self._set_trouble(failures.describe(error))
+                self._set_trouble(str(failures.describe(error)))
                 self._stand_back(_SECONDS_AFTER_TROUBLE[troubles])
                 troubles = min(troubles + 1, len(_SECONDS_AFTER_TROUBLE) - 1)
 
@@ -369,7 +367,7 @@ class Starter:
         try:
             request = parse_request(order.gpus, wanted.words, settings)
         except UsageError as error:
-            raise NoSuchGpuError(str(error)) from None
+            raise NoSuchGpuError(error.cause, error.remedy) from None
         if self._settings is None:
             # Notices that are said only once are said here, so that they reach no job's log.
             # `submit` has shown them to the user already.

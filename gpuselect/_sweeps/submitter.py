@@ -12,7 +12,6 @@ from gpuselect._claims.prompts import has_prompt_in
 from gpuselect._errors import UsageError
 from gpuselect._ranks.identity import launcher_process
 from gpuselect._ranks.launchers import Rank, enclosing_ranks
-from gpuselect._records import Reservation
 
 _OF_TORCH = (
     r"(LOCAL_|GROUP_|ROLE_|NODE_|CROSS_)?(RANK|WORLD_SIZE)|(LOCAL|CROSS)_SIZE|ROLE_NAME"
@@ -69,7 +68,7 @@ def outside_interactive_claim(match: Match) -> Mapping[str, str] | None:
     Such a claim is for the work at that prompt. A reservation is made in order to put jobs into it.
     """
     claim = match.outer
-    if claim is None or isinstance(claim.holder, Reservation):
+    if claim is None or claim.is_reservation:
         return None
     if not has_prompt_in(claim, [_processes.this_process()]):
         return None

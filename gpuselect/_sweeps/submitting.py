@@ -9,7 +9,7 @@ from typing import Any, cast
 from gpuselect import _processes
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.matching import Match, match_request, refuse_if_hopeless
-from gpuselect._claims.planning import visit
+from gpuselect._claims.planning import Site
 from gpuselect._claims.wording import cannot_be_paused, without_mps
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
@@ -66,14 +66,14 @@ def make_order(
     if not needs_gpus:
         refuse_gpu_words({**words, "mps": mps}, spell)
     if request.pause_idle is not None:
-        raise UsageError("pause_idle: a submitted job is no notebook; use preemptible=True")
+        raise UsageError("pause_idle: a submitted job is no notebook", "use preemptible=True")
     retry_count = read_number(retries, spell("retries"), 0, _MOST_RETRIES)
     most_at_once = read_number(jobs, spell("jobs"), 1, MOST_JOBS)
     stored = storable_words(words, request)
     try:
         directory = os.getcwd()
     except FileNotFoundError:
-        raise GpuSelectError("this folder has been deleted; cd to another one") from None
+        raise GpuSelectError("this folder has been deleted", "cd to another one") from None
 
     environment, cpus = without_launchers(with_gpus_shown(users_environment()))
     if hosts is not None:
@@ -91,7 +91,7 @@ def make_order(
         eligible = [gpu for gpu in match.machine.gpus if gpu.uuid in match.waiter.requires.gpus]
         if request.preemptible and not requeue and (obstacle := backend.pause_obstacle(eligible)):
             say(cannot_be_paused(obstacle))
-        if mps and (obstacle := backend.mps_obstacle(eligible, environment)):
+        if mps and (obstacle := backend.mps.obstacle(eligible, environment)):
             # It is said here, and not again in every job's log.
             say(without_mps(obstacle))
             mps = False
@@ -100,7 +100,7 @@ def make_order(
             stored["backend"] = backend.name
     else:
         backend = find_backend(request.backend, settings.machine)
-    environment |= context_variables(backend, settings)
+    environment |= context_variables(Site(settings, backend))
     if environment.get(JOBS_VARIABLE):
         environment[JOBS_VARIABLE] = jobs_root(environment)
     order = Order(
@@ -142,14 +142,14 @@ def refuse_gpu_words(words: Mapping[str, Any], spell: Spell) -> None:
     for key, value in words.items():
         is_default = value is None or value is Request._field_defaults[key]
         if not is_default and key not in _WORDS_WITHOUT_GPUS:
-            raise UsageError(f"{spell(key)} has no meaning for a job without GPUs; leave it out")
+            raise UsageError(f"{spell(key)} has no meaning for a job without GPUs", "leave it out")
 
 
 def refuse_words_of_one_host(words: Mapping[str, Any], spell: Spell) -> None:
     if is_auto(words.get("memory")):
-        raise UsageError(f"{spell('memory')} auto cannot work across hosts; give a budget")
+        raise UsageError(f"{spell('memory')} auto cannot work across hosts", "give a budget")
     for key in (each for each in ("machine", "reservation") if words.get(each) is not None):
-        raise UsageError(f"{spell(key)} cannot work across hosts; leave it out")
+        raise UsageError(f"{spell(key)} cannot work across hosts", "leave it out")
 
 
 def storable_words(words: Mapping[str, Any], request: Request) -> dict[str, Any]:
@@ -164,7 +164,7 @@ def _storable(key: str, value: object, request: Request) -> object:
     if isinstance(value, str):
         return value
     if key == "policy":
-        raise UsageError(f"policy: a function cannot be submitted; name one: {WORDS[key].help}")
+        raise UsageError("policy: a function cannot be submitted", f"name one: {WORDS[key].help}")
     return str(checked) if key == "arch" or isinstance(checked, Percent) else checked
 
 
@@ -173,7 +173,9 @@ def read_number(value: object, name: str, least: int, most: int) -> int | None:
         return None
     number = whole_number(value)
     if number is None or not least <= number <= most:
-        raise UsageError(f"{name} cannot be {value!r}; give a whole number from {least} to {most}")
+        raise UsageError(
+            f"{name} cannot be {value!r}", f"give a whole number from {least} to {most}"
+        )
     return number
 
 
@@ -188,10 +190,10 @@ def refuse_impossible(request: Request, claimant: Claimant, settings: Settings) 
 
 
 def _match(request: Request, claimant: Claimant, settings: Settings) -> Match:
-    backend = find_backend(request.backend, settings.machine)
-    machine = backend.read(timeout_for_a_look(request.timeout))
-    backend.close()
-    with visit(backend, settings, machine) as (folder, contents):
+    site = Site.of(settings, request.backend)
+    machine = site.backend.read(timeout_for_a_look(request.timeout))
+    site.backend.close()
+    with site.visit(machine) as (folder, contents):
         return match_request(request, claimant, settings, machine, folder, contents)
 
 

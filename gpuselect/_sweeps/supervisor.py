@@ -73,8 +73,7 @@ class JobSupervisor(Supervisor):
         if self._attempt.exit_status() == 0 and breach.kind != "trespass":
             self._has_finished = not self._leftovers.find()
         if breach.kind == "time" and self.may_requeue and not self._has_finished:
-            cause = breach.message.rpartition("; ")[0]
-            breach = breach._replace(message=f"{cause}; it is then queued again")
+            breach = breach._replace(remedy="it is then queued again")
         super().end(breach)
 
     def after_mark(self, ending: Ending) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from gpuselect._claims.changing import change_running
 from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.planning import Site
 from gpuselect._config import MACHINE_VARIABLE, load_settings
-from gpuselect._devices.backend import find_backend
 from gpuselect._interrupts import uninterrupted
 from gpuselect._messages import plural, say
 from gpuselect._records import Command
@@ -140,10 +140,9 @@ def _change_claims(
     for each in running:
         by_folder.setdefault((each[2].claims_folder, each[0].backend), []).append(each)
     for (path, backend_name), group in by_folder.items():
-        settings = _settings_of(group[0][0])
-        backend = find_backend(backend_name, settings.machine)
+        site = Site.of(_settings_of(group[0][0]), backend_name)
         jobs = [attempt.as_claim(key, os.geteuid()) for _, key, attempt in group]
-        change_running(path, backend, settings, jobs, request.time, priority, is_trial)
+        change_running(path, site, jobs, request.time, priority, is_trial)
 
 
 def _tell_what_stays(

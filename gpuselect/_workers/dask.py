@@ -38,10 +38,12 @@ class GpuWorkerPlugin(WorkerPlugin):
     def __init__(self, *, optional: bool = False, **request: Unpack[RequestOptions]) -> None:
         parsed = parse_request(1, request, load_settings())
         if parsed.pause_idle is not None:
-            raise UsageError("pause_idle: a Dask worker is no notebook; use preemptible=True")
+            raise UsageError("pause_idle: a Dask worker is no notebook", "use preemptible=True")
         timeout = parsed.timeout
         if timeout is not None and math.isinf(timeout):
-            raise UsageError("timeout: a Dask worker is unresponsive while it waits; give a limit")
+            raise UsageError(
+                "timeout: a Dask worker is unresponsive while it waits", "give a limit"
+            )
         self._optional = optional
         self._request = request
         self._request["timeout"] = _DEFAULT_TIMEOUT if timeout is None else timeout
@@ -56,8 +58,8 @@ class GpuWorkerPlugin(WorkerPlugin):
         # If CUDA had started already, the mask could not hide the other GPUs. The claim then only
         # set the main thread's device, so each task's thread must set its own.
         backend = backend_of(gpu)
-        if gpu.ordinal and backend.runtime_has_started():
-            _before_each_task(worker, functools.partial(backend.set_current, gpu.ordinal))
+        if gpu.ordinal and backend.runtime.has_started():
+            _before_each_task(worker, functools.partial(backend.runtime.set_current, gpu.ordinal))
 
     def teardown(self, worker: Worker) -> None:
         for executor in _task_executors(worker):
@@ -68,8 +70,8 @@ class GpuWorkerPlugin(WorkerPlugin):
     def _claim(self, worker: Worker) -> ClaimedGpu:
         if not on_main_thread() or self._claims:
             raise UsageError(
-                "a Dask worker needs a process of its own to get a GPU of its own; "
-                "use LocalCluster(processes=True), or `dask worker`"
+                "a Dask worker needs a process of its own to get a GPU of its own",
+                "use LocalCluster(processes=True), or `dask worker`",
             )
         # `setup` gives each task's thread its device, as a claim in that thread would.
         claim = claim_gpus(1, optional=self._optional, allow_late=True, **self._request)

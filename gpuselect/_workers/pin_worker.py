@@ -36,8 +36,8 @@ def pin_worker(
     """
     if initarg is not None:
         raise UsageError(
-            "pin_worker takes keywords only; "
-            'give initializer=functools.partial(pin_worker, memory="10G") and no initargs'
+            "pin_worker takes keywords only",
+            'give initializer=functools.partial(pin_worker, memory="10G") and no initargs',
         )
     claim = claim_for_worker(_test_run(), optional, allow_late, request)
     pinned: _Pinned | None = getattr(_this_thread, "pinned", None)

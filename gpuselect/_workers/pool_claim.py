@@ -60,11 +60,11 @@ class PoolClaim:
         mps: bool = False,
     ) -> None:
         if "max_workers" in options:
-            raise UsageError("a GPU pool has no max_workers; give gpus and workers_per_gpu")
+            raise UsageError("a GPU pool has no max_workers", "give gpus and workers_per_gpu")
         self._settings = load_settings()
         self._request = with_mps(parse_request(None, options, self._settings), mps)
         if self._request.pause_idle is not None:
-            raise UsageError("pause_idle: a pool cannot be paused; shut it down while it is idle")
+            raise UsageError("pause_idle: a pool cannot be paused", "shut it down while it is idle")
         ranks = _local_ranks(gpus, workers_per_gpu, map)
         claimant = Claimant(Pool, _processes.this_process(), os.environ, ranks=ranks)
         # Threads can use only what this process's CUDA sees. New processes go by the mask.
@@ -119,7 +119,9 @@ class PoolClaim:
         )
         variables = self._to_servers.get(seat.gpus[0], {})
         if variables and share and request.enforce:
-            variables = variables | self._grant.machine.backend.mps_limits({seat.gpus[0]: share})
+            variables = variables | self._grant.machine.backend.mps.limit_variables(
+                {seat.gpus[0]: share}
+            )
         return Assignment(record.id, seat, own, self._settings, variables)
 
 
@@ -142,7 +144,7 @@ def _local_ranks(gpus: int | None, workers_per_gpu: int, map: Selectors | None) 
     count = (len(layout.map or ()) or 1) if gpus is None else parse_count(gpus, "gpus")
     if layout.map is not None and len(layout.map) < count:
         raise UsageError(
-            f"the map names {plural(len(layout.map), 'GPU')}, but the pool needs {count}; "
-            "add entries to the map"
+            f"the map names {plural(len(layout.map), 'GPU')}, but the pool needs {count}",
+            "add entries to the map",
         )
     return LocalRanks(None, parse_count(count * per_gpu, "the number of workers"), 0, layout)

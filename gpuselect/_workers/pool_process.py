@@ -173,8 +173,8 @@ def _seat(assignment: Assignment, environment: dict[str, str]) -> PinnedClaim:
 def refuse_unguarded_script() -> None:
     if _importing_script:
         raise UsageError(
-            "each worker imports your script, and would make a pool of its own; "
-            'put the pool under `if __name__ == "__main__":`'
+            "each worker imports your script, and would make a pool of its own",
+            'put the pool under `if __name__ == "__main__":`',
         )
 
 

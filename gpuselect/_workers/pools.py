@@ -122,12 +122,12 @@ class GpuProcessPool(_GpuPool):
         initialize = _bind_initializer(initializer, initargs)
         most_tasks = max_tasks_per_child
         if most_tasks is not None and (type(most_tasks) is not int or most_tasks < 1):
-            raise UsageError(f"max_tasks_per_child cannot be {most_tasks!r}; give 1 or more")
+            raise UsageError(f"max_tasks_per_child cannot be {most_tasks!r}", "give 1 or more")
         # A child that is forked after CUDA has started cannot use it.
         context = multiprocessing.get_context("spawn") if mp_context is None else mp_context
         if not (hasattr(context, "Process") and hasattr(context, "Pipe")):
             raise UsageError(
-                f'mp_context cannot be {context!r}; give multiprocessing.get_context("spawn")'
+                f"mp_context cannot be {context!r}", 'give multiprocessing.get_context("spawn")'
             )
         super().__init__(
             lambda: PoolClaim(gpus, workers_per_gpu, map, request, mps=mps),
@@ -168,7 +168,7 @@ def _bind_initializer(
     if initializer is None:
         return _do_nothing
     if not callable(initializer):
-        raise UsageError(f"the initializer cannot be {initializer!r}; give a function, uncalled")
+        raise UsageError(f"the initializer cannot be {initializer!r}", "give a function, uncalled")
     return functools.partial(initializer, *initargs)
 
 

@@ -17,7 +17,7 @@ import traceback
 from unittest import mock
 
 from gpuselect import GpuBusyError, GpuSelectError, claim_gpus, rank_gpus
-from gpuselect._claims.planning import visit
+from gpuselect._claims.planning import Site
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import find_backend
 
@@ -87,7 +87,7 @@ def attempt(scenario, fault, step):
 
 def live_claims():
     backend = find_backend(None, load_settings().machine)
-    with visit(backend, load_settings(), backend.read()) as (_, found):
+    with Site(load_settings(), backend).visit(backend.read()) as (_, found):
         return {claim.id for claim in found.claims}
 
 

@@ -9,7 +9,7 @@ import pytest
 from gpuselect._cli.when import seconds_until
 from gpuselect._errors import UsageError
 from tests.accounts import as_user, needs_root
-from tests.releases import FIRST_RELEASE, SECOND_RELEASE, extract
+from tests.releases import FIRST_RELEASE, LAST_RELEASE, extract
 from tests.supervisor.helpers import site
 from tests.support import cli, holder, mask_for, output, python, run, status, waiter
 from tests.sweeps.helpers import states, submit
@@ -79,7 +79,7 @@ def test_a_job_without_a_limit_prefers_a_gpu_that_stays_in_service(machine):
 
 
 @needs_root
-@pytest.mark.parametrize("commit", [FIRST_RELEASE, SECOND_RELEASE])
+@pytest.mark.parametrize("commit", [FIRST_RELEASE, LAST_RELEASE])
 def test_earlier_releases_stay_off_drained_gpus(one_gpu, tmp_path, commit):
     if not (earlier := extract(commit, tmp_path / "earlier")):
         pytest.skip("this checkout lacks that release")

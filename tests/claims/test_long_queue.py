@@ -37,7 +37,9 @@ class Queue:
 
     def plan(self, place, waiter):
         contents = scan(self.folder)
-        return place.plan(waiter, self.machine, self.settings, self.folder, contents, 0)
+        return place.planner.plan(
+            waiter, self.machine, self.settings, self.folder, contents, 0, None
+        )
 
 
 @pytest.fixture

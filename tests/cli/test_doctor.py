@@ -10,7 +10,7 @@ from gpuselect._cli.doctor import launch as doctor_launch
 from gpuselect._cli.doctor import site as doctor_site
 from gpuselect._config import described_machine
 from gpuselect._devices.backend import find_backend
-from gpuselect._findings import ok
+from gpuselect._errors import ok
 from gpuselect._store import container
 from gpuselect._store.container import Mount
 from tests.accounts import as_user, needs_root

@@ -12,6 +12,7 @@ from rich.console import Console
 
 from gpuselect import _processes
 from gpuselect._claims.overview import Holding, Queued, read_overview
+from gpuselect._claims.planning import Site
 from gpuselect._cli.metrics.text import exposition
 from gpuselect._cli.status.document import status_document
 from gpuselect._cli.status.layout import Section, lay_out
@@ -36,7 +37,7 @@ from tests.support import GIB
 
 @pytest.fixture
 def empty(one_gpu):
-    return read_overview(load_settings())
+    return read_overview(Site.of(load_settings()))
 
 
 def holding(number, **fields):

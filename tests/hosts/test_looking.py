@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.releases import SECOND_RELEASE, extract
+from tests.releases import LAST_RELEASE, extract
 from tests.support import cli, holder, output, waiter
 
 
@@ -36,10 +36,10 @@ def test_one_view_of_hosts_that_work_and_a_line_for_each_that_does_not(lab, tmp_
 
 
 def test_a_host_with_an_earlier_release_is_named(lab, tmp_path):
-    if not (earlier := extract(SECOND_RELEASE, tmp_path / "earlier")):
+    if not (earlier := extract(LAST_RELEASE, tmp_path / "earlier")):
         pytest.skip("this checkout lacks that release")
     lab.add("old").start(f"ForceCommand cd {earlier} && {sys.executable} -m gpuselect _agent")
-    assert "old: it runs an earlier release" in cli("status", "--hosts=old").stdout
+    assert "old: it runs gpuselect 0.3.0; install" in cli("status", "--hosts=old").stdout
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tests.warm_commands import serve
 PRELOADED = [
     *(f"_cli.{name}" for name in ("cancel", "doctor", "pause", "resume", "run", "status.text")),
     *(f"_devices.{name}.backend" for name in ("amd", "described", "nvidia", "opencl")),
-    *(f"_devices.nvidia.{name}" for name in ("cards", "checkpoint", "topology")),
+    *(f"_devices.nvidia.{name}" for name in ("cards", "topology")),
     "_supervisor.briefed",
 ]
 ACTIONS = [

@@ -8,9 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gpuselect._claims.planning import visit
+from gpuselect._claims.planning import Site
 from gpuselect._config import load_settings
-from gpuselect._devices.backend import find_backend
 from gpuselect._store.folder import Folder
 from gpuselect._store.pausing import ControlLock
 from gpuselect._store.scan import scan
@@ -69,7 +68,7 @@ def claim_of(job):
 
 def id_of(job):
     """The ID of its claim, read without the cost of a command."""
-    with visit(find_backend("cuda", load_settings().machine), load_settings()) as (_, contents):
+    with Site.of(load_settings(), "cuda").visit() as (_, contents):
         claims = (*contents.claims, *contents.paused)
     return next(claim.id for claim in claims if claim.process.pid == job.pid)
 

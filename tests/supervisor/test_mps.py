@@ -21,7 +21,7 @@ from gpuselect._supervisor.mps import control, joining
 from gpuselect._supervisor.mps.faults import shows_shared_fault
 from tests import mps_checks
 from tests.accounts import needs_root
-from tests.releases import SECOND_RELEASE, extract
+from tests.releases import LAST_RELEASE, extract
 from tests.standin import Card, mps
 from tests.supervisor.helpers import LINE
 from tests.support import MIB, Job, cli, holder, output, python, run, status
@@ -222,12 +222,11 @@ def test_an_ended_claim_leaves_no_server_in_its_environment(driver):
     assert list(map(len, names)) == [2, 0]
 
 
-def test_release_0_2_does_not_see_such_a_sweep_but_honours_its_claims(driver, tmp_path):
+def test_the_last_release_honours_the_claims_of_such_a_sweep(driver, tmp_path):
     driver([Card()], live=True)
-    earlier = {"PYTHONPATH": extract(SECOND_RELEASE, tmp_path / "0.2") or pytest.skip("no history")}
+    earlier = {"PYTHONPATH": extract(LAST_RELEASE, tmp_path / "0.3") or pytest.skip("no history")}
     mps_checks.sweep(BUSY, "a")
     command = [sys.executable, "-P", "-m", "gpuselect"]
-    assert json.loads(output(run(*command, "jobs", "--json", **earlier)))["jobs"] == []
     assert run(*command, "run", "--timeout=0", "--", "true", **earlier).returncode == 75
     assert mps_checks.finish() == [("done", 1)]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.releases import SECOND_RELEASE, extract
+from tests.releases import LAST_RELEASE, extract
 from tests.standin import Card
 from tests.support import GIB, MIB, cli, mask_for, output, run, status
 from tests.sweeps.helpers import UNTIL_GO, jobs, lines_of, states, stored, submit, until
@@ -66,7 +66,7 @@ def test_the_first_job_can_grow_so_only_its_own_sweep_may_join_it(driver, tmp_pa
     until(lambda: states() == ["running", "done"])
     assert mask_for("--memory=12G") == 75
     assert cli("submit", "--wait", "--timeout=0", "--memory=1G", "--", "true").returncode == 1
-    if earlier := extract(SECOND_RELEASE, tmp_path / "earlier"):
+    if earlier := extract(LAST_RELEASE, tmp_path / "earlier"):
         request = ["-m", "gpuselect", "run", "--timeout=0", "--memory=12G", "--", "true"]
         assert run(sys.executable, *request, cwd=earlier).returncode == 75
     show_use(gpus, first, 8 * GIB)

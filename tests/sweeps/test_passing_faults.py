@@ -11,9 +11,8 @@ import pytest
 
 import gpuselect
 from gpuselect._sweeps.location import jobs_path
-from tests.releases import SECOND_RELEASE, extract
 from tests.standin import Card
-from tests.support import HOLD, Job, cli, holder, mask_for, output, run, status, waiter
+from tests.support import cli, holder, mask_for, output, run, status, waiter
 from tests.sweeps.helpers import (
     UNTIL_GO,
     dispatchers,
@@ -108,24 +107,6 @@ def test_an_upgrade_fails_no_job(driver, installed, kind):
     output(cli("wait"))
     assert (lines_of("runs"), [job["attempts"] for job in jobs()]) == (["a", "b"], [1, 1])
     assert not any("Traceback" in Path(job["log"]).read_text() for job in jobs())
-
-
-@pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="0.2 starts no job in such a Python")
-def test_what_waits_under_release_0_2_starts_after_the_upgrade(driver, installed, tmp_path):
-    driver([Card()], live=True)
-    package, command = installed
-    package.rename(newer := tmp_path / "newer")
-    if not extract(SECOND_RELEASE, package.parent):
-        pytest.skip("this checkout lacks that release")
-    blocker = holder()
-    output(run(*command, "submit", "--memory=2G", "--", "true"))
-    waiting = Job(*command, "run", "--memory=2G", "--", *HOLD)
-    waiting.says("waiting for")
-    shutil.rmtree(package)
-    newer.rename(package)
-    blocker.finish()
-    assert waiting.line() == "0"
-    output(cli("wait"))
 
 
 def test_jobs_that_wait_for_their_own_submissions_do_not_deadlock(one_gpu):

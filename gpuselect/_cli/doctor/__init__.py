@@ -18,8 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from gpuselect._config import described_machine
 from gpuselect._devices.backend import Backend, find_backend
-from gpuselect._errors import GpuSelectError
-from gpuselect._findings import Finding, cause_and_remedy, fault
+from gpuselect._errors import Finding, GpuSelectError, fault
 from gpuselect._messages import plural, printable
 
 _PATIENCE = 60
@@ -76,7 +75,7 @@ def _run(topic: str, check: Callable[[], Iterable[Finding]]) -> list[Finding]:
             for finding in check():
                 findings.append(finding)
         except GpuSelectError as error:
-            findings.append(fault(*cause_and_remedy(str(error))))
+            findings.append(fault(error.cause, error.remedy))
         except Exception as error:
             findings.append(
                 fault(f"the check failed: {error!r}", "reinstall gpuselect and what it requires")

@@ -8,8 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from gpuselect._devices import child
-from gpuselect._errors import DriverError
-from gpuselect._findings import Finding, fault, ok, warning
+from gpuselect._errors import DriverError, Finding, fault, ok, warning
 from gpuselect._messages import plural
 from gpuselect._ranks.launchers import detect_rank
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from gpuselect._claims.overview import read_overview
+from gpuselect._claims.planning import Site
 from gpuselect._claims.wording import describe_drain, name_holder
 from gpuselect._config import load_settings
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import name_gpus
-from gpuselect._findings import Finding, ok, warning
+from gpuselect._errors import Finding, ok, warning
 from gpuselect._settings import Limits
 from gpuselect._units import format_duration, format_size
 
@@ -59,7 +60,7 @@ def _exists(name: str, look_up: Callable[[str], object]) -> bool:
 
 
 def check_claims(backend: Backend) -> Iterator[Finding]:
-    overview = read_overview(load_settings()._replace(machine=backend.description), backend.name)
+    overview = read_overview(Site(load_settings(), backend))
     for record, drain in overview.drains():
         gpus = name_gpus(gpu for gpu in overview.machine.gpus if gpu.uuid in record.gpus)
         yield ok(f"drain {record.id}: GPU {gpus} {describe_drain(drain)}")

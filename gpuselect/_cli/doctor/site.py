@@ -8,13 +8,12 @@ from pathlib import Path
 
 from gpuselect import _processes
 from gpuselect._claims import fence
-from gpuselect._claims.planning import visit
+from gpuselect._claims.planning import Site
 from gpuselect._claims.wording import lost_record_warning
 from gpuselect._cli.doctor.rules import check_limits
 from gpuselect._config import config_file, load_settings, unknown_key_warnings
 from gpuselect._devices.backend import Backend
-from gpuselect._errors import UsageError
-from gpuselect._findings import Finding, cause_and_remedy, fault, ok, warning
+from gpuselect._errors import Finding, UsageError, fault, ok, warning
 from gpuselect._scheduling.request import never_offered, selects
 from gpuselect._settings import Settings
 from gpuselect._store.container import container_notice, mount_of, refuse_if_private
@@ -36,7 +35,7 @@ def check_configuration() -> Iterator[Finding]:
     yield ok(f"{source}: policy {settings.policy}, threshold {threshold}, queue {settings.queue}")
     yield from check_limits()
     for unknown in unknown_key_warnings():
-        yield warning(*cause_and_remedy(unknown))
+        yield warning(*unknown)
     if exists and not os.stat(path).st_mode & stat.S_IROTH:
         yield warning(f"other users cannot read {path}", f"run `chmod 644 {shlex.quote(path)}`")
 
@@ -44,7 +43,7 @@ def check_configuration() -> Iterator[Finding]:
 def check_stale_mask(backend: Backend) -> Iterator[Finding]:
     if fence.VARIABLE not in os.environ:
         return
-    with visit(backend, load_settings()) as (folder, contents):
+    with Site(load_settings(), backend).visit() as (folder, contents):
         meant = fence.without_stale_masks(os.environ, folder, contents) if folder else os.environ
     stale = sorted(fence.differences(os.environ, meant).keys() - {fence.VARIABLE})
     if stale:
@@ -95,16 +94,16 @@ def _check_privacy(path: str) -> Iterator[Finding]:
     try:
         refuse_if_private(path)
     except UsageError as error:
-        yield fault(*cause_and_remedy(str(error)))
+        yield fault(error.cause, error.remedy)
     else:
         if notice := container_notice(path):
-            yield warning(*cause_and_remedy(notice))
+            yield warning(*notice)
 
 
 def _check_records(path: str) -> Iterator[Finding]:
     with Folder(path) as folder:
         for record in lost_records(folder, scan(folder)):
-            yield warning(*cause_and_remedy(lost_record_warning(record)))
+            yield warning(*lost_record_warning(record))
 
 
 def _check_sharing(path: str) -> Iterator[Finding]:

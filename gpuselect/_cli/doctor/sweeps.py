@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpuselect._findings import Finding, cause_and_remedy, warning
+from gpuselect._errors import Finding, warning
 from gpuselect._sweeps.folder import own_folder
 from gpuselect._sweeps.logout import threat_of_slurm
 
@@ -14,5 +14,4 @@ def check_submitted_jobs() -> Iterator[Finding]:
         submissions = filter(None, map(folder.open, folder.unfinished()))
         troubles = {each.trouble for each in submissions if each.trouble and each.queued}
     for trouble in troubles:
-        cause, remedy = cause_and_remedy(trouble)
-        yield warning(f"your submitted jobs cannot start: {cause}", remedy)
+        yield warning(f"your submitted jobs cannot start: {trouble}", "they go on by themselves")

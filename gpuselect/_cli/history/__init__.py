@@ -19,14 +19,13 @@ import time
 from collections.abc import Sequence
 from datetime import datetime
 
+from gpuselect._cli.flags import read_site
 from gpuselect._cli.history.report import Report, build_report, read_claims
 from gpuselect._cli.users import add_user_flag, read_user
-from gpuselect._config import load_usable_settings
-from gpuselect._devices.backend import Backend, find_backend
+from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu
 from gpuselect._errors import DriverError, UsageError
 from gpuselect._messages import say
-from gpuselect._store.folder import folder_path
 from gpuselect._store.gpu_time import Period
 from gpuselect._units import parse_duration
 
@@ -52,14 +51,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     period, uid, last = _read_period(options), read_user(options), _read_last(options)
-    settings = load_usable_settings(options.machine)
-    backend = find_backend(options.backend, settings.machine)
-    past, live = read_claims(folder_path(settings, backend.subfolder))
+    site = read_site(options)
+    past, live = read_claims(site.path)
     has_any = bool(past.claims or past.older or live)
     # CSV names GPUs by UUID, and needs their sizes only for the shares that release 0.1 recorded.
     has_unsized = any(each.memory and each.fraction is None for each in (*past.claims, *live))
     needs_gpus = has_unsized if options.csv else has_any
-    report = build_report(past, live, _read_gpus(backend) if needs_gpus else (), period, uid)
+    report = build_report(past, live, _read_gpus(site.backend) if needs_gpus else (), period, uid)
     if options.json or options.csv:
         from gpuselect._cli.history.export import print_csv, print_json
 
@@ -94,8 +92,8 @@ def _read_period(options: argparse.Namespace) -> Period:
     until = math.inf if options.until is None else _parse_moment("--until", options.until)
     if options.since is not None and until <= since:
         raise UsageError(
-            f"--until {options.until} is not after --since {options.since}; give a later end "
-            "(a date means the midnight at its start, and 7d means 7 days ago)"
+            f"--until {options.until} is not after --since {options.since}",
+            "give a later end (a date means the midnight at its start, and 7d means 7 days ago)",
         )
     return Period(since, until)
 
@@ -110,7 +108,7 @@ def _parse_moment(flag: str, text: str) -> float:
         return time.time() - parse_duration(text)
     except UsageError:
         raise UsageError(
-            f"{flag}: {text!r} is no duration or date; write it like 12h, 7d or 2026-11-01"
+            f"{flag}: {text!r} is no duration or date", "write it like 12h, 7d or 2026-11-01"
         ) from None
 
 
@@ -119,5 +117,7 @@ def _read_last(options: argparse.Namespace) -> int | None:
         return None if options.json or options.csv else _DEFAULT_ROWS
     text = options.last.strip().lower()
     if text != "all" and not (text.isdecimal() and len(text) < 20):
-        raise UsageError(f"--last: {options.last!r} is not a number of rows; give a number, or all")
+        raise UsageError(
+            f"--last: {options.last!r} is not a number of rows", "give a number, or all"
+        )
     return None if text == "all" else int(text)

@@ -9,6 +9,7 @@ from gpuselect._cli.history.report import Report, latest
 from gpuselect._devices.gpu import Gpu
 from gpuselect._messages import plural, printable
 from gpuselect._processes import user_name
+from gpuselect._records import split_reason
 from gpuselect._store.gpu_time import Total
 from gpuselect._store.history import FINISHED
 from gpuselect._tables import Cell, Column, print_long_table, print_table
@@ -58,7 +59,7 @@ def _cancellations(rows: Sequence[Row]) -> Iterator[str]:
     """A reason that somebody has given would not fit into the table."""
     by_reason: dict[str, list[str]] = {}
     for claim in map(Row.as_claim, rows):
-        if claim.end_reason and ": " in claim.end_reason:
+        if claim.end_reason and split_reason(claim.end_reason)[1]:
             by_reason.setdefault(claim.end_reason, []).append(claim.id)
     return (f"{cells.first_of(ids)}: {reason}" for reason, ids in by_reason.items())
 
@@ -75,7 +76,7 @@ def _notes(report: Report, shown: int, count: int) -> Iterator[str]:
 
 def _claim_row(row: Row, gpus: Mapping[str, Gpu]) -> list[Cell]:
     claim = row.as_claim()
-    how = (claim.end_reason or FINISHED).partition(": ")[0]
+    how = split_reason(claim.end_reason or FINISHED)[0]
     notes = {
         "reservation": claim.kind == "reservation",
         "inner": claim.outer is not None,

@@ -31,8 +31,8 @@ def main() -> int:
     try:
         if question["version"] != __version__:
             raise GpuSelectError(
-                f"it runs gpuselect {__version__}; install {question['version']} there, "
-                "or that release here"
+                f"it runs gpuselect {__version__}",
+                f"install {question['version']} there, or that release here",
             )
         if question["task"] in _QUESTIONS:
             module, function = _QUESTIONS[question["task"]]
@@ -42,7 +42,8 @@ def main() -> int:
                 _leave_a_session_that_is_killed(question)
             _serve(question)
     except GpuSelectError as error:
-        _answer({"error": str(error), "lacks_folder": isinstance(error, MissingFolderError)})
+        lacks_folder = isinstance(error, MissingFolderError)
+        _answer({"error": error.cause, "remedy": error.remedy, "lacks_folder": lacks_folder})
     return 0
 
 

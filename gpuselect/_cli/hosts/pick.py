@@ -50,7 +50,7 @@ def pick_host(options: argparse.Namespace) -> int:
     if best is None:
         raise NoSuchGpuError("no host can meet this request")
     if not best["gpus"]:
-        raise GpuBusyError(f"no host has room now; the wait looks shortest on {best['host']}")
+        raise GpuBusyError("no host has room now", f"the wait looks shortest on {best['host']}")
     return 0
 
 

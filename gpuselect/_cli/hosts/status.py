@@ -8,6 +8,7 @@ from typing import Any
 from rich.text import Text
 
 from gpuselect._claims.overview import Overview, read_overview
+from gpuselect._claims.planning import Site
 from gpuselect._claims.wording import describe_drain
 from gpuselect._cli import cells
 from gpuselect._cli.flags import flag
@@ -33,7 +34,7 @@ _COLUMNS = (
 def show_hosts(options: argparse.Namespace) -> int:
     refuse_words_of_one_host(vars(options), flag)
     if options.watch:
-        raise UsageError("--watch cannot work across hosts; put `watch` before this command")
+        raise UsageError("--watch cannot work across hosts", "put `watch` before this command")
     question = {"task": "status", "user": options.user, "backend": options.backend}
     answers = ask_all(parse_hosts(options.hosts), question)
     answered = {host: each for host, each in answers.items() if not isinstance(each, HostError)}
@@ -69,7 +70,7 @@ def _row(number: str, name: str, *rest: str) -> list[str | Text]:
 
 
 def describe_this_host(question: Mapping[str, Any]) -> dict[str, Any]:
-    overview = read_overview(load_usable_settings(), question["backend"])
+    overview = read_overview(Site.of(load_usable_settings(), question["backend"]))
     if (uid := read_user(argparse.Namespace(user=question["user"]))) is not None:
         overview = overview.of_user(uid)
     rows = [

@@ -10,12 +10,15 @@ examples:
 import argparse
 import os
 import sys
+from collections.abc import Sequence
 
-from gpuselect._claims.overview import Overview, read_overview
+from gpuselect._claims.overview import read_overview
+from gpuselect._claims.planning import Site
+from gpuselect._cli.flags import read_site
 from gpuselect._cli.history.report import build_report, read_claims
-from gpuselect._config import load_usable_settings
+from gpuselect._devices.gpu import Gpu
 from gpuselect._errors import GpuSelectError, UsageError
-from gpuselect._store.folder import folder_path, replacing, write_all
+from gpuselect._store.folder import replacing, write_all
 from gpuselect._store.gpu_time import Period
 
 
@@ -30,10 +33,11 @@ def main(options: argparse.Namespace) -> int:
         from gpuselect._cli.metrics.text import exposition
     except ModuleNotFoundError as error:
         raise GpuSelectError(
-            f"metrics need prometheus-client ({error}); run `pip install prometheus-client`"
+            f"metrics need prometheus-client ({error})", "run `pip install prometheus-client`"
         ) from None
-    overview = read_overview(load_usable_settings(options.machine), options.backend)
-    text = exposition(overview, _gpu_seconds(overview))
+    site = read_site(options)
+    overview = read_overview(site)
+    text = exposition(overview, _gpu_seconds(site, overview.machine.gpus))
     if options.output is None:
         sys.stdout.buffer.write(text)
     else:
@@ -41,23 +45,23 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
-def _gpu_seconds(overview: Overview) -> dict[int, float]:
+def _gpu_seconds(site: Site, gpus: Sequence[Gpu]) -> dict[int, float]:
     """By user ID. Prometheus would take any decrease for a restart from zero."""
-    machine, settings = overview.machine, overview.plan.snapshot.settings
-    past, live = read_claims(folder_path(settings, machine.backend.subfolder), only_as_seen=True)
-    totals = build_report(past, live, machine.gpus, Period(), None).by_user
+    past, live = read_claims(site.path, only_as_seen=True)
+    totals = build_report(past, live, gpus, Period(), None).by_user
     seconds = {uid: older.expired_gpu_seconds for uid, older in past.older.items()}
     return seconds | {uid: seconds.get(uid, 0) + each.gpu_seconds for uid, each in totals.items()}
 
 
 def _replace(path: str, content: bytes) -> None:
     if os.path.exists(path) and not os.path.isfile(path):
-        raise UsageError(f"--output: {path} is not a plain file; name one, like gpuselect.prom")
+        raise UsageError(f"--output: {path} is not a plain file", "name one, like gpuselect.prom")
     try:
         # node_exporter runs as a user of its own. It reads only *.prom, and so never the draft.
         with replacing(path, 0o644) as descriptor:
             write_all(descriptor, content)
     except OSError as error:
         raise UsageError(
-            f"cannot write {path}: {error.strerror}; give --output a file in a folder you can write"
+            f"cannot write {path}: {error.strerror}",
+            "give --output a file in a folder you can write",
         ) from None

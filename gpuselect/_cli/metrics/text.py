@@ -12,7 +12,6 @@ from gpuselect._claims.overview import Holding, Overview
 from gpuselect._devices.gpu import short_name
 from gpuselect._messages import printable
 from gpuselect._processes import user_name
-from gpuselect._records import Reservation
 from gpuselect._scheduling.snapshot import claims_inside
 from gpuselect._store.format import kind_name
 
@@ -158,7 +157,7 @@ def _claim_samples(holding: Holding, overview: Overview) -> Iterator[_Sample]:
     yield "claim_paused", labels, holding.is_paused
     if holding.is_paused and record.pause:
         yield "claim_host_memory_bytes", labels, record.pause.host_memory
-    if isinstance(record.holder, Reservation) and record.expires:
+    if record.is_reservation and record.expires:
         yield "claim_expiry_time_seconds", labels, record.expires.wall
     for uuid, used in holding.used.items():
         gpu = overview.plan.snapshot.gpus().get(uuid)

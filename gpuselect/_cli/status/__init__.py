@@ -11,6 +11,7 @@ import argparse
 import json
 
 from gpuselect._claims.overview import Overview, read_overview
+from gpuselect._claims.planning import Site
 from gpuselect._cli.flags import add_hosts
 from gpuselect._cli.status.document import status_document
 from gpuselect._cli.users import add_user_flag, read_user
@@ -41,7 +42,7 @@ def main(options: argparse.Namespace) -> int:
 
     def read() -> Overview:
         # A watch goes on while the site file is being edited.
-        overview = read_overview(refreshed(settings), options.backend)
+        overview = read_overview(Site.of(refreshed(settings), options.backend))
         return overview if uid is None else overview.of_user(uid)
 
     if options.watch:
@@ -62,8 +63,8 @@ def _read_interval(options: argparse.Namespace) -> float:
     if options.interval is None:
         return 1.0
     if not options.watch:
-        raise UsageError("--interval has no meaning alone; add --watch")
+        raise UsageError("--interval has no meaning alone", "add --watch")
     interval = parse_duration(options.interval)
     if not _SHORTEST_INTERVAL <= interval <= _LONGEST_INTERVAL:
-        raise UsageError(f"--interval: {options.interval} is out of range; give 50ms to 1d")
+        raise UsageError(f"--interval: {options.interval} is out of range", "give 50ms to 1d")
     return interval

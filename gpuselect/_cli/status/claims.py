@@ -11,7 +11,7 @@ from gpuselect._claims.pause_trouble import pause_trouble
 from gpuselect._cli import cells
 from gpuselect._cli.status.layout import Section, remark, title
 from gpuselect._devices.gpu import short_name
-from gpuselect._records import ClaimRecord, Gang
+from gpuselect._records import ClaimRecord
 from gpuselect._store.clock import seconds_until
 from gpuselect._tables import Cell, Column
 
@@ -132,7 +132,7 @@ class ClaimsTable:
             yield "GPU lost", "bold red"
         if record.uid is None:
             yield "record missing", "yellow"
-        if isinstance(record.holder, Gang):
+        if record.is_gang:
             yield "kept for ranks", "cyan"
         elif record.rank:
             yield f"rank {_rank_number(record)}", "cyan"
@@ -154,7 +154,7 @@ class ClaimsTable:
         for holding in self.overview.holdings:
             record = holding.record
             if trouble := pause_trouble(record):
-                yield remark(f"{record.id}: {trouble.text}; run `{trouble.command}`", "red")
+                yield remark(f"{record.id}: {trouble.cause}; run `{trouble.remedy}`", "red")
             if record.pause and record.pause.refusal:
                 refused.setdefault(record.pause.refusal, []).append(record.id)
             for limit in holding.broken_limits:

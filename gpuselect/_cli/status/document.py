@@ -6,7 +6,7 @@ from gpuselect import _processes
 from gpuselect._claims.overview import Holding, Overview, Queued
 from gpuselect._claims.strangers import Stranger
 from gpuselect._devices.described.saving import describe, describe_wiring
-from gpuselect._records import ClaimRecord, Reservation, Waiter
+from gpuselect._records import ClaimRecord, Waiter
 from gpuselect._store.format import kind_name
 
 
@@ -65,9 +65,7 @@ def _claim(holding: Holding) -> dict[str, Any]:
         "launch": record.rank and record.rank.launch,
         "rank": record.rank and record.rank.world_rank,
         "local_rank": record.rank and record.rank.local_rank,
-        "expires": record.expires.wall
-        if isinstance(record.holder, Reservation) and record.expires
-        else None,
+        "expires": record.expires.wall if record.is_reservation and record.expires else None,
     }
 
 

@@ -9,7 +9,6 @@ from gpuselect._claims.wording import describe_drain
 from gpuselect._cli import cells
 from gpuselect._cli.status.layout import Section, remark
 from gpuselect._devices.gpu import cuda_total, short_name
-from gpuselect._records import Reservation
 from gpuselect._scheduling.load import Load
 from gpuselect._tables import Cell, Column
 
@@ -56,7 +55,7 @@ def state_of(load: Load, overview: Overview) -> tuple[str, str]:
     if overview.is_drained(gpu):
         return "draining" if load.rivals else "drained", "magenta"
     if load.is_held_whole():
-        reserved = any(isinstance(rival.holder, Reservation) for rival in load.rivals)
+        reserved = any(rival.is_reservation for rival in load.rivals)
         return "reserved" if reserved else "held", ""
     if load.rivals:
         return f"shared, {cells.gibibytes(load.room and max(0, load.room))} left", ""

@@ -60,9 +60,8 @@ def _who(queued: Queued) -> list[str]:
 def _short_time(moment: float | None, now: float) -> str:
     if moment is None:
         return cells.UNKNOWN
-    *date, minute = clock_time(moment).split()
     # Within the coming days the weekday says enough.
-    return " ".join([*(date[:1] if moment - now < 6 * 86400 else date[1:]), minute])
+    return clock_time(moment, "%a" if moment - now < 6 * 86400 else "%d %b")
 
 
 def _wants(requires: Requirements) -> str:

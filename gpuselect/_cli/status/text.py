@@ -39,7 +39,7 @@ class StatusText:
             parts = ((clock and f"{clock}  ", "dim"), (printable(self._summary()), "bold"))
             yield Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
         else:
-            message = machine.backend.no_gpu_message()
+            message = str(machine.backend.why_no_gpu())
             yield remark(message[0].upper() + message[1:] + ".", "")
         for path in self.overview.lost_records:
             yield remark(f"Warning: {lost_record_warning(path)}", "red")

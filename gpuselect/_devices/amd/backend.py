@@ -1,25 +1,28 @@
 """The back end for AMD's GPUs. Slow imports wait until a method needs them."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from gpuselect._devices.backend import Backend, Checks
-from gpuselect._devices.frameworks import ask_frameworks, tell_frameworks
+from gpuselect._devices.amd.runtime import HipRuntime
+from gpuselect._devices.backend import Backend, Checks, Mps
 from gpuselect._devices.gpu import Gpu, Machine
+from gpuselect._devices.watchdog import Watchdog
+from gpuselect._errors import Problem
 
 if TYPE_CHECKING:
     from gpuselect._devices.amd.nodes import Node
-    from gpuselect._devices.amd.runtime import HipRuntime
     from gpuselect._devices.properties import Query
-    from gpuselect._devices.watchdog import Watchdog
 
 
 class AmdBackend(Backend):
     name = "amd"
     mask_names = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
+    mps = Mps("MPS is a part of CUDA, and the backend is amd")
+
     def __init__(self) -> None:
+        self.runtime = HipRuntime(self)
+        self._watchdog = Watchdog("AMD", "rocm-smi")
         # By UUID, as of the last time that all were read.
         self._nodes: dict[str, Node] = {}
 
@@ -29,10 +32,11 @@ class AmdBackend(Backend):
     def can_use(self, gpu: Gpu) -> bool:
         return gpu.gfx_target is not None
 
-    def no_gpu_message(self) -> str:
-        return (
-            "no GPU was found through AMD's driver; check that amdgpu is loaded, and start a "
-            "container with --device /dev/kfd --device /dev/dri"
+    def why_no_gpu(self) -> Problem:
+        return Problem(
+            "no GPU was found through AMD's driver",
+            "check that amdgpu is loaded, and start a container with --device /dev/kfd --device "
+            "/dev/dri",
         )
 
     def read(self, timeout: float | None = None) -> Machine:
@@ -81,34 +85,10 @@ class AmdBackend(Backend):
 
         return mask_variables(gpus, machine.gpus, ids, environment)
 
-    def runtime_has_started(self) -> bool:
-        return self._runtime.has_started()
-
-    def runtime_gpus(self, machine: Machine, start: bool = False) -> list[Gpu] | None:
-        masks = self._runtime.masks(settle=start)
-        return None if masks is None else self.visible_gpus(machine, masks)
-
-    def note_mask(self) -> None:
-        self._runtime.masks()
-
-    def current_ordinal(self) -> int | None:
-        return ask_frameworks() if self.runtime_has_started() else None
-
-    def ordinal_in_use(self, gpu: Gpu) -> int | None:
-        seen = self.runtime_gpus(self.read()) if self.runtime_has_started() else None
-        return next((at for at, each in enumerate(seen or ()) if each.uuid == gpu.uuid), None)
-
-    def remember_current(self) -> Callable[[], None]:
-        ordinal = self.current_ordinal()
-        return (lambda: None) if ordinal is None else functools.partial(tell_frameworks, ordinal)
-
-    def set_current(self, ordinal: int) -> None:
-        tell_frameworks(ordinal)
-
     def query(self) -> "Query":
         from gpuselect._devices.amd.query import query
 
-        return query(self.read().gpus, self._nodes, self.no_gpu_message())
+        return query(self.read().gpus, self._nodes, str(self.why_no_gpu()))
 
     def checks(self, source: Backend) -> Checks:
         from gpuselect._devices.amd import checks
@@ -130,15 +110,3 @@ class AmdBackend(Backend):
         if not self._nodes:
             self._read_nodes()
         return self._nodes.get(gpu.uuid)
-
-    @functools.cached_property
-    def _watchdog(self) -> "Watchdog":
-        from gpuselect._devices.watchdog import Watchdog
-
-        return Watchdog("AMD", "rocm-smi")
-
-    @functools.cached_property
-    def _runtime(self) -> "HipRuntime":
-        from gpuselect._devices.amd.runtime import HipRuntime
-
-        return HipRuntime(self.mask_names)

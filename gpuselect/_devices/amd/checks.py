@@ -7,7 +7,7 @@ from gpuselect._devices.amd.mask import CUDA_MASK, HIP_MASK, ROCR_MASK, visible_
 from gpuselect._devices.amd.nodes import open_error
 from gpuselect._devices.gpu import Machine, name_gpus
 from gpuselect._devices.mask_check import judge_mask
-from gpuselect._findings import Finding, cause_and_remedy, fault, ok, warning
+from gpuselect._errors import Finding, fault, ok, warning
 from gpuselect._messages import plural
 
 _ACCESS = "join the group that owns it, usually render; in a container, add --device /dev/kfd"
@@ -15,7 +15,7 @@ _ACCESS = "join the group that owns it, usually render; in a container, add --de
 
 def check_driver(machine: Machine) -> Iterator[Finding]:
     if not machine.gpus:
-        yield fault(*cause_and_remedy(machine.backend.no_gpu_message()))
+        yield fault(*machine.backend.why_no_gpu())
     elif error := open_error("dev/kfd"):
         yield fault(f"/dev/kfd cannot be opened ({os.strerror(error)})", _ACCESS)
     else:

@@ -5,15 +5,21 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from gpuselect._devices.backend import NO_GPU_MASKS, Backend, Checks, all_backends, find_backend
+from gpuselect._devices.backend import (
+    NO_GPU_MASKS,
+    Backend,
+    Checks,
+    Runtime,
+    all_backends,
+    find_backend,
+)
 from gpuselect._devices.described.file import load_description, resolve_description
 from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._errors import DriverError, UsageError
+from gpuselect._errors import DriverError, Finding, Problem, UsageError, ok
 from gpuselect._messages import plural, say_once
 
 if TYPE_CHECKING:
     from gpuselect._devices.properties import Query
-    from gpuselect._findings import Finding
 
 # A script that has told its user about the machine sets this to its name, to silence the notice.
 _ANNOUNCED_VARIABLE = "GPUSELECT_MACHINE_ANNOUNCED"
@@ -35,14 +41,16 @@ class DescribedBackend(Backend):
         self.name = self._imitated.name
         self.has_ordinals = self._imitated.has_ordinals
         self.mask_names = self._imitated.mask_names
+        self.runtime = _RealRuntime(self.description)
 
     def can_use(self, gpu: Gpu) -> bool:
         return self._imitated.can_use(gpu)
 
-    def no_gpu_message(self) -> str:
-        return (
+    def why_no_gpu(self) -> Problem:
+        return Problem(
             f"no GPU was found in the described machine {self.description} for the {self.name} "
-            "backend; describe one, or try --machine dgx-a100"
+            "backend",
+            "describe one, or try --machine dgx-a100",
         )
 
     def read(self, timeout: float | None = None) -> Machine:
@@ -72,15 +80,6 @@ class DescribedBackend(Backend):
             name: _NO_GPU + masks[name] if name in masks else "" for name in NO_GPU_MASKS
         }
 
-    def runtime_gpus(self, machine: Machine, start: bool = False) -> None:
-        """No mask can hide the real GPUs from a thread, or from CUDA once it has started."""
-        real = _real_backend()
-        if real and (start or (real.runtime_has_started() and real.runtime_gpus(real.read()))):
-            raise UsageError(
-                f"this claim is on the described machine {self.description}, but its work would "
-                "run on a real GPU; unset GPUSELECT_MACHINE"
-            )
-
     def driver_obstacle(self) -> str | None:
         # No job holds memory on a described GPU, so stopping it is enough.
         return None
@@ -96,11 +95,26 @@ class DescribedBackend(Backend):
     def checks(self, source: Backend) -> Checks:
         return self._imitated.checks(source) | {"driver": self._check_file}
 
-    def _check_file(self) -> Iterator["Finding"]:
-        from gpuselect._findings import ok
+    def _check_file(self) -> Iterator[Finding]:
 
         count = plural(len(self.read().gpus), "GPU")
         yield ok(f"not checked: the described machine {self.description} has {count}")
+
+
+class _RealRuntime(Runtime):
+    """No mask can hide the real GPUs from a thread, or from CUDA once it has started."""
+
+    def __init__(self, description: str) -> None:
+        self._description = description
+
+    def gpus(self, machine: Machine, start: bool = False) -> None:
+        real = _real_backend()
+        if real and (start or (real.runtime.has_started() and real.runtime.gpus(real.read()))):
+            raise UsageError(
+                f"this claim is on the described machine {self._description}, but its work would "
+                "run on a real GPU",
+                "unset GPUSELECT_MACHINE",
+            )
 
 
 @functools.cache

@@ -91,13 +91,14 @@ def load_description(name: str) -> Description:
         return _load(path, (stat.st_ino, stat.st_mtime_ns, stat.st_size))
     except OSError as error:
         raise UsageError(
-            f"cannot read the machine {name!r}: {error.strerror}; give a file saved from "
-            f"`gpuselect status --json`, or one of {', '.join(bundled_names())}"
+            f"cannot read the machine {name!r}: {error.strerror}",
+            "give a file saved from `gpuselect status --json`, or one of "
+            f"{', '.join(bundled_names())}",
         ) from None
     except (ValueError, RecursionError) as error:
         raise UsageError(
-            f"{name} is not a machine description: {error!s:.300}; "
-            "save one with `gpuselect status --json`"
+            f"{name} is not a machine description: {error!s:.300}",
+            "save one with `gpuselect status --json`",
         ) from None
 
 

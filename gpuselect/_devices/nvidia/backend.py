@@ -5,13 +5,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from gpuselect._devices import sysfs
-from gpuselect._devices.backend import Backend, Checks
+from gpuselect._devices.backend import Backend, Checks, Runtime
 from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._devices.nvidia import cuda, mask, mps
-from gpuselect._errors import DriverError
+from gpuselect._devices.nvidia import cuda, mask
+from gpuselect._devices.nvidia.current import (
+    current_context,
+    get_device,
+    has_context,
+    restore_context,
+    set_device,
+)
+from gpuselect._devices.nvidia.mps import PrivateServers
+from gpuselect._errors import DriverError, Problem
 
 if TYPE_CHECKING:
-    from gpuselect._devices.checkpointer import Checkpointer
     from gpuselect._devices.properties import Query
 
 # A folder for each card that the kernel's driver has found.
@@ -19,9 +26,34 @@ KERNEL_LIST = "/proc/driver/nvidia/gpus"
 _PCI_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
+class CudaRuntime(Runtime):
+    def has_started(self) -> bool:
+        return cuda.has_started()
+
+    def gpus(self, machine: Machine, start: bool = False) -> list[Gpu] | None:
+        if machine.gpus and (start or cuda.has_started()):
+            return mask.seen_by_cuda(machine, cuda.visible_devices())
+        return None
+
+    def current_ordinal(self) -> int | None:
+        return get_device()
+
+    def ordinal_in_use(self, gpu: Gpu) -> int | None:
+        ordinal = cuda.ordinal_of(gpu.uuid) if cuda.has_started() else None
+        return ordinal if ordinal is not None and has_context(ordinal) else None
+
+    def remember_current(self) -> Callable[[], None]:
+        return functools.partial(restore_context, current_context())
+
+    def set_current(self, ordinal: int) -> None:
+        set_device(ordinal)
+
+
 class NvidiaBackend(Backend):
     name = "cuda"
     mask_names = (mask.MASK, mask.ORDER)
+    runtime = CudaRuntime()
+    mps = PrivateServers()
 
     def is_present(self) -> bool:
         # Jobs must not move to another maker's GPU because NVIDIA's driver is broken or not loaded.
@@ -36,16 +68,18 @@ class NvidiaBackend(Backend):
     def can_use(self, gpu: Gpu) -> bool:
         return gpu.gfx_target is None
 
-    def no_gpu_message(self) -> str:
+    def why_no_gpu(self) -> Problem:
         if cuda.lacks_nvml():
-            return (
+            return Problem(
                 "CUDA is installed, but NVML (libnvidia-ml.so.1), through which gpuselect reads "
-                "GPUs, is not; on a Jetson upgrade to JetPack 6 or later, and in a container add "
-                "utility to NVIDIA_DRIVER_CAPABILITIES"
+                "GPUs, is not",
+                "on a Jetson upgrade to JetPack 6 or later, and in a container add utility to "
+                "NVIDIA_DRIVER_CAPABILITIES",
             )
-        return (
-            "no GPU was found; check the NVIDIA driver with `gpuselect doctor`, "
-            "or try gpuselect with --machine dgx-a100"
+        return Problem(
+            "no GPU was found",
+            "check the NVIDIA driver with `gpuselect doctor`, or try gpuselect with --machine "
+            "dgx-a100",
         )
 
     def prepare(self) -> None:
@@ -103,61 +137,15 @@ class NvidiaBackend(Backend):
     ) -> dict[str, str]:
         return mask.mask_variables(gpus, machine, ids, environment)
 
-    def runtime_has_started(self) -> bool:
-        return cuda.has_started()
-
-    def runtime_gpus(self, machine: Machine, start: bool = False) -> list[Gpu] | None:
-        if machine.gpus and (start or cuda.has_started()):
-            return mask.seen_by_cuda(machine, cuda.visible_devices())
-        return None
-
-    def current_ordinal(self) -> int | None:
-        from gpuselect._devices.nvidia import current
-
-        return current.get_device()
-
-    def ordinal_in_use(self, gpu: Gpu) -> int | None:
-        from gpuselect._devices.nvidia import current
-
-        ordinal = cuda.ordinal_of(gpu.uuid) if cuda.has_started() else None
-        return ordinal if ordinal is not None and current.has_context(ordinal) else None
-
-    def remember_current(self) -> Callable[[], None]:
-        from gpuselect._devices.nvidia import current
-
-        return functools.partial(current.restore_context, current.current_context())
-
-    def set_current(self, ordinal: int) -> None:
-        from gpuselect._devices.nvidia import current
-
-        current.set_device(ordinal)
-
     def driver_obstacle(self) -> str | None:
-        from gpuselect._devices.nvidia import checkpoint, nvml
+        from gpuselect._devices.nvidia import nvml
 
-        return nvml.WATCHDOG.call(checkpoint.driver_obstacle)
-
-    def checkpointer(self, gpus: Sequence[Gpu]) -> "Checkpointer":
-        from gpuselect._devices.nvidia.checkpoint import CudaCheckpointer
-
-        return CudaCheckpointer(gpus)
-
-    def mps_obstacle(self, gpus: Sequence[Gpu], environment: Mapping[str, str]) -> str | None:
-        return mps.obstacle(gpus, environment)
-
-    def mps_group(self, environment: Mapping[str, str]) -> str | None:
-        return mps.group_in(environment)
-
-    def most_mps_clients(self, environment: Mapping[str, str]) -> int | None:
-        return None if mps.obstacle([], environment) else mps.most_clients(environment)
-
-    def mps_limits(self, budgets: Mapping[str, int]) -> dict[str, str]:
-        return mps.limit_variables(budgets)
+        return nvml.WATCHDOG.call(nvml.pause_obstacle)
 
     def query(self) -> "Query":
         from gpuselect._devices.nvidia.query import query
 
-        return query(self.read().gpus, self.no_gpu_message())
+        return query(self.read().gpus, str(self.why_no_gpu()))
 
     def checks(self, source: Backend) -> Checks:
         from gpuselect._devices.nvidia import checks

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from gpuselect._devices import sysfs
-from gpuselect._devices.gpu import Capability, ComputeMode, Gpu, with_readings
+from gpuselect._devices.gpu import FORBIDDEN, NO_SLICES, Capability, ComputeMode, Gpu, with_readings
 from gpuselect._devices.nvidia import health, nvml
 from gpuselect._devices.nvidia.memory import read_memory
 from gpuselect._devices.nvidia.nvml import optional, pynvml
@@ -17,7 +17,7 @@ from gpuselect._errors import DriverError
 _FAULTS = {
     pynvml.NVML_ERROR_GPU_IS_LOST: "lost: it has fallen off the bus",
     pynvml.NVML_ERROR_RESET_REQUIRED: "it needs a reset",
-    pynvml.NVML_ERROR_NO_PERMISSION: "forbidden: this process may not open it",
+    pynvml.NVML_ERROR_NO_PERMISSION: FORBIDDEN,
 }
 _COMPUTE_MODES: dict[int | None, ComputeMode] = {
     0: "default",
@@ -37,7 +37,7 @@ def read_gpus(kernel_list: str) -> tuple[Gpu, ...]:
     try:
         count = pynvml.nvmlDeviceGetCount() if nvml.start() else 0
     except pynvml.NVMLError as error:
-        raise DriverError(f"NVML lists no GPUs ({error}); check that nvidia-smi works") from None
+        raise DriverError(f"NVML lists no GPUs ({error})", "check that nvidia-smi works") from None
     gpus = [gpu for card in _read_cards(range(count)) for gpu in card]
     return tuple(gpus if all(gpu.uuid for gpu in gpus) else name_unnamed(gpus, kernel_list))
 
@@ -125,7 +125,7 @@ def _read_card(index: int) -> list[Gpu]:
         )
         nvml.handles[card.uuid] = device
         if (optional("nvmlDeviceGetMigMode", device) or [0])[0]:
-            fault = card.fault or "MIG is on, with no slices"
+            fault = card.fault or NO_SLICES
             return _read_slices(device, card) or [
                 with_readings(card, fault=fault, _keeps_number=False)
             ]

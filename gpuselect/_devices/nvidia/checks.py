@@ -6,12 +6,19 @@ from importlib import metadata
 
 from gpuselect._devices import child
 from gpuselect._devices.backend import Backend
-from gpuselect._devices.gpu import Gpu, Machine, name_gpus, short_name, uuid_key
+from gpuselect._devices.gpu import (
+    FORBIDDEN,
+    NO_SLICES,
+    Gpu,
+    Machine,
+    name_gpus,
+    short_name,
+    uuid_key,
+)
 from gpuselect._devices.mask_check import judge_mask
 from gpuselect._devices.nvidia import cuda
 from gpuselect._devices.nvidia.mask import MASK, ORDER, visible_gpus
-from gpuselect._errors import DriverError
-from gpuselect._findings import Finding, cause_and_remedy, fault, ok, warning
+from gpuselect._errors import DriverError, Finding, fault, ok, warning
 from gpuselect._messages import plural
 
 # Without persistence mode, CUDA takes seconds for each GPU.
@@ -29,7 +36,7 @@ def check_driver(machine: Machine) -> Iterator[Finding]:
     elif version:
         yield fault(f"driver {version} shows no GPU", f"see `nvidia-smi`; {_IN_A_CONTAINER}")
     elif cuda.lacks_nvml():
-        yield fault(*cause_and_remedy(machine.backend.no_gpu_message()))
+        yield fault(*machine.backend.why_no_gpu())
     else:
         yield fault(
             "no NVIDIA driver is loaded, or libnvidia-ml.so.1 is not on the library path",
@@ -55,7 +62,7 @@ def _check_cuda(gpus: list[Gpu]) -> Iterator[Finding]:
         seen = child.ask(cuda.visible_devices, environment=unmasked, timeout=_CUDA_PATIENCE)
     except DriverError as error:
         yield fault(
-            f"CUDA does not start: {str(error).removesuffix('; run `gpuselect doctor`')}",
+            f"CUDA does not start: {error}",
             "check that libcuda.so.1 is the driver's own, not a stub on LD_LIBRARY_PATH, that "
             "nvidia_uvm is loaded, and that nvidia-fabricmanager runs on an NVSwitch machine",
         )
@@ -85,9 +92,9 @@ def check_gpus(machine: Machine) -> Iterator[Finding]:
 
 def _check_gpu(gpu: Gpu, is_real: bool) -> Iterator[Finding]:
     faults, repairs = _read_ailments(gpu) if is_real else ([], [])
-    if gpu.fault and gpu.fault.startswith("forbidden"):
+    if gpu.fault == FORBIDDEN:
         yield warning(gpu.fault, "unless a scheduler means it so, check access to /dev/nvidia*")
-    elif gpu.fault and gpu.fault.startswith("MIG"):
+    elif gpu.fault == NO_SLICES:
         yield warning(gpu.fault, "make slices with `nvidia-smi mig -cgi`, or turn MIG off")
     elif gpu.fault:
         unknown = "look in `dmesg` for Xid errors, then reset the GPU or reboot"
@@ -144,7 +151,7 @@ def check_mps(backend: Backend) -> Iterator[Finding]:
     """Few need MPS, so its absence is no warning."""
     gpus = backend.read().gpus
     if gpus:
-        obstacle = backend.mps_obstacle(gpus, os.environ)
+        obstacle = backend.mps.obstacle(gpus, os.environ)
         yield ok(f"--mps would have no effect: {obstacle}" if obstacle else "--mps can be used")
     for gpu in (each for each in gpus if each._private_servers):
         servers = ", ".join(f"pid {pid} for {group}" for pid, group in gpu._private_servers)

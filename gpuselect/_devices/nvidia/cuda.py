@@ -49,12 +49,13 @@ def call(function: str, *arguments: Any) -> Any:
     except (ImportError, RuntimeError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise CudaError(
-            f"CUDA cannot be loaded for {function} ({cause}); run `gpuselect doctor`",
-            "CUDA_ERROR_NOT_FOUND",
+            f"CUDA cannot be loaded for {function} ({cause})",
+            "run `gpuselect doctor`",
+            name="CUDA_ERROR_NOT_FOUND",
         ) from error
     if status:
         raise CudaError(
-            f"{function} failed with {status.name}; run `gpuselect doctor`", status.name
+            f"{function} failed with {status.name}", "run `gpuselect doctor`", name=status.name
         )
     return results[0] if len(results) == 1 else tuple(results)
 

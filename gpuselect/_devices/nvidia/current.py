@@ -32,15 +32,15 @@ def set_device(ordinal: int) -> None:
     This starts CUDA, and makes the device's primary context if there is none.
     """
     if isinstance(ordinal, bool) or not hasattr(ordinal, "__index__"):
-        raise UsageError(f"{ordinal!r} is not a device ordinal; give an int, such as gpu.ordinal")
+        raise UsageError(f"{ordinal!r} is not a device ordinal", "give an int, such as gpu.ordinal")
     ordinal = int(ordinal)
     cuda.call("cuInit", 0)
     count = cuda.call("cuDeviceGetCount")
     if not 0 <= ordinal < count:
         raise CudaError(
-            f"this process has no device {ordinal} (CUDA_ERROR_INVALID_DEVICE); "
+            f"this process has no device {ordinal} (CUDA_ERROR_INVALID_DEVICE)",
             f"give an ordinal from 0 to {count - 1}",
-            "CUDA_ERROR_INVALID_DEVICE",
+            name="CUDA_ERROR_INVALID_DEVICE",
         )
     cuda.call("cuCtxSetCurrent", _primary_context(ordinal))
     tell_frameworks(ordinal)

@@ -110,5 +110,6 @@ def _ask_cuda(mask: str, order: str | None) -> list[str]:
     except DriverError as error:
         raise DriverError(
             f"only CUDA knows which GPUs {MASK}={mask} means here, and it cannot be asked "
-            f"({error}); name them by UUID instead"
+            f"({error})",
+            "name them by UUID instead",
         ) from None

@@ -9,6 +9,7 @@ import resource
 from collections.abc import Mapping, Sequence
 
 from gpuselect import _processes
+from gpuselect._devices.backend import Mps
 from gpuselect._devices.gpu import Gpu, short_name
 from gpuselect._units import MIB
 
@@ -65,13 +66,6 @@ def private_folders(uid: int) -> str:
     return f"/tmp/gpuselect-mps-{uid}"
 
 
-def group_in(environment: Mapping[str, str]) -> str | None:
-    """The group whose private server this environment leads to."""
-    pipes = environment.get(PIPE_VARIABLE)
-    found = pipes and re.fullmatch(rf"{private_folders(os.geteuid())}/(\w+)-\w+", pipes)
-    return found[1] if found and _pipe_folder_has("control", environment) else None
-
-
 def server_tag(group: str) -> int:
     return _PRIVATE_TAG + int(group, 16)
 
@@ -82,25 +76,38 @@ def group_of_server(server: int) -> str | None:
     return f"{group:08x}" if 0 <= group < 2**32 else None
 
 
-def obstacle(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> str | None:
-    """Why none of these GPUs can have a private server, if that is so."""
-    import shutil
+class PrivateServers(Mps):
+    def obstacle(self, gpus: Sequence[Gpu], environment: Mapping[str, str]) -> str | None:
+        import shutil
 
-    if has_daemon(environment) and not group_in(environment):
-        return "an MPS server that gpuselect did not start is in use, and is left alone"
-    if gpus and all(map(_unsuitable, gpus)):
-        return f"GPU {short_name(gpus[0])} is {_unsuitable(gpus[0])}"
-    if not shutil.which(CONTROL_PROGRAM, path=environment.get("PATH", os.defpath)):
-        return f"{CONTROL_PROGRAM}, which comes with NVIDIA's driver, is not on PATH"
-    if 0 <= resource.getrlimit(_processes.TAG_LIMIT)[1] < _PRIVATE_TAG + 2**32:
-        return "the hard limit `ulimit -x` is set, and gpuselect needs that limit to tag its server"
-    return None
+        if has_daemon(environment) and not self.group_in(environment):
+            return "an MPS server that gpuselect did not start is in use, and is left alone"
+        if gpus and all(map(_unsuitable, gpus)):
+            return f"GPU {short_name(gpus[0])} is {_unsuitable(gpus[0])}"
+        if not shutil.which(CONTROL_PROGRAM, path=environment.get("PATH", os.defpath)):
+            return f"{CONTROL_PROGRAM}, which comes with NVIDIA's driver, is not on PATH"
+        if 0 <= resource.getrlimit(_processes.TAG_LIMIT)[1] < _PRIVATE_TAG + 2**32:
+            return (
+                "the hard limit `ulimit -x` is set, and gpuselect needs that limit to tag its "
+                "server"
+            )
+        return None
 
+    def group_in(self, environment: Mapping[str, str]) -> str | None:
+        pipes = environment.get(PIPE_VARIABLE)
+        found = pipes and re.fullmatch(rf"{private_folders(os.geteuid())}/(\w+)-\w+", pipes)
+        return found[1] if found and _pipe_folder_has("control", environment) else None
 
-def most_clients(environment: Mapping[str, str]) -> int:
-    asked = environment.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip()
-    connections = min(int(asked), 32) if re.fullmatch("[0-9]{1,9}", asked) else 0
-    return _CONNECTIONS // max(connections, _USUAL_CONNECTIONS)
+    def most_clients(self, environment: Mapping[str, str]) -> int | None:
+        if self.obstacle([], environment):
+            return None
+        asked = environment.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip()
+        connections = min(int(asked), 32) if re.fullmatch("[0-9]{1,9}", asked) else 0
+        return _CONNECTIONS // max(connections, _USUAL_CONNECTIONS)
+
+    def limit_variables(self, budgets: Mapping[str, int]) -> dict[str, str]:
+        limits = (f"{uuid}={max(1, budget // MIB)}M" for uuid, budget in budgets.items())
+        return {_LIMIT_VARIABLE: ",".join(limits)}
 
 
 def _unsuitable(gpu: Gpu) -> str | None:
@@ -108,8 +115,3 @@ def _unsuitable(gpu: Gpu) -> str | None:
         return "a MIG slice"
     is_old = (gpu.compute_capability or _OLDEST_CAPABILITY) < _OLDEST_CAPABILITY
     return "older than compute capability 7.0" if is_old else None
-
-
-def limit_variables(budgets: Mapping[str, int]) -> dict[str, str]:
-    limits = (f"{uuid}={max(1, budget // MIB)}M" for uuid, budget in budgets.items())
-    return {_LIMIT_VARIABLE: ",".join(limits)}

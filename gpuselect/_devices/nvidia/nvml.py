@@ -17,6 +17,10 @@ from gpuselect._errors import DriverError
 _NEEDED = ("nvmlMemory_v2", "nvmlDeviceGetMPSComputeRunningProcesses")
 
 
+# The first driver with the checkpoint calls, for each kind of processor.
+_FIRST_TO_PAUSE = {"x86_64": 570, "aarch64": 595}
+
+
 def _import_pynvml() -> Any:
     try:
         import pynvml as module
@@ -27,11 +31,11 @@ def _import_pynvml() -> Any:
         return module
     found = importlib.util.find_spec("pynvml")
     if found is None:
-        raise DriverError("nvidia-ml-py is not installed; run `pip install nvidia-ml-py`")
+        raise DriverError("nvidia-ml-py is not installed", "run `pip install nvidia-ml-py`")
     raise DriverError(
-        f"an old pynvml module at {found.origin} hides the one from nvidia-ml-py; remove it, as "
-        "with `pip uninstall pynvml nvidia-ml-py3 py3nvml`, then run "
-        "`pip install --force-reinstall nvidia-ml-py`"
+        f"an old pynvml module at {found.origin} hides the one from nvidia-ml-py",
+        "remove it, as with `pip uninstall pynvml nvidia-ml-py3 py3nvml`, then run `pip install "
+        "--force-reinstall nvidia-ml-py`",
     )
 
 
@@ -62,10 +66,10 @@ def start() -> bool:
             return False
         if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
             raise DriverError(
-                "the NVIDIA driver and its library differ in version; "
-                "reboot, or reload the kernel modules, to finish the driver's upgrade"
+                "the NVIDIA driver and its library differ in version",
+                "reboot, or reload the kernel modules, to finish the driver's upgrade",
             ) from None
-        raise DriverError(f"NVML does not start ({error}); check that nvidia-smi works") from None
+        raise DriverError(f"NVML does not start ({error})", "check that nvidia-smi works") from None
     _is_open = True
     WATCHDOG.note_answer()
     return True
@@ -127,3 +131,14 @@ def ask(uuid: str, function: str, *arguments: Any) -> Any:
 
 def driver_version() -> str | None:
     return optional("nvmlSystemGetDriverVersion") if start() else None
+
+
+def pause_obstacle() -> str | None:
+    """Why this driver cannot checkpoint, or None if it can."""
+    processor, version = os.uname().machine, driver_version() or "unknown"
+    if processor not in _FIRST_TO_PAUSE:
+        return f"NVIDIA's driver cannot pause jobs on {processor} processors"
+    major = version.partition(".")[0]
+    if not major.isdigit() or int(major) < _FIRST_TO_PAUSE[processor]:
+        return f"the driver is version {version}, and pausing needs {_FIRST_TO_PAUSE[processor]}"
+    return None

@@ -4,14 +4,13 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from gpuselect._devices.backend import Backend, Checks, find_backend
+from gpuselect._devices.backend import Backend, Checks, Mps, find_backend
 from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._errors import DriverError
+from gpuselect._errors import DriverError, Finding, Problem, fault, ok
 from gpuselect._messages import plural
 
 if TYPE_CHECKING:
     from gpuselect._devices.properties import Query
-    from gpuselect._findings import Finding
 
 _CONTEXT_VARIABLE = "PYOPENCL_CTX"
 _PROBE_TIMEOUT = 30
@@ -23,6 +22,7 @@ class OpenClBackend(Backend):
     name = "opencl"
     mask_names = (_CONTEXT_VARIABLE,)
     has_ordinals = False
+    mps = Mps("MPS is a part of CUDA, and the backend is opencl")
 
     def masks_that_limit_reading(self) -> tuple[str, ...]:
         from gpuselect._devices.opencl import devices
@@ -32,8 +32,8 @@ class OpenClBackend(Backend):
     def can_use(self, gpu: Gpu) -> bool:
         return gpu.opencl_id is not None
 
-    def no_gpu_message(self) -> str:
-        return "no GPU was found through OpenCL; run `gpuselect doctor --backend opencl`"
+    def why_no_gpu(self) -> Problem:
+        return Problem("no GPU was found through OpenCL", "run `gpuselect doctor --backend opencl`")
 
     def read(self, timeout: float | None = None) -> Machine:
         from gpuselect._devices.opencl import devices
@@ -96,8 +96,7 @@ def _vendor_backend() -> Backend:
     return find_backend(None, None)
 
 
-def _check_devices(machine: Machine) -> Iterator["Finding"]:
-    from gpuselect._findings import fault, ok
+def _check_devices(machine: Machine) -> Iterator[Finding]:
 
     if machine.gpus:
         yield ok(f"OpenCL shows {plural(len(machine.gpus), 'device')}")

@@ -94,8 +94,8 @@ def _matching_cards(device: dict[str, Any], cards: Sequence[Gpu]) -> list[Gpu]:
 def _ask_platforms(*_masks: str | None) -> Platforms:
     """The vendors' platforms obey their masks, so the answer is kept for these masks only."""
     if importlib.util.find_spec("pyopencl") is None:
-        raise UsageError("the OpenCL backend needs pyopencl; run `pip install pyopencl`")
+        raise UsageError("the OpenCL backend needs pyopencl", "run `pip install pyopencl`")
     try:
         return list(child.ask(driver.list_platforms))
     except DriverError as error:
-        raise DriverError(f"OpenCL lists no devices ({error}); check that clinfo works") from None
+        raise DriverError(f"OpenCL lists no devices ({error})", "check that clinfo works") from None

@@ -61,7 +61,7 @@ class GpuCluster(SpecCluster):
         for key in (
             each for each in _REFUSED if getattr(parsed, each) is not getattr(Request(), each)
         ):
-            raise UsageError(f"{key} has no meaning here, since {_REFUSED[key]}; leave it out")
+            raise UsageError(f"{key} has no meaning here, since {_REFUSED[key]}", "leave it out")
         count, versions = parsed.gpu_count or 1, own_versions(with_python=True)
         address = own_address(check_hosts(names, versions, gpus=count, words=words))
         credentials = Credentials.new()
@@ -98,7 +98,7 @@ class GpuCluster(SpecCluster):
         return self.adapt() if n or memory or cores else super().scale(0)
 
     def adapt(self, *_arguments: Any, **_keywords: Any) -> NoReturn:
-        raise UsageError("a GpuCluster grows and shrinks with its work; just submit the tasks")
+        raise UsageError("a GpuCluster grows and shrinks with its work", "just submit the tasks")
 
     async def _close(self) -> None:
         """Once it has returned, the hosts have given all GPUs back."""

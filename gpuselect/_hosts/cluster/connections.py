@@ -57,8 +57,8 @@ def own_address(others: Iterable[str]) -> str:
                 found.append(str(probe.getsockname()[0]))
     if not found:
         raise NoSuchGpuError(
-            "a cluster's machines must reach each other without ssh, and no route leads there; "
-            "run this program on one of the hosts, or use `gpuselect submit --hosts`"
+            "a cluster's machines must reach each other without ssh, and no route leads there",
+            "run this program on one of the hosts, or use `gpuselect submit --hosts`",
         )
     return max(found, key=lambda e: (not ipaddress.ip_address(e).is_loopback, found.count(e)))
 

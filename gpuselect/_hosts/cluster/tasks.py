@@ -66,8 +66,8 @@ async def keep_workers(brief: dict[str, Any]) -> None:
             others = f"this machine ({brief['scheduler']})"
         if others:
             raise HostError(
-                f"it and {others} cannot reach each other without ssh; open all TCP ports "
-                "between them, or use `gpuselect submit --hosts`"
+                f"it and {others} cannot reach each other without ssh",
+                "open all TCP ports between them, or use `gpuselect submit --hosts`",
             )
         workers: list[_Worker] = []
         stack.callback(_end, workers)

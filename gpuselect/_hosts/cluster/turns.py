@@ -12,10 +12,15 @@ from typing import Any
 from gpuselect import _processes
 from gpuselect._api.claim import claim_gpus
 from gpuselect._claims.claimant import Claimant
-from gpuselect._claims.planning import preview, read_contents, read_waiters, take_snapshot, visit
+from gpuselect._claims.planning import (
+    Site,
+    preview,
+    read_contents,
+    read_waiters,
+    take_snapshot,
+)
 from gpuselect._claims.release import withdraw_request
 from gpuselect._config import CLAIM_VARIABLE, load_settings, refreshed
-from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu
 from gpuselect._errors import GpuSelectError, WithdrawnError
 from gpuselect._messages import say
@@ -35,7 +40,7 @@ class Turn:
         request = parse_request(brief["gpus"], brief["words"], self._settings)
         claimant = Claimant(PythonCode, _processes.this_process(), os.environ)
         self._waiter = preview(request, claimant, self._settings).waiter
-        self._backend = find_backend(request.backend, self._settings.machine)
+        self._site = Site.of(self._settings, request.backend)
         self._claim = claim_gpus(brief["gpus"], **{"label": "GpuCluster"} | brief["words"])
         self._claim_id = ""
 
@@ -54,7 +59,7 @@ class Turn:
         return False
 
     def _is_over(self) -> bool:
-        with visit(self._backend, self._settings) as (folder, contents):
+        with self._site.visit() as (folder, contents):
             claim = next((each for each in contents.claims if each.id == self._claim_id), None)
             # A task that begins has at least half of the time limit.
             if not (claim and folder) or seconds_left(claim) < time_limit_of(claim) / 2:
@@ -64,7 +69,7 @@ class Turn:
             others = [each for each in waiters if each not in own and claim.id not in each.outer]
             if not (others or contents.drains):
                 return False
-            machine = self._backend.read()
+            machine = self._site.backend.read()
             again = self._waiter._replace(
                 ticket=1 + max((each.ticket for each in waiters), default=0),
                 requested=clock.now().wall,

@@ -21,6 +21,7 @@ from gpuselect._hosts.environment import active_paths, travelling
 from gpuselect._hosts.jobs import records
 from gpuselect._hosts.jobs.tasks import Progress, Want, cancel_job, follow_job, start_jobs
 from gpuselect._hosts.ssh import MissingFolderError, RefusalError
+from gpuselect._records import split_reason
 from gpuselect._sweeps import failures
 from gpuselect._sweeps.deferred import deferred_cancellations, record_deferred_cancellation
 from gpuselect._sweeps.dispatcher import Dispatcher, serve
@@ -101,7 +102,7 @@ class HostsDispatcher(Dispatcher):
         on_error = partial(self._errors.__setitem__, key)
         self._agents.run(host, ("follow", key), partial(follow_job, name, key), on_error)
         if is_cancelled or job.is_being_cancelled or job.state == "cancelled":
-            reason = (job.reason or "").partition(": ")[2] or None
+            reason = split_reason(job.reason or "")[1] or None
             self._agents.run(host, ("cancel", key), partial(cancel_job, key, reason), on_error)
 
     def start_jobs(self) -> None:
@@ -145,14 +146,15 @@ class HostsDispatcher(Dispatcher):
         hosts = submission.order.hosts
         errors = [self._standings[submission.name, host].error for host in hosts]
         if all(map(_is_lasting, errors)):
-            return NoSuchGpuError(f"{hosts[0]}: {errors[0]}")
+            cause, remedy = failures.describe(errors[0] or NoSuchGpuError())
+            return NoSuchGpuError(f"{hosts[0]}: {cause}", remedy)
         if (timeout := wanted.words.get("timeout")) is None:
             return None
         seconds = parse_duration(timeout)
         is_late = time.time() >= submission.jobs[wanted.id].ready_at + seconds
         if is_late and not any(self._may_have_room(submission, host) for host in hosts):
             return GpuBusyError(
-                f"no host had room within {format_duration(seconds)}; give a longer --timeout"
+                f"no host had room within {format_duration(seconds)}", "give a longer --timeout"
             )
         return None
 
@@ -183,7 +185,7 @@ class HostsDispatcher(Dispatcher):
             attempts = records.open_attempts(submission).items()
         found = {each.host: e for key, (_, each) in attempts if (e := self._errors.get(key))}
         troubles = {
-            host: failures.describe(error)
+            host: str(failures.describe(error))
             for host in submission.order.hosts
             if (error := self._trouble(submission, host) or found.get(host))
         }

@@ -17,9 +17,8 @@ from gpuselect import _processes
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.place import Place
-from gpuselect._claims.planning import visit
+from gpuselect._claims.planning import Site
 from gpuselect._config import load_settings, load_usable_settings
-from gpuselect._devices.backend import find_backend
 from gpuselect._errors import GpuSelectError
 from gpuselect._hosts.agents import call
 from gpuselect._hosts.checks import require_place
@@ -134,7 +133,7 @@ def _acquire(want: Want, place: Place) -> tuple[Grant, Request, Settings]:
     # Only the dispatcher knows whether all hosts have kept the job waiting for too long.
     request = parse_request(order.gpus, order.request, settings)._replace(timeout=None)
     environment = without_login(users_environment()) | order.environment
-    environment |= context_variables(find_backend(request.backend, settings.machine), settings)
+    environment |= context_variables(Site.of(settings, request.backend))
     claimant = Claimant(
         Command,
         _processes.this_process(),
@@ -239,10 +238,9 @@ def cancel_job(claim_id: str, reason: str | None) -> None:
     with _lock:
         submission = _folder.open(claim_id)
     if submission and submission.running:
-        settings = load_usable_settings()
-        backend = find_backend(submission.order.request["backend"], settings.machine)
-        with visit(backend, settings) as (folder, _):
+        site = Site.of(load_usable_settings(), submission.order.request["backend"])
+        with site.visit() as (folder, _):
             chosen = Chosen(submission, submission.jobs[claim_id])
-            cancel([chosen], [], folder, backend, settings, reason)
+            cancel([chosen], [], folder, site, reason)
     # The dispatcher asks again as soon as this has returned, until it has heard of the end.
     time.sleep(2 * _LONGEST_NAP)

@@ -112,7 +112,7 @@ def apply_limits(gpus: Sequence[ClaimedGpu]) -> None:
     elif fractions and _torch_import_hook not in sys.meta_path:
         sys.meta_path.insert(0, _torch_import_hook)
     # Until CUDA starts, CuPy has made no pool, and will read its variable when it does.
-    if sys.modules.get("cupy") and _backend and _backend.runtime_has_started():
+    if sys.modules.get("cupy") and _backend and _backend.runtime.has_started():
         with _reporting_failure("CuPy"):
             _update_cupy(_backend, just_released)
     jax_backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())
@@ -182,7 +182,7 @@ def cupy_device(cupy: Any, backend: Backend, ordinal: int) -> Iterator[None]:
     if cupy.cuda.runtime.getDevice() == ordinal:
         yield
         return
-    switch_back = backend.remember_current()
+    switch_back = backend.runtime.remember_current()
     cupy.cuda.runtime.setDevice(ordinal)
     try:
         yield

@@ -28,7 +28,7 @@ def join_server(
     `gpus` are all that the job will see, because a process can be a client of only one server.
     """
     backend, earlier = grant.machine.backend, grant.record.mps_group
-    obstacles = (backend.mps_obstacle([gpu], grant.environment) for gpu in gpus)
+    obstacles = (backend.mps.obstacle([gpu], grant.environment) for gpu in gpus)
     obstacle = next(filter(None, obstacles), None)
     if grant.outer and grant.outer.preemptible:
         obstacle = f"claim {grant.outer.id}, which this one is inside, is preemptible"
