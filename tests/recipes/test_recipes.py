@@ -1,4 +1,4 @@
-"""Runs the code blocks of docs/recipes.md as they stand."""
+"""Runs the manual's code blocks that are marked `needs: recipe`, as they stand."""
 
 import ast
 import json
@@ -13,17 +13,18 @@ from pathlib import Path
 import pytest
 
 from tests.recipes.docker import stand_in_daemon
-from tests.samples import ROOT
+from tests.samples import PAGES, ROOT
 from tests.standin.amd import AmdMachine
 from tests.support import GIB, Job, cli, holder, output, run, status, until
 from tests.sweeps.helpers import lines_of
 
 pytestmark = pytest.mark.recipe
 
-_PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
 BLOCKS = {
-    section.partition("\n")[0]: re.findall(r"^```\w+\n(.*?)^```", section, re.M | re.S)
-    for section in _PAGE.split("\n## ")[1:]
+    section.partition("\n")[0]: blocks
+    for page in PAGES
+    for section in page.read_text().split("\n## ")[1:]
+    if (blocks := re.findall(r"(?s)<!-- needs: recipe -->\n```\w+\n(.*?)```", section))
 }
 
 
@@ -42,7 +43,7 @@ def offline(*command):
 
 
 def test_no_block_goes_untried():
-    assert {heading: len(blocks) for heading, blocks in BLOCKS.items() if blocks} == {
+    assert {heading: len(blocks) for heading, blocks in BLOCKS.items()} == {
         **dict.fromkeys(["Pools", "Other pools", "Dask", "Ray", "joblib", "Optuna"], 1),
         "torchrun": 2,
         "Slurm": 2,
@@ -166,14 +167,16 @@ def test_vllm_is_given_a_fraction_that_fits_the_budget(project, monkeypatch):
     assert 19 * GIB < fraction * status()["gpus"][0]["memory_total"] < 20 * GIB
 
 
-def test_dockers_client_asks_for_the_claimed_gpus(project):
+def test_dockers_client_passes_the_claimed_gpus_in(project):
     needs("docker")
     holder("--only=0")
     with stand_in_daemon(project / "docker.socket") as containers:
         environment = {"DOCKER_HOST": f"unix://{project}/docker.socket", "DOCKER_CONTEXT": None}
         run("sh", "-c", BLOCKS["Docker"][0], DOCKER_CONFIG=project, **environment)
     (asked,) = containers[0]["HostConfig"]["DeviceRequests"]
-    assert asked["DeviceIDs"] == [gpu["uuid"] for gpu in status()["gpus"][2:]]
+    assert asked["Count"] == -1  # all
+    mask = ",".join(gpu["uuid"] for gpu in status()["gpus"][2:])
+    assert f"CUDA_VISIBLE_DEVICES={mask}" in containers[0]["Env"]
     assert containers[0]["HostConfig"]["Init"] is True
 
 
