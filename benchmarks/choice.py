@@ -7,10 +7,8 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.timing import Rows, milliseconds
-from gpuselect._devices.backend import find_backend
-from gpuselect._devices.gpu import Machine
-from gpuselect._scheduling.choice import choose
-from gpuselect._scheduling.policies import Candidate
+from gpuselect._devices.backend import Machine, find_backend
+from gpuselect._scheduling.choice import Candidate, choose
 
 
 def _machines() -> Iterator[tuple[str, Machine]]:

@@ -18,12 +18,20 @@ from itertools import islice
 from typing import NamedTuple
 
 from benchmarks.timing import Rows
-from gpuselect._devices.backend import find_backend
-from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._records import ClaimRecord, Drain, Moment, RecentUse, Requirements, Terms, Waiter
+from gpuselect._base.records import (
+    ClaimRecord,
+    Drain,
+    Moment,
+    RecentUse,
+    Requirements,
+    Terms,
+    Waiter,
+)
+from gpuselect._base.settings import Limits, Settings
+from gpuselect._devices.backend import Machine, find_backend
+from gpuselect._devices.gpu import Gpu
+from gpuselect._scheduling.load import Snapshot
 from gpuselect._scheduling.plan import Start, make_plan
-from gpuselect._scheduling.snapshot import Snapshot
-from gpuselect._settings import Limits, Settings
 
 _HOUR, _DAY = 3600, 86400
 # The calendar time of a trace's second 0.

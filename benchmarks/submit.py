@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.timing import Rows, milliseconds
-from gpuselect._processes import program_name, stat
+from gpuselect._base.proc import program_name, stat
 
 _MARK = "SUBMIT_BENCHMARK"
 # Each waiting gpurun is a Python process, so a thousand would not fit in memory.

@@ -13,14 +13,7 @@ _os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 # Importing typing for its TYPE_CHECKING would cost more than all the rest of this file.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuselect._api.claim import claim_best_gpu, claim_gpus, claim_rank_gpu
-    from gpuselect._api.claim_object import Claim
-    from gpuselect._api.listing import list_gpus, rank_gpus
-    from gpuselect._devices.builds import Build, runs_on
-    from gpuselect._devices.gpu import ClaimedGpu, Gpu
-    from gpuselect._devices.nvidia.current import get_device, reset_device, set_device
-    from gpuselect._devices.query import query_gpus
-    from gpuselect._errors import (
+    from gpuselect._base.errors import (
         CudaError,
         DriverError,
         GpuBusyError,
@@ -29,13 +22,30 @@ if TYPE_CHECKING:
         NoSuchGpuError,
         UsageError,
     )
-    from gpuselect._hosts.cluster.cluster import GpuCluster as GpuCluster
-    from gpuselect._memory.checkpoints import enable_memory_checkpoints, memory_checkpoint
+    from gpuselect._devices.backend import query_gpus
+    from gpuselect._devices.builds import Build, runs_on
+    from gpuselect._devices.gpu import ClaimedGpu, Gpu
+    from gpuselect._devices.nvidia.cuda import get_device, reset_device, set_device
+    from gpuselect._hosts.cluster import GpuCluster as GpuCluster
     from gpuselect._memory.ledger import MemoryLedger
     from gpuselect._memory.pool import memory_pool
-    from gpuselect._memory.readings import MemoryReading, read_all_memory, read_memory
+    from gpuselect._memory.readings import (
+        MemoryReading,
+        enable_memory_checkpoints,
+        memory_checkpoint,
+        read_all_memory,
+        read_memory,
+    )
+    from gpuselect._pinning.claim import (
+        Claim,
+        claim_best_gpu,
+        claim_gpus,
+        claim_rank_gpu,
+        list_gpus,
+        rank_gpus,
+    )
     from gpuselect._pinning.pinned_claims import current_gpu
-    from gpuselect._ranks.memory_report import memory_report
+    from gpuselect._ranks.collective import memory_report
     from gpuselect._sweeps.handles import SubmittedJob, submit, submit_all
     from gpuselect._workers.dask import GpuWorkerPlugin as GpuWorkerPlugin
     from gpuselect._workers.pin_worker import pin_worker
@@ -82,26 +92,24 @@ __all__ = [
 ]
 
 _HOMES = {
-    "_api.claim": "claim_best_gpu claim_gpus claim_rank_gpu",
-    "_api.claim_object": "Claim",
-    "_workers.dask": "GpuWorkerPlugin",
-    "_hosts.cluster.cluster": "GpuCluster",
-    "_api.listing": "list_gpus rank_gpus",
-    "_ranks.memory_report": "memory_report",
-    "_sweeps.handles": "SubmittedJob submit submit_all",
-    "_workers.pools": "GpuProcessPool GpuThreadPool",
-    "_workers.pin_worker": "pin_worker",
-    "_devices.builds": "Build runs_on",
-    "_devices.nvidia.current": "get_device reset_device set_device",
-    "_devices.gpu": "ClaimedGpu Gpu",
-    "_devices.query": "query_gpus",
-    "_errors": "CudaError DriverError GpuBusyError GpuSelectError MemoryLimitError "
+    "_base.errors": "CudaError DriverError GpuBusyError GpuSelectError MemoryLimitError "
     "NoSuchGpuError UsageError",
-    "_memory.checkpoints": "enable_memory_checkpoints memory_checkpoint",
+    "_devices.backend": "query_gpus",
+    "_devices.builds": "Build runs_on",
+    "_devices.gpu": "ClaimedGpu Gpu",
+    "_devices.nvidia.cuda": "get_device reset_device set_device",
+    "_hosts.cluster": "GpuCluster",
     "_memory.ledger": "MemoryLedger",
     "_memory.pool": "memory_pool",
-    "_memory.readings": "MemoryReading read_all_memory read_memory",
+    "_memory.readings": "enable_memory_checkpoints memory_checkpoint MemoryReading "
+    "read_all_memory read_memory",
+    "_pinning.claim": "claim_best_gpu claim_gpus claim_rank_gpu Claim list_gpus rank_gpus",
     "_pinning.pinned_claims": "current_gpu",
+    "_ranks.collective": "memory_report",
+    "_sweeps.handles": "SubmittedJob submit submit_all",
+    "_workers.dask": "GpuWorkerPlugin",
+    "_workers.pin_worker": "pin_worker",
+    "_workers.pools": "GpuProcessPool GpuThreadPool",
 }
 
 if not TYPE_CHECKING:

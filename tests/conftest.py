@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from gpuselect._messages import say_once
+from gpuselect._base.messages import say_once
 from tests import standin, support
 from tests.mpi import mpi, mpich, ompi  # noqa: F401
 from tests.standin.sysfs import Sysroot
@@ -67,7 +67,7 @@ def _without_real_gpus(request, claims_dir, monkeypatch):
     if os.path.exists("/dev/nvidiactl") and not request.node.get_closest_marker("gpu"):
         request.getfixturevalue("driver")([])
         monkeypatch.setenv("GPUSELECT_SYSROOT", str(claims_dir.with_name("root")))
-        monkeypatch.setattr("gpuselect._devices.described.backend._real_backend", lambda: None)
+        monkeypatch.setattr("gpuselect._devices.described._real_backend", lambda: None)
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect import _processes
-from gpuselect._supervisor.mps import control
+from gpuselect._base import proc
+from gpuselect._mps import control
 from tests.support import GIB, Job, cli, output, run, status
 from tests.sweeps.helpers import jobs, kill, lines_of, states, submit, until
 
@@ -44,16 +44,16 @@ def processes(name):
     here = os.environ["PYTEST_CURRENT_TEST"].partition(" ")[0]
     return [
         pid
-        for pid in _processes.all_pids()
-        if _processes.program_name(pid) == name
-        and _processes.environment(pid).get("PYTEST_CURRENT_TEST", "").startswith(f"{here} ")
-        and _processes.find(pid)
+        for pid in proc.all_pids()
+        if proc.program_name(pid) == name
+        and proc.environment(pid).get("PYTEST_CURRENT_TEST", "").startswith(f"{here} ")
+        and proc.find(pid)
     ]
 
 
 def of_mps(argument):
     named = processes("nvidia-cuda-mps")
-    return [pid for pid in named if argument in _processes.read(pid, "cmdline")]
+    return [pid for pid in named if argument in proc.read(pid, "cmdline")]
 
 
 def servers():
@@ -72,7 +72,7 @@ def wait_until_nothing_is_left():
 
 def pid_of(name, attempt=1):
     pid = int(until(lambda: lines_of(name)[attempt - 1 :])[0])
-    _folders.update(filter(None, [_processes.environment(pid).get("CUDA_MPS_PIPE_DIRECTORY")]))
+    _folders.update(filter(None, [proc.environment(pid).get("CUDA_MPS_PIPE_DIRECTORY")]))
     return pid
 
 
@@ -154,7 +154,7 @@ def a_sweep_starts_no_more_jobs_than_its_server_takes(busy):
 def the_server_has_every_cpu_and_its_log_is_kept(busy):
     one_cpu = ["taskset", "-c", min(os.sched_getaffinity(0))]
     job = Job(*one_cpu, "gpuselect", "run", "--mps", "--", *busy, "a")
-    pipes = Path(_processes.environment(pid_of("a"))["CUDA_MPS_PIPE_DIRECTORY"])
+    pipes = Path(proc.environment(pid_of("a"))["CUDA_MPS_PIPE_DIRECTORY"])
     for pid in (*daemons(), *servers()):
         assert os.sched_getaffinity(pid) >= os.sched_getaffinity(0)
     Path("stop").touch()
@@ -184,12 +184,12 @@ def the_neighbour_of_a_job_that_exits_with_kernels_in_flight_runs_again(busy):
 @fault_check
 def a_stopped_client_loses_its_context_like_any_other(busy):
     sweep(busy, "ab")
-    stopped = _processes.find(pid_of("a"))
-    pipes = _processes.environment(stopped.pid)["CUDA_MPS_PIPE_DIRECTORY"]
+    stopped = proc.find(pid_of("a"))
+    pipes = proc.environment(stopped.pid)["CUDA_MPS_PIPE_DIRECTORY"]
     os.kill(stopped.pid, signal.SIGSTOP)
-    until(lambda: _processes.state(stopped) == "T")
+    until(lambda: proc.state(stopped) == "T")
     control.end_contexts([stopped], [pipes], set())
-    until(lambda: not _processes.find(stopped.pid))
+    until(lambda: not proc.find(stopped.pid))
     assert pid_of("b") in control.clients(pipes)
     assert finish()[1] == ("done", 1)
 

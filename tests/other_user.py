@@ -19,7 +19,7 @@ def load_everything():
     import pynvml
 
     import gpuselect
-    from gpuselect._tables import Column, print_table
+    from gpuselect._cli.tables import Column, print_table
 
     modules = (module.name for module in pkgutil.walk_packages(gpuselect.__path__, "gpuselect."))
     for name in (*modules, *_IMPORTED_LATE):

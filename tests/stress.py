@@ -18,12 +18,12 @@ import traceback
 from collections import Counter
 
 from gpuselect import GpuBusyError, claim_gpus
+from gpuselect._base.proc import all_pids, environment, find, program_name, send_signal
 from gpuselect._claims.job_processes import DISPATCHER_NAME, SUPERVISOR_NAME
 from gpuselect._cli.main import main as command
-from gpuselect._processes import all_pids, environment, find, program_name, send_signal
-from gpuselect._store import history_files
+from gpuselect._history import logs
 from gpuselect._store.folder import Folder
-from gpuselect._sweeps.submission import Submission
+from gpuselect._sweeps.journal import Submission
 from tests import releases, witness
 from tests.other_user import become_user, load_everything
 
@@ -107,7 +107,7 @@ def submitted_outcomes(folder):
             tally[OUTCOMES.get(job.exit_status or 1, "crashed")] += 1
         tally["submitted"] += 1
     with Folder(f"{folder}/claims/described") as claims:
-        tally["pauses"] = sum(len(claim.pauses) for claim in history_files.read(claims).claims)
+        tally["pauses"] = sum(len(claim.pauses) for claim in logs.read_history(claims).claims)
     return tally
 
 

@@ -11,7 +11,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from gpuselect._processes import open_pidfd
+from gpuselect._base.proc import open_pidfd
 from tests import warm_commands
 
 GIB = 2**30

@@ -5,7 +5,7 @@ def test_a_helper_can_import_what_another_thread_was_importing_as_it_was_forked(
     (tmp_path / "slow.py").write_text("import __main__\n__main__.hold_up()\nWHOLE = b'whole'\n")
     code = """
         import os, signal, threading
-        from gpuselect._detaching import detach
+        from gpuselect._base.helpers import detach
 
         parent, is_importing = os.getpid(), threading.Event()
 

@@ -3,7 +3,7 @@
 import re
 
 from gpuselect._claims.claimant import RANK_VARIABLE
-from gpuselect._ranks.launchers import LAUNCHERS
+from gpuselect._claims.launchers import LAUNCHERS
 from tests.standin import Card
 from tests.support import output, python
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._sweeps.location import jobs_path
+from gpuselect._base.config import jobs_path
 from tests.support import cli, mask_for, output, status
 from tests.sweeps.helpers import jobs
 

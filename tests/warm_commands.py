@@ -37,7 +37,7 @@ _PRELOADED = [
     *(f"gpuselect._cli.{name}" for name in ("run", "status.document", "wait_display")),
     *(f"gpuselect._devices.nvidia.{name}" for name in ("cards", "topology")),
     *(
-        "gpuselect._supervisor.briefed",
+        "gpuselect._supervisor.loop",
         "filelock",
         "pynvml",
         "rich.console",
@@ -127,8 +127,8 @@ def _run_command(command, environment, directory, files):
 
 
 if __name__ == "__main__":
+    from gpuselect._base.features import preload
     from gpuselect._cli.main import main
-    from gpuselect._preloading import preload
 
     preload()
     serve(main, _PRELOADED)

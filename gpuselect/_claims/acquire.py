@@ -4,32 +4,40 @@ import math
 import time
 from typing import TYPE_CHECKING
 
+from gpuselect._base import features
+from gpuselect._base.config import refreshed
+from gpuselect._base.errors import DriverError, GpuBusyError, NoSuchGpuError, WithdrawnError
+from gpuselect._base.interrupts import interruptible, uninterrupted
+from gpuselect._base.messages import say
+from gpuselect._base.settings import Settings
 from gpuselect._claims.claimant import Claimant, Grant
-from gpuselect._claims.commit import LOCK_PATIENCE, clear_ended, commit, finish
-from gpuselect._claims.decision import Decision, decide, join
+from gpuselect._claims.granting import (
+    LOCK_PATIENCE,
+    Decision,
+    clear_ended,
+    commit,
+    decide,
+    finish,
+    join,
+)
 from gpuselect._claims.matching import (
     Match,
+    completed,
     match_request,
+    note_need,
     refuse_if_hopeless,
     refuse_if_late,
     why_hopeless,
 )
-from gpuselect._claims.planning import Site, completed, read_contents, take_snapshot
-from gpuselect._config import refreshed
-from gpuselect._devices.gpu import Machine, short_name
+from gpuselect._claims.site import Site, read_contents, take_snapshot
+from gpuselect._devices.backend import Machine
+from gpuselect._devices.gpu import short_name
 from gpuselect._devices.watchdog import imports_while_waiting
-from gpuselect._errors import DriverError, GpuBusyError, NoSuchGpuError, WithdrawnError
-from gpuselect._interrupts import interruptible, uninterrupted
-from gpuselect._messages import say
 from gpuselect._scheduling.plan import Plan, Start, make_plan
 from gpuselect._scheduling.request import Request
-from gpuselect._settings import Settings
-from gpuselect._store.container import check_if_private
-from gpuselect._store.folder import (
-    Folder,
-    FolderLockedError,
-)
+from gpuselect._store.folder import Folder, FolderLockedError
 from gpuselect._store.names import new_id
+from gpuselect._store.privacy import check_if_private
 from gpuselect._store.scan import Contents
 
 if TYPE_CHECKING:
@@ -106,9 +114,10 @@ class _Acquisition:
                     self._waiting.place.leave()
 
     def _wait(self, place: "Place | None" = None) -> "Waiting":
-        from gpuselect._claims.waiting import Waiting
 
-        self._waiting = self._waiting or Waiting(place, self._deadline, self._request.timeout)
+        self._waiting = self._waiting or features.waiting.Waiting(
+            place, self._deadline, self._request.timeout
+        )
         return self._waiting
 
     def _look(self) -> None:
@@ -190,8 +199,6 @@ class _Acquisition:
             self._request, self._claimant, self._settings, self._machine, folder, contents, failed
         )
         if folder and match.outer:
-            from gpuselect._claims.needs import note_need
-
             note_need(folder, match, self._request, contents.claims)
         waiter = match.waiter._replace(requested=self._requested)
         place = self._waiting.place if self._waiting else None

@@ -1,14 +1,16 @@
 """Who asks for a claim, and what they get."""
 
+import os
 import re
-from collections.abc import Callable, Mapping
-from importlib import import_module
-from typing import TYPE_CHECKING, NamedTuple, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._records import (
+from gpuselect._base import features, proc
+from gpuselect._base.config import CLAIM_VARIABLE
+from gpuselect._base.records import (
     ClaimRecord,
     Command,
+    Member,
     Pool,
     Process,
     PythonCode,
@@ -17,10 +19,15 @@ from gpuselect._records import (
     Shell,
     Sweep,
 )
+from gpuselect._base.units import size_in_bytes
+from gpuselect._claims.site import find_reservation
+from gpuselect._devices.backend import Machine
+from gpuselect._devices.gpu import Gpu, capacity
+from gpuselect._scheduling.request import Request
 from gpuselect._store.claim_files import ClaimFiles
 
 if TYPE_CHECKING:
-    from gpuselect._scheduling.gang import GangClaim, LocalRanks
+    from gpuselect._scheduling.rank_map import GangClaim, LocalRanks
 
 # Every launcher gives its ranks their local number in a variable with such a name.
 RANK_VARIABLE = re.compile(r"LOCAL_?(RANK|ID)")
@@ -85,9 +92,8 @@ def find_claimant(
     """Who is asking. Unless `is_alone`, a rank claims together with the other ranks on its node."""
     if not RANK_VARIABLE.search(" ".join(environment)):
         return Claimant(holder_type, process, environment)
-    identity = import_module("gpuselect._ranks.identity")
-    layout = None if is_alone else identity.Layout()
-    return cast(Claimant, identity.identify(holder_type, process, environment, layout))
+    layout = None if is_alone else features.rank_map.Layout()
+    return features.launchers.identify(holder_type, process, environment, layout)
 
 
 class Grant(NamedTuple):
@@ -103,3 +109,142 @@ class Grant(NamedTuple):
     @property
     def record(self) -> ClaimRecord:
         return self.files.record
+
+
+# Finding the claim that a new claim lies inside.
+
+
+def find_outer(
+    claimant: Claimant,
+    reservation_id: str | None,
+    claims: Sequence[ClaimRecord],
+    fence: Sequence[Gpu] = (),
+) -> ClaimRecord | None:
+    """`fence` is the GPUs that the claimant can see."""
+    if not claims and reservation_id is None:
+        return None
+    # A claim whose record was deleted has no known owner, but its own job still knows its ID.
+    own = {claim.id: claim for claim in claims if claim.uid in (os.geteuid(), None)}
+    if reservation_id is None and claimant.inside in own:
+        return own[claimant.inside]
+    around = list(_of_ancestors(claimant, claims))
+    named = (claimant.inside, claimant.environment.get(CLAIM_VARIABLE))
+    around += [own[each] for each in named if each in own]
+    around = [claim for claim in around if not _is_another_tasks(claim, claimant)]
+    around = _without_unrelated_tasks(around, claimant, fence)
+    if reservation_id is not None:
+        reservation = find_reservation(reservation_id, claims)
+        around = [claim for claim in around if reservation.id in claim.outer] + [reservation]
+    enclosing = {each for claim in around for each in claim.outer}
+    return next((claim for claim in around if claim.id not in enclosing), None)
+
+
+def claims_of_ancestors(claimant: Claimant, claims: Sequence[ClaimRecord]) -> list[ClaimRecord]:
+    """This user's claims that are held by processes above the claimant."""
+    own = [claim for claim in claims if claim.uid == os.geteuid()]
+    ancestors = list(proc.lineage(claimant.process.pid))[1:] if own else []
+    return [claim for claim in own if claim.process in ancestors]
+
+
+def _is_another_tasks(claim: ClaimRecord, claimant: Claimant) -> bool:
+    """The asyncio tasks of one process compete, although they share its thread and environment."""
+    holder = claim.holder
+    is_tasks = isinstance(holder, PythonCode) and holder.in_task
+    return is_tasks and claim.process == claimant.process and claim.id != claimant.inside
+
+
+def _without_unrelated_tasks(
+    around: list[ClaimRecord], claimant: Claimant, fence: Sequence[Gpu]
+) -> list[ClaimRecord]:
+    """Nothing records which of a parent's tasks started this process, but its mask can tell.
+
+    Where it does not, none of those tasks' claims is taken for the outer one.
+    """
+    of_tasks = [
+        claim
+        for claim in around
+        if isinstance(claim.holder, PythonCode)
+        and claim.holder.in_task
+        and claim.process != claimant.process
+    ]
+    enclosing = {each for claim in of_tasks for each in claim.outer}
+    rivals = {claim.id: claim for claim in of_tasks if claim.id not in enclosing}
+    if len(rivals) < 2:
+        return around
+    seen = {gpu.uuid for gpu in fence}
+    return [each for each in around if each not in of_tasks or (seen and seen <= set(each.gpus))]
+
+
+def _of_ancestors(claimant: Claimant, claims: Sequence[ClaimRecord]) -> Iterator[ClaimRecord]:
+    """The claims of the claimant's process and those above it, nearest and latest first."""
+    threads = {
+        claim.id: claim.holder.thread if isinstance(claim.holder, PythonCode | Member) else None
+        for claim in claims
+        if isinstance(claim.holder, PythonCode | Member | Command | Shell)
+    }
+    child = None
+    for ancestor in proc.lineage(claimant.process.pid) if threads else ():
+        held = [each for each in claims[::-1] if each.id in threads and each.process == ancestor]
+        held = list(filter(_is_genuine, held))
+        # A thread's claim covers only the processes that the thread itself started.
+        for claim in held:
+            if (thread := threads[claim.id]) and child in proc.children(ancestor.pid, thread):
+                yield claim
+        yield from (claim for claim in held if threads[claim.id] is None)
+        child = ancestor.pid
+
+
+def _is_genuine(claim: ClaimRecord) -> bool:
+    """Whether this user, root or the owner of the process that it names wrote the record.
+
+    Anyone can write a record that names PID 1, which must not become everyone's outer claim.
+    """
+    owner = claim.process and proc.owner(claim.process.pid)
+    return claim.uid in (0, os.geteuid(), owner)
+
+
+# Finding the claim that a child or a rank repeats. It shares that one instead of waiting.
+
+
+def repeated_claim(
+    request: Request,
+    claimant: Claimant,
+    outer: ClaimRecord | None,
+    fence: Sequence[Gpu],
+    claims: Sequence[ClaimRecord],
+) -> ClaimRecord | None:
+    """A spawned worker imports its parent's script again, and with it the parent's claim."""
+    if outer:
+        return outer if _asks_for_all_of(outer, request, claimant, fence) else None
+    # Lightning's ranks reach their script's next claim one by one, and the parent may come last.
+    for claim in claims:
+        if _is_of_same_launch(claim, claimant) and _asks_for_all_of(
+            claim, request, claimant, fence
+        ):
+            has_no_choice = claim.budgets is None and len(fence) == len(claim.gpus)
+            if claimant.reruns_script or has_no_choice:
+                return claim
+    return None
+
+
+def _asks_for_all_of(
+    claim: ClaimRecord, request: Request, claimant: Claimant, fence: Sequence[Gpu]
+) -> bool:
+    if not isinstance(claim.holder, PythonCode | Member) or claim.process == claimant.process:
+        return False
+    gpus = [gpu for gpu in fence if gpu.uuid in claim.gpus]
+    if not (request.gpu_count or 1) == len(gpus) == len(claim.gpus):
+        return False
+    memory = request.memory
+    return memory is None or all(
+        size_in_bytes(memory, capacity(gpu) or 0) >= (claim.budget(gpu.uuid) or float("inf"))
+        for gpu in gpus
+    )
+
+
+def _is_of_same_launch(claim: ClaimRecord, claimant: Claimant) -> bool:
+    if claim.rank is None or claim.seat is not None or claim.process is None:
+        return False
+    if claimant.rank:
+        return claim.rank.launch == claimant.rank.launch and not claim.rank.is_same(claimant.rank)
+    return claim.process.pid in proc.children(claimant.process.pid)

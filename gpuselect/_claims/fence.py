@@ -10,9 +10,9 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from gpuselect import _processes
-from gpuselect._config import CLAIM_VARIABLE
-from gpuselect._records import ClaimRecord
+from gpuselect._base import proc
+from gpuselect._base.config import CLAIM_VARIABLE
+from gpuselect._base.records import ClaimRecord
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents
 
@@ -115,7 +115,7 @@ def differences(earlier: Mapping[str, str], later: Mapping[str, str]) -> Changes
 
 def _context(folder: Folder, environment: Mapping[str, str]) -> str:
     jobs = (environment[name] for name in _SCHEDULER_JOBS if name in environment)
-    return "/".join(map(str, (_processes.boot_id()[:8], *folder.identity, *jobs)))
+    return "/".join(map(str, (proc.boot_id()[:8], *folder.identity, *jobs)))
 
 
 def _changes(environment: Mapping[str, str]) -> list[_Change]:

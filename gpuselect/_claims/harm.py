@@ -1,25 +1,33 @@
 """Noticing that a job takes what another claim holds: its GPU, or memory out of its budget."""
 
 import contextlib
+import functools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from gpuselect._claims.job_processes import Membership, find_owners
-from gpuselect._claims.other_gpus import OtherGpus, Use
+from gpuselect._base import proc
+from gpuselect._base.config import refreshed
+from gpuselect._base.errors import GpuSelectError
+from gpuselect._base.records import ClaimRecord, Gang, Process, Reservation, Shell
+from gpuselect._base.settings import Settings
+from gpuselect._base.units import MIB, format_size
+from gpuselect._claims.job_processes import KnownOwners, Membership, find_owners, has_prompt_in
 from gpuselect._claims.peak import BUDGET_SLACK, Excess
-from gpuselect._claims.prompts import has_prompt_in
-from gpuselect._config import refreshed
+from gpuselect._claims.wording import name_holders
 from gpuselect._devices.backend import Backend
-from gpuselect._devices.gpu import Gpu, short_name
-from gpuselect._processes import Process
-from gpuselect._records import ClaimRecord, Gang, Reservation, Shell
-from gpuselect._scheduling.load import BARE_CONTEXT, memory_used_by, with_reserved_use
-from gpuselect._scheduling.snapshot import claims_inside, outer_claim
-from gpuselect._settings import Settings
+from gpuselect._devices.gpu import Gpu, GpuProcess, short_name
+from gpuselect._scheduling.load import (
+    BARE_CONTEXT,
+    Owner,
+    claims_inside,
+    is_beyond_context,
+    memory_used_by,
+    outer_claim,
+    with_reserved_use,
+)
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import scan
-from gpuselect._units import format_size
 
 _SECONDS_BETWEEN_LOOKS = 0.15
 # While a job stays over its budget and no memory changes hands, only a new claim can matter.
@@ -36,6 +44,15 @@ class Harm(NamedTuple):
 
     def ending_message(self) -> str:
         return f"this job is being ended, because {self.cause}; {self.remedy}"
+
+
+class UseElsewhere(NamedTuple):
+    gpu: Gpu
+    # The bytes that each of the job's processes holds there.
+    sizes: dict[Process, int]
+
+    def total(self) -> int:
+        return sum(self.sizes.values())
 
 
 class Guard:
@@ -102,9 +119,8 @@ class Guard:
                     return harm
         return None
 
-    def _judge(self, use: Use) -> Harm | None:
+    def _judge(self, use: UseElsewhere) -> Harm | None:
         """Whether this use, which has grown, is on a GPU that only other jobs have claimed."""
-        from gpuselect._claims.wording import name_holders
 
         claim, contents = self._claim, scan(self._folder)
         here = [each for each in contents.claims if use.gpu.uuid in each.gpus]
@@ -153,7 +169,6 @@ class Guard:
                 unused[other] = left
         if sum(unused.values()) <= gpu.memory_free:
             return None
-        from gpuselect._claims.wording import name_holders
 
         return Harm(
             "budget",
@@ -188,3 +203,159 @@ def _neighbours(claim: ClaimRecord, claims: Sequence[ClaimRecord]) -> list[Claim
     ]
     is_unguarded = outer and isinstance(outer.holder, Gang | Reservation | Shell)
     return beside + (_neighbours(outer, claims) if outer and is_unguarded else [])
+
+
+# What a job's processes hold on the GPUs that it has not claimed.
+
+# Every job on the machine looks at every GPU. So it lists a GPU's processes only when the free
+# memory there has changed by half a context, or after this many seconds for each process.
+_NOTABLE_CHANGE = 256 * MIB
+_LONGEST_PAUSE_EACH = 1.0
+# Open MPI and MPICH set these in the ranks that MPI_Comm_spawn starts.
+_SPAWN_VARIABLES = ("OMPI_PARENT_PORT", "PMI_SPAWNED")
+_MPI_LAUNCHERS = ("mpirun", "mpiexec", "prterun", "prted", "orterun", "orted", "hydra_pmi_proxy")
+
+
+class OtherGpus:
+    """`gpus` are readings of the whole machine."""
+
+    def __init__(self, claim: ClaimRecord, gpus: Sequence[Gpu], backend: Backend) -> None:
+        # By UUID, the GPUs on which the job holds memory now.
+        self.uses: dict[str, UseElsewhere] = {}
+        self._claim = claim
+        self._backend = backend
+        self._gpus = {
+            gpu.uuid: gpu
+            for gpu in gpus
+            if gpu.uuid not in claim.gpus and gpu.processes is not None and not gpu.fault
+        }
+        self._owners = {uuid: KnownOwners(claim) for uuid in self._gpus}
+        self._next_listing = dict.fromkeys(self._gpus, 0.0)
+
+    def look(self) -> None:
+        for uuid, gpu in self._gpus.items():
+            with contextlib.suppress(GpuSelectError, OSError):
+                if time.monotonic() >= self._next_listing[uuid] or self._has_changed(gpu):
+                    self._list(self._backend.read_again(gpu))
+
+    def _has_changed(self, gpu: Gpu) -> bool:
+        free = self._backend.free_memory(gpu)
+        return abs((free or 0) - (gpu.memory_free or 0)) >= _NOTABLE_CHANGE
+
+    def _list(self, gpu: Gpu) -> None:
+        uuid, listed = gpu.uuid, gpu.processes or ()
+        self._gpus[uuid] = gpu
+        self._next_listing[uuid] = time.monotonic() + _LONGEST_PAUSE_EACH * (1 + len(listed))
+        owners = self._owners[uuid].find([gpu])
+        sizes = {
+            owner.process: each.memory
+            for each in listed
+            if each.memory and not each.graphics and (owner := owners.get(each.pid))
+            if owner.process and self._is_the_jobs(owner.process, owner)
+        }
+        # Other threads read it, so it is replaced and never changed.
+        others = {each: use for each, use in self.uses.items() if each != uuid}
+        self.uses = others | ({uuid: UseElsewhere(gpu, sizes)} if sizes else {})
+
+    def _is_the_jobs(self, process: Process, owner: Owner) -> bool:
+        claim = self._claim
+        if owner.is_mps_server:
+            return False
+        if claim.id not in owner.claims:
+            # The first rank answers for those that its launch has spawned.
+            is_first = not claim.seat and owner.uid == claim.uid
+            return bool(is_first and claim.process and _is_spawned_beside(process, claim.process))
+        # A program's child from before the claim may have nothing to do with it.
+        is_older = claim.began and proc.started_before(process.start, claim.began.uptime)
+        return process == claim.process or not is_older
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_spawned_beside(process: Process, rank: Process) -> bool:
+    """A spawned rank gets its launcher's environment, so only that launcher ties it to the job."""
+    if proc.environment(process.pid).keys().isdisjoint(_SPAWN_VARIABLES):
+        return False
+    above = set(proc.lineage(rank.pid))
+    common = next((each for each in proc.lineage(process.pid) if each in above), None)
+    return bool(common and (proc.program_name(common.pid) or "").startswith(_MPI_LAUNCHERS))
+
+
+# Processes that compute on a GPU without a claim on it.
+
+
+class Stranger(NamedTuple):
+    """A process that computes on a GPU with no claim on it."""
+
+    gpu: Gpu
+    pid: int
+    memory: int | None
+    uid: int | None = None
+    program: str | None = None
+    # Its claim, if it has one on other GPUs.
+    claim: ClaimRecord | None = None
+
+    def user(self) -> str | None:
+        return None if self.uid is None else proc.user_name(self.uid)
+
+
+def find_strangers(
+    gpus: Sequence[Gpu], claims: Sequence[ClaimRecord], owners: Mapping[int, Owner]
+) -> Iterator[Stranger]:
+    for gpu in gpus:
+        here = [claim for claim in claims if gpu.uuid in claim.gpus]
+        for process in gpu.processes or ():
+            owner = owners.get(process.pid)
+            is_astray = is_beyond_context(process) and _is_off_its_seat(owner, gpu, claims)
+            if is_astray or not (process.graphics or _is_covered(owner, here)):
+                yield _stranger(gpu, process, owner, claims)
+
+
+def stranger_notice(
+    folder: Folder, claim: ClaimRecord, gpus: Sequence[Gpu], pids: Collection[int]
+) -> str | None:
+    """What to tell the holder of an exclusive claim, if one of these processes is a stranger."""
+    claims = scan(folder).claims
+    around = (each.holder for each in claims if each.id in claim.outer)
+    # The outermost claim of a job speaks for all of them.
+    if not all(isinstance(holder, Gang | Reservation) for holder in around):
+        return None
+    for each in find_strangers(gpus, claims, find_owners(gpus, claims, described=False)):
+        # The wrapper's table tells of a rank on its sibling's GPU.
+        is_sibling = each.claim and claim.seat is not None and claim.outer[0] in each.claim.outer
+        if each.pid in pids and each.uid is not None and not is_sibling:
+            return (
+                f"process {each.pid} of {each.user()} ({each.program}) has started to compute on "
+                f"GPU {short_name(each.gpu)} without a claim on it, so this job may slow down or "
+                "run out of memory; ask them to use gpuselect"
+            )
+    return None
+
+
+def _is_covered(owner: Owner | None, claims_on_gpu: Sequence[ClaimRecord]) -> bool:
+    if owner is None:
+        # The PID means nothing here, so the process may well be the holder's own.
+        return bool(claims_on_gpu)
+    # Another user's environment cannot be read, so their reservation covers all that they run.
+    return any(
+        claim.id in owner.claims or (claim.is_reservation and claim.uid == owner.uid)
+        for claim in claims_on_gpu
+    )
+
+
+def _is_off_its_seat(owner: Owner | None, gpu: Gpu, claims: Sequence[ClaimRecord]) -> bool:
+    """A launch's claim covers all its ranks' GPUs, but each rank has been given only its own."""
+    if owner is None or owner.is_mps_server:
+        return False
+    seats = [each for each in claims if each.id in owner.claims and each.seat is not None]
+    return bool(seats) and all(gpu.uuid not in each.gpus for each in seats)
+
+
+def _stranger(
+    gpu: Gpu, process: GpuProcess, owner: Owner | None, claims: Sequence[ClaimRecord]
+) -> Stranger:
+    if owner is None or owner.uid is None:
+        return Stranger(gpu, process.pid, process.memory)
+    own = (claim for claim in claims if claim.id in owner.claims)
+    innermost = max(own, key=lambda claim: len(claim.outer), default=None)
+    program = proc.program_name(process.pid)
+    return Stranger(gpu, process.pid, process.memory, owner.uid, program, innermost)

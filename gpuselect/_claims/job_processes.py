@@ -7,17 +7,18 @@ gpuselect's own helpers, and a tmux server.
 """
 
 import contextlib
+import itertools
 import os
+import re
 import resource
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from gpuselect import _processes
+from gpuselect._base import proc
+from gpuselect._base.records import ClaimRecord, Process, Reservation, Shell
 from gpuselect._claims.fence import claims_named_in
 from gpuselect._devices.gpu import Gpu, with_readings
-from gpuselect._processes import Process
-from gpuselect._records import ClaimRecord, Reservation, Shell
-from gpuselect._scheduling.snapshot import Owner
+from gpuselect._scheduling.load import Owner
 
 # Every release knows the others' helpers by these names, so they never change.
 SUPERVISOR_NAME, DISPATCHER_NAME = "gpuselect-watch", "gpuselect-jobs"
@@ -34,8 +35,8 @@ def tag_process(pid: int, claim: ClaimRecord | None) -> Callable[[], None]:
     def replace(change: Callable[[int, int], int]) -> int | None:
         # Under a lower hard limit there is no tag, and the environment and ancestry have to do.
         with contextlib.suppress(OSError, ValueError):
-            soft, hard = resource.prlimit(pid, _processes.TAG_LIMIT)
-            resource.prlimit(pid, _processes.TAG_LIMIT, (change(soft, hard), hard))
+            soft, hard = resource.prlimit(pid, proc.TAG_LIMIT)
+            resource.prlimit(pid, proc.TAG_LIMIT, (change(soft, hard), hard))
             return soft
         return None
 
@@ -59,15 +60,15 @@ def tag_process(pid: int, claim: ClaimRecord | None) -> Callable[[], None]:
 def untag_process(pid: int, claim_id: str) -> None:
     """Take a claim out of a process's tag. The outermost claim around it stays."""
     with contextlib.suppress(OSError, ValueError):
-        tag, hard = resource.prlimit(pid, _processes.TAG_LIMIT)
+        tag, hard = resource.prlimit(pid, proc.TAG_LIMIT)
         if _has_tag(tag, claim_id):
             outermost = tag >> _ID_BITS << _ID_BITS
             is_inner = tag - outermost == int(claim_id, 16) and outermost != _TAGGED
-            resource.prlimit(pid, _processes.TAG_LIMIT, (outermost if is_inner else hard, hard))
+            resource.prlimit(pid, proc.TAG_LIMIT, (outermost if is_inner else hard, hard))
 
 
 def is_tagged(pid: int, claim_id: str) -> bool:
-    return _has_tag(_processes.tag(pid), claim_id)
+    return _has_tag(proc.tag(pid), claim_id)
 
 
 def _is_id(text: str) -> bool:
@@ -124,7 +125,7 @@ class Membership:
         """The IDs of the claims that this process belongs to."""
         unknown = []
         while pid not in self._known:
-            found = _processes.stat(pid)
+            found = proc.stat(pid)
             self._known[pid] = _Descent()
             if found and found.start >= self._oldest:
                 unknown.append((pid, found))
@@ -134,17 +135,17 @@ class Membership:
             descent = self._known[each] = self._descend(each, found, descent)
         return descent.claims
 
-    def _descend(self, pid: int, found: _processes.Stat, above: _Descent) -> _Descent:
+    def _descend(self, pid: int, found: proc.Stat, above: _Descent) -> _Descent:
         if found.name in (SUPERVISOR_NAME, DISPATCHER_NAME, MPS_SUPERVISOR_NAME):
             return _Descent(helper_start=found.start)
-        environment = _processes.environment(pid)
+        environment = proc.environment(pid)
         if above.is_tmux_server and environment.get("TMUX_PANE") == "%0":
             # The server's first pane is that of the job which started it. Later ones are not.
             above = above._replace(claims=above.from_tmux, from_tmux=frozenset())
         claim_id, began = self._of_shells.get(found.parent, ("", 0.0))
-        if _processes.started_before(found.start, began):
+        if proc.started_before(found.start, began):
             above = above._replace(claims=above.claims - {claim_id})
-        process = Process(pid, found.start, _processes.own_space())
+        process = Process(pid, found.start, proc.own_space())
         own = [
             claim
             for claim in self._held_or_named(process, claims_named_in(environment), above)
@@ -159,7 +160,7 @@ class Membership:
     def _held_or_named(
         self, process: Process, named: set[str], above: _Descent
     ) -> Iterable[ClaimRecord]:
-        tag = _processes.tag(process.pid)
+        tag = proc.tag(process.pid)
         outermost, own = divmod(tag - _TAGGED, 1 << _ID_BITS)
         signs = (process, *named, own, ("outermost", outermost))
         for claim in (each for sign in signs for each in self._by_sign.get(sign, ())):
@@ -179,9 +180,9 @@ def _holder_start(claim: ClaimRecord) -> int:
 
 def _may_own(claim: ClaimRecord, pid: int, parent: int) -> bool:
     """Anyone can write a claim that names another user's process, so the owners must match."""
-    uid, owner = os.geteuid() if claim.uid is None else claim.uid, _processes.owner(pid)
+    uid, owner = os.geteuid() if claim.uid is None else claim.uid, proc.owner(pid)
     # sudo makes itself root's.
-    return uid in (0, owner) or (owner == 0 and _processes.owner(parent) == uid)
+    return uid in (0, owner) or (owner == 0 and proc.owner(parent) == uid)
 
 
 def processes_by_job(
@@ -199,9 +200,9 @@ def processes_by_job(
     inner = [claim for claim in claims if any(uids.get(o, -1) == claim.uid for o in claim.outer)]
     membership = Membership([*jobs, *inner], known)
     found: dict[str, list[Process]] = {job.id: [] for job in jobs}
-    for pid in set(_processes.all_pids() if among is None else among) - {os.getpid()}:
+    for pid in set(proc.all_pids() if among is None else among) - {os.getpid()}:
         if (ids := [each for each in membership.claims_of(pid) if each in found]) and (
-            process := _processes.find(pid)
+            process := proc.find(pid)
         ):
             for each in ids:
                 found[each].append(process)
@@ -216,9 +217,9 @@ def processes_of(
 
 def kept_by_spared(jobs: Sequence[ClaimRecord]) -> frozenset[str]:
     """The IDs of the claims whose files the caller or a tmux server may have. Neither is ended."""
-    pids = _processes.all_pids() if jobs else ()
-    servers = [pid for pid in pids if _processes.program_name(pid) == TMUX_SERVER]
-    named = (claims_named_in(_processes.environment(pid)) for pid in servers)
+    pids = proc.all_pids() if jobs else ()
+    servers = [pid for pid in pids if proc.program_name(pid) == TMUX_SERVER]
+    named = (claims_named_in(proc.environment(pid)) for pid in servers)
     return Membership(jobs).claims_of(os.getpid()).union(*named)
 
 
@@ -235,10 +236,10 @@ def find_owners(
     owners: dict[int, Owner] = {}
     for pids in ({each.pid for each in gpu.processes or ()} for gpu in gpus):
         # In a container, one PID that does not exist here shows that they are all the host's PIDs.
-        if _processes.in_host_namespace() or all(map(_processes.stat, pids)):
-            for process in filter(None, map(_processes.find, pids - owners.keys())):
+        if proc.in_host_namespace() or all(map(proc.stat, pids)):
+            for process in filter(None, map(proc.find, pids - owners.keys())):
                 pid = process.pid
-                owners[pid] = Owner(process, membership.claims_of(pid), _processes.owner(pid))
+                owners[pid] = Owner(process, membership.claims_of(pid), proc.owner(pid))
     for pid, group in (each for gpu in gpus for each in gpu._private_servers):
         if owner := owners.get(pid):
             served = (c for c in claims if c.mps_group == group and c.uid == owner.uid)
@@ -257,7 +258,7 @@ def _ran_in_reservation(owner: Owner, claim: ClaimRecord) -> bool:
         return False
     process, ended = owner.process, claim.holder.expires
     is_same_boot = process is not None and process.space.startswith(ended.boot)
-    return bool(process and is_same_boot and _processes.started_before(process.start, ended.uptime))
+    return bool(process and is_same_boot and proc.started_before(process.start, ended.uptime))
 
 
 class KnownOwners:
@@ -279,6 +280,39 @@ class KnownOwners:
             self.listed |= {pid: known[pid] for pid in listed}
             found = {pid: owner for pid in listed if (owner := known[pid]) is not None}
             # In a container, one PID that is not here shows that they all are the host's PIDs.
-            if len(found) == len(listed) or _processes.in_host_namespace():
+            if len(found) == len(listed) or proc.in_host_namespace():
                 owners |= found
         return owners
+
+
+# Recognising the processes that somebody types in: shells, notebooks and Python's prompt.
+
+_KERNEL = re.compile(r"ipykernel(_launcher)?|ipython3?|marimo")
+
+
+def has_prompt_in(claim: ClaimRecord, processes: Iterable[Process]) -> bool:
+    """Whether a notebook or a prompt is among these processes, or above them in the claim."""
+    membership = Membership([claim])
+    above = (
+        itertools.takewhile(
+            lambda p: claim.id in membership.claims_of(p.pid), proc.lineage(each.pid)
+        )
+        for each in processes
+    )
+    return any(map(_has_prompt, {each.pid for each in itertools.chain(*above)}))
+
+
+def is_interactive_shell(pid: int) -> bool:
+    return proc.is_shell(pid) and proc.has_job_control(pid)
+
+
+def _has_prompt(pid: int) -> bool:
+    if proc.is_shell(pid):
+        return is_interactive_shell(pid)
+    words = [os.path.basename(each) for each in proc.read(pid, "cmdline").split("\0")[:-1]]
+    options = list(itertools.takewhile(lambda word: word.startswith("-"), words[1:]))
+    if any(map(_KERNEL.fullmatch, words)):
+        return True
+    is_at_terminal = proc.link(pid, "fd/0").startswith(("/dev/pts/", "/dev/tty"))
+    has_no_script = len(options) + 1 == len(words) and is_at_terminal
+    return "".join(words[:1]).startswith("python") and ("-i" in options or has_no_script)

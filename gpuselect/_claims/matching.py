@@ -4,15 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpuselect import _processes
-from gpuselect._claims.claimant import Claimant
-from gpuselect._claims.fence import without_stale_masks
-from gpuselect._claims.outer import find_outer
-from gpuselect._devices.backend import no_gpu_remedy
-from gpuselect._devices.gpu import Gpu, Machine, capacity, summarize
-from gpuselect._errors import NoSuchGpuError, UsageError
-from gpuselect._messages import say_once
-from gpuselect._records import (
+from gpuselect._base import proc
+from gpuselect._base.errors import NoSuchGpuError, UsageError
+from gpuselect._base.messages import say_once
+from gpuselect._base.records import (
     ClaimRecord,
     Command,
     Pool,
@@ -22,17 +17,27 @@ from gpuselect._records import (
     Terms,
     Waiter,
 )
+from gpuselect._base.settings import Settings
+from gpuselect._base.units import Percent, Size
+from gpuselect._claims.claimant import Claimant, claims_of_ancestors, find_outer, repeated_claim
+from gpuselect._claims.fence import without_stale_masks
+from gpuselect._claims.site import Site, read_waiters, take_snapshot
+from gpuselect._devices.backend import Machine, no_gpu_remedy
+from gpuselect._devices.gpu import Gpu, capacity, summarize
+from gpuselect._devices.watchdog import timeout_for_a_look
 from gpuselect._scheduling import requirements
+from gpuselect._scheduling.availability import least_room
+from gpuselect._scheduling.load import outer_claim
+from gpuselect._scheduling.plan import Follow, Plan, Start, Wait, make_plan
 from gpuselect._scheduling.request import Request, selected
-from gpuselect._scheduling.snapshot import outer_claim
-from gpuselect._settings import Settings
-from gpuselect._store.container import has_own_gpus
+from gpuselect._scheduling.requirements import refuse_long_time
 from gpuselect._store.folder import Folder
+from gpuselect._store.notes import read_need, write_need
+from gpuselect._store.privacy import has_own_gpus
 from gpuselect._store.scan import Contents
-from gpuselect._units import Percent, Size
 
 if TYPE_CHECKING:
-    from gpuselect._scheduling.gang import LocalRanks
+    from gpuselect._scheduling.rank_map import LocalRanks
 
 _LONGEST_PROGRAM = 40
 _HOW_TO_NAME = "give an index from `gpuselect status`, or the start of a UUID like GPU-3fa9"
@@ -96,8 +101,6 @@ def match_request(
     ranks = _ranks(claimant, fence, outer)
     repeated = None
     if claimant.may_repeat and not ranks and (outer or any(each.rank for each in contents.claims)):
-        from gpuselect._claims.repeats import repeated_claim
-
         repeated = repeated_claim(request, claimant, outer, fence, contents.claims)
         outer = repeated or outer
         # The repeated share already waited for an idle GPU, and now computes there itself.
@@ -272,7 +275,7 @@ def _naming_no_gpu(words: Sequence[str], machine: Machine) -> str:
 def _program_of(claimant: Claimant) -> str | None:
     if claimant.duration:
         return None
-    name = claimant.program or _processes.program_name(claimant.process.pid)
+    name = claimant.program or proc.program_name(claimant.process.pid)
     return name and os.path.basename(name)[:_LONGEST_PROGRAM]
 
 
@@ -312,3 +315,57 @@ def _joins(claimant: Claimant, gpu_count: int, outer: ClaimRecord | None) -> boo
         return False
     repeats_outer = gpu_count == len(outer.gpus) and not _was_made_by_this_rank(outer, claimant)
     return isinstance(outer.holder, Pool) or repeats_outer
+
+
+def completed(match: Match, claimant: Claimant, contents: Contents) -> Waiter:
+    """The waiter, with the details that are slow to read and that only the plan needs."""
+    waiter, ranks = match.waiter, match.ranks
+    if ranks and ranks.read_bindings:
+        rank_cpus = tuple(filter(None, ranks.read_bindings()))
+        waiter = waiter._replace(prefers=waiter.prefers._replace(rank_cpus=rank_cpus))
+    above = claims_of_ancestors(claimant, contents.claims) if contents.queue else []
+    return waiter._replace(ancestor_claims=tuple(c.id for c in above if c.id not in waiter.outer))
+
+
+class Preview(NamedTuple):
+    """What would happen to a request if it were made now."""
+
+    match: Match
+    plan: Plan
+    waiter: Waiter
+
+    @property
+    def verdict(self) -> Start | Wait:
+        verdict = self.plan.verdicts[self.waiter.id]
+        assert not isinstance(verdict, Follow)
+        return verdict
+
+
+def preview(request: Request, claimant: Claimant, settings: Settings) -> Preview:
+    """Plan a request without claiming or creating anything."""
+    site = Site.of(settings, request.backend)
+    machine = site.backend.read(timeout_for_a_look(request.timeout))
+    with site.visit(machine) as (folder, contents):
+        match = match_request(request, claimant, settings, machine, folder, contents)
+        refuse_long_time(match.time_limit, match.waiter.terms, settings)
+        # Without its gang key, a rank is planned as if it were the first of its launch.
+        waiter = completed(match, claimant, contents)._replace(id="preview", gang=None)
+        waiters = [*read_waiters(folder, contents), waiter]
+        plan = make_plan(take_snapshot(machine, settings, folder, contents, waiters))
+    return Preview(match, plan, waiter)
+
+
+# Telling --memory auto how much memory a job has asked for from inside its claim.
+
+
+def note_need(
+    folder: Folder, match: Match, request: Request, claims: Sequence[ClaimRecord]
+) -> None:
+    """A measured budget is only a guess, so it has to grow to what the job itself asks for."""
+    # Without a budget of its own, an inner request only inherits the outer claim's.
+    memory = request.memory and match.waiter.requires.memory
+    for outer in (each for each in claims if each.is_measured and each.id in match.waiter.outer):
+        sizes = (capacity(gpu) or 0 for gpu in match.machine.gpus if gpu.uuid in outer.gpus)
+        need = least_room(memory, request.min_free, max(sizes, default=0))
+        if need > read_need(folder, outer):
+            write_need(folder, outer, need)

@@ -5,23 +5,20 @@ import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from gpuselect._base import features
+from gpuselect._base.errors import GpuSelectError
+from gpuselect._base.messages import say
+from gpuselect._base.records import ClaimRecord, Command, Pool
+from gpuselect._base.units import MIB, format_size
 from gpuselect._claims.job_processes import KnownOwners
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu, capacity, short_name
-from gpuselect._devices.rest import DriverRest
-from gpuselect._errors import GpuSelectError
-from gpuselect._messages import say
-from gpuselect._records import ClaimRecord, Command, Pool
-from gpuselect._scheduling.load import may_hold_memory, memory_used_by, with_reserved_use
-from gpuselect._scheduling.snapshot import Owner
+from gpuselect._devices.watchdog import DriverRest
+from gpuselect._scheduling.load import Owner, may_hold_memory, memory_used_by, with_reserved_use
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import SHORTEST_PAUSE, ActivityWriter
-from gpuselect._units import MIB, format_size
-
-if TYPE_CHECKING:
-    from gpuselect._claims.harm import Guard
 
 # Short enough to catch a peak of 100 ms, even when the thread wakes a little late.
 _PERIOD = 0.075
@@ -78,7 +75,7 @@ class PeakMeter:
         self.utilization = 0
         self.on_sample: Callable[[], None] | None = None
         # Looks at the machine's other GPUs, once the thread has made it.
-        self.guard: Guard | None = None
+        self.guard: features.harm.Guard | None = None
         # The latest readings.
         self.gpus = gpus if backend.is_real else ()
         self._record = record
@@ -119,7 +116,7 @@ class PeakMeter:
         period: float = _PERIOD,
         folder: Folder | None = None,
         tell: Callable[[str], None] = say,
-        make_guard: "Callable[[], Guard] | None" = None,
+        make_guard: "Callable[[], features.harm.Guard] | None" = None,
     ) -> None:
         """Sample in a thread until `stop`, and call `on_sample` once every period.
 
@@ -267,9 +264,7 @@ class _Lookout:
         if newcomers := {pid for pid in owners if not owners[pid].claims} - self._familiar:
             self._familiar |= newcomers
             with contextlib.suppress(OSError, ImportError):
-                from gpuselect._claims.strangers import stranger_notice
-
-                return stranger_notice(self._folder, self._claim, gpus, newcomers)
+                return features.harm.stranger_notice(self._folder, self._claim, gpus, newcomers)
         return None
 
     def _outsider(

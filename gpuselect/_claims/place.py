@@ -6,21 +6,27 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from gpuselect._claims.planning import take_snapshot, uuids_of
-from gpuselect._devices.gpu import Machine
-from gpuselect._errors import DriverError
-from gpuselect._interrupts import interruptible, uninterrupted
-from gpuselect._records import ClaimRecord, Waiter
+from gpuselect._base.errors import DriverError
+from gpuselect._base.interrupts import interruptible, uninterrupted
+from gpuselect._base.records import ClaimRecord, Waiter
+from gpuselect._base.settings import Settings
+from gpuselect._base.units import MIB
+from gpuselect._claims.site import take_snapshot, uuids_of
+from gpuselect._devices.backend import Machine
+from gpuselect._scheduling.forecast import Watch
 from gpuselect._scheduling.plan import Plan, Start, Wait, make_plan
-from gpuselect._scheduling.watching import Watch
-from gpuselect._settings import Settings
 from gpuselect._store import names
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import read_ending
 from gpuselect._store.scan import Contents
-from gpuselect._store.waiters import LONGEST_NAP, QueueReader, WaiterFiles, is_awake
-from gpuselect._store.wakeup import Wakeup, ring_doorbell
-from gpuselect._units import MIB
+from gpuselect._store.waiters import (
+    LONGEST_NAP,
+    QueueReader,
+    WaiterFiles,
+    Wakeup,
+    is_awake,
+    ring_doorbell,
+)
 
 # The driver takes 110 to 150 ms to free a killed job's memory, and longer for a large job.
 _SETTLING_TIME = 1.0

@@ -1,26 +1,33 @@
 """What a request does between two looks. One that starts at once never imports this."""
 
+import contextlib
 import errno
+import itertools
+import os
+import re
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
+from gpuselect._base import features, proc
+from gpuselect._base.errors import DriverError, GpuBusyError, Problem
+from gpuselect._base.features import preload
+from gpuselect._base.interrupts import interruptible
+from gpuselect._base.messages import plural, printable, say, write_stderr
+from gpuselect._base.records import ClaimRecord, Waiter
+from gpuselect._base.units import format_duration
 from gpuselect._claims import wording
 from gpuselect._claims.claimant import Claimant
-from gpuselect._claims.commit import LOCK_PATIENCE, clear_ended
-from gpuselect._claims.deadlock import why_endless
+from gpuselect._claims.granting import LOCK_PATIENCE, clear_ended
 from gpuselect._claims.matching import Match
-from gpuselect._claims.notice import Notice
 from gpuselect._claims.place import Place, ticket_at
-from gpuselect._claims.planning import read_contents
-from gpuselect._claims.unsupervised import restart_supervisors
-from gpuselect._devices.gpu import Machine
-from gpuselect._errors import DriverError, GpuBusyError
-from gpuselect._interrupts import interruptible
-from gpuselect._preloading import preload
-from gpuselect._records import ClaimRecord, Waiter
-from gpuselect._scheduling.plan import Plan
-from gpuselect._scheduling.watching import what_to_watch
+from gpuselect._claims.site import read_contents
+from gpuselect._devices.backend import Machine
+from gpuselect._devices.gpu import Gpu, capacity, with_readings
+from gpuselect._scheduling.forecast import what_to_watch
+from gpuselect._scheduling.load import Snapshot, is_beyond_context
+from gpuselect._scheduling.plan import Plan, Start, make_plan
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents
 
@@ -80,7 +87,7 @@ class Waiting:
         remarks = wording.remarks(plan, waiter, match.hidden_by_mask(), match.mask_name())
         self._give_up_if_late(lambda: [place.fault or wording.why_waiting(plan, waiter), *remarks])
         before_queueing()
-        restart_supervisors(folder, watch.claims, match.machine.backend)
+        features.attaching.restart_supervisors(folder, watch.claims, match.machine.backend)
         if not place.is_queued(waiter) and not self._enqueue(folder, contents, match):
             return
         if waiter.id in plan.kept_idle_for:
@@ -146,3 +153,124 @@ class Waiting:
     def _give_up_if_late(self, why: Callable[[], list[str]]) -> None:
         if self._time_left() <= 0:
             raise wording.timeout_error(self._timeout, why())
+
+
+# The waiting message: one live line on a terminal, and a new line for each change in a log.
+
+_CLEAR_LINE = "\r\x1b[K"
+
+
+class Notice:
+    def __init__(self, listener: Callable[[str], None] | None = None) -> None:
+        self._listener = listener
+        self._began = time.monotonic()
+        self._last: str | None = None
+        self._remarks: Sequence[str] = ()
+        self._drawn = False
+
+    def show(self, text: str, remarks: Sequence[str] = ()) -> None:
+        if self._listener is None and (width := _terminal_width()):
+            # The live line is cut to the terminal's width, so remarks get lines of their own.
+            for remark in (each for each in remarks if each not in self._remarks):
+                self.clear()
+                say(remark)
+            self._remarks = remarks
+            line = f"gpuselect: [{format_duration(time.monotonic() - self._began)}] {text}"
+            write_stderr(_CLEAR_LINE + printable(line)[: width - 1])
+            self._drawn = True
+            return
+        text = "; ".join([text, *remarks])
+        # Other jobs' memory changes all the time, and that alone does not deserve a new line.
+        gist = re.sub(r"[\d.]+ [KMG]?i?B", "", text)
+        if gist != self._last:
+            self._last = gist
+            (self._listener or say)(text)
+
+    def clear(self) -> None:
+        if self._drawn:
+            self._drawn = False
+            write_stderr(_CLEAR_LINE)
+
+
+def _terminal_width() -> int | None:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        descriptor = sys.stderr.fileno()
+        # A job in the background would draw over the shell's prompt.
+        if os.environ.get("TERM") != "dumb" and os.tcgetpgrp(descriptor) == os.getpgrp():
+            return os.get_terminal_size(descriptor).columns or 80
+    return None
+
+
+# Recognising a wait that only the waiter's own job could end, and never will.
+
+# Where the kernel has a process sleep while it waits for a child, or for that child's output.
+_WAITING_FOR_CHILD = ("do_wait", "pipe_read", "anon_pipe_read", "do_poll", "poll_schedule_timeout")
+
+
+def why_endless(snapshot: Snapshot, waiter: Waiter, claimant: Claimant) -> Problem | None:
+    """None unless the request could not start even after all else had ended."""
+    pools = [each for each in snapshot.claims if each.id in claimant.lasting]
+    team = [each for each in snapshot.claims if claimant.team and each.team == claimant.team]
+    parents = set() if claimant.starts_process else _blocked_parents(snapshot, waiter, claimant)
+    if not (pools or team or parents) or _could_start(snapshot, waiter, [*pools, *team], parents):
+        return None
+    if not _could_start(snapshot, waiter, (), ()):
+        return None
+    if team:
+        return Problem(
+            f"the GPUs are full with {plural(len(team), 'worker')} of this test run, which keep "
+            "them until it ends",
+            "start fewer workers, or give each a smaller memory",
+        )
+    if pools:
+        return Problem(
+            "it needs GPUs that a pool of this thread holds",
+            "shut the pool down first, or claim all the GPUs with claim_gpus and make the pool "
+            "inside that",
+        )
+    return Problem(
+        f"process {min(parents)} keeps the GPU memory that it needs, and is waiting for it",
+        "free that memory first, or ask for less with memory",
+    )
+
+
+def _blocked_parents(snapshot: Snapshot, waiter: Waiter, claimant: Claimant) -> set[int]:
+    """Those above the claimant that hold GPU memory, and do nothing but wait for it to end."""
+    listed = (each for gpu in snapshot.machine.gpus for each in gpu.processes or ())
+    owners = (
+        (each.pid, snapshot.owners.get(each.pid)) for each in listed if is_beyond_context(each)
+    )
+    # A claim of another of its threads will end by itself.
+    holding = {
+        pid
+        for pid, owner in owners
+        if owner and (owner.former or owner.claims) and owner.claims.issubset(waiter.outer)
+    }
+    above = (each.pid for each in proc.lineage(claimant.process.pid)) if holding else ()
+    return holding & {*itertools.takewhile(_waits_for_only_child, list(above)[1:])}
+
+
+def _waits_for_only_child(pid: int) -> bool:
+    is_waiting = proc.read(pid, "wchan").startswith(_WAITING_FOR_CHILD)
+    return is_waiting and len(proc.children(pid)) == 1
+
+
+def _could_start(
+    snapshot: Snapshot, waiter: Waiter, claims: Sequence[ClaimRecord], pids: Collection[int]
+) -> bool:
+    """Whether it could start beside only these claims and processes, and its outer claims."""
+
+    def emptied(gpu: Gpu) -> Gpu:
+        kept = tuple(each for each in gpu.processes or () if each.graphics or each.pid in pids)
+        whole, used = capacity(gpu), sum(each.memory or 0 for each in kept if not each.graphics)
+        free = None if whole is None or gpu.memory_free is None else whole - used
+        return with_readings(gpu, processes=kept, memory_free=free, utilization=0)
+
+    alone = snapshot._replace(
+        machine=snapshot.machine._replace(gpus=tuple(map(emptied, snapshot.machine.gpus))),
+        claims=[each for each in snapshot.claims if each in claims or each.id in waiter.outer],
+        waiters=[waiter._replace(gang=None)],
+        drains=(),
+        settling=frozenset(),
+    )
+    return isinstance(make_plan(alone).verdicts[waiter.id], Start)

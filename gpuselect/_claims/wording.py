@@ -4,18 +4,17 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 
-from gpuselect import _processes
-from gpuselect._claims.pause_trouble import pause_trouble
+from gpuselect._base import clock, proc
+from gpuselect._base.errors import GpuBusyError, Problem
+from gpuselect._base.messages import plural
+from gpuselect._base.records import ClaimRecord, Drain, Process, Waiter
+from gpuselect._base.units import format_duration
 from gpuselect._devices.gpu import Gpu, name_gpus, summarize
-from gpuselect._errors import GpuBusyError, Problem
-from gpuselect._messages import plural
-from gpuselect._records import ClaimRecord, Drain, Waiter
 from gpuselect._scheduling.availability import Obstacle
+from gpuselect._scheduling.forecast import circle_of_waits, start_time
 from gpuselect._scheduling.plan import Follow, Plan, Wait
 from gpuselect._scheduling.queue import claims_held_by
-from gpuselect._store import clock
 from gpuselect._store.folder import Folder
-from gpuselect._units import format_duration
 
 _MOST_HOLDERS = 2
 _LONGEST_LABEL = 40
@@ -29,14 +28,14 @@ def name_holder(request: ClaimRecord | Waiter) -> str:
     details = []
     if isinstance(request, ClaimRecord) and request.is_reservation:
         details.append(f"reservation {request.id}")
-    elif request.process and _processes.is_running(request.process):
+    elif request.process and proc.is_running(request.process):
         details.append(f"pid {request.process.pid}")
     else:
         # Its first process has ended, or its PID is one of another container.
         details.append(f"ID {request.id}")
     if request.label:
         details.append(request.label[:_LONGEST_LABEL])
-    return f"{_processes.user_name(request.uid)} ({', '.join(details)})"
+    return f"{proc.user_name(request.uid)} ({', '.join(details)})"
 
 
 def name_holders(requests: Sequence[ClaimRecord | Waiter]) -> str:
@@ -94,7 +93,6 @@ def _limit(plan: Plan, waiter: Waiter) -> str:
 
 def waiting_message(plan: Plan, waiter: Waiter, place: int, fault: str | None) -> str | None:
     """None for a rank whose launch has another rank that says it."""
-    from gpuselect._scheduling.forecast import start_time
 
     verdict = plan.verdicts[waiter.id]
     if isinstance(verdict, Follow) and verdict.leader:
@@ -115,7 +113,6 @@ def clock_time(moment: float, date: str = "%a %d %b") -> str:
 
 def remarks(plan: Plan, waiter: Waiter, hidden_by_mask: Sequence[Gpu], mask: str) -> list[str]:
     """What the user can do something about, beside the plain reason for the wait."""
-    from gpuselect._scheduling.circles import circle_of_waits
 
     found = []
     claimed = {uuid for claim in plan.snapshot.claims for uuid in claim.gpus}
@@ -189,7 +186,34 @@ def lock_holder(folder: Folder) -> tuple[str, str, bool]:
     holder = folder.lock_holder()
     if holder is None:
         return "another process", "find it with `lslocks`, and end it", False
-    is_stopped = _processes.is_stopped(holder)
-    user = _processes.user_name(_processes.owner(holder.pid) or 0)
+    is_stopped = proc.is_stopped(holder)
+    user = proc.user_name(proc.owner(holder.pid) or 0)
     who = f"{'the stopped ' if is_stopped else ''}process {holder.pid} of {user}"
     return who, f"have it resumed with `kill -CONT {holder.pid}`, or ended", is_stopped
+
+
+# Naming a job that will not go on without its owner's help, for `status`, `doctor` and waiters.
+
+
+def pause_trouble(claim: ClaimRecord) -> Problem | None:
+    """Its remedy is the command that mends it."""
+    note, resume = claim.pause, f"gpuselect resume {claim.id}"
+    if note is None:
+        return None
+    if note.step == "failed":
+        return Problem("its restore failed, and it cannot go on", f"gpuselect cancel {claim.id}")
+    if note.step in ("pausing", "resuming") and _has_died(note.worker):
+        return Problem(f"{note.step} it was interrupted", resume)
+    for process in (note.worker if note.step != "paused" else None, note.keeper):
+        if process and proc.is_stopped(process):
+            text = f"the process that pauses and resumes it (pid {process.pid}) is stopped"
+            return Problem(text, f"kill -CONT {process.pid}")
+    if note.step and note.resumed_by == "keeper" and _has_died(note.keeper):
+        return Problem("it is paused, and the process that would resume it has died", resume)
+    if note.step is None and _has_died(note.keeper):
+        return Problem("it is no longer preemptible, because its supervisor has died", resume)
+    return None
+
+
+def _has_died(process: Process | None) -> bool:
+    return process is not None and proc.is_running(process) is False

@@ -1,4 +1,28 @@
-"""Claim a GPU for one rank of any launcher, and run the command on it.
+"""`gpuselect bind`, which is also what each rank of `gpuselect mpirun` runs."""
+
+import argparse
+import contextlib
+import os
+import shutil
+from collections.abc import Mapping
+
+from gpuselect._base import proc
+from gpuselect._base.config import load_settings
+from gpuselect._base.errors import GpuSelectError
+from gpuselect._base.records import Command
+from gpuselect._base.units import parse_ranges
+from gpuselect._claims.launchers import detect_rank, identify
+from gpuselect._cli import flags
+from gpuselect._cli.flags import Subcommand
+from gpuselect._commands.escapes import refuse_escape
+from gpuselect._commands.job import run_job
+from gpuselect._devices.backend import find_backend
+from gpuselect._ranks.reporter import Reporter
+from gpuselect._scheduling.rank_map import LocalRanks
+from gpuselect._scheduling.request import parse_count
+
+_BIND_HELP = """\
+Claim a GPU for one rank of any launcher, and run the command on it.
 
 The ranks on a node claim together, all or none. --memory is for each rank.
 
@@ -8,29 +32,8 @@ examples:
   gpuselect bind --local-size 4 --bind-cpu --bind-memory --bind-nic --dry-run
 """
 
-import argparse
-import contextlib
-import os
-import shutil
-from collections.abc import Mapping
 
-from gpuselect import _processes
-from gpuselect._cli import flags
-from gpuselect._config import load_settings
-from gpuselect._devices.backend import find_backend
-from gpuselect._errors import GpuSelectError
-from gpuselect._jobs.escapes import refuse_escape
-from gpuselect._jobs.job import run_job
-from gpuselect._ranks.identity import identify
-from gpuselect._ranks.launchers import detect_rank
-from gpuselect._ranks.reporter import Reporter
-from gpuselect._records import Command
-from gpuselect._scheduling.gang import LocalRanks
-from gpuselect._scheduling.request import parse_count
-from gpuselect._units import parse_ranges
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_bind_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_request_flags(parser, flags.GPUS_OF_A_LAUNCH, offers_mps=True)
     flags.add_layout_flags(parser)
     # `gpuselect mpirun` passes these to its ranks. They are not for users.
@@ -41,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_command(parser)
 
 
-def main(options: argparse.Namespace) -> int:
+def _bind_command(options: argparse.Namespace) -> int:
     if options.report_to:
         return _bind_for_wrapper(options)
     _bind(options, os.environ)
@@ -53,7 +56,7 @@ def _bind(
 ) -> None:
     settings = load_settings(options.machine)
     request, layout = flags.read_request(options, settings), flags.read_layout(options)
-    claimant = identify(Command, _processes.this_process(), environment, layout, options.local_size)
+    claimant = identify(Command, proc.this_process(), environment, layout, options.local_size)
     if options.no_gpu_ranks and reporter:
         from gpuselect._ranks.no_gpu import RanksWithoutGpus
 
@@ -113,3 +116,6 @@ def _bind_for_wrapper(options: argparse.Namespace) -> int:
 def _without_local_rank() -> dict[str, str]:
     """mpirun does not set LOCAL_RANK, so it would be left over from an outer launcher."""
     return {name: value for name, value in os.environ.items() if name != "LOCAL_RANK"}
+
+
+SUBCOMMANDS = {"bind": Subcommand(_BIND_HELP, _add_bind_arguments, _bind_command)}

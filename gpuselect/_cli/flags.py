@@ -1,17 +1,21 @@
 """The flags that several commands share."""
 
 import argparse
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import io
+import os
+import pwd
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
-from gpuselect._claims.planning import Site
-from gpuselect._config import load_usable_settings
-from gpuselect._errors import UsageError
+from gpuselect._base import features
+from gpuselect._base.config import load_usable_settings
+from gpuselect._base.errors import GpuSelectError, UsageError
+from gpuselect._base.messages import nearest
+from gpuselect._base.settings import Settings
+from gpuselect._claims.site import Site
+from gpuselect._scheduling.rank_map import Layout
 from gpuselect._scheduling.request import WORDS, Request, Word, parse_request, with_mps
-from gpuselect._settings import Settings
-
-if TYPE_CHECKING:
-    from gpuselect._scheduling.rank_map import Layout
 
 _LONGEST_REASON = 500
 _GPUS_OF_A_JOB = "how many GPUs, all or none (default: 1)"
@@ -108,9 +112,10 @@ def read_site(options: argparse.Namespace) -> Site:
 
 
 def read_layout(options: argparse.Namespace) -> "Layout":
-    from gpuselect._scheduling.rank_map import parse_layout
 
-    return parse_layout(options.gpus_per_rank, options.ranks_per_gpu, options.map, options.mask)
+    return features.rank_map.parse_layout(
+        options.gpus_per_rank, options.ranks_per_gpu, options.map, options.mask
+    )
 
 
 def read_command(options: argparse.Namespace, name: str) -> list[str]:
@@ -135,3 +140,113 @@ def as_flags(options: argparse.Namespace) -> list[str]:
         for key, value in given.items()
         if value is not None and value is not _is_on_by_default(key)
     ]
+
+
+class Subcommand(NamedTuple):
+    # A summary, then notes that are shown last, and then "examples:".
+    help: str
+    add_arguments: Callable[["Parser"], None]
+    run: Callable[[argparse.Namespace], int]
+    # For a command that passes most of its arguments on: it rewrites them before they are parsed.
+    separate: Callable[[list[str], "Parser"], list[str]] | None = None
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(**settings, formatter_class=formatter, allow_abbrev=False)
+        self._positionals.title, self._optionals.title = "arguments", "common flags"
+
+    def error(self, message: str) -> NoReturn:
+        hint = f"see `{self.prog} --help`"
+        unknown = message.partition("unrecognized arguments: ")[2].partition(" ")[0]
+        if unknown.startswith("-"):
+            meant = nearest(unknown.partition("=")[0], self.flags())
+            hint = f"did you mean {meant}?" if meant else hint
+        raise UsageError(f"{message}", hint)
+
+    def operands(self) -> list[str]:
+        """The arguments that are not flags, as the usage shows them."""
+        forms = {"*": "[{}...]", "+": "{}...", "?": "[{}]", argparse.REMAINDER: "{}..."}
+        operands = (each for each in self._actions if not each.option_strings)
+        return [
+            forms.get(str(each.nargs), "{}").format(each.metavar or each.dest.upper())
+            for each in operands
+        ]
+
+    def flags(self) -> dict[str, bool]:
+        """Each flag, and whether it takes a value."""
+        shown = (each for each in self._actions if each.help != argparse.SUPPRESS)
+        return {flag: each.nargs != 0 for each in shown for flag in each.option_strings}
+
+
+# The --user flag.
+
+
+def add_user_flag(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("-u", "--user", metavar="NAME|UID", help=f"show only this user's {what}")
+
+
+def read_user(options: argparse.Namespace) -> int | None:
+    """The ID of the user that --user names."""
+    if options.user is None:
+        return None
+    name = options.user.strip()
+    try:
+        return pwd.getpwnam(name).pw_uid
+    except (KeyError, ValueError):
+        if name.isdecimal() and len(name) <= 10:
+            return int(name)
+    meant = nearest(name, (account.pw_name for account in pwd.getpwall()))
+    remedy = f"did you mean {meant!r}?" if meant else "give an account's name or number"
+    raise UsageError(f"--user: there is no user {name!r}", remedy)
+
+
+# Standard streams that may be closed, full, or unable to show every character.
+
+
+class OutputError(GpuSelectError):
+    """Stdout cannot be written."""
+
+
+class _Stdout(io.FileIO):
+    """Raises OutputError, so that its failure is never taken for one of the claims folder."""
+
+    _has_failed = False
+
+    def write(self, data: Any, /) -> int:
+        # Python tries to write what is left once more as it exits, and would print a traceback.
+        if self._has_failed:
+            return len(data)
+        try:
+            return super().write(data)
+        except OSError as error:
+            self._has_failed = True
+            raise OutputError(
+                f"cannot write to stdout: {error.strerror}", "send it to an open file with room"
+            ) from None
+
+
+def prepare_streams() -> None:
+    # A claim's file would take the number of a closed stream, and output would be written into it.
+    # These placeholders cannot be written, and a job that we become finds its streams closed again.
+    while (spare := os.open(os.devnull, os.O_RDONLY)) <= 2:
+        pass
+    os.close(spare)
+
+    if sys.stdout is sys.__stdout__:
+        raw = _Stdout(1, "w", closefd=False)
+        sys.stdout = io.TextIOWrapper(
+            io.BufferedWriter(raw),
+            encoding=getattr(sys.stdout, "encoding", None),
+            errors="backslashreplace",
+            line_buffering=raw.isatty() or getattr(sys.stdout, "write_through", False),
+        )
+    if sys.stderr is not None and sys.stderr is sys.__stderr__:
+        # With a buffer, a message that could not be written would make Python exit with 120.
+        sys.stderr = io.TextIOWrapper(
+            io.FileIO(2, "w", closefd=False),
+            encoding=getattr(sys.stderr, "encoding", None),
+            errors="backslashreplace",
+            write_through=True,
+        )

@@ -1,5 +1,6 @@
 """Choosing the command, and turning errors into one line and an exit status."""
 
+import argparse
 import contextlib
 import gc
 import signal
@@ -7,11 +8,11 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from gpuselect._cli.commands import COMMANDS, command_meant_by, load, parser_for, top_parser
-from gpuselect._cli.streams import OutputError, prepare_streams
-from gpuselect._errors import GpuSelectError, UsageError
-from gpuselect._messages import say
-from gpuselect._sweeps.location import has_unfinished_jobs
+from gpuselect import __version__
+from gpuselect._base.config import has_unfinished_jobs
+from gpuselect._base.errors import GpuSelectError, UsageError
+from gpuselect._base.messages import nearest, say
+from gpuselect._cli.flags import OutputError, Parser, Subcommand, prepare_streams
 
 # What --hosts runs on each host.
 _AGENT_COMMAND = "_agent"
@@ -27,7 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     prepare_streams()
     name, rest = "", list(sys.argv[1:] if arguments is None else arguments)
     if rest == [_AGENT_COMMAND]:
-        return int(import_module("gpuselect._cli.hosts.agent").main())
+        from gpuselect._cli.hosts import run_agent
+
+        return run_agent()
     try:
         try:
             name, rest = _split(rest)
@@ -45,8 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     if status and name in _EVALUATED and not sys.stdout.isatty():
-        from gpuselect._cli.shell_flags import syntax_in
-        from gpuselect._jobs.shell import failure
+        from gpuselect._cli.shell import syntax_in
+        from gpuselect._commands.hook import failure
 
         # `eval "$(...)"` does not see our exit status, so the output itself must fail. Without its
         # claim, a script would go on with every GPU in sight.
@@ -77,13 +80,13 @@ def _split(arguments: list[str]) -> tuple[str, list[str]]:
 
 def _run(name: str, arguments: list[str]) -> int:
     command, parser = load(name), parser_for(name)
-    if hasattr(command, "separate"):
+    if command.separate:
         arguments = command.separate(arguments, parser)
     options = parser.parse_args(arguments)
     # `cancel` goes first, so that it does not start the very jobs that it is to withdraw.
     if name != "cancel":
         _resume_submitted_jobs()
-    status: int = command.main(options)
+    status = command.run(options)
     if name == "cancel":
         _resume_submitted_jobs()
     return status
@@ -95,3 +98,183 @@ def _resume_submitted_jobs() -> None:
         from gpuselect._sweeps.wake import revive_dispatchers
 
         revive_dispatchers()
+
+
+# The commands with their lines in --help, grouped by what people want to do.
+_GROUPS: dict[str, dict[str, str]] = {
+    "run something on a GPU": {
+        "run": "wait for GPUs, then run a command on them",
+        "pick": "show which GPUs a request would get, and why",
+    },
+    "run a sweep in the background": {
+        "submit": "queue a command, or a list of them, with logs and retries",
+        "jobs": "list your submitted jobs",
+        "logs": "print a submitted job's output",
+        "wait": "wait for submitted jobs, with a progress bar",
+        "retry": "queue ended jobs again",
+        "update": "change submitted jobs, or hold them",
+        "clean": "delete ended jobs, with their logs",
+    },
+    "hold GPUs for a shell, or for later": {
+        "env": "claim GPUs for as long as this shell lives",
+        "reserve": "claim GPUs for a stated time",
+        "release": "give back a claim or a reservation, or end a drain",
+    },
+    "stop or pause a job": {
+        "cancel": "withdraw requests, and end jobs with all their processes",
+        "pause": "move a job off its GPUs, with no work lost",
+        "resume": "bring a paused job back",
+    },
+    "give each rank of a parallel job its GPU": {
+        "mpirun": "start an MPI job, and report each rank's memory",
+        "bind": "pin one rank under any launcher, such as srun",
+    },
+    "see what is going on": {
+        "status": "who holds each GPU, and who waits",
+        "history": "past claims, and GPU-hours by user",
+        "query": "every property of each GPU",
+    },
+    "set up and look after the machine": {
+        "doctor": "check the driver, the GPUs and the settings",
+        "drain": "take GPUs out of service, now or later",
+        "metrics": "print metrics for Prometheus",
+        "completion": "print the completion script for a shell",
+    },
+}
+COMMANDS = {name: summary for group in _GROUPS.values() for name, summary in group.items()}
+
+# The module here that holds each command. Only the one that is run gets imported.
+_MODULES = {
+    "run": "run",
+    "pick": "pick query",
+    "submit": "submit retry update clean",
+    "jobs": "jobs logs wait",
+    "shell": "env reserve release",
+    "stopping": "cancel pause resume",
+    "mpirun": "mpirun",
+    "bind": "bind",
+    "status": "status",
+    "history": "history",
+    "doctor": "doctor",
+    "drain": "drain",
+    "metrics": "metrics",
+    "main": "completion",
+}
+
+# What other tools call each command.
+_SYNONYMS = {
+    "cancel": "kill stop abort terminate end rm remove delete del scancel qdel",
+    "jobs": "ls list queue squeue qstat",
+    "status": "ps top show who watch smi sinfo",
+    "submit": "sbatch qsub batch enqueue sweep",
+    "run": "exec start srun",
+    "logs": "tail cat output",
+    "retry": "rerun requeue resubmit",
+    "update": "edit change modify hold stash scontrol qalter qhold",
+    "clean": "purge prune gc",
+    "pause": "suspend",
+    "resume": "continue unpause",
+    "release": "free unlock undrain uncordon",
+    "history": "usage sacct",
+    "mpirun": "mpiexec",
+    "doctor": "check",
+    "drain": "maintenance cordon offline",
+}
+
+_EXAMPLES = """\
+examples:
+  gpuselect                                  who holds and uses each GPU
+  gpuselect run -- python train.py           run on the best free GPU
+  gpuselect run --memory 20G -- ./sweep.sh   share a GPU
+  gpuselect submit -f jobs.txt               run a list in the background
+  eval "$(gpuselect env -g 2)"               claim two for this shell
+  gpuselect mpirun -n 4 ./app                one GPU for each rank
+
+Each command has its own --help."""
+
+
+class _TopParser(Parser):
+    def format_help(self) -> str:
+        """argparse would list the commands in one long column."""
+        width = max(map(len, COMMANDS))
+        parts = ["usage: gpuselect [-h] [-V] COMMAND ...", str(self.description)]
+        for purpose, names in _GROUPS.items():
+            if rows := [f"    {name:{width}}  {COMMANDS[name]}" for name in names]:
+                parts.append("\n".join([f"{purpose}:", *rows]))
+        return "\n\n".join([*parts, _EXAMPLES]) + "\n"
+
+
+def command_meant_by(word: str) -> str | None:
+    synonyms = (name for name in COMMANDS if word.lower() in _SYNONYMS.get(name, "").split())
+    return next(synonyms, None) or nearest(word, COMMANDS)
+
+
+def load(name: str) -> Subcommand:
+    module = next(module for module, names in _MODULES.items() if name in names.split())
+    command: Subcommand = import_module(f"gpuselect._cli.{module}").SUBCOMMANDS[name]
+    return command
+
+
+def parser_for(name: str) -> Parser:
+    return _fill(Parser(prog=f"gpuselect {name}"), name)
+
+
+def top_parser() -> Parser:
+    """The parser of all commands, for --help and shell completion."""
+
+    parser = _TopParser(
+        prog="gpuselect",
+        description="Pick the best GPUs, claim them against collisions, and pin work to them.",
+    )
+    parser.add_argument("-V", "--version", action="version", version=f"gpuselect {__version__}")
+    subparsers = parser.add_subparsers(metavar="COMMAND", prog="gpuselect", parser_class=Parser)
+    for name in COMMANDS:
+        _fill(subparsers.add_parser(name, help=COMMANDS[name]), name)
+    return parser
+
+
+def _fill(parser: Parser, name: str) -> Parser:
+    command = load(name)
+    text, _, examples = command.help.partition("\nexamples:")
+    summary, _, parser.epilog = text.partition("\n\n")
+    parser.description = f"{summary.strip()}\n\nexamples:{examples}"
+    command.add_arguments(parser)
+    parser.usage = " ".join(["%(prog)s [FLAGS]", *parser.operands()])
+    group = parser.add_argument_group("the machine")
+    group.add_argument(
+        "--machine",
+        metavar="NAME|FILE",
+        help="work on a bundled machine, such as dgx-a100, or a file from `status --json`",
+    )
+    group.add_argument(
+        "--backend", metavar="NAME", help="cuda, amd or opencl (default: by what the machine has)"
+    )
+    return parser
+
+
+# gpuselect completion
+
+_COMPLETION_HELP = """\
+Print the script that completes commands and flags in a shell.
+
+examples:
+  eval "$(gpuselect completion bash)"
+  gpuselect completion zsh > ~/.zfunc/_gpuselect
+  gpuselect completion fish > ~/.config/fish/completions/gpuselect.fish
+"""
+
+
+def _add_completion_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"), help="the shell")
+
+
+def _completion_command(options: argparse.Namespace) -> int:
+    import shtab
+
+    print(shtab.complete(top_parser(), options.shell))
+    return 0
+
+
+SUBCOMMANDS = {
+    "completion": Subcommand(_COMPLETION_HELP, _add_completion_arguments, _completion_command)
+}

@@ -1,4 +1,26 @@
-"""Run mpirun with each rank pinned to its own claimed GPU, and print per-rank memory.
+"""`gpuselect mpirun`."""
+
+import argparse
+import gc
+import os
+import re
+import signal
+import sys
+
+from gpuselect._base.config import load_settings
+from gpuselect._base.errors import UsageError
+from gpuselect._base.settings import Settings
+from gpuselect._base.units import format_ranges, parse_ranges
+from gpuselect._cli import flags
+from gpuselect._cli.flags import Parser, Subcommand
+from gpuselect._devices.backend import find_backend
+from gpuselect._ranks.monitor import Monitor, parse_warn_at
+from gpuselect._ranks.mpirun import MpiJob, find_mpirun, launcher_options, wrap_programs
+from gpuselect._ranks.outputs import Outputs
+from gpuselect._scheduling.request import parse_count
+
+_MPIRUN_HELP = """\
+Run mpirun with each rank pinned to its own claimed GPU, and print per-rank memory.
 
 gpuselect's flags come first, and -- may end them. All the rest goes to mpirun. --memory is the
 budget of each rank.
@@ -11,34 +33,13 @@ examples:
   gpuselect mpirun --dry-run -n 4 --map-by socket ./app
 """
 
-import argparse
-import gc
-import os
-import re
-import signal
-import sys
-
-from gpuselect._cli import flags
-from gpuselect._cli.commands import Parser
-from gpuselect._config import load_settings
-from gpuselect._devices.backend import find_backend
-from gpuselect._errors import UsageError
-from gpuselect._ranks.monitor import Monitor
-from gpuselect._ranks.mpirun import MpiJob, find_mpirun
-from gpuselect._ranks.mpirun_arguments import launcher_options, wrap_programs
-from gpuselect._ranks.outputs import Outputs
-from gpuselect._ranks.warn_at import parse_warn_at
-from gpuselect._scheduling.request import parse_count
-from gpuselect._settings import Settings
-from gpuselect._units import format_ranges, parse_ranges
-
 # These variables decide where a rank claims and among which GPUs. mpirun may not pass them on, so
 # they also go on each rank's command line. The masks are matched by a pattern, because asking the
 # back ends for their names would import them all and delay every launch.
 _INHERITED = r"GPUSELECT_\w+|\w+_VISIBLE_DEVICES|\w+_DEVICE_(ORDER|ORDINAL)|PYOPENCL_CTX"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_mpirun_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_request_flags(parser, flags.GPUS_OF_A_LAUNCH, offers_mps=True)
     flags.add_layout_flags(parser).add_argument(
         "--no-gpu-ranks",
@@ -69,7 +70,7 @@ def separate(arguments: list[str], parser: Parser) -> list[str]:
     return arguments[:at]
 
 
-def main(options: argparse.Namespace) -> int:
+def _mpirun_command(options: argparse.Namespace) -> int:
     # The job goes on when nobody reads our stderr any more.
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     # Everything is checked here, so that a mistake is reported once and not by every rank.
@@ -130,3 +131,6 @@ def _make_paths_absolute(settings: Settings) -> None:
         os.environ["GPUSELECT_DIR"] = os.path.abspath(settings.dir)
     if config := os.environ.get("GPUSELECT_CONFIG"):
         os.environ["GPUSELECT_CONFIG"] = os.path.abspath(config)
+
+
+SUBCOMMANDS = {"mpirun": Subcommand(_MPIRUN_HELP, _add_mpirun_arguments, _mpirun_command, separate)}

@@ -1,4 +1,19 @@
-"""Wait for GPUs, claim them, and run a command on them.
+"""`gpuselect run`."""
+
+import argparse
+import os
+
+from gpuselect._base import proc
+from gpuselect._base.config import load_settings
+from gpuselect._base.records import Command
+from gpuselect._claims.claimant import find_claimant
+from gpuselect._cli import flags
+from gpuselect._cli.flags import Subcommand
+from gpuselect._commands.escapes import refuse_escape
+from gpuselect._commands.job import run_job
+
+_RUN_HELP = """\
+Wait for GPUs, claim them, and run a command on them.
 
 The command replaces gpuselect, so the terminal, signals and exit status are its own. The claim
 lasts until the command has ended, and so has whatever it left on the GPUs.
@@ -9,28 +24,20 @@ examples:
   gpuselect run --memory 20GiB --timeout 2h --label lr=0.1 -- python train.py
 """
 
-import argparse
-import os
 
-from gpuselect import _processes
-from gpuselect._claims.claimant import find_claimant
-from gpuselect._cli import flags
-from gpuselect._config import load_settings
-from gpuselect._jobs.escapes import refuse_escape
-from gpuselect._jobs.job import run_job
-from gpuselect._records import Command
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_request_flags(parser, offers_mps=True)
     flags.add_command(parser)
 
 
-def main(options: argparse.Namespace) -> int:
+def _run_command(options: argparse.Namespace) -> int:
     settings = load_settings(options.machine)
     request = flags.read_request(options, settings)
     command = flags.read_command(options, "run")
     refuse_escape(command)
     is_alone = request.gpu_count is not None
-    claimant = find_claimant(Command, _processes.this_process(), os.environ, is_alone)
+    claimant = find_claimant(Command, proc.this_process(), os.environ, is_alone)
     run_job(request, claimant, settings, command)
+
+
+SUBCOMMANDS = {"run": Subcommand(_RUN_HELP, _add_run_arguments, _run_command)}

@@ -1,28 +1,30 @@
 """The interface of a back end, and the table of all back ends.
 
-To add one, write a folder with a subclass of `Backend`, and add its row to `_BACKENDS`.
+To add one, write a subclass of `Backend`, and give it a row in `_BACKENDS` and in `features`.
 """
 
 import functools
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from gpuselect._base import features
+from gpuselect._base.config import described_machine
+from gpuselect._base.errors import Finding, Problem, UsageError, fault, ok, warning
 from gpuselect._devices import sysfs
-from gpuselect._devices.gpu import Gpu, Machine, short_name
-from gpuselect._errors import Finding, Problem, UsageError
+from gpuselect._devices.gpu import Gpu, Topology, name_gpus, short_name
 
 if TYPE_CHECKING:
     from gpuselect._devices.properties import Query
 
-# Each name, with its folder, its class, and a folder in sysfs that shows its driver. The first is
+# Each name, with what makes the back end, and a folder in sysfs that shows its driver. The first is
 # the default, unless only another's GPUs are present.
-_BACKENDS = {
-    "cuda": ("nvidia", "NvidiaBackend", None),
-    "amd": ("amd", "AmdBackend", "sys/class/kfd"),
-    "opencl": ("opencl", "OpenClBackend", None),
+_BACKENDS: dict[str, tuple[Callable[[], "Backend"], str | None]] = {
+    "cuda": (lambda: features.nvidia.NvidiaBackend(), None),
+    "amd": (lambda: features.amd.AmdBackend(), "sys/class/kfd"),
+    "opencl": (lambda: features.opencl.OpenClBackend(), None),
 }
 BACKEND_NAMES = tuple(_BACKENDS)
 # The name of the back end of jobs and ranks that need no GPU.
@@ -30,6 +32,17 @@ NO_GPU = "none"
 
 # The checks of `gpuselect doctor`, by the topic under which they are shown.
 Checks = dict[str, Callable[[], Iterable[Finding]]]
+
+
+class Machine(NamedTuple):
+    gpus: tuple[Gpu, ...]
+    topology: Topology
+    backend: "Backend"
+
+    @property
+    def description(self) -> str | None:
+        """The name or path of the machine file in use; None on real hardware."""
+        return self.backend.description
 
 
 class Runtime:
@@ -216,11 +229,10 @@ class Backend(ABC):
 def find_backend(name: str | None, machine: str | None) -> Backend:
     """The back end of this name, or the one that suits the hardware. `machine` is --machine."""
     if name == NO_GPU:
-        without_gpus: Backend = import_module(f"{__package__}.no_gpu").NoGpuBackend()
-        return without_gpus
+        return features.described.NoGpuBackend()
     named = None if name is None else _load(parse_backend(name))
     if machine is not None:
-        return _described(machine, named)
+        return features.described.DescribedBackend(machine, named)
     return named or _choose()
 
 
@@ -251,24 +263,16 @@ def all_backends() -> list[Backend]:
 def _choose() -> Backend:
     # The first is also the default, so it is asked only when another back end is present.
     first = _load(BACKEND_NAMES[0])
-    signs = ((name, sign) for name, (*_, sign) in _BACKENDS.items() if sign)
+    signs = ((name, sign) for name, (_, sign) in _BACKENDS.items() if sign)
     others = (_load(name) for name, sign in signs if os.path.isdir(sysfs.path(sign)))
     other = next((backend for backend in others if backend.is_present()), None)
     return first if other is None or first.is_present() else other
 
 
-# Back ends are imported by name, so that pure code can import this module.
 @functools.cache
 def _load(name: str) -> Backend:
-    folder, class_name, _ = _BACKENDS[name]
-    backend: Backend = getattr(import_module(f"{__package__}.{folder}.backend"), class_name)()
-    return backend
-
-
-def _described(machine: str, imitated: Backend | None) -> Backend:
-    module = import_module(f"{__package__}.described.backend")
-    backend: Backend = module.DescribedBackend(machine, imitated)
-    return backend
+    make, _ = _BACKENDS[name]
+    return make()
 
 
 # The variables that hide every GPU from CUDA and from HIP.
@@ -282,3 +286,67 @@ def no_gpu_remedy(mask: str | None, environment: Mapping[str, str]) -> str | Non
     if mask == "NoDevFiles" or (mask == "" and "SLURM_JOB_ID" in environment):
         return "Slurm gave this job no GPU, so ask it for one, as with --gres=gpu:1"
     return None
+
+
+# The doctor's judgement of a mask, which is the same for every maker's GPUs.
+
+
+def judge_mask(mask: str, shown: str, visible: Sequence[Gpu], runtime: str, remedy: str) -> Finding:
+    """`shown` is the mask as messages name it, and `visible` is what the runtime makes of it."""
+    if not visible:
+        return fault(f"{shown} hides every GPU", no_gpu_remedy(mask, os.environ) or remedy)
+    if len(visible) < len(mask.rstrip(", ").split(",")):
+        return warning(f"{runtime} reads {shown} only as GPU {name_gpus(visible)}", remedy)
+    return ok(f"{shown} keeps claims to GPU {name_gpus(visible)}")
+
+
+# The public way to every property of the devices.
+
+
+def query_gpus(
+    *, machine: str | os.PathLike[str] | None = None, backend: str | None = None
+) -> "features.properties.Query":
+    """The driver's versions and every property of each device, by index.
+
+    A child process asks CUDA, once, so the caller's mask and current device stay as they are.
+    """
+    return find_backend(backend, os.fspath(machine) if machine else described_machine()).query()
+
+
+# The current device of PyTorch and CuPy. They call it "cuda" on AMD's GPUs too.
+
+
+def tell_frameworks(ordinal: int) -> None:
+    """Frameworks that are not imported are left alone."""
+    # A module that another thread is still importing has no `cuda` yet.
+    torch_cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if torch_cuda is not None and torch_cuda.is_available():
+        torch_cuda.set_device(ordinal)
+    cupy_cuda = getattr(sys.modules.get("cupy"), "cuda", None)
+    if cupy_cuda is not None:
+        cupy_cuda.Device(ordinal).use()
+
+
+def keep_device_count() -> None:
+    """Call it before a late claim sets the mask. PyTorch counts by that, and keeps the count."""
+    if count := _device_counter():
+        count()
+
+
+def forget_device_count() -> None:
+    """Call it when the mask has changed in time. Older releases of PyTorch keep any count."""
+    if forget := getattr(_device_counter(), "cache_clear", None):
+        forget()
+
+
+def _device_counter() -> Callable[[], int] | None:
+    return getattr(getattr(sys.modules.get("torch"), "cuda", None), "device_count", None)
+
+
+def ask_frameworks() -> int | None:
+    """This thread's current device. CuPy would start the runtime, so ask only once it runs."""
+    torch_cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if torch_cuda is not None and torch_cuda.is_initialized():
+        return int(torch_cuda.current_device())
+    cupy_cuda = getattr(sys.modules.get("cupy"), "cuda", None)
+    return None if cupy_cuda is None else int(cupy_cuda.runtime.getDevice())

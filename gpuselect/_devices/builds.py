@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from gpuselect._devices.architectures import TEGRA
-from gpuselect._devices.gpu import Capability, CapabilityLike, parse_capability
-from gpuselect._errors import UsageError
+from gpuselect._base.errors import UsageError
+from gpuselect._devices.gpu import TEGRA, Capability, CapabilityLike, parse_capability
 
 Kind = Literal["cubin", "ptx"]
 

@@ -1,12 +1,12 @@
-"""Readings of a GPU and of a machine, as plain data that never changes."""
+"""Readings of a GPU, as plain data that never changes."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
-from gpuselect._errors import UsageError
-from gpuselect._units import format_ranges
+from gpuselect._base.errors import UsageError
+from gpuselect._base.units import format_ranges
 
 CapabilityLike = str | int | float | tuple[int, int]
 
@@ -30,9 +30,6 @@ def parse_capability(value: CapabilityLike) -> Capability:
         return Capability(int(text), 0)
     raise UsageError(f"{value!r} is not a compute capability", "write it like 8.0, 80 or sm_80")
 
-
-if TYPE_CHECKING:
-    from gpuselect._devices.backend import Backend
 
 ComputeMode = Literal["default", "exclusive-process", "prohibited"]
 
@@ -105,13 +102,11 @@ class Gpu:
     @property
     def architecture(self) -> str:
         """Such as "Ampere" or "gfx90a", or "unknown"."""
-        from gpuselect._devices.architectures import architecture
 
         return self.gfx_target or architecture(self.compute_capability)
 
     def supports(self, feature: str) -> bool:
         """Whether its compute capability has a feature, such as "bf16" or "tensor_cores"."""
-        from gpuselect._devices.architectures import supports
 
         return supports(self.compute_capability, feature)
 
@@ -219,12 +214,64 @@ class Topology(Protocol):
         """The nearest active network cards, such as "mlx5_0:1" or "cxi0". Empty if unknown."""
 
 
-class Machine(NamedTuple):
-    gpus: tuple[Gpu, ...]
-    topology: Topology
-    backend: "Backend"
+# What a compute capability says about a GPU: its architecture, cores and features.
 
-    @property
-    def description(self) -> str | None:
-        """The name or path of the machine file in use; None on real hardware."""
-        return self.backend.description
+# The name and the FP32 cores of one SM, where they are known.
+_ARCHITECTURES = {
+    Capability(major, minor): (name, cores)
+    for name, cores, major, minors in [
+        ("Kepler", 192, 3, (0, 2, 5, 7)),
+        ("Maxwell", 128, 5, (0, 2, 3)),
+        ("Pascal", 64, 6, (0,)),
+        ("Pascal", 128, 6, (1, 2)),
+        ("Volta", 64, 7, (0, 2)),
+        ("Turing", 64, 7, (5,)),
+        ("Ampere", 64, 8, (0,)),
+        ("Ampere", 128, 8, (6, 7)),
+        ("Ada", 128, 8, (9,)),
+        ("Hopper", 128, 9, (0,)),
+        ("Blackwell", 128, 10, (0, 1, 3)),
+        ("Rubin", None, 10, (7,)),
+        ("Blackwell", 128, 11, (0,)),
+        ("Blackwell", 128, 12, (0, 1)),
+    ]
+    for minor in minors
+}
+
+# NVIDIA's Tegra chips, as in Jetson boards. Thor was 10.1 until CUDA 13 renamed it 11.0.
+TEGRA = {Capability(*each) for each in [(3, 2), (5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)]}
+_GB10 = Capability(12, 1)
+
+# The first capability that has each feature in hardware.
+FEATURES = {
+    "atomics": Capability(1, 1),
+    "double": Capability(1, 3),
+    "warp_shuffle": Capability(3, 0),
+    "dynamic_parallelism": Capability(3, 5),
+    "fp16": Capability(5, 3),
+    "tensor_cores": Capability(7, 0),
+    "bf16": Capability(8, 0),
+    "tf32": Capability(8, 0),
+    "fp8": Capability(8, 9),
+}
+
+
+def architecture(capability: Capability | None) -> str:
+    return _ARCHITECTURES[capability][0] if capability in _ARCHITECTURES else "unknown"
+
+
+def cores_per_sm(capability: Capability | None) -> int | None:
+    return _ARCHITECTURES[capability][1] if capability in _ARCHITECTURES else None
+
+
+def is_integrated(capability: Capability | None) -> bool:
+    """Whether GPUs of this capability use the host's memory as their own."""
+    return capability in TEGRA or capability == _GB10
+
+
+def supports(capability: Capability | None, feature: str) -> bool:
+    """Whether the capability has the feature. An unknown capability promises nothing."""
+    first = FEATURES.get("_".join(str(feature).lower().replace("-", " ").split()))
+    if first is None:
+        raise UsageError(f"{feature!r} is not a feature", f"choose from {', '.join(FEATURES)}")
+    return capability is not None and capability >= first

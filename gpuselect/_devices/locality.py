@@ -6,24 +6,24 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gpuselect._base.errors import UsageError
+from gpuselect._base.units import parse_ranges
 from gpuselect._devices import sysfs
 from gpuselect._devices.gpu import FARTHEST, PCIE_PATHS, Gpu
-from gpuselect._errors import UsageError
-from gpuselect._units import parse_ranges
 
 _NODES = "sys/devices/system/node"
 # The kernel's distances between NUMA nodes are at most 255.
 _UNKNOWN_DISTANCE = 256
 
 
-class _Place(NamedTuple):
+class _Slot(NamedTuple):
     """Where a PCI device is plugged in."""
 
     # The host bridge, such as "pci0000:00", then each bridge below it, then the device.
     path: tuple[str, ...]
     numa_node: int | None
 
-    def shared_depth(self, other: "_Place") -> int:
+    def shared_depth(self, other: "_Slot") -> int:
         """0 under different host bridges, 1 under the same one, and more behind one switch."""
         same = (ours == theirs for ours, theirs in zip(self.path, other.path, strict=False))
         return sum(itertools.takewhile(bool, same))
@@ -31,7 +31,7 @@ class _Place(NamedTuple):
 
 class _Nic(NamedTuple):
     name: str
-    place: _Place
+    place: _Slot
     gigabits: float = 0
 
 
@@ -99,12 +99,12 @@ class SysfsTopology:
         return sysfs.path(f"sys/bus/pci/devices/{sysfs.pci_address(gpu.pci_bus_id)}")
 
 
-def _place(folder: str | None) -> _Place:
+def _place(folder: str | None) -> _Slot:
     if folder is None:
-        return _Place((), None)
+        return _Slot((), None)
     below_host = re.search(r"/(pci[0-9a-f]{4,}:[0-9a-f]{2}/.*)", os.path.realpath(folder))
     path = tuple(below_host[1].split("/")) if below_host else ()
-    return _Place(path, sysfs.read_number(f"{folder}/numa_node"))
+    return _Slot(path, sysfs.read_number(f"{folder}/numa_node"))
 
 
 def _read_cpus(file: str) -> frozenset[int]:

@@ -7,8 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gpuselect._devices import architectures
-from gpuselect._devices.gpu import Capability, ComputeMode, Gpu
+from gpuselect._devices.gpu import (
+    FEATURES,
+    Capability,
+    ComputeMode,
+    Gpu,
+    architecture,
+    cores_per_sm,
+    supports,
+)
 
 Unit = Literal["", "bytes", "kHz", "bits", "flag", "extent"]
 Extent = tuple[int, ...]
@@ -154,8 +161,8 @@ def properties_of(gpu: Gpu, answers: Mapping[str, Any]) -> GpuProperties:
     }
     numbers = gpu.compute_capability or values.get("compute_capability")
     capability = Capability(*numbers) if numbers else None
-    cores = architectures.cores_per_sm(capability)
-    features = [name for name in architectures.FEATURES if architectures.supports(capability, name)]
+    cores = cores_per_sm(capability)
+    features = [name for name in FEATURES if supports(capability, name)]
     values |= {
         "uuid": gpu.uuid or None,
         "mig_index": gpu.mig_index,
@@ -165,7 +172,7 @@ def properties_of(gpu: Gpu, answers: Mapping[str, Any]) -> GpuProperties:
         "memory_total": gpu.memory_total,
         "compute_mode": gpu.compute_mode or values.get("compute_mode"),
         "compute_capability": capability,
-        "architecture": gpu.gfx_target or architectures.architecture(capability),
+        "architecture": gpu.gfx_target or architecture(capability),
         "features": tuple(features) if capability else None,
         "cores_per_multiprocessor": cores,
         "cores": (cores or 0) * (values.get("multiprocessors") or 0) or None,

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpuselect._base.errors import MemoryLimitError, UsageError
+from gpuselect._base.messages import printable
+from gpuselect._base.units import format_size, parse_bytes
 from gpuselect._devices.gpu import Gpu, short_name
-from gpuselect._errors import MemoryLimitError, UsageError
-from gpuselect._memory.places import default_gpu
-from gpuselect._messages import printable
-from gpuselect._units import format_size, parse_bytes
+from gpuselect._memory.readings import default_gpu
 
 LIMITS_VARIABLE = "GPUSELECT_LEDGER_LIMITS"
 LARGEST_BUFFER_VARIABLE = "GPUSELECT_LEDGER_LARGEST_BUFFER"

@@ -7,14 +7,14 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
+from gpuselect._base.errors import CudaError, MemoryLimitError, UsageError
+from gpuselect._base.messages import say
+from gpuselect._base.units import MIB, format_size, parse_bytes, parse_size, size_in_bytes
 from gpuselect._devices.gpu import ClaimedGpu, short_name
 from gpuselect._devices.nvidia import cuda
-from gpuselect._errors import CudaError, MemoryLimitError, UsageError
 from gpuselect._memory.ledger import BOOKS_LOCK, UNTAGGED, MemoryLedger
-from gpuselect._messages import say
-from gpuselect._pinning.limits.amounts import allocator_limit
+from gpuselect._pinning.allocators import allocator_limit
 from gpuselect._pinning.pinned_claims import current_gpu, on_release
-from gpuselect._units import MIB, format_size, parse_bytes, parse_size, size_in_bytes
 
 # The driver grows a pool in steps of this size.
 _GROWTH_STEP = 32 * MIB

@@ -1,18 +1,21 @@
 """How much memory a GPU has now. Readings come from the driver, and make no CUDA context."""
 
+import logging
 import os
+import sys
+import threading
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TextIO
 
-from gpuselect._config import described_machine
-from gpuselect._devices.backend import backend_of, find_backend
-from gpuselect._devices.gpu import ClaimedGpu, Gpu, Machine, cuda_total, short_name
-from gpuselect._errors import NoSuchGpuError, UsageError
-from gpuselect._memory.places import default_gpu
-from gpuselect._pinning.caches import Cache, read_caches
-from gpuselect._pinning.limits.amounts import allocator_limit
-from gpuselect._pinning.pinned_claims import held_gpus
-from gpuselect._units import MIB, Size, format_size, parse_size, size_in_bytes
+from gpuselect._base.config import described_machine
+from gpuselect._base.errors import DriverError, NoSuchGpuError, UsageError
+from gpuselect._base.messages import printable, say, say_once
+from gpuselect._base.units import MIB, Size, format_size, parse_size, size_in_bytes
+from gpuselect._claims.launchers import detect_rank
+from gpuselect._devices.backend import Machine, backend_of, find_backend
+from gpuselect._devices.gpu import ClaimedGpu, Gpu, cuda_total, short_name
+from gpuselect._pinning.allocators import Cache, allocator_limit, read_caches
+from gpuselect._pinning.pinned_claims import current_gpu, held_gpus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,3 +135,101 @@ def _reading(gpu: Gpu, budget: int | None, reserve: Size, count_cache: bool) -> 
         cached=cache.idle if count_cache else None,
         largest_cached_block=cache.largest_idle_block if count_cache else None,
     )
+
+
+# Which GPU a caller means, found without starting CUDA.
+
+
+def default_gpu() -> Gpu:
+    """The caller's claimed GPU, else its current CUDA device, else the one CUDA would start on."""
+    if claimed := current_gpu():
+        return claimed
+    backend = find_backend(None, described_machine())
+    machine = backend.read()
+    gpus = backend.visible_gpus(machine, os.environ)
+    # Once CUDA has started, ask it: the mask may have changed since it was read.
+    if seen := backend.runtime.gpus(machine):
+        gpus = seen[backend.runtime.current_ordinal() or 0 :]
+    if not gpus:
+        raise NoSuchGpuError("this process can see no GPU", "run `gpuselect doctor` to learn why")
+    return gpus[0]
+
+
+# One-line memory reports that can stay in a program, since they cost nothing while off.
+
+VARIABLE = "GPUSELECT_CHECKPOINTS"
+
+Destination = logging.Logger | logging.LoggerAdapter | TextIO | None  # type: ignore[type-arg]
+
+# None means that the environment variable decides.
+_enabled: bool | None = None
+_destination: Destination = None
+_last_used: dict[str, int | None] = {}
+_lock = threading.Lock()
+
+
+def enable_memory_checkpoints(enabled: bool = True, *, to: Destination = None) -> None:
+    """Turn checkpoints on or off. They go to a logger at INFO, a text stream, or stderr."""
+    global _enabled, _destination
+    if not isinstance(enabled, int):
+        raise UsageError(f"{enabled!r} is not True or False", "give a logger or stream as to=...")
+    _check(to)
+    _enabled, _destination = bool(enabled), to
+
+
+def memory_checkpoint(
+    label: str = "", *, force: bool = False, to: Destination = None
+) -> MemoryReading | None:
+    """Log the current GPU's memory, and its change since the last checkpoint.
+
+    Returns the reading, or None if checkpoints are off or there is no GPU.
+    """
+    if not (force or _is_enabled()):
+        return None
+    _check(to)
+    try:
+        reading = read_memory()
+    except NoSuchGpuError:
+        return None
+    except DriverError as error:
+        # A failed log line must not end the job.
+        say_once(f"memory checkpoints are skipped: {error}")
+        return None
+    with _lock:
+        before = _last_used.get(reading.gpu.uuid)
+        _last_used[reading.gpu.uuid] = reading.used
+
+    caller = sys._getframe(1)
+    place = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+    if rank := detect_rank(os.environ):
+        place += f", rank {rank.rank}"
+    line = f"{label or 'checkpoint'} ({place}) {reading}"
+    if before is not None and reading.used is not None:
+        change = reading.used - before
+        line += f"; change {'-' if change < 0 else '+'}{format_size(abs(change))}"
+    _write(printable(line), _destination if to is None else to)
+    return reading
+
+
+def _is_enabled() -> bool:
+    if _enabled is not None:
+        return _enabled
+    return os.environ.get(VARIABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def _check(to: object) -> None:
+    is_logger = isinstance(to, logging.Logger | logging.LoggerAdapter)
+    if not (to is None or is_logger or hasattr(to, "write")):
+        raise UsageError(f"checkpoints cannot go to {to!r}", "give a logger or an open text file")
+
+
+def _write(line: str, to: Destination) -> None:
+    if to is None:
+        say(line)
+    elif isinstance(to, logging.Logger | logging.LoggerAdapter):
+        # stacklevel makes the log record name the file and line of the checkpoint.
+        to.info("%s", line, stacklevel=3)
+    else:
+        to.write(line + "\n")
+        # Flush at once, so that the last line before a crash is not lost.
+        to.flush()

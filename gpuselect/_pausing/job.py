@@ -2,32 +2,39 @@
 
 import contextlib
 import functools
+import itertools
 import os
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpuselect import _processes
-from gpuselect._claims.job_processes import processes_of
-from gpuselect._claims.planning import Site, read_plan, uuids_of
-from gpuselect._config import MACHINE_VARIABLE, refreshed
-from gpuselect._detaching import python_command
+from gpuselect._base import clock, proc
+from gpuselect._base.config import MACHINE_VARIABLE, refreshed
+from gpuselect._base.errors import GpuSelectError
+from gpuselect._base.helpers import python_command
+from gpuselect._base.records import ClaimRecord, PauseNote, Process, Step
+from gpuselect._base.settings import Settings
+from gpuselect._claims.job_processes import TMUX_SERVER, processes_of
+from gpuselect._claims.site import Site, read_plan, uuids_of
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._errors import GpuSelectError
-from gpuselect._pausing import stopping
-from gpuselect._pausing.checkpoint import Checkpointer
-from gpuselect._pausing.errors import BusyError, CannotPauseError, JobEndedError
-from gpuselect._pausing.tmux import tmux_obstacle
-from gpuselect._pausing.transfer import Transfer
-from gpuselect._records import ClaimRecord, PauseNote, Process, Step
+from gpuselect._pausing.transfer import Checkpointer, Transfer, stop_processes
 from gpuselect._scheduling.plan import Plan
-from gpuselect._settings import Settings
-from gpuselect._store import clock, names, notes, pausing
+from gpuselect._store import names
+from gpuselect._store.claim_files import (
+    ControlLock,
+    has_record,
+    is_lost,
+    put_back,
+    set_aside,
+    take_back,
+)
 from gpuselect._store.folder import Folder, FolderLockedError
+from gpuselect._store.notes import write_pause_note
 from gpuselect._store.scan import scan
-from gpuselect._store.wakeup import ring_doorbell
+from gpuselect._store.waiters import ring_doorbell
 
 _LOCK_PATIENCE = 1.0
 _MOST_PAUSES = 50
@@ -38,7 +45,7 @@ def raise_busy() -> None:
     raise BusyError
 
 
-class Job:
+class PausableJob:
     def __init__(self, claim: ClaimRecord, folder: Folder, backend: Backend, settings: Settings):
         self.claim = claim
         self.folder = folder
@@ -78,12 +85,12 @@ class Job:
         """Change the note. Call it with `control`."""
         note = self.note._replace(**changes)
         if note != self.note:
-            notes.write_pause_note(self.folder, self.claim, note)
+            write_pause_note(self.folder, self.claim, note)
             self.note = note
 
     def begin(self, step: Step, **changes: Any) -> None:
         """Record a step before taking it, so that whoever comes after a kill can undo it."""
-        self.write(step=step, worker=_processes.this_process(), **changes)
+        self.write(step=step, worker=proc.this_process(), **changes)
 
     def end_pause(self) -> None:
         pauses = self.note.spans(clock.time_of(self.claim))
@@ -105,10 +112,10 @@ class Job:
     @contextlib.contextmanager
     def control(self, while_busy: Callable[[], object] = lambda: None) -> Iterator[None]:
         """Be the one process that pauses or resumes this job. `while_busy` is called until then."""
-        if not pausing.has_record(self.folder, self.claim):
+        if not has_record(self.folder, self.claim):
             # This raises if the claim has ended, so that no lock file is left behind for it.
             self.refresh()
-        with contextlib.closing(pausing.ControlLock(self.folder, self.claim)) as lock:
+        with contextlib.closing(ControlLock(self.folder, self.claim)) as lock:
             while not lock.try_to_take():
                 while_busy()
                 time.sleep(0.01)
@@ -125,7 +132,7 @@ class Job:
         with self._folder_lock():
             self.refresh()
             for claim in (*self.inner, self.claim):
-                pausing.set_aside(self.folder, claim)
+                set_aside(self.folder, claim)
         self.is_set_aside = True
         # Waiters also check every few seconds, so an error here only delays them.
         with contextlib.suppress(GpuSelectError, OSError):
@@ -140,7 +147,7 @@ class Job:
             self.refresh()
             if not self.is_set_aside:
                 for claim in (self.claim, *self.inner):
-                    pausing.take_back(self.folder, claim)
+                    take_back(self.folder, claim)
         return not self.is_set_aside
 
     def put_back_files(self) -> bool:
@@ -151,20 +158,20 @@ class Job:
         claim, folder = self.claim, self.folder
         if not (self.is_set_aside and self.note.step and claim.process):
             return False
-        if claim.id + names.PAUSE_NOTE in folder and not pausing.is_lost(folder, claim):
+        if claim.id + names.PAUSE_NOTE in folder and not is_lost(folder, claim):
             return False
         # Python code may have been resumed and released meanwhile. It kills its keeper first.
-        is_keeper = self.note.keeper == _processes.this_process()
-        is_paused = is_keeper or any(map(_processes.is_stopped, self.processes()))
-        if not (is_paused and _processes.is_running(claim.process)):
+        is_keeper = self.note.keeper == proc.this_process()
+        is_paused = is_keeper or any(map(proc.is_stopped, self.processes()))
+        if not (is_paused and proc.is_running(claim.process)):
             return False
         if not folder.is_in_place():
             folder.make_anew()
         with folder.lock(_LOCK_PATIENCE):
             if claim.id + names.PAUSE_NOTE not in folder:
-                notes.write_pause_note(folder, claim, self.note)
+                write_pause_note(folder, claim, self.note)
             for each in (*self.inner, claim):
-                pausing.put_back(folder, each)
+                put_back(folder, each)
         return True
 
     @contextlib.contextmanager
@@ -222,7 +229,7 @@ class Job:
         return [each for each in processes if not tmux_obstacle(each)]
 
     def stop(self, but: Process | None = None) -> None:
-        stopping.stop(lambda: [each for each in self.stoppable_processes() if each != but])
+        stop_processes(lambda: [each for each in self.stoppable_processes() if each != but])
 
     def unstopped(self) -> set[Process | None]:
         """A notebook's kernel is never stopped, because it has to receive the next cell."""
@@ -249,7 +256,62 @@ class Job:
 
 
 @contextlib.contextmanager
-def open_job(claim: ClaimRecord, site: Site) -> Iterator[Job]:
+def open_job(claim: ClaimRecord, site: Site) -> Iterator[PausableJob]:
     with site.open() as folder:
         settings = site.settings._replace(dir=os.path.abspath(site.settings.dir))
-        yield Job(claim, folder, site.backend, settings)
+        yield PausableJob(claim, folder, site.backend, settings)
+
+
+# What can go wrong in pausing and resuming.
+
+
+class CannotPauseError(GpuSelectError):
+    """The job is not known to come back, and runs on unharmed."""
+
+    def __init__(self, claim: ClaimRecord, obstacle: str, lasts: float = 0.0) -> None:
+        super().__init__(
+            f"claim {claim.id} cannot be paused: {obstacle}",
+            f"let it run on, or end it with `gpuselect cancel {claim.id}`",
+        )
+        self.obstacle = obstacle
+        # The seconds for which another attempt is pointless.
+        self.lasts = lasts
+
+
+class RestoreFailedError(GpuSelectError):
+    def __init__(self, claim_id: str) -> None:
+        super().__init__(
+            f"the driver could not restore the GPU memory of claim {claim_id}, and that job can "
+            "never go on (most likely a program outside gpuselect took the room)",
+            "a submitted job is run again, and any other must be ended with `gpuselect cancel "
+            f"{claim_id}`",
+        )
+
+
+class JobEndedError(GpuSelectError):
+    def __init__(self, claim_id: str) -> None:
+        super().__init__(f"claim {claim_id} has ended", "see `gpuselect history`")
+
+
+class BusyError(Exception):
+    """Another process is pausing or resuming the job."""
+
+
+# tmux continues the first process of a window whenever that stops, so it cannot be paused.
+
+
+def tmux_obstacle(process: Process | None) -> str | None:
+    parent = process and next(itertools.islice(proc.lineage(process.pid), 1, None), None)
+    if parent and proc.program_name(parent.pid) == TMUX_SERVER:
+        return "it is the first process of a tmux window, and tmux does not let that one stop"
+    return None
+
+
+def leave_parent_for_tmux() -> None:
+    """If this is such a process, return in a child of it. The parent exits when the child does."""
+    if tmux_obstacle(proc.this_process()) and (child := os.fork()):
+        # The terminal sends these to the child as well, which may need time to act on them.
+        for number in (signal.SIGINT, signal.SIGQUIT):
+            signal.signal(number, signal.SIG_IGN)
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        os._exit(code if code >= 0 else 128 - code)

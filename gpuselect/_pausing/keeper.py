@@ -10,23 +10,27 @@ import math
 import time
 from collections.abc import Callable
 
-from gpuselect import _processes
+from gpuselect._base import proc
+from gpuselect._base.errors import GpuSelectError, WithdrawnError
+from gpuselect._base.features import preload
+from gpuselect._base.records import ClaimRecord, Process, Waiter
+from gpuselect._base.settings import Settings
 from gpuselect._claims.wording import cannot_be_paused, name_holder
 from gpuselect._devices.backend import Backend
-from gpuselect._errors import GpuSelectError, WithdrawnError
-from gpuselect._pausing import guard, stopping
-from gpuselect._pausing.errors import BusyError, CannotPauseError, JobEndedError
-from gpuselect._pausing.job import Job, raise_busy
-from gpuselect._pausing.pause import pause
-from gpuselect._pausing.resume import resume
-from gpuselect._pausing.survey import obstacle_at_start, survey
-from gpuselect._pausing.tmux import tmux_obstacle
-from gpuselect._preloading import preload
-from gpuselect._records import ClaimRecord, Process, Waiter
-from gpuselect._settings import Settings
+from gpuselect._pausing.job import (
+    BusyError,
+    CannotPauseError,
+    JobEndedError,
+    PausableJob,
+    raise_busy,
+    tmux_obstacle,
+)
+from gpuselect._pausing.safety import obstacle_at_start, survey
+from gpuselect._pausing.steps import POLL_PERIOD, needs_attention, pause, resume, stop_again
+from gpuselect._pausing.transfer import carry_on
 from gpuselect._store import names
 from gpuselect._store.folder import Folder, FolderLockedError
-from gpuselect._store.wakeup import Doorbell, Wakeup
+from gpuselect._store.waiters import Doorbell, Wakeup
 
 # Seconds between checks: while the job runs, and while it is up to another process to resume it.
 _NAP = 5.0
@@ -49,7 +53,7 @@ class Keeper:
         # Whose waiter the job has to be ended for.
         self.in_the_way_of: str | None = None
         self._may_requeue = may_requeue
-        self._job = Job(claim, folder, backend, settings)
+        self._job = PausableJob(claim, folder, backend, settings)
         self._tell_job = tell
         self._last_told: str | None = None
         # Waiters ring this when the plan says that the job is to be paused.
@@ -68,14 +72,14 @@ class Keeper:
             if any(each.preemptible and each.id in job.claim.outer for each in job.others):
                 # It is paused together with that outer claim.
                 return
-            if job.note.keeper and _processes.is_running(job.note.keeper) is not False:
+            if job.note.keeper and proc.is_running(job.note.keeper) is not False:
                 return
             obstacle = obstacle_at_start(job.claim, job.gpus, job.backend)
             # A notebook's kernel is never stopped, so tmux is no obstacle to it.
             if job.claim.preemptible:
                 obstacle = obstacle or tmux_obstacle(job.claim.process)
             if not obstacle or self._may_requeue:
-                job.write(keeper=_processes.this_process(), is_in_use=is_in_use)
+                job.write(keeper=proc.this_process(), is_in_use=is_in_use)
             elif not job.note.refusal:
                 job.write(refusal=obstacle)
                 self._tell(cannot_be_paused(obstacle))
@@ -93,8 +97,8 @@ class Keeper:
         """Returns the seconds until the next look."""
         job = self._job
         has_news |= bool(self._doorbell and self._doorbell.answer())
-        if self._stopped and not has_news and not guard.needs_attention(self._stopped):
-            return guard.POLL_PERIOD
+        if self._stopped and not has_news and not needs_attention(self._stopped):
+            return POLL_PERIOD
         if has_news or time.monotonic() >= self._next_check:
             nap, self._stopped = math.inf, []
             try:
@@ -114,19 +118,19 @@ class Keeper:
             self._doorbell.remove(self._job.folder)
         if self._job.note.step:
             # The job's remaining processes cannot exit while they are stopped.
-            stopping.carry_on(self._job.processes())
+            carry_on(self._job.processes())
 
     def _check(self) -> float:
         """Pause or resume the job if that is due. Returns the seconds until the next check."""
         job, note = self._job, self._job.note
         if note.step == "failed":
             return _NAP
-        if note.keeper and _processes.is_running(note.keeper) is False:
-            job.write(keeper=_processes.this_process())
+        if note.keeper and proc.is_running(note.keeper) is False:
+            job.write(keeper=proc.this_process())
         if note.step and note.resumed_by == "owner" and job.is_set_aside:
-            self._stopped = guard.stop_again(job)
-            return guard.POLL_PERIOD
-        if job.note.keeper != _processes.this_process():
+            self._stopped = stop_again(job)
+            return POLL_PERIOD
+        if job.note.keeper != proc.this_process():
             return _SHORT_NAP if note.step else math.inf
         if note.step:
             # The keeper resumes only what it has paused itself, or what a killed process has left

@@ -5,14 +5,14 @@ import threading
 import weakref
 from concurrent.futures import Future
 
+from gpuselect._base.interrupts import uninterrupted
+from gpuselect._base.settings import Settings
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.place import Place
-from gpuselect._interrupts import uninterrupted
 from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._pinning.process import adopt, from_this_thread
 from gpuselect._scheduling.request import Request
-from gpuselect._settings import Settings
 
 # A cancelled wait ends in milliseconds. If the driver hangs, it is left to end by itself.
 _CANCELLING_PATIENCE = 1.0
@@ -22,7 +22,7 @@ _MOST_QUEUED = 4
 _gates: weakref.WeakValueDictionary[object, asyncio.Semaphore] = weakref.WeakValueDictionary()
 
 # The waits under way, each with the event loop whose task it is for.
-_waits: dict["_Wait", asyncio.AbstractEventLoop] = {}
+_waits: dict["_WaitingThread", asyncio.AbstractEventLoop] = {}
 
 
 async def hold_async(request: Request, claimant: Claimant, settings: Settings) -> PinnedClaim:
@@ -42,7 +42,7 @@ async def _hold_in_turn(request: Request, claimant: Claimant, settings: Settings
     loop = asyncio.get_running_loop()
     while True:
         asker = from_this_thread(claimant)
-        wait = _Wait(request, asker, settings)
+        wait = _WaitingThread(request, asker, settings)
         try:
             with uninterrupted():
                 _waits[wait] = loop
@@ -62,7 +62,7 @@ async def _hold_in_turn(request: Request, claimant: Claimant, settings: Settings
             _waits.pop(wait, None)
 
 
-class _Wait(threading.Thread):
+class _WaitingThread(threading.Thread):
     """Not a thread of the loop's executor: long waits would use those up, and delay the exit."""
 
     def __init__(self, request: Request, claimant: Claimant, settings: Settings) -> None:

@@ -10,18 +10,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpuselect import _processes
-from gpuselect._claims.claimant import Claimant, Grant
+from gpuselect._base import proc
+from gpuselect._base.config import CLAIM_VARIABLE, load_usable_settings
+from gpuselect._base.errors import UsageError
+from gpuselect._base.records import PythonCode
+from gpuselect._claims.claimant import Claimant, Grant, find_outer
 from gpuselect._claims.fence import Changes, changed, values_in
-from gpuselect._claims.outer import find_outer
 from gpuselect._claims.peak import PeakMeter
-from gpuselect._claims.planning import Site
-from gpuselect._config import CLAIM_VARIABLE, load_usable_settings
+from gpuselect._claims.site import Site
 from gpuselect._devices.backend import all_backends, find_backend
 from gpuselect._devices.gpu import ClaimedGpu
-from gpuselect._errors import UsageError
-from gpuselect._pinning.pin import as_claimed, ordinals_in
-from gpuselect._records import PythonCode
+from gpuselect._pinning.variables import as_claimed, ordinals_in
 
 if TYPE_CHECKING:
     from asyncio import Task
@@ -222,7 +221,7 @@ def _inherited_gpus(_claim_id: str, _masks: tuple[str | None, ...]) -> tuple[Cla
     The arguments are only the key under which the answer is cached.
     """
     settings = load_usable_settings()
-    claimant = Claimant(PythonCode, _processes.this_process(), os.environ)
+    claimant = Claimant(PythonCode, proc.this_process(), os.environ)
     # The claim may be of another back end than the default. It has then set that one's mask.
     masked = (each.name for each in all_backends() if each.mask_names[0] in os.environ)
     for name in (None, *masked):

@@ -4,21 +4,26 @@ import contextlib
 import functools
 import itertools
 import os
+import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from gpuselect import _processes
+from gpuselect._base import host_memory, proc
+from gpuselect._base.messages import say_once
+from gpuselect._base.records import Process, Seat
+from gpuselect._base.settings import Settings
+from gpuselect._base.units import format_ranges
 from gpuselect._claims.claimant import Grant
 from gpuselect._devices import sysfs
-from gpuselect._devices.gpu import Gpu, Machine, name_gpus
-from gpuselect._messages import say_once
-from gpuselect._pinning import nics
-from gpuselect._records import Seat
+from gpuselect._devices.backend import Machine
+from gpuselect._devices.gpu import Gpu, name_gpus
+from gpuselect._pinning import pinned_claims as registry
+from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._scheduling.rank_map import cpus_of
 from gpuselect._scheduling.request import Request
 from gpuselect._store.scan import scan
-from gpuselect._units import format_ranges
 
 # Tells the user why a placement flag has no effect.
 Tell = Callable[[str], object]
@@ -86,14 +91,14 @@ def choose_placement(
             tell_unknown("--bind-memory", "which NUMA node is beside")
     if request.bind_nic:
         ranks = [[by_uuid[uuid] for uuid in seat.gpus if uuid in by_uuid] for seat in seats]
-        cards = nics.choose_nics(machine, ranks, rank)
-        if name := nics.users_choice(environment):
+        cards = choose_nics(machine, ranks, rank)
+        if name := users_choice(environment):
             tell(
                 f"--bind-nic changes nothing: {name} is already set; unset it for the nearest card"
             )
         elif cards:
             equally_near = next(filter(None, map(machine.topology.nics, gpus)))
-            variables = nics.nic_variables(cards, environment, equally_near.index(cards[0]))
+            variables = nic_variables(cards, environment, equally_near.index(cards[0]))
             placement = placement._replace(nics=cards, variables=variables)
         else:
             tell_unknown("--bind-nic", "which network card is nearest")
@@ -159,9 +164,9 @@ def shared_core_notice(grant: Grant) -> str | None:
     return None
 
 
-def _is_bound_to(process: _processes.Process, cpus: set[int]) -> bool:
+def _is_bound_to(process: Process, cpus: set[int]) -> bool:
     with contextlib.suppress(OSError):
-        return bool(_processes.is_running(process)) and os.sched_getaffinity(process.pid) == cpus
+        return bool(proc.is_running(process)) and os.sched_getaffinity(process.pid) == cpus
     return False
 
 
@@ -177,7 +182,7 @@ def bind_caller(
     thread = threading.get_native_id()
 
     def move(source: Collection[int], target: Collection[int]) -> None:
-        for each in _processes.threads("self") if all_threads else [thread]:
+        for each in proc.threads("self") if all_threads else [thread]:
             with contextlib.suppress(OSError):
                 if os.sched_getaffinity(each) == source:
                     os.sched_setaffinity(each, target)
@@ -192,19 +197,18 @@ def bind_caller(
 
 
 def _prefer_memory(nodes: tuple[int, ...], tell: Tell) -> Callable[[], None]:
-    from gpuselect._pinning import memory_policy
 
     thread = threading.current_thread()
 
     def undo() -> None:
         # A thread can change only its own policy.
         if thread is threading.current_thread():
-            memory_policy.reset()
+            host_memory.reset_policy()
 
     try:
-        in_force = memory_policy.nodes_in_force()
+        in_force = host_memory.nodes_in_force()
         if in_force is None:
-            memory_policy.prefer(nodes)
+            host_memory.prefer_nodes(nodes)
             return undo
         if in_force != set(nodes):
             tell("--bind-memory changes nothing: a memory policy is already set, as by numactl")
@@ -229,3 +233,98 @@ def bind_shell(placement: Placement, pid: int) -> set[int] | None:
     before = os.sched_getaffinity(pid)
     os.sched_setaffinity(pid, placement.cpus)
     return before
+
+
+# Which network card a rank gets, and the variables through which its MPI learns of it.
+
+# Any of these shows that the user or the site has chosen the cards already.
+_CHOSEN_BY = (
+    "UCX_NET_DEVICES",
+    "MV2_IBA_HCA",
+    "MVP_IBA_HCA",
+    "MPICH_OFI_NIC_POLICY",
+    "MPICH_OFI_NIC_MAPPING",
+    "OMPI_MCA_opal_common_ofi_accelerator_rank",
+)
+# MVAPICH's own transport does not go through UCX. Each version marks its ranks with this prefix.
+_MVAPICH = ("MV2", "MVP")
+
+
+def choose_nics(machine: Machine, ranks: Sequence[Sequence[Gpu]], rank: int) -> tuple[str, ...]:
+    """The card nearest each GPU of one rank. `ranks` has the GPUs of every rank on the node.
+
+    Among cards that are equally near, a GPU gets the one that the launch uses least. Further ties
+    go by the GPU's place on the machine, so that separate jobs do not all use the first card.
+    """
+    nearest = {gpu.uuid: machine.topology.nics(gpu) for gpu in machine.gpus}
+    uuids = list(nearest)
+    uses = [(at, gpu.uuid) for at, gpus in enumerate(ranks) for gpu in gpus if nearest[gpu.uuid]]
+    load: Counter[str] = Counter()
+    chosen = {}
+    # GPUs with the fewest cards to choose from go first.
+    for at, uuid in sorted(uses, key=lambda use: len(nearest[use[1]])):
+        cards = nearest[uuid]
+        start = sum(nearest[each] == cards for each in uuids[: uuids.index(uuid)]) % len(cards)
+        chosen[at, uuid] = card = min(cards[start:] + cards[:start], key=lambda card: load[card])
+        load[card] += 1
+    return tuple(dict.fromkeys(chosen[use] for use in uses if use[0] == rank))
+
+
+def users_choice(environment: Mapping[str, str]) -> str | None:
+    """The name of a variable that already says which cards to use."""
+    return next((name for name in _CHOSEN_BY if name in environment), None)
+
+
+def nic_variables(
+    nics: Sequence[str], environment: Mapping[str, str], place: int = 0
+) -> dict[str, str]:
+    """The variables that name these cards to MPI. `place` is the first's among its equals.
+
+    NCCL's are never set. It finds the nearest cards itself, and fails if its ranks are given
+    different ones.
+    """
+    if nics[0].startswith("cxi"):
+        # Over Slingshot a card cannot be named for one rank, so MPI is asked for the nearest.
+        if "OMPI_COMM_WORLD_RANK" in environment:
+            # Open MPI takes this as the card's place among those that are equally near.
+            return {"OMPI_MCA_opal_common_ofi_accelerator_rank": str(place)}
+        return {"MPICH_OFI_NIC_POLICY": "GPU"}
+    variables = {"UCX_NET_DEVICES": ",".join(nics)}
+    for prefix in _MVAPICH:
+        if f"{prefix}_COMM_WORLD_RANK" in environment:
+            variables[f"{prefix}_IBA_HCA"] = card_names(nics, ":")
+    return variables
+
+
+def card_names(nics: Sequence[str], separator: str = ",") -> str:
+    """The cards without their ports."""
+    return separator.join(dict.fromkeys(nic.partition(":")[0] for nic in nics))
+
+
+# Placement for a claim that is made in Python, until that claim ends.
+
+
+def place_in_process(held: PinnedClaim, request: Request, _: Settings, seat: Seat | None) -> None:
+    """The main thread's claim places the whole process, and another thread's only that thread."""
+    is_main = threading.current_thread() is threading.main_thread()
+    placement = placement_of(held.grant, request, seat)
+    held.undo.append(bind_caller(placement, all_threads=is_main))
+    if not placement.variables:
+        return
+    if not is_main:
+        say_once(
+            "bind_nic changes nothing here, as all threads share one MPI; claim in the main thread"
+        )
+    elif _has_mpi_started():
+        say_once(
+            "bind_nic changes nothing, as MPI has started and chosen its network cards; claim "
+            "before importing mpi4py.MPI, or start the job with `gpuselect mpirun --bind-nic`"
+        )
+    else:
+        with registry.lock:
+            held.set_variables({**placement.variables})
+
+
+def _has_mpi_started() -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi is not None and bool(mpi.Is_initialized())

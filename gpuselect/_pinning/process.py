@@ -8,20 +8,19 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from importlib import import_module
-from types import ModuleType
-from typing import TYPE_CHECKING
 
+from gpuselect._base import features
+from gpuselect._base.errors import GpuBusyError, UsageError
+from gpuselect._base.interrupts import uninterrupted
+from gpuselect._base.records import Seat
+from gpuselect._base.settings import Settings
 from gpuselect._claims.acquire import acquire
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.job_processes import tag_process
 from gpuselect._claims.matching import must_hide_gpus
 from gpuselect._claims.peak import PeakMeter
-from gpuselect._devices.frameworks import forget_device_count, keep_device_count
-from gpuselect._devices.gpu import Gpu, Machine, name_gpus
-from gpuselect._errors import GpuBusyError, UsageError
-from gpuselect._interrupts import uninterrupted
-from gpuselect._pinning import pin
+from gpuselect._devices.backend import Machine, forget_device_count, keep_device_count
+from gpuselect._devices.gpu import Gpu, name_gpus
 from gpuselect._pinning import pinned_claims as registry
 from gpuselect._pinning.pinned_claims import (
     Caller,
@@ -30,28 +29,31 @@ from gpuselect._pinning.pinned_claims import (
     expects_other_claims,
     this_caller,
 )
-from gpuselect._records import Seat
+from gpuselect._pinning.variables import (
+    claimed_gpus,
+    gpus_to_show,
+    ordinals_in,
+    pin_variables,
+    stale_variables,
+)
 from gpuselect._scheduling.request import Request
-from gpuselect._settings import Limits, Settings
 from gpuselect._store import history
 
-if TYPE_CHECKING:
-    from gpuselect._claims.harm import Guard
-
-# Each module has `attach(held, request, settings, seat)`, and is imported only for such requests.
-_FEATURES: dict[str, Callable[[Request, Limits], bool]] = {
-    "_pinning.budgets": lambda request, _: request.memory is not None,
-    "_pinning.python_placement": lambda request, _: request.asks_for_placement(),
-    "_supervisor.python_claim": lambda request, _: (
-        request.preemptible or request.pause_idle is not None
-    ),
-    "_supervisor.python_limits": Request.has_limits,
-}
+_Attach = Callable[[PinnedClaim, Request, Settings, Seat | None], None]
 
 
-def features_of(request: Request, settings: Settings) -> list[ModuleType]:
-    names = (name for name, is_wanted in _FEATURES.items() if is_wanted(request, settings.limits))
-    return [import_module(f"gpuselect.{name}") for name in names]
+def features_of(request: Request, settings: Settings) -> list[_Attach]:
+    """What to attach to the claim once it is pinned. Only those features get imported."""
+    wanted: list[_Attach] = []
+    if request.memory is not None:
+        wanted.append(features.budgets.enforce_in_process)
+    if request.asks_for_placement():
+        wanted.append(features.placement.place_in_process)
+    if request.preemptible or request.pause_idle is not None:
+        wanted.append(features.python_pausing.make_preemptible)
+    if request.has_limits(settings.limits):
+        wanted.append(features.limits.limit_python_claim)
+    return wanted
 
 
 def gpus_in_sight(machine: Machine, through_cuda: bool, is_task: bool = False) -> list[Gpu] | None:
@@ -142,8 +144,8 @@ def adopt(
             if not is_pinned:
                 let_go(held)
                 return None
-            for feature in features_of(request, settings):
-                feature.attach(held, request, settings, seat)
+            for attach in features_of(request, settings):
+                attach(held, request, settings, seat)
             start_sampling(held.meter, grant, settings)
         return held
     except BaseException:
@@ -152,10 +154,9 @@ def adopt(
 
 
 def start_sampling(meter: PeakMeter, grant: Grant, settings: Settings) -> None:
-    def make_guard() -> "Guard":
-        from gpuselect._pinning import guarding
+    def make_guard() -> "features.harm.Guard":
 
-        return guarding.make_guard(grant, settings)
+        return features.protection.make_guard(grant, settings)
 
     # A member is guarded together with its outer claim.
     can_harm = grant.record.budgets or len(grant.machine.gpus) > len(grant.gpus)
@@ -195,10 +196,10 @@ def _pin(
                 {**backend.mask_variables(shown, grant.machine, request.ids, os.environ)}
             )
     elif is_main:
-        shown = pin.gpus_to_show(grant, claimant)
+        shown = gpus_to_show(grant, claimant)
         held.undo.append(tag_process(os.getpid(), grant.record))
-        variables = pin.stale_variables(grant, claimant)
-        held.set_variables(variables | pin.pin_variables(grant, request, claimant))
+        variables = stale_variables(grant, claimant)
+        held.set_variables(variables | pin_variables(grant, request, claimant))
     if seen is None:
         forget_device_count()
         _make_current(held, shown, has_started=False)
@@ -206,7 +207,7 @@ def _pin(
 
 
 def _make_current(held: PinnedClaim, shown: Sequence[Gpu], has_started: bool) -> None:
-    held.gpus = pin.claimed_gpus(held.grant, pin.ordinals_in(shown))
+    held.gpus = claimed_gpus(held.grant, ordinals_in(shown))
     ordinal = held.gpus[0].ordinal
     # Before CUDA starts, device 0 is the default anyway, and choosing it would start CUDA.
     if ordinal is not None and (has_started or ordinal > 0):
@@ -267,9 +268,7 @@ def _free_leftovers(held: PinnedClaim) -> None:
     if held.meter.latest or sys.modules.get("torch") or sys.modules.get("cupy"):
         # After an upgrade, the module may no longer fit this process.
         with contextlib.suppress(ImportError):
-            from gpuselect._pinning.leftovers import free_leftovers
-
-            free_leftovers(held.grant, held.meter)
+            features.protection.free_leftovers(held.grant, held.meter)
 
 
 @atexit.register
@@ -306,9 +305,7 @@ def _restore_variables(held: PinnedClaim, later: Sequence[PinnedClaim]) -> None:
         if successor := next((each for each in later if name in each.previous_variables), None):
             successor.previous_variables[name] = value
         elif name == "PYTHONPATH":
-            from gpuselect._pinning.limits.variables import restore_search_path
-
-            restore_search_path(value)
+            features.budgets.restore_search_path(value)
         else:
             registry.change_environment({name: value})
 

@@ -3,23 +3,28 @@
 import functools
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from gpuselect import _processes
+from gpuselect._base import proc
+from gpuselect._base.config import described_machine, load_settings
+from gpuselect._base.errors import GpuBusyError, GpuSelectError, NoSuchGpuError, UsageError
+from gpuselect._base.records import ClaimRecord, PythonCode
+from gpuselect._base.settings import Settings
 from gpuselect._claims.claimant import Claimant
+from gpuselect._claims.harm import OtherGpus, UseElsewhere
+from gpuselect._claims.launchers import as_only_rank, binding, identify
 from gpuselect._claims.matching import NoGpuVisibleError, read_fence
-from gpuselect._claims.planning import Site
-from gpuselect._config import load_settings
-from gpuselect._errors import GpuBusyError, GpuSelectError, NoSuchGpuError, UsageError
+from gpuselect._claims.peak import PeakMeter
+from gpuselect._claims.site import Site
+from gpuselect._devices.backend import Machine, find_backend
+from gpuselect._pinning import pinned_claims as registry
 from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._pinning.process import from_this_thread, hold, let_go
-from gpuselect._ranks.identity import as_only_rank, binding, identify
-from gpuselect._records import PythonCode
-from gpuselect._scheduling.gang import LocalRanks
-from gpuselect._scheduling.rank_map import Layout
+from gpuselect._ranks.monitor import print_rank_table
+from gpuselect._ranks.rows import RankRow, rank_row, with_other_gpus
+from gpuselect._scheduling.rank_map import Layout, LocalRanks
 from gpuselect._scheduling.request import Request, parse_request
-from gpuselect._settings import Settings
 from gpuselect._store.claim_files import remove_files
 
 if TYPE_CHECKING:
@@ -28,7 +33,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 
-class _Member(NamedTuple):
+class _Introduction(NamedTuple):
     """What each rank tells the others before they claim."""
 
     # The rank's claims folder and the GPUs that it sees. Ranks of one site claim together.
@@ -77,19 +82,23 @@ class _Collective:
         alone = as_only_rank(self._claimant, self._layout)
         self._claimant = self._claimant._replace(ranks=ranks) if len(group) > 1 else alone
 
-    def _prepare(self, read_layout: Callable[[], Layout], options: Mapping[str, object]) -> _Member:
+    def _prepare(
+        self, read_layout: Callable[[], Layout], options: Mapping[str, object]
+    ) -> _Introduction:
         self._settings = load_settings()
         self._request = parse_request(None, options, self._settings)
         self._layout = read_layout()
-        claimant = identify(PythonCode, _processes.this_process(), os.environ, None)
+        claimant = identify(PythonCode, proc.this_process(), os.environ, None)
         self._claimant = from_this_thread(claimant._replace(may_join=False))
         site = Site.of(self._settings, self._request.backend)
         machine = site.backend.read()
         fence, _ = read_fence(self._claimant, machine, os.environ)
         with site.open(create=True) as folder:
             status = os.fstat(folder.descriptor)
-        node = f"{_processes.boot_id()}/{status.st_dev}/{status.st_ino}"
-        return _Member((node, *sorted(gpu.uuid for gpu in fence)), binding(0), os.urandom(8).hex())
+        node = f"{proc.boot_id()}/{status.st_dev}/{status.st_ino}"
+        return _Introduction(
+            (node, *sorted(gpu.uuid for gpu in fence)), binding(0), os.urandom(8).hex()
+        )
 
     def run(self) -> PinnedClaim:
         try:
@@ -170,3 +179,48 @@ def together(comm: "Comm", step: Callable[[], _T]) -> list[_T]:
     if reports := [report for _, report in outcomes if report]:
         raise reports[0]
     return [result for result, _ in outcomes]
+
+
+# The per-rank table, from inside an mpi4py program.
+
+
+def memory_report(comm: "Comm") -> list[RankRow]:
+    """Collective: print every rank's GPU memory on rank 0's stderr, and return the rows."""
+
+    def own_row() -> RankRow:
+        held = registry.innermost()
+        if held is None:
+            return _inherited_row(comm.rank)
+        held.meter.sample()
+        machine = held.grant.machine
+        gpus = [machine.backend.read_again(gpu) for gpu in held.gpus]
+        row = rank_row(comm.rank, 0, gpus, held.meter)
+        return with_other_gpus(row, _uses_elsewhere(held.grant.record, machine))
+
+    rows = together(comm, own_row)
+    for rank, row in enumerate(rows):
+        row["local_rank"] = sum(earlier["host"] == row["host"] for earlier in rows[:rank])
+    if comm.rank == 0:
+        print_rank_table(rows, "memory now", ("memory_used", "memory_peak"))
+    return rows
+
+
+def _inherited_row(rank: int) -> RankRow:
+    """For a rank that got its claim from the wrapper or `bind`. Its peak is unknown here."""
+    backend = find_backend(None, described_machine())
+    gpus = [backend.read_again(gpu) for gpu in registry.held_gpus()]
+    this_process = ClaimRecord(
+        "", None, PythonCode(proc.this_process()), tuple(gpu.uuid for gpu in gpus)
+    )
+    meter = PeakMeter(this_process, gpus, backend)
+    meter.sample()
+    row = with_other_gpus(
+        rank_row(rank, 0, gpus, meter), _uses_elsewhere(this_process, backend.read())
+    )
+    return row | {"memory_peak": None}
+
+
+def _uses_elsewhere(claim: ClaimRecord, machine: Machine) -> Iterable[UseElsewhere]:
+    others = OtherGpus(claim, machine.gpus if machine.backend.is_real else (), machine.backend)
+    others.look()
+    return others.uses.values()

@@ -4,25 +4,21 @@ import os
 import sys
 from collections.abc import Sequence
 
+from gpuselect._base.messages import say
+from gpuselect._base.records import Seat
+from gpuselect._base.settings import Settings
+from gpuselect._base.units import format_ranges
 from gpuselect._claims.claimant import Claimant
-from gpuselect._claims.matching import Match, refuse_if_hopeless
-from gpuselect._claims.planning import Preview, preview
-from gpuselect._claims.seats import map_ranks
+from gpuselect._claims.granting import map_ranks
+from gpuselect._claims.launchers import binding, stay_for_first_rank
+from gpuselect._claims.matching import Match, Preview, preview, refuse_if_hopeless
 from gpuselect._claims.wording import why_waiting
 from gpuselect._devices.gpu import short_name
-from gpuselect._messages import say
-from gpuselect._pinning.nics import card_names
-from gpuselect._pinning.placement import choose_placement, numa_nodes_of
-from gpuselect._ranks.identity import binding, stay_for_first_rank
-from gpuselect._records import Seat
-from gpuselect._scheduling.choice import choose_for
-from gpuselect._scheduling.gang import LocalRanks, hidden_peers_notice
+from gpuselect._pinning.placement import card_names, choose_placement, numa_nodes_of
+from gpuselect._scheduling.choice import Candidate, choose_for
 from gpuselect._scheduling.plan import Start
-from gpuselect._scheduling.policies import Candidate
-from gpuselect._scheduling.rank_map import rank_mask
+from gpuselect._scheduling.rank_map import LocalRanks, hidden_peers_notice, rank_mask
 from gpuselect._scheduling.request import Request
-from gpuselect._settings import Settings
-from gpuselect._units import format_ranges
 
 _PATIENCE = 10.0
 

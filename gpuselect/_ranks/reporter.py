@@ -10,13 +10,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gpuselect._base.units import format_ranges
 from gpuselect._claims.claimant import Grant
+from gpuselect._claims.launchers import Rank
 from gpuselect._claims.peak import PeakMeter
-from gpuselect._pinning.nics import card_names
-from gpuselect._pinning.placement import numa_nodes_of, shared_core_notice
-from gpuselect._ranks.launchers import Rank
-from gpuselect._ranks.rank_row import RankRow, rank_row, with_other_gpus
-from gpuselect._units import format_ranges
+from gpuselect._pinning.placement import card_names, numa_nodes_of, shared_core_notice
+from gpuselect._ranks.rows import RankRow, rank_row, with_other_gpus
 
 # The pause between a rank's reports is this fraction of its age, up to the longest pause. A long
 # job needs fewer reports, since the wrapper's timeline gets coarser too.

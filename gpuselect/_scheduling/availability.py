@@ -1,22 +1,22 @@
 """Which GPUs have room for a request, now and later. The order of the queue plays no part here."""
 
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple
 
+from gpuselect._base.records import KILL_DELAY, ClaimRecord, Drain, Requirements, Terms, Waiter
+from gpuselect._base.units import Percent, Size, format_size, size_in_bytes
 from gpuselect._devices.gpu import Gpu, capacity, sharing_memory_with, takes_one_process
-from gpuselect._records import (
-    KILL_DELAY,
-    ClaimRecord,
-    Drain,
-    Requirements,
-    Terms,
-    Waiter,
+from gpuselect._scheduling.choice import Candidate
+from gpuselect._scheduling.load import (
+    Load,
+    Requester,
+    Snapshot,
+    claims_inside,
+    driver_overhead,
+    measure_load,
+    shared_load,
 )
-from gpuselect._scheduling.load import Load, Requester, driver_overhead, measure_load
-from gpuselect._scheduling.policies import Candidate
-from gpuselect._scheduling.snapshot import Snapshot, claims_inside
-from gpuselect._units import Percent, Size, format_size, size_in_bytes
 
 
 class Obstacle(NamedTuple):
@@ -96,7 +96,6 @@ class Availability:
         """By UUID, the drains that it would run into if it started after `delay` seconds."""
         if not self.snapshot.drains:
             return {}
-        from gpuselect._scheduling.drains import drains_in_the_way
 
         key = (waiter.terms, delay)
         if key not in self._drains:
@@ -228,7 +227,6 @@ class Availability:
         sharers = [] if has_budget else sharing_memory_with(gpu, self.gpus.values())
         if not sharers:
             return measure(gpu)
-        from gpuselect._scheduling.slices import shared_load
 
         return shared_load(gpu, sharers, measure)
 
@@ -297,3 +295,34 @@ def fraction_of(gpu: Gpu, memory: Size | None) -> float:
     if isinstance(memory, Percent):
         return memory.value / 100
     return 1.0 if memory is None or not gpu.memory_total else min(1.0, memory / gpu.memory_total)
+
+
+# Which GPUs a request may not take, because they are or will be out of service.
+
+
+def drains_of(snapshot: Snapshot) -> Iterator[tuple[str, Drain]]:
+    """Each GPU's UUID with each of its drains, those that end last at the end."""
+    found = [(each.holder, each.gpus) for each in snapshot.drains if isinstance(each.holder, Drain)]
+    for drain, uuids in sorted(found, key=lambda each: each[0].expires.wall):
+        yield from ((uuid, drain) for uuid in uuids)
+
+
+def drains_within(snapshot: Snapshot, seconds: float) -> dict[str, Drain]:
+    """By UUID, the drains that have begun or will begin in that time."""
+    now = snapshot.now
+    return {
+        uuid: drain
+        for uuid, drain in drains_of(snapshot)
+        if now.seconds_until(drain.starts) <= seconds and now.seconds_until(drain.expires) > 0
+    }
+
+
+def drains_in_the_way(
+    snapshot: Snapshot, terms: Terms, outer: ClaimRecord | None, delay: float = 0.0
+) -> dict[str, Drain]:
+    """By UUID, the drains that a request would run into if it started after `delay` seconds."""
+    # What a running job claims inside its own claim is part of that job.
+    if outer and not outer.is_reservation:
+        return {}
+    length = terms.reserves or terms.time or 0.0
+    return drains_within(snapshot, delay + length)

@@ -1,13 +1,26 @@
-"""What a plan implies for later: by when each waiter will start."""
+"""What a plan means for those who wait."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from gpuselect._records import KILL_DELAY, Requirements, Reservation, Waiter
-from gpuselect._scheduling import limits, queue
+from gpuselect._base.records import (
+    KILL_DELAY,
+    ClaimRecord,
+    Process,
+    PythonCode,
+    Requirements,
+    Reservation,
+    Waiter,
+)
+from gpuselect._devices.gpu import Gpu
+from gpuselect._scheduling import queue
 from gpuselect._scheduling.availability import Availability
 from gpuselect._scheduling.plan import Plan, Start, Wait
+from gpuselect._scheduling.rank_map import gangs_of
+
+# What a plan implies for later: by when each waiter will start.
 
 
 def start_times(plan: Plan) -> dict[str, float]:
@@ -55,7 +68,7 @@ class _Calendar:
 
     def __init__(self, availability: Availability, waiting: Sequence[Waiter]) -> None:
         self._availability = availability
-        self._within_limit = limits.sure_to_stay_within(waiting, availability)
+        self._within_limit = queue.sure_to_stay_within(waiting, availability)
         # Until when each GPU is booked, if each waiter takes those that are due to be free first.
         self._booked: dict[str, float] = defaultdict(float)
         # A job can end early, and a waiter then takes other GPUs. That does no harm to a later one
@@ -109,3 +122,92 @@ class _Calendar:
             return False
         self._horizon = min(self._horizon, held_from)
         return True
+
+
+# What a waiter has to watch while it sleeps. This follows from the plan.
+
+
+class Watch(NamedTuple):
+    """Only the front of the queue watches GPUs. It wakes the others when their turn comes."""
+
+    place: int = 1
+    is_front: bool = False
+    # Those whose end could change the plan for this waiter.
+    claims: Sequence[ClaimRecord] = ()
+    waiters: Sequence[Waiter] = ()
+    strangers: Sequence[Process] = ()
+    # GPUs on which memory might be freed with no event to announce it.
+    short_of_memory: Sequence[Gpu] = ()
+
+
+def what_to_watch(plan: Plan, waiter: Waiter) -> Watch:
+    verdict, snapshot = plan.verdicts[waiter.id], plan.snapshot
+    if not isinstance(verdict, Wait):
+        gangs = {each.record.id for each in gangs_of(waiter, snapshot.claims)}
+        seated = [claim for claim in snapshot.claims if gangs.intersection(claim.outer)]
+        launch = [each for each in snapshot.waiters if each.gang == waiter.gang]
+        return Watch(claims=seated, waiters=[each for each in launch[:1] if each.id != waiter.id])
+    availability, _ = plan.queue_of(waiter)
+    ahead, watched = plan.ahead_of(waiter), availability.with_sharers(verdict.watched)
+    # If the waiter just ahead is killed, it cannot wake anyone, so the next one notices.
+    waiters = ahead[-1:] + (plan.starting() if watched else [])
+    short = [
+        availability.gpus[uuid]
+        for uuid in (() if verdict.is_over_limit else verdict.watched)
+        if uuid in availability.gpus
+        and uuid not in availability.drains(waiter)
+        and (waiter.requires.memory is not None or not availability.load(waiter, uuid).rivals)
+    ]
+    owners = (snapshot.owners.get(each.pid) for gpu in short for each in gpu.processes or ())
+    return Watch(
+        len(ahead) + 1,
+        bool(watched or verdict.held_back),
+        [each for each in (*snapshot.claims, *snapshot.drains) if watched.intersection(each.gpus)],
+        waiters,
+        [owner.process for owner in owners if owner and owner.process and not owner.claims],
+        short,
+    )
+
+
+# Finding the waiters that wait for each other in a circle, and so would wait for ever.
+
+
+def circle_of_waits(plan: Plan) -> list[Waiter]:
+    """Waiters that each hold GPUs, and can start only when one of them gives some up."""
+    circle: list[Waiter] = []
+    for availability, order in plan.queues:
+        stuck = {
+            waiter.id: (waiter, held)
+            for waiter in order
+            if isinstance(plan.verdicts[waiter.id], Wait)
+            and (held := queue.claims_held_by(waiter, availability))
+        }
+        # A waiter that can start beside the stuck ones' claims is not stuck, and will end its own.
+        while free := [each for each, _ in stuck.values() if _can_go(each, stuck, plan)]:
+            for waiter in free:
+                del stuck[waiter.id]
+        processes = {waiter.process for waiter, _ in stuck.values()}
+        # The threads and tasks of one process often just take turns on its GPUs. A claim that is
+        # only planned does not show what will hold it, so it is left out.
+        take_turns = len(processes) == 1 and all(
+            isinstance(claim.holder, PythonCode) or claim.id in plan.verdicts
+            for _, held in stuck.values()
+            for claim in held
+        )
+        circle += [] if take_turns else [waiter for waiter, _ in stuck.values()]
+    return circle
+
+
+def _can_go(waiter: Waiter, stuck: dict[str, tuple[Waiter, list[ClaimRecord]]], plan: Plan) -> bool:
+    availability, order = plan.queue_of(waiter)
+    held = [claim for _, claims in stuck.values() for claim in claims]
+    if queue.is_over_limit(waiter, availability, beside=held):
+        return False
+    # The GPUs that it needs may also be held back for an earlier waiter that is stuck.
+    held_ids, left = {claim.id for claim in held}, set(waiter.requires.gpus)
+    for earlier in order[: order.index(waiter)]:
+        wait = plan.verdicts[earlier.id]
+        if isinstance(wait, Wait) and not availability.can_start_beside(earlier, held_ids):
+            left.difference_update(wait.held_back)
+    fitting = sum(availability.fits_beside(waiter, uuid, held_ids) for uuid in left)
+    return fitting >= waiter.requires.gpu_count or not availability.usable(waiter)

@@ -1,13 +1,72 @@
-"""Who uses one GPU, and how much memory is left on it for a new claim."""
+"""Who uses each GPU at one moment, and how much memory is left on it for a new claim."""
 
+import dataclasses
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from gpuselect._base.records import ClaimRecord, Moment, Process, RecentUse, Waiter
+from gpuselect._base.settings import Limits, Settings
+from gpuselect._base.units import GIB, MIB
+from gpuselect._devices.backend import Machine
 from gpuselect._devices.gpu import Gpu, GpuProcess, capacity, takes_one_process
-from gpuselect._records import ClaimRecord, Process
-from gpuselect._scheduling.snapshot import Owner
-from gpuselect._units import GIB, MIB
+
+# Everything that a plan depends on, as it was at one moment.
+
+
+class Owner(NamedTuple):
+    """What is known about a running process that the driver lists on a GPU."""
+
+    process: Process | None = None
+    # The IDs of the claims that it works under, outer ones included.
+    claims: frozenset[str] = frozenset()
+    uid: int | None = None
+    # Whether it is a private MPS server, which works for all those claims and belongs to no job.
+    is_mps_server: bool = False
+    # The claims that it worked under, and that have ended.
+    former: tuple[ClaimRecord, ...] = ()
+
+
+class Snapshot(NamedTuple):
+    machine: Machine
+    claims: Sequence[ClaimRecord]
+    # In the order of arrival.
+    waiters: Sequence[Waiter]
+    settings: Settings
+    now: Moment
+    # By PID. A process that the driver lists and /proc does not is left out.
+    owners: Mapping[int, Owner] = {}
+    # By user ID.
+    recent_use: Mapping[int, RecentUse] = {}
+    # GPUs on which a claim has just ended. A dead job's memory is freed later than its lock.
+    settling: frozenset[str] = frozenset()
+    # The drains that have begun or are to come.
+    drains: Sequence[ClaimRecord] = ()
+    # By user ID, if the site has rules for groups or users.
+    limits: Mapping[int, Limits] = {}
+
+    def limits_of(self, uid: int) -> Limits:
+        return self.limits.get(uid, self.settings.limits)
+
+    def gpus(self) -> dict[str, Gpu]:
+        return {gpu.uuid: gpu for gpu in self.machine.gpus}
+
+
+def outer_claim(inner: ClaimRecord | Waiter, claims: Sequence[ClaimRecord]) -> ClaimRecord | None:
+    """The nearest of its outer claims that is still alive."""
+    return next((claim for each in inner.outer for claim in claims if claim.id == each), None)
+
+
+def claims_inside(outer: ClaimRecord | None, claims: Sequence[ClaimRecord]) -> list[ClaimRecord]:
+    """The claims that compete for the GPUs of `outer` or, given None, for the whole machine."""
+    return [
+        claim
+        for claim in claims
+        if outer_claim(claim, claims) is outer and not (outer and claim.is_member)
+    ]
+
+
+# Who uses one GPU, and how much memory is left on it for a new claim.
 
 # A process with no more than this on a GPU has only a CUDA context there, with its libraries.
 BARE_CONTEXT = GIB
@@ -16,7 +75,7 @@ _BUSY = 10
 
 # The driver gives one memory figure for each process, however many claims that process holds.
 # So budgets are compared with use for each process, or for each claim that has no process.
-_Account = Process | str
+_Payer = Process | str
 
 
 class Requester(NamedTuple):
@@ -50,7 +109,7 @@ class Load(NamedTuple):
     # Memory in use that belongs to no known process, and that the rivals' budgets cannot explain.
     unexplained: int
     # The memory set aside for the rivals: their budgets, or their use where that is more.
-    committed: Mapping[_Account, int]
+    committed: Mapping[_Payer, int]
     # The room that an exclusive claim needs, on a MIG slice that shares its memory with others.
     least_for_exclusive: int = 0
     # Whether a program without a claim does more here than keep an idle context.
@@ -73,7 +132,7 @@ class Load(NamedTuple):
     def keeping_only(self, claim_ids: Collection[str]) -> "Load":
         """The load once all other rivals have ended and freed their memory."""
         rivals = tuple(rival for rival in self.rivals if rival.id in claim_ids)
-        committed = {account: self.committed[account] for account in map(_account, rivals)}
+        committed = {account: self.committed[account] for account in map(_payer, rivals)}
         taken = self.stranger_memory + sum(committed.values())
         room = None if self.whole is None else self.whole - taken
         return self._replace(rivals=rivals, room=room, committed=committed)
@@ -88,10 +147,10 @@ def measure_load(
 ) -> Load:
     """The `outer` claim's other processes reduce the free memory, but do not count as strangers."""
     rivals = tuple(requester.view_of(rival) for rival in rivals if gpu.uuid in rival.gpus)
-    budgets: Counter[_Account] = Counter()
+    budgets: Counter[_Payer] = Counter()
     for rival in rivals:
-        budgets[_account(rival)] += rival.budget(gpu.uuid) or 0
-    used: Counter[_Account] = Counter()
+        budgets[_payer(rival)] += rival.budget(gpu.uuid) or 0
+    used: Counter[_Payer] = Counter()
     strangers: list[GpuProcess] = []
     unknown: list[GpuProcess] = []
     former: dict[str, ClaimRecord] = {}
@@ -101,7 +160,7 @@ def measure_load(
         if owner is None:
             unknown.append(process)
         elif holder := next((rival for rival in rivals if rival.id in owner.claims), None):
-            used[_account(holder)] += process.memory or 0
+            used[_payer(holder)] += process.memory or 0
         elif not _is_requesters(owner, requester):
             kept = (each for each in owner.former if is_beyond_context(process, each))
             former |= {
@@ -232,5 +291,28 @@ def _is_requesters(owner: Owner, requester: Requester) -> bool:
     return owner.process is not None and owner.process == requester.process
 
 
-def _account(claim: ClaimRecord) -> _Account:
+def _payer(claim: ClaimRecord) -> _Payer:
     return claim.process or claim.id
+
+
+def shared_load(gpu: Gpu, sharers: Sequence[Gpu], measure: Callable[[Gpu], Load]) -> Load:
+    """The load of a slice whose memory is also that of the `sharers`."""
+    whole = capacity(gpu)
+    if whole is None or gpu.memory_free is None:
+        return measure(gpu)
+    part = whole // (len(sharers) + 1)
+    own_pids = {process.pid for process in gpu.processes or ()}
+    used = taken = 0
+    for sharer in sharers:
+        processes = tuple(each for each in sharer.processes or () if each.pid not in own_pids)
+        listed = sum(process.memory or 0 for process in processes if not process.graphics)
+        load = measure(dataclasses.replace(sharer, processes=processes, memory_free=whole - listed))
+        promised = whole - (whole if load.room is None else load.room)
+        used += listed
+        # An exclusive claim has no budget, so it counts as an equal part of the memory.
+        taken += max(promised, part if load.is_held_whole() else 0)
+    # The driver's free memory is that of the whole instance, and the sharers' use is in `taken`.
+    load = measure(dataclasses.replace(gpu, memory_free=min(whole, gpu.memory_free + used)))
+    if load.room is None or not taken:
+        return load
+    return load._replace(room=load.room - taken, least_for_exclusive=part)

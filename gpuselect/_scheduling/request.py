@@ -4,13 +4,17 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict
 
+from gpuselect._base import features
+from gpuselect._base.errors import UsageError
+from gpuselect._base.messages import nearest
+from gpuselect._base.records import Policy
+from gpuselect._base.settings import Limits, Settings, parse_policy
+from gpuselect._base.units import Size, TimeDelta, parse_duration, parse_gpu_names, parse_size
 from gpuselect._devices.backend import parse_backend, parse_ids
 from gpuselect._devices.gpu import Capability, CapabilityLike, Gpu, parse_capability, short_name
-from gpuselect._errors import UsageError
-from gpuselect._messages import nearest
-from gpuselect._records import Policy
-from gpuselect._settings import Limits, Settings, parse_policy
-from gpuselect._units import Size, TimeDelta, parse_duration, parse_gpu_names, parse_size
+
+if TYPE_CHECKING:
+    from gpuselect._devices.builds import Build
 
 Selectors = int | str | Gpu | Iterable[int | str | Gpu]
 
@@ -33,9 +37,6 @@ def selected(words: Iterable[str], gpus: Sequence[Gpu]) -> list[Gpu]:
     """The GPUs that the words name, each once, in the order of the words."""
     return list(dict.fromkeys(gpu for word in words for gpu in gpus if selects(word, gpu)))
 
-
-if TYPE_CHECKING:
-    from gpuselect._devices.builds import Build
 
 MOST = 1024
 _LONGEST_LABEL = 1000
@@ -86,9 +87,8 @@ def _parse_time(value: Any) -> float:
 
 
 def _parse_arch(value: Any) -> "Build":
-    from gpuselect._devices.builds import Build
 
-    return Build(value)
+    return features.builds.Build(value)
 
 
 def _parse_label(value: object) -> str:

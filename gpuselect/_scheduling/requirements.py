@@ -1,20 +1,21 @@
 """A request held against this machine: which GPUs could ever meet it, and what it needs of them."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpuselect._devices.gpu import Gpu, capacity, cuda_total, takes_one_process
-from gpuselect._errors import NoSuchGpuError
-from gpuselect._messages import plural
-from gpuselect._records import ClaimRecord, Requirements, Terms
+from gpuselect._base.errors import NoSuchGpuError
+from gpuselect._base.messages import plural
+from gpuselect._base.records import ClaimRecord, Requirements, Terms
+from gpuselect._base.settings import Settings
+from gpuselect._base.units import Percent, Size, format_duration, format_size, size_in_bytes
+from gpuselect._devices.gpu import Gpu, capacity, cuda_total, gpu_instance, takes_one_process
 from gpuselect._scheduling.availability import fraction_of, least_room
 from gpuselect._scheduling.request import Request, never_offered, selected, selects
-from gpuselect._settings import Settings
-from gpuselect._units import Percent, Size, format_duration, format_size, size_in_bytes
 
 if TYPE_CHECKING:
-    from gpuselect._scheduling.gang import LocalRanks
+    from gpuselect._scheduling.rank_map import LocalRanks
 
 
 class Eligibility(NamedTuple):
@@ -71,8 +72,6 @@ def find_eligible(
     if memory is None and outer and outer.budgets:
         memory = min(outer.budgets)
     if any(gpu.solitary or gpu.mig_path for gpu in eligible):
-        from gpuselect._scheduling.slices import cannot_go_together
-
         unfit |= cannot_go_together(
             [gpu for gpu in eligible if gpu not in unfit],
             count,
@@ -239,3 +238,26 @@ def _capability_reason(gpu: Gpu, request: Request) -> str | None:
     if request.arch is not None and not request.arch.runs_on(capability):
         return f"compute capability {capability} cannot run a build for {request.arch}"
     return None
+
+
+def cannot_go_together(
+    gpus: Sequence[Gpu], count: int, per_process: int, least_room: Callable[[Gpu], int]
+) -> dict[Gpu, str]:
+    """The slices to leave out, so that any `count` of the other GPUs make a set that works."""
+    unfit: dict[Gpu, str] = {}
+    kept: Counter[str] = Counter()
+    for gpu in gpus if count > 1 else ():
+        instance = gpu_instance(gpu)
+        if per_process > 1 and gpu.solitary:
+            unfit[gpu] = "before driver R570, a process that uses a MIG slice can use nothing else"
+        elif instance is None:
+            continue
+        elif per_process > 1 and kept[instance]:
+            unfit[gpu] = "a process can use only one slice of each GPU instance"
+        elif 0 < kept[instance] < count and (kept[instance] + 1) * least_room(gpu) > (
+            capacity(gpu) or 0
+        ):
+            unfit[gpu] = "it shares its memory with another slice, and there is too little for both"
+        else:
+            kept[instance] += 1
+    return unfit

@@ -4,14 +4,16 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 
-from gpuselect._interrupts import uninterrupted
-from gpuselect._messages import say_once
-from gpuselect._records import ClaimRecord, Drain, Moment, Reservation
-from gpuselect._store import clock, marks, names
-from gpuselect._store.folder import Folder, unlock, write_all
-from gpuselect._store.format import encode_claim
+from gpuselect._base import clock
+from gpuselect._base.interrupts import uninterrupted
+from gpuselect._base.messages import say_once
+from gpuselect._base.records import ClaimRecord, Drain, Moment, Reservation
+from gpuselect._store import marks, names
+from gpuselect._store.folder import Folder, publish, try_lock, unlock, write_all
+from gpuselect._store.format import decode_claim, encode_claim
 
 
 class ClaimFiles:
@@ -105,10 +107,8 @@ def _keep_until(folder: Folder, descriptor: int, claim: ClaimRecord, expires: Mo
 
 def _save(folder: Folder, claim: ClaimRecord) -> None:
     if claim.outlasts_reboots and (path := folder.saved_path()):
-        from gpuselect._store import saved
-
         try:
-            saved.save(folder, path, claim)
+            save_copy(folder, path, claim)
         except OSError as error:
             say_once(
                 f"{claim.id} will not outlast a reboot that empties /tmp, because {path} cannot be "
@@ -123,18 +123,17 @@ def keep_saved(folder: Folder, claims: Iterable[ClaimRecord]) -> None:
     """
     if (path := folder.saved_path()) is None:
         return
-    from gpuselect._store import saved
 
-    saved.remove_ended(folder, path)
+    remove_ended_copies(folder, path)
     # A release takes no lock, so a record that is missing now may have just been released.
-    lost = {claim.id for claim in saved.read_lost(folder, path)}
+    lost = {claim.id for claim in read_lost(folder, path)}
     for claim in claims:
         if isinstance(claim.holder, Reservation | Drain) and os.geteuid() in (0, claim.uid):
             with contextlib.suppress(OSError):
                 if claim.id in lost and claim.id + names.CLAIM not in folder:
                     _write_anew(folder, claim, claim.holder.expires)
                 if claim.id + names.CLAIM in folder:
-                    saved.save(folder, path, claim)
+                    save_copy(folder, path, claim)
 
 
 def _write_anew(folder: Folder, claim: ClaimRecord, expires: Moment) -> None:
@@ -161,9 +160,7 @@ def rewrite_record(folder: Folder, claim: ClaimRecord, suffix: str = names.CLAIM
 
 def remove_files(folder: Folder, claim: ClaimRecord) -> None:
     if claim.outlasts_reboots and (path := folder.saved_path()):
-        from gpuselect._store import saved
-
-        saved.remove(path, claim)
+        remove_copy(path, claim)
     suffixes = (names.BELL, names.CLAIM, names.PAUSED, names.TOMBSTONE)
     for suffix in (
         *suffixes,
@@ -242,3 +239,126 @@ def _ring(bell: int) -> None:
     # Many bytes, because each listener that comes late reads one to learn that it has rung.
     with contextlib.suppress(OSError):
         os.write(bell, bytes(4096))
+
+
+# Turning a claim into a paused one that holds no GPU, and back.
+# A stopped job cannot let go of its locks, so two steps make them mean nothing. The claim's record
+# is renamed, and a tombstone file tells every release of gpuselect to ignore the claim's marks.
+# Until both are done, the GPUs count as held.
+
+
+def set_aside(folder: Folder, claim: ClaimRecord) -> None:
+    """Call it with the folder's lock."""
+    folder.rename(claim.id + names.CLAIM, claim.id + names.PAUSED)
+    if claim.id + names.PAUSED in folder:
+        folder.touch(claim.id + names.TOMBSTONE, claim.uid)
+
+
+def take_back(folder: Folder, claim: ClaimRecord) -> bool:
+    """Call it with the folder's lock. False if the claim is not paused, or has ended."""
+    if claim.id + names.PAUSED not in folder:
+        return False
+    folder.remove(claim.id + names.TOMBSTONE)
+    return folder.rename(claim.id + names.PAUSED, claim.id + names.CLAIM)
+
+
+def is_lost(folder: Folder, claim: ClaimRecord) -> bool:
+    """Whether a file of this paused claim is missing, although it was neither resumed nor ended."""
+    # A claim that is ended has its record turned into the tombstone, which is otherwise empty.
+    tombstone = folder.status(claim.id + names.TOMBSTONE)
+    if claim.id + names.CLAIM in folder or (tombstone and tombstone.st_size):
+        return False
+    return not (tombstone and claim.id + names.PAUSED in folder)
+
+
+def put_back(folder: Folder, claim: ClaimRecord) -> None:
+    """Write a paused claim's files again. Call it with the folder's lock."""
+    if is_lost(folder, claim):
+        if claim.id + names.PAUSED not in folder:
+            with folder.replacing(claim.id + names.PAUSED, claim.uid) as descriptor:
+                write_all(descriptor, encode_claim(claim))
+        folder.touch(claim.id + names.TOMBSTONE, claim.uid)
+
+
+def has_record(folder: Folder, claim: ClaimRecord) -> bool:
+    # In this order, a record that is being taken back is found under one name or the other.
+    return claim.id + names.PAUSED in folder or claim.id + names.CLAIM in folder
+
+
+class ControlLock:
+    """Held by the one process that may pause or resume a claim, or write its pause note."""
+
+    def __init__(self, folder: Folder, claim: ClaimRecord) -> None:
+        name = claim.id + names.CONTROL
+        with contextlib.suppress(FileExistsError), open(folder.create(name), "wb") as file:
+            # Other users cannot open it, and so cannot keep the claim from being resumed.
+            publish(file.fileno(), 0o600)
+        opened = folder.open(name)
+        if opened is None:
+            raise OSError(errno.EACCES, f"{name} belongs to another user")
+        self._descriptor = opened[0]
+
+    def try_to_take(self) -> bool:
+        return try_lock(self._descriptor)
+
+    def close(self) -> None:
+        unlock(self._descriptor)
+        os.close(self._descriptor)
+
+
+# Copies of reservations and drains, for when a reboot empties the default claims folder.
+# A copy counts only in a claims folder that has never had its record. `ID.saved` there says that it
+# has, so a reservation that an earlier release or a container has ended does not come back.
+
+
+def read_lost(folder: Folder, path: str) -> list[ClaimRecord]:
+    """The saved records that this folder has never had."""
+    with contextlib.suppress(OSError), Folder(path) as saved:
+        return [claim for claim in _copies(saved) if not _is_known(folder, claim)]
+    return []
+
+
+def save_copy(folder: Folder, path: str, claim: ClaimRecord) -> None:
+    assert claim.expires
+    name, content, ends = claim.id + names.CLAIM, encode_claim(claim), claim.expires.wall
+    with Folder(path, create=True) as saved:
+        if _is_known(folder, claim) and (copy := saved.read(name)) and copy.content == content:
+            return
+        folder.touch(claim.id + names.SAVED, claim.uid)
+        os.utime(
+            claim.id + names.SAVED, (ends, ends), dir_fd=folder.descriptor, follow_symlinks=False
+        )
+        with saved.replacing(name, claim.uid) as descriptor:
+            write_all(descriptor, content)
+            # Temporary-file cleaners go by a file's age.
+            os.utime(descriptor, (ends, ends))
+            os.fsync(descriptor)
+
+
+def remove_copy(path: str, claim: ClaimRecord) -> None:
+    with contextlib.suppress(OSError), Folder(path) as saved:
+        saved.remove(claim.id + names.CLAIM)
+
+
+def remove_ended_copies(folder: Folder, path: str) -> None:
+    """Remove this user's copies of what others have ended, and the notes that are out of date."""
+    with contextlib.suppress(OSError), Folder(path) as saved:
+        for claim in _copies(saved):
+            if _is_known(folder, claim) and claim.id + names.CLAIM not in folder:
+                saved.remove(claim.id + names.CLAIM)
+        for name in (each for each in folder.names() if each.endswith(names.SAVED)):
+            if (status := folder.status(name)) and status.st_mtime < time.time():
+                folder.remove(name)
+
+
+def _copies(saved: Folder) -> Iterator[ClaimRecord]:
+    for name in saved.names():
+        file = saved.read(name) if names.is_record(name) else None
+        claim = file and decode_claim(file.content, name.removesuffix(names.CLAIM), file.uid)
+        if claim and claim.outlasts_reboots:
+            yield claim
+
+
+def _is_known(folder: Folder, claim: ClaimRecord) -> bool:
+    note = folder.status(claim.id + names.SAVED)
+    return note is not None and note.st_uid == claim.uid

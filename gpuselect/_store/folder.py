@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
-from gpuselect import _processes
-from gpuselect._errors import GpuSelectError
-from gpuselect._interrupts import uninterrupted, unstoppable
-from gpuselect._settings import Settings
+from gpuselect._base import proc
+from gpuselect._base.errors import GpuSelectError
+from gpuselect._base.interrupts import uninterrupted, unstoppable
+from gpuselect._base.records import Process
+from gpuselect._base.settings import Settings
 from gpuselect._store import names
 from gpuselect._store.marks import Marked
 
@@ -254,8 +255,8 @@ class Folder:
             return False
         return True
 
-    def lock_holder(self) -> _processes.Process | None:
-        return _processes.lock_holder(self.identity[1])
+    def lock_holder(self) -> Process | None:
+        return proc.lock_holder(self.identity[1])
 
 
 @contextlib.contextmanager

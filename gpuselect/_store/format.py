@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
-from gpuselect._records import (
+from gpuselect._base.records import (
     ClaimRecord,
     Command,
     Drain,
@@ -29,8 +29,8 @@ from gpuselect._records import (
     Unknown,
     Waiter,
 )
-from gpuselect._settings import POLICIES
-from gpuselect._units import Percent
+from gpuselect._base.settings import POLICIES
+from gpuselect._base.units import Percent
 
 FORMAT = 1
 # What decoding raises for content that is damaged.

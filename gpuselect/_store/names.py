@@ -4,7 +4,7 @@ import math
 import os
 import re
 
-from gpuselect._records import ClaimRecord, Drain, Reservation
+from gpuselect._base.records import ClaimRecord, Drain, Reservation
 
 # A claim's record, and the same file while the claim is paused.
 CLAIM, PAUSED = ".claim", ".paused"

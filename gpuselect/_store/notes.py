@@ -1,23 +1,27 @@
 """Small files beside a claim's record, for what changes while the claim lasts."""
 
 import contextlib
+import functools
 import json
+import os
+import re
 import threading
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gpuselect import _processes
-from gpuselect._records import (
+from gpuselect._base import clock, proc
+from gpuselect._base.records import (
     Activity,
     ClaimRecord,
     Ending,
     PauseNote,
     Process,
+    RecentUse,
     Waiter,
 )
-from gpuselect._store import clock, names
-from gpuselect._store.folder import Folder, write_all
+from gpuselect._store import names
+from gpuselect._store.folder import Folder, try_flock, wait_for_lock, write_all
 from gpuselect._store.format import DAMAGE, decode
 
 
@@ -95,13 +99,13 @@ def read_pause_note(folder: Folder, claim: ClaimRecord) -> PauseNote | None:
     except DAMAGE:
         return None
     has_keeper = note.keeper is not None and _is_at_work(note.keeper)
-    is_stuck = note.step == "failed" or (note.worker and _processes.is_stopped(note.worker))
+    is_stuck = note.step == "failed" or (note.worker and proc.is_stopped(note.worker))
     is_ready = has_keeper and not (is_stuck or note.is_in_use or note.refusal)
     return note._replace(preemptible=is_ready)
 
 
 def _is_at_work(process: Process) -> bool:
-    return _processes.is_running(process) is not False and not _processes.is_stopped(process)
+    return proc.is_running(process) is not False and not proc.is_stopped(process)
 
 
 def _write(
@@ -152,3 +156,46 @@ class ActivityWriter:
         """Once this returns nothing more is written, so the claim's files can be removed."""
         with self._lock:
             self._is_closed = True
+
+
+# One small file for each user with their recent use, so that no waiter has to read history.
+
+RECENT_USE_NAME = re.compile(r"recent-[0-9]+\.json")
+# The file is overwritten in place and never shrinks, so a reader never finds it empty.
+_RECENT_USE_SIZE = 2048
+_LOCK_PATIENCE = 0.5
+
+
+def add_recent_use(folder: Folder, claim: ClaimRecord, ended: float) -> None:
+    """Count a claim of this user that has ended. No claim fails for want of this."""
+    if claim.uid != os.geteuid() or RecentUse().with_claim(claim, ended) == RecentUse():
+        return
+    name = f"recent-{claim.uid}.json"
+    with contextlib.suppress(OSError):
+        if name not in folder:
+            folder.touch(name)
+        if opened := folder.open(name, os.O_RDWR):
+            with open(opened[0], "r+b", buffering=0) as file:
+                # Losing one update is better than waiting for a process that was stopped here.
+                if not wait_for_lock(try_flock, opened[0], _LOCK_PATIENCE):
+                    return
+                use = _decode_recent_use(file.read(_RECENT_USE_SIZE)).with_claim(claim, ended)
+                os.pwrite(opened[0], json.dumps(use._asdict()).ljust(_RECENT_USE_SIZE).encode(), 0)
+
+
+def read_recent_use(folder: Folder, file_names: Iterable[str]) -> dict[int, RecentUse]:
+    """By user ID."""
+    files = ((name, folder.read(name, _RECENT_USE_SIZE)) for name in file_names)
+    return {
+        file.uid: _decode_recent_use(file.content)
+        for name, file in files
+        if file and name == f"recent-{file.uid}.json"
+    }
+
+
+@functools.lru_cache(maxsize=64)
+def _decode_recent_use(content: bytes) -> RecentUse:
+    try:
+        return decode(RecentUse, json.loads(content))
+    except DAMAGE:
+        return RecentUse()

@@ -11,12 +11,13 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gpuselect import _processes
-from gpuselect._records import ClaimRecord, Drain, Gang, Moment, Reservation, Unknown
-from gpuselect._store import clock, marks, names, recent_use
+from gpuselect._base import clock, proc
+from gpuselect._base.records import ClaimRecord, Drain, Gang, Moment, Reservation, Unknown
+from gpuselect._store import marks, names
+from gpuselect._store.claim_files import read_lost
 from gpuselect._store.folder import Folder
 from gpuselect._store.format import decode_claim
-from gpuselect._store.notes import read_pause_note
+from gpuselect._store.notes import RECENT_USE_NAME, read_pause_note
 
 _WAITER_NAME = re.compile(r"([1-9][0-9]{0,17})-([0-9a-f]{8})\.wait")
 _OTHER_NAME = re.compile(
@@ -76,8 +77,6 @@ def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
         else:
             live.append(claim)
     if path := folder.saved_path():
-        from gpuselect._store.saved import read_lost
-
         here = {claim.id for claim in (*live, *ended, *drains)}
         for claim in (each for each in read_lost(folder, path) if each.id not in here):
             in_force = drains if isinstance(claim.holder, Drain) else live
@@ -124,7 +123,7 @@ def _sort_names(
     files: dict[str, dict[str, list[str]]] = {}
     for match in filter(None, map(_OTHER_NAME.fullmatch, others)):
         files.setdefault(match[1], {}).setdefault(match[2], []).append(match[0])
-    return [key for key, _ in waiters], files, list(filter(recent_use.NAME.fullmatch, others))
+    return [key for key, _ in waiters], files, list(filter(RECENT_USE_NAME.fullmatch, others))
 
 
 @functools.lru_cache(maxsize=8192)
@@ -177,7 +176,7 @@ def is_alive(claim: ClaimRecord, is_locked: bool, is_marked: bool) -> bool:
         return True
     if claim.process is None:
         return False
-    running = _processes.is_running(claim.process)
+    running = proc.is_running(claim.process)
     return is_marked if running is None else running
 
 
@@ -189,7 +188,7 @@ def _gang_is_alive(claim_id: str, gang: Gang, live: Sequence[ClaimRecord]) -> bo
         len(gang.seated) < len(gang.seats)
         and clock.seconds_until(gang.expires) > 0
         and gang.launcher is not None
-        and _processes.is_running(gang.launcher) is not False
+        and proc.is_running(gang.launcher) is not False
     )
 
 

@@ -8,19 +8,23 @@ Under MPS, a process that dies while it computes takes its neighbours with it. S
 end by itself first loses its context.
 """
 
+import contextlib
 import functools
+import json
 import math
 import os
+import re
 import signal
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from gpuselect import _processes
-from gpuselect._claims.job_processes import Membership, processes_by_job
-from gpuselect._processes import Process, send_signal
-from gpuselect._records import ClaimRecord, Command, Reservation, Shell
-from gpuselect._supervisor import slurm
-from gpuselect._supervisor.mps.control import ANY_GROUP, end_contexts, pipe_folders
+from gpuselect._base import proc
+from gpuselect._base.helpers import take_name
+from gpuselect._base.proc import as_user, send_signal
+from gpuselect._base.records import ClaimRecord, Command, Process, Reservation, Shell
+from gpuselect._claims.job_processes import SUPERVISOR_NAME, Membership, processes_by_job
+from gpuselect._mps.control import ANY_GROUP, end_contexts, pipe_folders
+from gpuselect._store.format import decode_claim
 
 # The seconds between SIGTERM and SIGKILL when a job is cancelled.
 CANCEL_GRACE = 10.0
@@ -28,11 +32,14 @@ CANCEL_GRACE = 10.0
 _KILL_PATIENCE = 30.0
 # A process that reads the job's output gets this long to write out the rest.
 _FLUSH_TIME = 1.0
+LAUNCHER, TASKS = "srun", "SLURM_STEP_NUM_TASKS"
+
+
 # These handle SIGTERM, but save nothing: PyTorch's loader workers die of it, `timeout` would pass
 # it to all the helpers at once, and `srun` would kill its tasks.
-_NOT_PROGRAMS = ("pt_data_worker", "timeout", slurm.LAUNCHER)
+_NOT_PROGRAMS = ("pt_data_worker", "timeout", LAUNCHER)
 # How many ranks torchrun, DeepSpeed, Open MPI, MPICH and srun would signal, as they tell each rank.
-_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", slurm.TASKS)
+_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", TASKS)
 
 
 def end_jobs(
@@ -71,12 +78,12 @@ def is_only_released(claim: ClaimRecord) -> bool:
     if not isinstance(claim.holder, Shell):
         return isinstance(claim.holder, Reservation)
     shell = claim.holder.process
-    return _processes.has_job_control(shell.pid) or shell in _processes.lineage(os.getpid())
+    return proc.has_job_control(shell.pid) or shell in proc.lineage(os.getpid())
 
 
 def as_job(process: Process) -> ClaimRecord:
     """A job that consists of this process and its descendants."""
-    uid = _processes.owner(process.pid)
+    uid = proc.owner(process.pid)
     return ClaimRecord(f"pid {process.pid}", uid, Command(process), (), mps_group=ANY_GROUP)
 
 
@@ -88,7 +95,7 @@ def with_outsiders(job: ClaimRecord, processes: Sequence[Process]) -> list[Claim
 
 def end_processes(processes: Sequence[Process], grace: float) -> list[Process]:
     """End a part of a job: these processes, and their descendants."""
-    parents = {each: _processes.stat(each.pid) for each in processes}
+    parents = {each: proc.stat(each.pid) for each in processes}
     pids = {each.pid for each in processes}
     tops = [each for each, found in parents.items() if found and found.parent not in pids]
     return end_jobs(list(map(as_job, tops)), grace)
@@ -131,7 +138,7 @@ class _JobEnding:
         self._waiting, self._readers = set(running), _output_readers(running)
         self._ranks, self._last_busy = _ranks(running), time.monotonic()
         # Tasks out of our reach get the signal from Slurm, and their `srun` then ends by itself.
-        self._programs = slurm.signal_distant_tasks(running, self._ranks)
+        self._programs = signal_distant_tasks(running, self._ranks)
         self._signal_next(running)
         # A stopped process acts on SIGTERM only once it is continued.
         for process in running:
@@ -143,7 +150,7 @@ class _JobEnding:
         if not self._waiting or _running(self._programs):
             return
         # What a signalled process starts is part of its cleaning up, and is not disturbed.
-        lineages = {each: set(_processes.lineage(each.pid)) for each in running}
+        lineages = {each: set(proc.lineage(each.pid)) for each in running}
         waiting = [each for each in running if self._waiting & lineages[each]]
         due = [each for each in waiting if each not in self._readers]
         if time.monotonic() - self._last_busy > _FLUSH_TIME:
@@ -161,7 +168,7 @@ class _JobEnding:
             # A shell would go on to its next command, so it does not wait for its turn. One inside
             # a rank does wait, because its death would have the launcher end all ranks.
             spared = programs | self._ranks
-            shells = (each for each in due if _processes.is_shell(each.pid))
+            shells = (each for each in due if proc.is_shell(each.pid))
             due = self._programs + [each for each in shells if not lineages[each] & spared]
         self._waiting = set(waiting).difference(due)
         # A launcher passes the signal on, so it reaches the children of those that are due too.
@@ -174,13 +181,13 @@ class _JobEnding:
 
 
 def _handles_sigterm(process: Process) -> bool:
-    return _processes.has_signal(process.pid, signal.SIGTERM, "SigCgt", "SigBlk")
+    return proc.has_signal(process.pid, signal.SIGTERM, "SigCgt", "SigBlk")
 
 
 def _is_program(process: Process) -> bool:
     """A shell that handles SIGTERM is none, because it first waits for its child to end."""
-    is_wrapper = _processes.is_shell(process.pid)
-    is_wrapper |= _processes.program_name(process.pid) in _NOT_PROGRAMS
+    is_wrapper = proc.is_shell(process.pid)
+    is_wrapper |= proc.program_name(process.pid) in _NOT_PROGRAMS
     return _handles_sigterm(process) and not is_wrapper
 
 
@@ -188,9 +195,9 @@ def _ranks(processes: Sequence[Process]) -> set[Process]:
     """The ranks of launches that are wholly here. Only their launcher can reach any others."""
     launches: dict[tuple[int, str], set[Process]] = {}
     for process in processes:
-        environment, found = _processes.environment(process.pid), _processes.stat(process.pid)
+        environment, found = proc.environment(process.pid), proc.stat(process.pid)
         for name in environment.keys() & _RANK_COUNTS:
-            if found and name not in _processes.environment(found.parent):
+            if found and name not in proc.environment(found.parent):
                 launches.setdefault((found.parent, environment[name]), set()).add(process)
     whole = (ranks for (_, count), ranks in launches.items() if count == str(len(ranks)))
     return set().union(*whole)
@@ -198,10 +205,10 @@ def _ranks(processes: Sequence[Process]) -> set[Process]:
 
 def _output_readers(processes: Sequence[Process]) -> set[Process]:
     """Those that read the others' output, but not a program as in `cat data | python train.py`."""
-    stdin = {each: _processes.link(each.pid, "fd/0") for each in processes}
+    stdin = {each: proc.link(each.pid, "fd/0") for each in processes}
 
     def reading(writers: Iterable[Process]) -> set[Process]:
-        outputs = {_processes.link(each.pid, f"fd/{at}") for each in writers for at in (1, 2)}
+        outputs = {proc.link(each.pid, f"fd/{at}") for each in writers for at in (1, 2)}
         return {
             each for each, file in stdin.items() if file.startswith("pipe:") and file in outputs
         }
@@ -213,4 +220,62 @@ def _output_readers(processes: Sequence[Process]) -> set[Process]:
 
 
 def _running(processes: Iterable[Process]) -> list[Process]:
-    return [process for process in processes if _processes.is_running(process)]
+    return [process for process in processes if proc.is_running(process)]
+
+
+# Reaching the tasks of `srun` that are not among a job's processes, such as those on other nodes.
+# `srun` answers SIGTERM by killing its tasks, so they could not save their work.
+
+_PATIENCE = 3.0
+
+
+def signal_distant_tasks(processes: Sequence[Process], ranks: Collection[Process]) -> list[Process]:
+    """Have Slurm send SIGTERM to such tasks. Returns their launchers, which are to be waited for.
+
+    `ranks` are those of the launches that are wholly here.
+    """
+    launchers = [each for each in processes if proc.program_name(each.pid) == LAUNCHER]
+    if not launchers:
+        return []
+    environments = (proc.environment(each.pid) for each in ranks)
+    here = {f"{each.get('SLURM_JOB_ID')}.{each.get('SLURM_STEP_ID')}" for each in environments}
+    host, signalled = re.escape(os.uname().nodename.partition(".")[0]), []
+    for launcher in launchers:
+        steps = _ask(launcher, "scontrol", "--oneliner", "show", "step") or ""
+        step = re.search(rf"StepId=(\S+) .*SrunHost:Pid={host}(\.\S*)?:{launcher.pid}\b", steps)
+        is_distant = step and step[1] not in here
+        if step and is_distant and _ask(launcher, "scancel", "--signal=TERM", step[1]) is not None:
+            signalled.append(launcher)
+    return signalled
+
+
+def _ask(launcher: Process, *command: str) -> str | None:
+    """Run one of Slurm's commands as the launcher itself would. None if it fails."""
+    import subprocess
+
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if (uid := proc.owner(launcher.pid)) is not None:
+            output: str = subprocess.check_output(
+                command,
+                env=proc.environment(launcher.pid),
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                errors="replace",
+                timeout=_PATIENCE,
+                **as_user(uid),
+            )
+            return output
+    return None
+
+
+# The process that ends a Python program which harms another claim. That program starts it.
+
+
+def main(arguments: list[str]) -> None:
+    """It is given the whole record, since the block may end before this process has started."""
+    take_name(SUPERVISOR_NAME)
+    claim_id, record, processes = arguments
+    if claim := decode_claim(record.encode(), claim_id, os.geteuid()):
+        end_jobs(
+            with_outsiders(claim, list(map(Process._make, json.loads(processes)))), CANCEL_GRACE
+        )

@@ -4,34 +4,31 @@ If a supervisor is killed, its job and its claim go on. A job with a time limit 
 other is no longer watched, and its end and peak may be missing from the history.
 """
 
+import array
 import contextlib
+import json
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from _socket import CMSG_LEN, socket
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
 
-from gpuselect import _processes
-from gpuselect._claims.commit import finish
+from gpuselect._base import clock, features, proc
+from gpuselect._base.config import refreshed
+from gpuselect._base.errors import Problem
+from gpuselect._base.helpers import show_command_line
+from gpuselect._base.records import ClaimRecord, Command, Ending, Process, Reservation, Shell
+from gpuselect._base.settings import Settings
+from gpuselect._claims.granting import finish
 from gpuselect._claims.harm import Guard, Harm, excess_of_process
 from gpuselect._claims.job_processes import SUPERVISOR_NAME, kept_by_spared, processes_of
-from gpuselect._claims.leftovers import keeps_memory, leftovers_of, may_go_on
 from gpuselect._claims.peak import Excess, PeakMeter
-from gpuselect._config import refreshed
-from gpuselect._detaching import show_command_line
-from gpuselect._devices.backend import Backend
-from gpuselect._devices.gpu import Gpu
-from gpuselect._errors import Problem
-from gpuselect._records import (
-    ClaimRecord,
-    Command,
-    Ending,
-    Process,
-    Reservation,
-    Shell,
-)
-from gpuselect._settings import Settings
-from gpuselect._store import clock, history, marks, names
+from gpuselect._claims.site import keeps_memory, leftovers_of, may_go_on
+from gpuselect._devices.backend import Backend, find_backend
+from gpuselect._devices.gpu import Gpu, GpuProcess
+from gpuselect._mps.control import stop_abandoned
+from gpuselect._store import history, marks, names
 from gpuselect._store.claim_files import (
     end_claim,
     keep_as_former,
@@ -39,18 +36,21 @@ from gpuselect._store.claim_files import (
     ring_bell,
     was_released,
 )
-from gpuselect._store.folder import Folder, FolderLockedError, try_flock, wait_for_lock
+from gpuselect._store.folder import Folder, FolderLockedError, folder_path, try_flock, wait_for_lock
+from gpuselect._store.format import decode_claim
 from gpuselect._store.notes import read_ending, write_ending
 from gpuselect._store.scan import is_alive, read_record, scan, with_pauses
-from gpuselect._store.wakeup import Doorbell, Wakeup, ring_doorbell
+from gpuselect._store.waiters import Doorbell, Wakeup, ring_doorbell
+from gpuselect._supervisor.attaching import attach_command, needs_restart
 from gpuselect._supervisor.ending import CANCEL_GRACE, end_jobs, is_only_released, with_outsiders
-from gpuselect._supervisor.limits import Breach, Limits, make_room_for
-from gpuselect._supervisor.mps.control import stop_abandoned
-from gpuselect._supervisor.squatting import release_if_in_the_way, seconds_to_next_check
-from gpuselect._supervisor.telling import announce
-
-if TYPE_CHECKING:
-    from gpuselect._pausing.keeper import Keeper
+from gpuselect._supervisor.job_stderr import JobStderr, announce, expired_message
+from gpuselect._supervisor.limits import (
+    Breach,
+    LimitChecker,
+    make_room_for,
+    release_if_in_the_way,
+    seconds_to_idle_check,
+)
 
 _LONGEST_NAP = 30.0
 _RECORD_PATIENCE = 10.0
@@ -99,8 +99,8 @@ class Supervisor:
         self._gpus = gpus
         self._kept = kept
         self._settings = settings
-        self._limits = Limits(settings, tell)
-        self._keeper: Keeper | None = None
+        self._limits = LimitChecker(settings, tell)
+        self._keeper: features.keeper.Keeper | None = None
         self._may_be_paused = bool(claim.process and claim.gpus)
         self._load_at = (
             time.monotonic() + _SECONDS_BEFORE_LOADING if self._may_be_paused else math.inf
@@ -147,7 +147,7 @@ class Supervisor:
             # The shell may have left the claim to its background jobs.
             record = read_record(self.folder, self.claim.id)[0] or self.claim
             self.claim = self.claim._replace(holder=record.holder)
-        is_running = self.claim.process and _processes.is_running(self.claim.process)
+        is_running = self.claim.process and proc.is_running(self.claim.process)
         # Python code takes its record away as it releases. Elsewhere, only a cleaner does.
         is_held = bool(self._kept.marked or read_record(self.folder, self.claim.id)[0])
         return bool(is_running) and is_held and not was_released(self.folder, self.claim.id)
@@ -170,7 +170,7 @@ class Supervisor:
         Until the lock is taken, everyone else finds the same leftovers by `read_contents`.
         """
         left, holder = self._left_behind(), self.claim.process
-        if not left or holder is None or _processes.is_running(holder):
+        if not left or holder is None or proc.is_running(holder):
             return
         with contextlib.ExitStack() as stack:
             with self.folder.lock():
@@ -245,7 +245,7 @@ class Supervisor:
         if message := release_if_in_the_way(claim, since, self.folder, self.backend, settings):
             self.tell(message)
             return 0.0
-        return seconds_to_next_check(since, settings)
+        return seconds_to_idle_check(since, settings)
 
     def _read_time_limit(self) -> None:
         """`update` may have changed it."""
@@ -293,10 +293,9 @@ class Supervisor:
             self.folder, [self.claim], seconds, processes=watched, doorbells=doorbells
         )
 
-    def _load_keeper(self) -> "Keeper":
-        from gpuselect._pausing.keeper import Keeper
+    def _load_keeper(self) -> "features.keeper.Keeper":
 
-        self._keeper = self._keeper or Keeper(
+        self._keeper = self._keeper or features.keeper.Keeper(
             self.claim, self.folder, self.backend, self._settings, self.tell, self.may_requeue
         )
         return self._keeper
@@ -331,3 +330,95 @@ class Supervisor:
                 marks.clear(descriptor)
         ring_bell(folder, claim.id)
         remove_files(folder, claim)
+
+
+# What a `NewSupervisor` does once it has been forked. The job's own start never imports this.
+
+_LARGEST_BRIEF = 2**17
+
+
+def follow_running_job(
+    connection: socket, settings: Settings, reporter: "features.reporter.Reporter | None"
+) -> None:
+    message, attachments, _, _ = connection.recvmsg(_LARGEST_BRIEF, CMSG_LEN(64))
+    if not message:
+        return
+    # Leave the processor to the job while it starts.
+    time.sleep(0.002)
+    brief = json.loads(message)
+    claim = decode_claim(brief["record"].encode(), brief["id"], os.geteuid())
+    if claim is None:
+        return
+    descriptors = array.array("i", attachments[0][2] if attachments else b"")
+    listener = Process(*brief["listener"])
+    stderr = JobStderr(
+        descriptors.pop() if brief["has_stderr"] else None, claim, listener, brief["speaks"]
+    )
+    kept = KeptFiles(descriptors[: brief["marks"]], *descriptors[brief["marks"] :])
+    backend = find_backend(*brief["backend"])
+    path = folder_path(settings, backend.subfolder)
+    folder = Folder(f"/proc/self/fd/{kept.marked[0]}/." if kept.marked else path)
+    folder.path = path
+    gpus = [
+        Gpu(uuid=uuid, index=at, mig_index=mig, name="", processes=_as_processes(listed))
+        for uuid, at, mig, listed in brief["gpus"]
+    ]
+    # The ranks of a launch share one stderr, so each message says which rank it is about.
+    who = f"rank {claim.rank.world_rank} on {os.uname().nodename}: " if claim.rank else ""
+
+    class OfRunningJob(Supervisor):
+        def runs(self) -> bool:
+            # Without its terminal and the site's `idle`, nothing is left to do for a reservation.
+            is_reservation = self.claim.is_reservation
+            if is_reservation and not (settings.limits.idle or proc.is_running(listener)):
+                self.leave()
+            return super().runs()
+
+        def look(self) -> float:
+            stderr.follow()
+            return super().look()
+
+        def after_exit(self) -> None:
+            expires = self.claim.expires
+            if expires and clock.seconds_until(expires) <= 0:
+                self.tell(expired_message(self.claim))
+            # A launcher waits for these to close, and must not have to wait for the job's children.
+            stderr.close()
+            if reporter:
+                reporter.close(was_ended=read_ending(folder, self.claim) is not None)
+
+    supervisor = OfRunningJob(
+        claim, folder, kept, gpus, backend, settings, lambda text: stderr.tell(who + text)
+    )
+    if brief["pauses"]:
+        supervisor.offer_to_pause(brief.get("in_use", False))
+        with contextlib.suppress(OSError):
+            connection.send(b"%d" % os.getpid())
+    if reporter:
+        supervisor.meter.on_sample = reporter.on_growth(supervisor.meter)
+    restart = attach_command(folder, claim, backend, "replacing") if needs_restart(claim) else None
+    with _deputy(restart):
+        supervisor.run(also=[listener] if claim.process is None else [])
+
+
+@contextlib.contextmanager
+def _deputy(restart: Sequence[str] | None) -> Iterator[None]:
+    """A sleeping shell that runs this command if the supervisor is killed."""
+    deputy = None
+    if restart:
+        import subprocess
+
+        with contextlib.suppress(OSError):
+            script = 'read -r _ || exec "$@"'
+            deputy = subprocess.Popen(
+                ["/bin/sh", "-c", script, "deputy", *restart], stdin=subprocess.PIPE
+            )
+    try:
+        yield
+    finally:
+        if deputy:
+            deputy.communicate(b"\n")
+
+
+def _as_processes(listed: list[Any] | None) -> tuple[GpuProcess, ...] | None:
+    return None if listed is None else tuple(map(GpuProcess._make, listed))

@@ -5,6 +5,7 @@ It is either forked by the process that gets the grant, or attached to a running
 
 import array
 import contextlib
+import ctypes
 import json
 import os
 import stat
@@ -13,25 +14,20 @@ import sys
 # The full socket module would add 3 ms to the start of every job.
 from _socket import AF_UNIX, SCM_RIGHTS, SOCK_SEQPACKET, SOL_SOCKET, socketpair
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
-from gpuselect import _processes
+from gpuselect._base import features, proc
+from gpuselect._base.config import load_usable_settings
+from gpuselect._base.helpers import detach, reap
+from gpuselect._base.records import ClaimRecord, Process
 from gpuselect._claims.claimant import Grant
 from gpuselect._claims.job_processes import SUPERVISOR_NAME
-from gpuselect._claims.planning import Site
-from gpuselect._claims.unsupervised import OWN_PURPOSES, attach
-from gpuselect._config import load_usable_settings
-from gpuselect._detaching import detach, reap
+from gpuselect._claims.site import Site
 from gpuselect._devices.gpu import Gpu
-from gpuselect._records import ClaimRecord, Process
 from gpuselect._store import names
 from gpuselect._store.folder import Folder
 from gpuselect._store.format import encode_claim
 from gpuselect._store.scan import read_record, with_pauses
-from gpuselect._store.wakeup import is_abandoned, ring_doorbell
-
-if TYPE_CHECKING:
-    from gpuselect._ranks.reporter import Reporter
+from gpuselect._supervisor.attaching import OWN_PURPOSES, attach
 
 _PR_SET_PTRACER = 0x59616D61
 
@@ -43,7 +39,7 @@ class NewSupervisor:
     costs only one message.
     """
 
-    def __init__(self, site: Site, reporter: "Reporter | None" = None) -> None:
+    def __init__(self, site: Site, reporter: "features.reporter.Reporter | None" = None) -> None:
         settings, backend = site
         # The driver's modules are imported once for both processes. Each starts it after the fork.
         backend.prepare()
@@ -54,9 +50,9 @@ class NewSupervisor:
 
         def serve() -> None:
             os.environ["GPUSELECT_DIR"] = settings.dir
-            from gpuselect._supervisor.briefed import serve
+            from gpuselect._supervisor.loop import follow_running_job
 
-            serve(theirs, settings, reporter)
+            follow_running_job(theirs, settings, reporter)
 
         keep = [theirs.fileno(), *([reporter.descriptor] if reporter else [])]
         self._child: int | None = None
@@ -139,9 +135,8 @@ def _is_own_pipe(descriptor: int) -> bool:
 
 def let_hold_threads(pid: int) -> None:
     """Allow this process to hold the caller's threads where Yama restricts ptrace, as on Ubuntu."""
-    import ctypes
 
-    _processes.libc().prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
+    proc.libc().prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
 
 
 @contextlib.contextmanager
@@ -154,7 +149,7 @@ def supervised(claim: ClaimRecord, site: Site) -> Iterator[None]:
         try:
             yield
         finally:
-            if not ring_doorbell(folder, claim.id + names.WATCH):
+            if not features.waiters.ring_doorbell(folder, claim.id + names.WATCH):
                 attach(folder, claim, site.backend, "paused by hand")
 
 
@@ -173,6 +168,8 @@ def main(arguments: list[str]) -> None:
 
 def _take_away(folder: Folder, doorbell: str) -> bool:
     """Of several who notice a killed supervisor at once, only one gets its doorbell."""
-    is_taken = is_abandoned(folder, doorbell) and folder.rename(doorbell, doorbell + names.DRAFT)
+    is_taken = features.waiters.is_abandoned(folder, doorbell) and folder.rename(
+        doorbell, doorbell + names.DRAFT
+    )
     folder.remove(doorbell + names.DRAFT)
     return is_taken

@@ -7,26 +7,25 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gpuselect import _processes
-from gpuselect._accounts import acting_as
+from gpuselect._base import proc
+from gpuselect._base.errors import GpuSelectError
+from gpuselect._base.messages import say
+from gpuselect._base.proc import acting_as
+from gpuselect._base.records import ClaimRecord, Ending, Waiter
+from gpuselect._claims.changes import release, withdraw_request
 from gpuselect._claims.job_processes import kept_by_spared, processes_of
-from gpuselect._claims.planning import Site, read_waiters
-from gpuselect._claims.release import release, withdraw_request
-from gpuselect._errors import GpuSelectError
-from gpuselect._messages import say
-from gpuselect._records import ClaimRecord, Ending, Waiter
+from gpuselect._claims.site import Site, read_waiters
+from gpuselect._pausing.steps import ready_to_end
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import write_ending
 from gpuselect._store.scan import Contents, scan
 from gpuselect._supervisor.ending import CANCEL_GRACE, end_jobs, is_only_released
-from gpuselect._supervisor.paused import ready_to_end
-from gpuselect._supervisor.telling import announce, released_message, tell_process
-from gpuselect._sweeps.deferred import defer_cancellation
+from gpuselect._supervisor.job_stderr import announce, released_message, tell_process
+from gpuselect._sweeps.context import enclosing_scripts
 from gpuselect._sweeps.folder import JobsFolder
 from gpuselect._sweeps.job import Attempt, Job
-from gpuselect._sweeps.scripts import enclosing_scripts
+from gpuselect._sweeps.journal import Submission, defer_cancellation
 from gpuselect._sweeps.selection import Chosen, by_submission
-from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.wake import ask_hosts_again, wake
 
 _PATIENCE = 3.0
@@ -35,7 +34,7 @@ _PATIENCE = 3.0
 def cancellable(contents: Contents) -> list[ClaimRecord]:
     """A job whose holder has ended may have left processes, and may have lost its supervisor."""
     over = {each.id: each for each in (*contents.former, *contents.ended) if not each.is_submitted}
-    ended = (c for c in over.values() if c.process and _processes.is_running(c.process) is False)
+    ended = (c for c in over.values() if c.process and proc.is_running(c.process) is False)
     return [*contents.claims, *contents.paused, *filter(processes_of, ended)]
 
 
@@ -137,7 +136,7 @@ def withdraw(
 
 
 def _in_words(reason: str | None) -> str:
-    who = _processes.user_name(os.geteuid())
+    who = proc.user_name(os.geteuid())
     if os.geteuid() == 0 and os.environ.get("SUDO_USER", who) != who:
         who += f" ({os.environ['SUDO_USER']})"
     return f"cancelled by {who}" + (f": {reason}" if reason else "")
@@ -196,7 +195,7 @@ def _record_cancellation(
     for submission, group in by_submission(jobs).items():
         ids, by_owner = [job.id for job in group], submission.uid == os.geteuid()
         cancellation: dict[str, Any] = {"event": event, "jobs": ids, "by_owner": by_owner}
-        cancellation |= {"by": _processes.this_process(), "scripts": enclosing_scripts()}
+        cancellation |= {"by": proc.this_process(), "scripts": enclosing_scripts()}
         if _is_news(submission.uid, reason):
             cancellation["reason"] = _in_words(reason)
         with acting_as(submission.uid):

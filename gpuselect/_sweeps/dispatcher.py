@@ -12,21 +12,18 @@ import signal
 import socket
 import sys
 import time
-from importlib import import_module
 
+from gpuselect._base import features
+from gpuselect._base.features import preload
+from gpuselect._base.helpers import take_name
 from gpuselect._claims.job_processes import DISPATCHER_NAME
-from gpuselect._detaching import take_name
-from gpuselect._preloading import preload
-from gpuselect._sweeps import host_lock
 from gpuselect._sweeps.context import lift_soft_limits, obstacle_to_starting
-from gpuselect._sweeps.deferred import record_deferred_cancellation
-from gpuselect._sweeps.folder import JobsFolder
-from gpuselect._sweeps.messages import report_if_bug, route_messages
-from gpuselect._sweeps.no_gpu import Processors
-from gpuselect._sweeps.starter import Starter, choose_starters
+from gpuselect._sweeps.failures import report_if_bug, route_messages
+from gpuselect._sweeps.folder import JobsFolder, hold_host_lock, remove_host_lock
+from gpuselect._sweeps.journal import Submission, record_deferred_cancellation
+from gpuselect._sweeps.launching import Supervisors
+from gpuselect._sweeps.queueing import Processors, QueueEntry, choose_entries
 from gpuselect._sweeps.steps import Steps
-from gpuselect._sweeps.submission import Submission
-from gpuselect._sweeps.supervisors import Supervisors
 from gpuselect._sweeps.wake import LISTENER, remove_socket
 
 # Commands report their changes. This is for one that was killed before it could.
@@ -45,7 +42,7 @@ class Dispatcher:
         self._nudges, self._nudge_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._supervisors = Supervisors(self.nudge)
         # One for each unfinished submission, by its name.
-        self._starters: dict[str, Starter] = {}
+        self._starters: dict[str, QueueEntry] = {}
         self._processors = Processors(self.submissions)
         self._steps = Steps(folder)
 
@@ -114,7 +111,7 @@ class Dispatcher:
             # Under the lock, a submission that cannot be opened is not still being written.
             with self._folder.lock():
                 if submission := self._folder.open(each):
-                    self._starters[each] = Starter(
+                    self._starters[each] = QueueEntry(
                         submission, self._supervisors, self._processors, self.nudge
                     )
                 else:
@@ -127,7 +124,7 @@ class Dispatcher:
 
     def start_jobs(self) -> None:
         starters = list(self._starters.values())
-        chosen = choose_starters(starters)
+        chosen = choose_entries(starters)
         for starter in chosen:
             starter.go()
         for starter in set(starters).difference(chosen):
@@ -159,7 +156,7 @@ class Dispatcher:
             if self._starters or self._own_unfinished():
                 return False
             remove_socket(self._folder, self._context)
-            host_lock.remove(self._folder, self._context)
+            remove_host_lock(self._folder, self._context)
             return True
 
 
@@ -171,7 +168,7 @@ def _is_finished(submission: Submission) -> bool:
 def serve(folder: JobsFolder, context: str, kind: type[Dispatcher] = Dispatcher) -> None:
     take_name(DISPATCHER_NAME)
     prepare_to_start_jobs()
-    host_lock.hold(folder, context)
+    hold_host_lock(folder, context)
     kind(folder, context).run()
 
 
@@ -184,7 +181,7 @@ def prepare_to_start_jobs() -> None:
     lift_soft_limits()
     # Its supervisors are forks, and must find all their code loaded, whatever is installed by then.
     preload()
-    import_module("gpuselect._pausing.keeper")
+    _ = features.keeper
     route_messages()
 
 

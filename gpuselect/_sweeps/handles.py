@@ -7,23 +7,29 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, Unpack
 
-from gpuselect._claims.planning import Site
-from gpuselect._config import MACHINE_VARIABLE, load_usable_settings
-from gpuselect._errors import UsageError
-from gpuselect._interrupts import uninterrupted
+from gpuselect._base.config import MACHINE_VARIABLE, has_unfinished_jobs, load_usable_settings
+from gpuselect._base.errors import UsageError
+from gpuselect._base.interrupts import uninterrupted
+from gpuselect._base.units import TimeDelta, parse_duration
+from gpuselect._claims.site import Site
 from gpuselect._scheduling.request import RequestOptions, whole_number
 from gpuselect._sweeps.cancelling import cancel
-from gpuselect._sweeps.command_list import check_commands
-from gpuselect._sweeps.file_size import refuse_if_too_large
+from gpuselect._sweeps.context import refuse_if_too_large
 from gpuselect._sweeps.folder import own_folder
-from gpuselect._sweeps.following import follow, note_reported, shown_state, tell_of_trouble
-from gpuselect._sweeps.location import has_unfinished_jobs
-from gpuselect._sweeps.order import Dependencies
-from gpuselect._sweeps.selection import Chosen, all_jobs, find_jobs
+from gpuselect._sweeps.job import Dependencies
+from gpuselect._sweeps.lines import check_commands
+from gpuselect._sweeps.selection import (
+    Chosen,
+    all_jobs,
+    find_jobs,
+    follow,
+    note_reported,
+    shown_state,
+    tell_of_trouble,
+)
 from gpuselect._sweeps.steps import as_dependencies
 from gpuselect._sweeps.submitting import check_programs, make_order, queue
 from gpuselect._sweeps.wake import revive_dispatchers
-from gpuselect._units import TimeDelta, parse_duration
 
 
 class SubmittedJob:
@@ -88,16 +94,16 @@ class SubmittedJob:
 
 
 # A shell line, or a program and its arguments.
-Command: TypeAlias = "str | Sequence[str | os.PathLike[str] | float]"
-Jobs: TypeAlias = "SubmittedJob | str | Iterable[SubmittedJob | str] | None"
+CommandLike: TypeAlias = "str | Sequence[str | os.PathLike[str] | float]"
+JobsLike: TypeAlias = "SubmittedJob | str | Iterable[SubmittedJob | str] | None"
 
 
 class SubmitOptions(RequestOptions, total=False):
     """The flags of `gpuselect submit`, as keywords. docs/sweeps.md says what each means."""
 
     gpus: int | None
-    after: Jobs
-    after_any: Jobs
+    after: JobsLike
+    after_any: JobsLike
     retries: int | None
     jobs: int | None
     requeue: bool
@@ -107,12 +113,14 @@ class SubmitOptions(RequestOptions, total=False):
     hosts: str | Iterable[str] | None
 
 
-def submit(command: Command, **options: Unpack[SubmitOptions]) -> SubmittedJob:
+def submit(command: CommandLike, **options: Unpack[SubmitOptions]) -> SubmittedJob:
     """Queue one job. A string is a shell line, and a list is a program with its arguments."""
     return submit_all([command], **options)[0]
 
 
-def submit_all(commands: Iterable[Command], **options: Unpack[SubmitOptions]) -> list[SubmittedJob]:
+def submit_all(
+    commands: Iterable[CommandLike], **options: Unpack[SubmitOptions]
+) -> list[SubmittedJob]:
     """Queue a job for each command, as one sweep."""
     if isinstance(commands, str | bytes) or not isinstance(commands, Iterable):
         raise UsageError("submit_all takes a list of commands", "for one command, call submit")

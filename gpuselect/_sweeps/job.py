@@ -1,10 +1,110 @@
-"""A submitted job, and one run of it."""
+"""What is stored of submitted work: the order, its jobs, their attempts and their outcomes."""
 
+import json
 import shlex
+import signal
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from gpuselect._records import ClaimRecord, Command, Ending, Process
+from gpuselect._base.records import ClaimRecord, Command, Ending, Process
+from gpuselect._devices.backend import NO_GPU
+
+# What was submitted. It is the first line of a submission's journal.
+
+# By the name of a submission, the IDs of some of its jobs, or None for all of them.
+Dependencies = Mapping[str, Sequence[str] | None]
+
+# Release 0.2 would run a step too early. So what it does not understand has format 2, and is kept
+# in a subfolder whose name has this ending, where that release does not look. Other submissions
+# keep their plain names, since those are part of their logs' paths.
+FORMAT_2_SUFFIX = ".2"
+_FORMATS = (1, 2)
+
+
+class Order(NamedTuple):
+    """What was submitted, apart from the commands."""
+
+    submitted: float
+    # The flags of the request as they were typed. They are parsed again for every job, so that
+    # a queued job obeys the site file as it is when the job starts.
+    gpus: str | None
+    request: dict[str, Any]
+    # The budget in bytes, where the request gives one that is the same on every GPU.
+    memory: int | None
+    auto_memory: bool
+    retries: int
+    most_at_once: int | None
+    directory: str
+    environment: dict[str, str]
+    # The shell that runs command lines.
+    shell: str
+    # As `context.read_inheritance` gives it.
+    inheritance: dict[str, Any]
+    # Names the dispatcher that serves it.
+    context: str
+    # The jobs that must have succeeded first, and those that must have ended.
+    after: Dependencies
+    after_any: Dependencies
+    requeue: bool
+    # The machines that run its jobs, if this one does not.
+    hosts: Sequence[str] = ()
+    # For another machine's job, the variables that say which one it is there.
+    job_variables: Mapping[str, str] = {}
+    mps: bool = False
+    # The scripts that it was submitted from, as `scripts.enclosing_scripts` names them.
+    scripts: Sequence[str] = ()
+    # Whether it is so old that its environment has been deleted.
+    is_archived: bool = False
+
+    @property
+    def needs_gpus(self) -> bool:
+        return self.gpus != "0"
+
+    @property
+    def backend(self) -> str | None:
+        name: str | None = self.request["backend"]
+        return name if self.needs_gpus else NO_GPU
+
+    @property
+    def format(self) -> int:
+        is_new = self.upstream() or self.requeue or self.hosts or self.mps or not self.needs_gpus
+        return 2 if is_new else 1
+
+    def upstream(self) -> set[str]:
+        """The names of the submissions that it depends on."""
+        return {*self.after, *self.after_any}
+
+
+Commands = Sequence[tuple[str, str | list[str]]]
+
+
+def first_line(order: Order, jobs: Commands) -> bytes:
+    fields = {"format": order.format, "order": order._asdict(), "jobs": jobs}
+    return json.dumps(fields).encode() + b"\n"
+
+
+def read_first_line(line: bytes) -> tuple[Order, Commands]:
+    """Raises ValueError if it is damaged."""
+    try:
+        fields = json.loads(line)
+        if fields["format"] not in _FORMATS:
+            raise ValueError("it was written by a later release of gpuselect")
+        stored: dict[str, Any] = {"after": {}, "after_any": {}, "requeue": False}
+        stored |= Order._field_defaults | fields["order"]
+
+        order = Order(*(stored[name] for name in Order._fields))
+        return order, [(job_id, command) for job_id, command in fields["jobs"]]
+    except (KeyError, TypeError):
+        raise ValueError("its first line is damaged") from None
+
+
+def id_of(name: str) -> str:
+    """The ID of the submission that has this name in the jobs folder."""
+    return name.removesuffix(FORMAT_2_SUFFIX)
+
+
+# A submitted job, and one run of it.
 
 State = Literal["queued", "running", "done", "failed", "cancelled", "lost"]
 # The word for --memory that has the budget measured.
@@ -126,3 +226,92 @@ class Job:
 
     def command_line(self) -> str:
         return self.command if isinstance(self.command, str) else shlex.join(self.command)
+
+
+# The variables that tell a submitted job which one it is.
+
+JOB_VARIABLE = "GPUSELECT_JOB"
+# In a job that needs no GPU, the masks that its submitter had.
+HIDDEN_MASKS_VARIABLE = "GPUSELECT_HIDDEN_MASKS"
+JOB_VARIABLES = (JOB_VARIABLE, "GPUSELECT_SWEEP", "GPUSELECT_JOB_INDEX", "GPUSELECT_ATTEMPT")
+
+
+def job_variables(submission_id: str, job: Job) -> dict[str, str]:
+    """For the attempt that is about to start."""
+    values = (job.id, submission_id, job.index, job.attempts + 1)
+    return dict(zip(JOB_VARIABLES, map(str, values), strict=True))
+
+
+# What the end of an attempt means for its job.
+
+Rerun = Literal[
+    "retry", "more memory", "failed restore", "never began", "preempted", "more time", "taken down"
+]
+
+
+class Outcome(NamedTuple):
+    state: State
+    exit_status: int | None = None
+    reason: str | None = None
+    # Why the job is queued again, if it is. Only "retry" counts against --retries.
+    rerun: Rerun | None = None
+
+
+class Evidence(NamedTuple):
+    """What is known of an attempt's end, beyond what the journal holds."""
+
+    exit_status: int | None
+    has_rebooted: bool = False
+    # Whether it ran out of memory under a budget that --memory auto chose.
+    needs_more_memory: bool = False
+    # As `Job.false_starts`, without this attempt.
+    false_starts: int = 0
+    # Whether it was submitted with --requeue.
+    may_requeue: bool = False
+    # Whether it failed because its MPS server did, or another client of that server.
+    was_taken_down: bool = False
+
+
+_KILLED_AT_SHUTDOWN = [128 + each for each in (signal.SIGHUP, signal.SIGTERM, signal.SIGKILL)]
+_MOST_FALSE_STARTS = 4
+_REASONS = {
+    "time": "its time was up",
+    "budget": "it stayed over its budget",
+    "trespass": "it used another claim's GPU",
+}
+
+
+def decide(attempt: Attempt, evidence: Evidence, retries_left: int) -> Outcome:
+    status, ending = evidence.exit_status, attempt.ending
+    cause = ending.cause if ending and not ending.through else None
+    reason = ending and _reason_for(ending)
+    # After a power cut the journal may lack its last lines, so the job may have begun after all.
+    if not attempt.has_begun and not evidence.has_rebooted:
+        if evidence.false_starts < _MOST_FALSE_STARTS:
+            return Outcome("queued", rerun="never began")
+        return Outcome("failed", status or 126, "its shell kept ending before the command began")
+    if cause == "failed restore":
+        return Outcome("failed", status, "it could not be resumed", "failed restore")
+    if cause == "preempted":
+        return Outcome("queued", status, "it made room for another job", "preempted")
+    if cause == "time" and evidence.may_requeue:
+        return Outcome("queued", status, reason, "more time")
+    if ending and ending.cause == "cancel":
+        return Outcome("cancelled", status, reason)
+    if status is None or (evidence.has_rebooted and status in _KILLED_AT_SHUTDOWN):
+        why = "the machine restarted" if evidence.has_rebooted else "its exit status was lost"
+        return Outcome("lost", reason=why)
+    # A job that saves its work on SIGTERM and exits with 0 has still not finished.
+    if status == 0 and ending is None:
+        return Outcome("done", 0)
+    if evidence.was_taken_down:
+        return Outcome("failed", status, "its MPS server had a fault", "taken down")
+    if evidence.needs_more_memory:
+        return Outcome("failed", status, "it ran out of GPU memory", "more memory")
+    return Outcome("failed", status, reason, "retry" if retries_left > 0 else None)
+
+
+def _reason_for(ending: Ending) -> str:
+    if ending.through:
+        return f"it was ended through claim {ending.through} ({ending.reason})"
+    return _REASONS.get(ending.cause or "", ending.reason)

@@ -15,14 +15,13 @@ import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from gpuselect import _processes
-from gpuselect._jobs.become import FIRST_INHERITED_DESCRIPTOR, CommandError
-from gpuselect._processes import Process
-from gpuselect._sweeps.file_size import is_unlimited
+from gpuselect._base import proc
+from gpuselect._base.records import Process
+from gpuselect._commands.job import FIRST_INHERITED_DESCRIPTOR, CommandError
+from gpuselect._sweeps.context import is_unlimited
 from gpuselect._sweeps.folder import create_private
-from gpuselect._sweeps.job import Job
-from gpuselect._sweeps.order import Order
-from gpuselect._sweeps.submission import Submission
+from gpuselect._sweeps.job import Job, Order
+from gpuselect._sweeps.journal import Submission
 
 # $1 is the job's ID, and $2 the journal. The trap lets the shell outlive signals to the job's
 # process group. Other users can read this text in `ps`, so the command is not in it.
@@ -79,7 +78,7 @@ class ParentShell:
         assert self._shell.stdout
         with self._shell.stdout as answer:
             job_pid = int(answer.readline() or 0)
-        parent, process = _processes.find(self._shell.pid), _processes.find(job_pid)
+        parent, process = proc.find(self._shell.pid), proc.find(job_pid)
         if parent is None or process is None:
             self._shell.kill()
             self._send(b"")

@@ -5,12 +5,12 @@ journal lets all of them go, or cancels them.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from graphlib import TopologicalSorter
 
 from gpuselect._sweeps.folder import JobsFolder
-from gpuselect._sweeps.job import Job
-from gpuselect._sweeps.order import Dependencies, id_of
+from gpuselect._sweeps.job import Dependencies, Job, id_of
+from gpuselect._sweeps.journal import Submission
 from gpuselect._sweeps.selection import Chosen, by_submission
-from gpuselect._sweeps.submission import Submission
 
 # By name. One that is missing or None has been deleted.
 Upstream = Mapping[str, Submission | None]
@@ -116,7 +116,6 @@ def hold_back_steps(
 
 
 def _upstream_first(submissions: Sequence[Submission]) -> Iterable[Submission]:
-    from graphlib import TopologicalSorter
 
     by_name = {each.name: each for each in submissions}
     graph = {name: each.order.after.keys() & by_name.keys() for name, each in by_name.items()}

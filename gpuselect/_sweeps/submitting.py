@@ -3,41 +3,39 @@
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from importlib import import_module
 from typing import Any, cast
 
-from gpuselect import _processes
+from gpuselect._base import features, proc
+from gpuselect._base.config import JOBS_VARIABLE, jobs_root, load_settings
+from gpuselect._base.errors import GpuSelectError, UsageError
+from gpuselect._base.messages import say
+from gpuselect._base.records import Command, Process
+from gpuselect._base.settings import Settings
+from gpuselect._base.units import Percent
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.matching import Match, match_request, refuse_if_hopeless
-from gpuselect._claims.planning import Site
+from gpuselect._claims.site import Site
 from gpuselect._claims.wording import cannot_be_paused, without_mps
-from gpuselect._config import load_settings
+from gpuselect._commands.escapes import refuse_escape
+from gpuselect._commands.job import context_variables, find_command, users_environment
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.watchdog import timeout_for_a_look
-from gpuselect._errors import GpuSelectError, UsageError
-from gpuselect._jobs.become import find_command, users_environment
-from gpuselect._jobs.escapes import refuse_escape
-from gpuselect._jobs.job import context_variables
-from gpuselect._messages import say
-from gpuselect._records import Command, Process
 from gpuselect._scheduling.request import WORDS, Request, parse_request, whole_number, with_mps
-from gpuselect._settings import Settings
-from gpuselect._store.container import refuse_if_private
 from gpuselect._store.folder import folder_path
-from gpuselect._sweeps.archive import archive_old
-from gpuselect._sweeps.command_list import MOST_JOBS, shell_for_lines
-from gpuselect._sweeps.context import context_name, read_inheritance
-from gpuselect._sweeps.folder import own_folder
-from gpuselect._sweeps.job import AUTO
-from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_root
-from gpuselect._sweeps.logout import outlast_logout
-from gpuselect._sweeps.no_gpu import with_gpus_shown
-from gpuselect._sweeps.order import Dependencies, Order
-from gpuselect._sweeps.scripts import enclosing_scripts
-from gpuselect._sweeps.submission import Submission
-from gpuselect._sweeps.submitter import outside_interactive_claim, without_launchers
-from gpuselect._sweeps.wake import wake
-from gpuselect._units import Percent
+from gpuselect._store.privacy import refuse_if_private
+from gpuselect._sweeps.context import (
+    context_name,
+    enclosing_scripts,
+    outside_interactive_claim,
+    read_inheritance,
+    with_gpus_shown,
+    without_launchers,
+)
+from gpuselect._sweeps.folder import archive_old, own_folder
+from gpuselect._sweeps.job import AUTO, Dependencies, Order
+from gpuselect._sweeps.journal import Submission
+from gpuselect._sweeps.lines import MOST_JOBS, shell_for_lines
+from gpuselect._sweeps.wake import outlast_logout, wake
 
 _MOST_RETRIES = 1000
 _WORDS_WITHOUT_GPUS = ("label", "priority", "time", "backend")
@@ -78,12 +76,10 @@ def make_order(
     environment, cpus = without_launchers(with_gpus_shown(users_environment()))
     if hosts is not None:
         given = {"gpus": gpus, "machine": machine, "memory": words.get("memory")}
-        hosts = import_module("gpuselect._hosts.checks").accept(
-            hosts, stored, given, spell, directory
-        )
+        hosts = features.ssh.accept(hosts, stored, given, spell, directory)
         backend = find_backend(request.backend, settings.machine)
     elif needs_gpus:
-        claimant = Claimant(Command, _processes.this_process(), environment, may_requeue=requeue)
+        claimant = Claimant(Command, proc.this_process(), environment, may_requeue=requeue)
         match = _match_outside_prompt(request, claimant, settings)
         _refuse_if_impossible(match, settings)
         environment = dict(match.environment)
@@ -181,7 +177,7 @@ def read_number(value: object, name: str, least: int, most: int) -> int | None:
 
 def nobody() -> Process:
     """For a claimant that is inside no claim but the one that its environment names."""
-    return Process(0, 0, _processes.own_space())
+    return Process(0, 0, proc.own_space())
 
 
 def refuse_impossible(request: Request, claimant: Claimant, settings: Settings) -> None:

@@ -5,20 +5,19 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpuselect._claims.changing import change_running
+from gpuselect._base.config import MACHINE_VARIABLE, load_settings
+from gpuselect._base.interrupts import uninterrupted
+from gpuselect._base.messages import plural, say
+from gpuselect._base.records import Command
+from gpuselect._base.settings import Settings
+from gpuselect._claims.changes import change_running
 from gpuselect._claims.claimant import Claimant
-from gpuselect._claims.planning import Site
-from gpuselect._config import MACHINE_VARIABLE, load_settings
-from gpuselect._interrupts import uninterrupted
-from gpuselect._messages import plural, say
-from gpuselect._records import Command
+from gpuselect._claims.site import Site
 from gpuselect._scheduling.request import Request
-from gpuselect._settings import Settings
 from gpuselect._sweeps.folder import JobsFolder
-from gpuselect._sweeps.job import AUTO, Attempt, Job
-from gpuselect._sweeps.order import Order
+from gpuselect._sweeps.job import AUTO, Attempt, Job, Order
+from gpuselect._sweeps.journal import Submission
 from gpuselect._sweeps.selection import Chosen, by_submission
-from gpuselect._sweeps.submission import Submission
 from gpuselect._sweeps.submitting import (
     Spell,
     is_auto,

@@ -8,6 +8,7 @@ them. A socket that refuses the connection shows that its dispatcher has died.
 import contextlib
 import functools
 import os
+import re
 import select
 import shutil
 import socket
@@ -16,18 +17,16 @@ import warnings
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 
+from gpuselect._base import proc
+from gpuselect._base.config import CLAIM_VARIABLE, JOBS_VARIABLE, jobs_path
+from gpuselect._base.errors import GpuSelectError, Problem
+from gpuselect._base.helpers import detach, reap
+from gpuselect._base.messages import say_once
 from gpuselect._claims.job_processes import DISPATCHER_NAME, tag_process
-from gpuselect._config import CLAIM_VARIABLE
-from gpuselect._detaching import detach, reap
-from gpuselect._errors import GpuSelectError
-from gpuselect._messages import say_once
 from gpuselect._store.folder import open_directory
-from gpuselect._sweeps import host_lock
 from gpuselect._sweeps.context import obstacle_to_starting
-from gpuselect._sweeps.folder import JobsFolder, create_private
-from gpuselect._sweeps.location import JOBS_VARIABLE, jobs_path
-from gpuselect._sweeps.logout import dispatcher_prefix
-from gpuselect._sweeps.submission import Submission
+from gpuselect._sweeps.folder import JobsFolder, create_private, is_held_elsewhere
+from gpuselect._sweeps.journal import Submission
 
 # A dispatcher answers within a second, unless the machine or the driver is in trouble.
 _PATIENCE = 5.0
@@ -35,7 +34,7 @@ _BACKLOG = 1024
 _CALLERS_VARIABLES = ("PYTHONHOME", "PYTHONUTF8", "SSH_AUTH_SOCK")
 _MANAGER_VARIABLES = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
 # The module of each kind of dispatcher.
-_OF_THIS_MACHINE, _OF_HOSTS = "gpuselect._sweeps.dispatcher", "gpuselect._hosts.jobs.dispatcher"
+_OF_THIS_MACHINE, _OF_HOSTS = "gpuselect._sweeps.dispatcher", "gpuselect._hosts.dispatcher"
 # The descriptor on which a dispatcher gets its listening socket.
 LISTENER = 0
 
@@ -87,7 +86,7 @@ def ask_hosts_again(submission: Submission) -> None:
 def _needs_dispatcher(folder: JobsFolder, context: str) -> bool:
     """Call under the folder's lock, having found none running."""
     mine = [each for each, its in folder.unfinished().items() if its == context]
-    if mine and host_lock.is_held_elsewhere(folder, context):
+    if mine and is_held_elsewhere(folder, context):
         say_once(
             f"some of your jobs run on another machine that is also named {os.uname().nodename}; "
             f"to keep the two apart, give each its own {JOBS_VARIABLE}"
@@ -191,3 +190,92 @@ def _become_dispatcher(
     os.environ.clear()
     os.environ.update(environment)
     main([folder.path, context])
+
+
+# Keeping submitted jobs alive where systemd would kill them at the user's logout.
+# They are safe under the user's own service manager, provided that it lingers after the logout.
+
+_LINGER_FOLDER = "/var/lib/systemd/linger"
+_LOGIND = ("org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager")
+_IN_OWN_SCOPE = ["systemd-run", "--user", "--scope", "--quiet", "--"]
+
+
+def outlast_logout() -> None:
+    """Make sure that jobs which are submitted now will outlast a logout, or refuse them."""
+    if threat := threat_of_slurm():
+        say_once(str(threat))
+    is_session_killed = _is_session_killed()
+    if _must_begin_to_linger(is_session_killed):
+        if _output("loginctl", "--no-ask-password", "enable-linger") is None:
+            raise GpuSelectError(
+                "this system would kill the jobs when you log out, and `loginctl enable-linger` "
+                "has failed",
+                "ask an administrator to run that with your name, or stay logged in and use "
+                "`gpuselect run`",
+            )
+        say_once(
+            "this system would kill the jobs when you log out, so lingering is now on for your "
+            "account; `loginctl disable-linger` turns it off"
+        )
+    if is_session_killed and not dispatcher_prefix():
+        raise GpuSelectError(
+            "this system would kill the jobs when you log out, and `systemd-run --user --scope "
+            "true` has failed",
+            "see what that says, or stay logged in and use `gpuselect run`",
+        )
+
+
+def refuse_if_killed_at_logout() -> None:
+    """For jobs that another machine sends here. They must outlast the ssh session."""
+    is_session_killed = _is_session_killed()
+    if _must_begin_to_linger(is_session_killed) or (is_session_killed and not dispatcher_prefix()):
+        raise GpuSelectError(
+            "it would kill the jobs when ssh disconnects",
+            "run `loginctl enable-linger` there, and see that `systemd-run --user --scope true` "
+            "works",
+        )
+
+
+def dispatcher_prefix() -> list[str]:
+    """What takes a dispatcher's command out of a session that will be killed."""
+    is_needed = _is_session_killed() and _output(*_IN_OWN_SCOPE, "true") is not None
+    return _IN_OWN_SCOPE if is_needed else []
+
+
+def threat_of_slurm() -> Problem | None:
+    if not re.search(r"/(slurm|slurmstepd\.scope)/", proc.read("self", "cgroup")):
+        return None
+    return Problem(
+        "Slurm ends submitted jobs together with this allocation",
+        "keep the allocation until they are done, with `gpuselect wait`",
+    )
+
+
+def _must_begin_to_linger(is_session_killed: bool) -> bool:
+    return (is_session_killed or _is_under_manager()) and not _lingers()
+
+
+def _lingers() -> bool:
+    return os.path.exists(os.path.join(_LINGER_FOLDER, proc.user_name(os.geteuid())))
+
+
+def _is_under_manager() -> bool:
+    return bool(re.search(r"/user@\d+\.service", proc.read("self", "cgroup")))
+
+
+def _is_session_killed() -> bool:
+    """Whether logind has KillUserProcesses set. By default it spares root."""
+    is_in_session = re.search(r"/session-\w+\.scope", proc.read("self", "cgroup"))
+    question = ("busctl", "get-property", *_LOGIND, "KillUserProcesses")
+    return bool(is_in_session and os.geteuid()) and _output(*question) == b"b true\n"
+
+
+def _output(*command: str) -> bytes | None:
+    """None if it fails."""
+    import subprocess
+
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE, check=True
+        ).stdout
+    return None

@@ -5,12 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Unpack
 
-from gpuselect._api.claim import claim_gpus
-from gpuselect._api.claim_object import Claim
-from gpuselect._config import load_settings
+from gpuselect._base.config import load_settings
+from gpuselect._base.errors import UsageError
 from gpuselect._devices.backend import backend_of
 from gpuselect._devices.gpu import ClaimedGpu
-from gpuselect._errors import UsageError
+from gpuselect._pinning.claim import Claim, claim_gpus
 from gpuselect._pinning.pinned_claims import as_whole_thread, on_main_thread
 from gpuselect._scheduling.request import RequestOptions, parse_request
 

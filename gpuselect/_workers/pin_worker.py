@@ -7,9 +7,9 @@ import weakref
 from collections.abc import Callable
 from typing import Unpack
 
-from gpuselect._api.claim import claim_for_worker
+from gpuselect._base.errors import UsageError
 from gpuselect._devices.gpu import ClaimedGpu
-from gpuselect._errors import UsageError
+from gpuselect._pinning.claim import claim_for_worker
 from gpuselect._pinning.pinned_claims import as_whole_thread, on_main_thread
 from gpuselect._scheduling.request import RequestOptions
 

@@ -17,8 +17,8 @@ import traceback
 from unittest import mock
 
 from gpuselect import GpuBusyError, GpuSelectError, claim_gpus, rank_gpus
-from gpuselect._claims.planning import Site
-from gpuselect._config import load_settings
+from gpuselect._base.config import load_settings
+from gpuselect._claims.site import Site
 from gpuselect._devices.backend import find_backend
 
 STEP_REACHED = 10

@@ -6,8 +6,8 @@ from datetime import datetime
 
 import pytest
 
-from gpuselect._cli.when import seconds_until
-from gpuselect._errors import UsageError
+from gpuselect._base.errors import UsageError
+from gpuselect._cli.drain import seconds_until
 from tests.accounts import as_user, needs_root
 from tests.releases import FIRST_RELEASE, LAST_RELEASE, extract
 from tests.supervisor.helpers import site

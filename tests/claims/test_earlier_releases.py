@@ -47,10 +47,10 @@ def test_an_amd_card_under_opencl_is_one_gpu_to_this_and_the_first(tmp_path):
                   "vendor_id": 0x1002, "properties": {"global_memory": 2**36}}
         listed = [{"name": "ROCm", "devices": [device]}]
         try:
-            from gpuselect._devices.opencl import devices
+            from gpuselect._devices import opencl
             card = gpuselect.Gpu(index=0, uuid="GPU-a", name="MI", gfx_target="gfx90a",
                                  pci_bus_id=device["pci_bus_id"])
-            devices.read = lambda _: tuple(devices.identify(listed, [card]))
+            opencl.read_devices = lambda _: tuple(opencl.identify(listed, [card]))
         except ImportError:
             from gpuselect._devices import opencl
             opencl.read = lambda: tuple(opencl.identify(listed, []))

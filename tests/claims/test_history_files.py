@@ -11,10 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuselect._cli.history.report import build_report
-from gpuselect._store import history, history_files
+from gpuselect._history import logs
+from gpuselect._history.logs import build_report
+from gpuselect._history.totals import Period, time_on_one_gpu
+from gpuselect._store import history
 from gpuselect._store.folder import Folder
-from gpuselect._store.gpu_time import Period, time_on_one_gpu
 from gpuselect._store.history import PastClaim, encode_line
 
 HOUR = 3600
@@ -33,7 +34,7 @@ def claim(number, start, end, **fields):
 @pytest.fixture
 def folder(claims_dir, monkeypatch):
     monkeypatch.setattr(history, "FULL_LOG_SIZE", 1000)
-    monkeypatch.setattr(history_files, "_FULL_LOGS_KEPT", 3)
+    monkeypatch.setattr(logs, "_FULL_LOGS_KEPT", 3)
     with Folder(str(claims_dir), create=True) as opened:
         yield opened
 
@@ -45,7 +46,7 @@ def log(folder, *claims):
 
 def report(folder, since=None, until=10**6):
     period = Period(0 if since is None else YEAR_AGO + since * HOUR, YEAR_AGO + until * HOUR)
-    return build_report(history_files.read(folder), [], [], period, None)
+    return build_report(logs.read_history(folder), [], [], period, None)
 
 
 def hours(folder, *period):
@@ -142,13 +143,13 @@ def test_an_old_copy_can_be_cut_down_to_its_totals(tmp_path):
         file.rename(file.with_name(file.name.replace("-0", f"-{os.geteuid()}", 1)))
 
     def counted(opened):
-        claims, totals = history_files.read_user(opened, os.geteuid())
-        rows = history_files.merged(claims)
+        claims, totals = logs.read_user(opened, os.geteuid())
+        rows = logs.merged(claims)
         return len(rows), totals.with_claims(rows, 1798675999).hours
 
     with Folder(str(path)) as opened, mock.patch("time.time", return_value=1798675999):
         rows, before = counted(opened)
-        history_files.keep_only_totals(opened, os.geteuid())
+        logs.keep_only_totals(opened, os.geteuid())
         left, after = counted(opened)
     assert rows > left == 0
     assert after == {key: pytest.approx(total, abs=0.02) for key, total in before.items()}

@@ -6,15 +6,15 @@ from unittest.mock import Mock
 
 import pytest
 
-from gpuselect import _processes
+from gpuselect._base import proc
+from gpuselect._base.config import load_settings
+from gpuselect._base.records import Requirements, Waiter
 from gpuselect._claims import place as place_module
 from gpuselect._claims.place import Place
-from gpuselect._claims.planning import read_waiters
-from gpuselect._config import load_settings
+from gpuselect._claims.site import read_waiters
 from gpuselect._devices.backend import find_backend
-from gpuselect._records import Requirements, Waiter
+from gpuselect._scheduling.forecast import Watch
 from gpuselect._scheduling.plan import Start
-from gpuselect._scheduling.watching import Watch
 from gpuselect._store.folder import Folder
 from gpuselect._store.names import waiter_name
 from gpuselect._store.scan import scan
@@ -73,8 +73,8 @@ def test_a_waiter_that_only_lacks_a_processor_may_be_later(queue, state, seconds
     job = Job("sh", "-c", "while :; do :; done") if state == "R" else Job("cat")
     if state == "T":
         job.stop()
-    process = _processes.find(job.pid)
-    until(lambda: _processes.state(process) == state)
+    process = proc.find(job.pid)
+    until(lambda: proc.state(process) == state)
     queue.add(process).promise_next_look(-seconds_late)
     (found,) = read_waiters(queue.folder, scan(queue.folder))
     assert found.is_stopped == is_stopped

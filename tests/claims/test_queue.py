@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from gpuselect import GpuBusyError, claim_best_gpu
-from gpuselect._records import Requirements, Waiter
+from gpuselect._base.records import Requirements, Waiter
 from gpuselect._store.folder import Folder
 from gpuselect._store.format import encode_waiter
 from gpuselect._store.names import waiter_name

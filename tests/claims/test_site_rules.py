@@ -7,8 +7,8 @@ import pwd
 
 import pytest
 
-from gpuselect._config import load_settings
-from gpuselect._errors import UsageError
+from gpuselect._base.config import load_settings
+from gpuselect._base.errors import UsageError
 from tests.accounts import as_user, needs_root
 from tests.supervisor.helpers import site
 from tests.support import HOLD, Job, cli, holder, mask_for, output, run, status, waiter

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._store import recent_use
+from gpuselect._store import notes
 from gpuselect._store.folder import Folder
 from gpuselect._store.format import decode_waiter
 from gpuselect._store.scan import scan
@@ -58,7 +58,7 @@ def test_recent_use_is_understood(folder):
     uid = (folder / "recent-0.json").stat().st_uid
     name = (folder / "recent-0.json").rename(folder / f"recent-{uid}.json").name
     with Folder(str(folder)) as opened:
-        use = recent_use.read(opened, [name])[uid]
+        use = notes.read_recent_use(opened, [name])[uid]
     assert (use.gpu_seconds, len(use.starts)) == (0.0019183555955805574, 3)
 
 

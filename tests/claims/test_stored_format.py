@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._records import Requirements
+from gpuselect._base.records import Requirements
+from gpuselect._base.units import Percent
 from gpuselect._store.format import decode_waiter
-from gpuselect._units import Percent
 from tests.support import GIB, cli, mask_for, output, status
 
 STORED = Path(__file__).with_name("format-1")

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._config import load_settings
-from gpuselect._devices.described.file import load_description
-from gpuselect._errors import UsageError
-from gpuselect._settings import Limits, Settings
-from gpuselect._units import Percent
+from gpuselect._base.config import load_settings
+from gpuselect._base.errors import UsageError
+from gpuselect._base.settings import Limits, Settings
+from gpuselect._base.units import Percent
+from gpuselect._devices.described import load_description
 from tests.support import cli, mask_for, output, python
 
 SAMPLE = '# Café\ndir = "/srv/claims"\nexclude = [0, "2-3"]\npolicy = "Pack"\nthreshold = "30%"\n'

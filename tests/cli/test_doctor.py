@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from gpuselect._base.config import described_machine
+from gpuselect._base.errors import ok
 from gpuselect._cli import doctor
-from gpuselect._cli.doctor import launch as doctor_launch
-from gpuselect._cli.doctor import site as doctor_site
-from gpuselect._config import described_machine
+from gpuselect._cli import doctor as doctor_launch
+from gpuselect._cli import doctor as doctor_site
 from gpuselect._devices.backend import find_backend
-from gpuselect._errors import ok
-from gpuselect._store import container
-from gpuselect._store.container import Mount
+from gpuselect._store import privacy
+from gpuselect._store.privacy import Mount
 from tests.accounts import as_user, needs_root
 from tests.standin import Card
 from tests.support import cli, python_job, run
@@ -151,7 +151,7 @@ def site_folder(public, monkeypatch):
     """The folder that the configuration names, on a disk that all of the machine sees."""
     monkeypatch.delenv("GPUSELECT_DIR")
     (public / "site.toml").write_text(f'dir = "{public}/claims"')
-    monkeypatch.setattr(container, "mount_of", lambda _: Mount("/tmp", "/", "ext4"))
+    monkeypatch.setattr(privacy, "mount_of", lambda _: Mount("/tmp", "/", "ext4"))
     return public / "claims"
 
 
@@ -167,7 +167,7 @@ def test_folders_that_cannot_be_shared(site_folder):
 
 def test_folders_on_nfs_or_private(site_folder, monkeypatch):
     monkeypatch.setattr(doctor_site, "mount_of", lambda _: Mount("/tmp", "/", "nfs4"))
-    monkeypatch.setattr(container, "mount_of", lambda _: Mount("/tmp", "/systemd-private-1", "xfs"))
+    monkeypatch.setattr(privacy, "mount_of", lambda _: Mount("/tmp", "/systemd-private-1", "xfs"))
     on_nfs, private = here(check_folder)
     assert on_nfs.startswith(f"fault: {site_folder} is on nfs4") and "PrivateTmp=no" in private
 

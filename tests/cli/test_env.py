@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from gpuselect import _processes
+from gpuselect._base import proc
 from tests.support import PATIENCE, Job, cli, holder, mask_for, output, run, status, waiter
 
 SHOW = 'echo "${CUDA_VISIBLE_DEVICES-unset}"'
@@ -152,7 +152,7 @@ def test_background_jobs_keep_their_claims(shell, hook):
     assert (job.process.wait(PATIENCE), mask_for()) == (0, 75)
     (second,) = (each for each in status()["claims"] if each["pid"] == int(pids["1"]))
     output(cli("cancel", second["id"]))
-    assert [bool(_processes.find(int(pids[each]))) for each in "012"] == [True, False, True]
+    assert [bool(proc.find(int(pids[each]))) for each in "012"] == [True, False, True]
     assert mask_for() == "1"
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from gpuselect import __version__
-from gpuselect._cli.commands import COMMANDS, parser_for
+from gpuselect._cli.main import COMMANDS, parser_for
 from tests.support import cli, output, run
 
 

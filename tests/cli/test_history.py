@@ -9,9 +9,11 @@ import time
 from pathlib import Path
 
 import pytest
+from gpuselect._records import Process
 
-from gpuselect._records import ClaimRecord, Command, Ending, Process
-from gpuselect._store import history, history_files
+from gpuselect._base.records import ClaimRecord, Command, Ending
+from gpuselect._history import logs
+from gpuselect._store import history
 from gpuselect._store.claim_files import remove_files
 from gpuselect._store.folder import Folder
 from gpuselect._store.notes import write_ending
@@ -105,16 +107,16 @@ def test_a_claim_that_is_logged_during_the_reading_keeps_its_reason(claims_dir, 
         "0000abcd", os.geteuid(), Command(Process(1, 0, "")), ("GPU-1",), started=NOON
     )
 
-    def list_logs_just_too_early(folder, real=history_files.users_with_history):
+    def list_logs_just_too_early(folder, real=logs.users_with_history):
         users = list(real(folder))
         history.note_end(folder, record)
         remove_files(folder, record)
         return users
 
-    monkeypatch.setattr(history_files, "users_with_history", list_logs_just_too_early)
+    monkeypatch.setattr(logs, "users_with_history", list_logs_just_too_early)
     with Folder(str(claims_dir), create=True) as folder:
         write_ending(folder, record, Ending("time limit"))
-        (claim,) = history_files.read(folder, [record]).claims
+        (claim,) = logs.read_history(folder, [record]).claims
     assert claim.end_reason == "time limit"
 
 

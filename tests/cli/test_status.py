@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._processes import children
+from gpuselect._base.proc import children
 from tests import standin
 from tests.accounts import as_user, needs_root
 from tests.standin import Card

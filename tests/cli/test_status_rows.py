@@ -10,15 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
-from gpuselect import _processes
-from gpuselect._claims.overview import Holding, Queued, read_overview
-from gpuselect._claims.planning import Site
-from gpuselect._cli.metrics.text import exposition
-from gpuselect._cli.status.document import status_document
-from gpuselect._cli.status.layout import Section, lay_out
-from gpuselect._cli.status.text import StatusText
-from gpuselect._config import load_settings
-from gpuselect._records import (
+from gpuselect._base import clock, proc
+from gpuselect._base.config import load_settings
+from gpuselect._base.records import (
     Activity,
     ClaimRecord,
     Command,
@@ -29,8 +23,12 @@ from gpuselect._records import (
     TimeLimit,
     Waiter,
 )
-from gpuselect._store import clock
-from gpuselect._tables import Column, console
+from gpuselect._claims.site import Site
+from gpuselect._cli.overview import Holding, Queued, read_overview
+from gpuselect._cli.prometheus import exposition
+from gpuselect._cli.status_json import status_document
+from gpuselect._cli.status_text import Section, StatusText, lay_out
+from gpuselect._cli.tables import Column, console
 from tests.cli.test_metrics import parse, values
 from tests.support import GIB
 
@@ -41,7 +39,7 @@ def empty(one_gpu):
 
 
 def holding(number, **fields):
-    holder = Command(_processes.this_process())
+    holder = Command(proc.this_process())
     record = ClaimRecord(
         f"{number:08x}", os.geteuid(), holder, ("GPU-1",), started=number, **fields
     )

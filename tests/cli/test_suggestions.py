@@ -1,8 +1,8 @@
 import pytest
 
-from gpuselect._cli.commands import command_meant_by, parser_for
-from gpuselect._errors import UsageError
-from gpuselect._messages import nearest
+from gpuselect._base.errors import UsageError
+from gpuselect._base.messages import nearest
+from gpuselect._cli.main import command_meant_by, parser_for
 from tests.support import cli
 
 WORDS = ("run", "pick", "status", "time", "exclude", "threshold", "--memory", "--min-free", "-g")

@@ -7,10 +7,11 @@ import os
 import pytest
 
 from gpuselect import list_gpus, query_gpus, rank_gpus
-from gpuselect._devices.amd import mask, nodes
+from gpuselect._devices import amd as mask
+from gpuselect._devices import amd as nodes
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import GpuProcess
-from gpuselect._devices.opencl.devices import identify
+from gpuselect._devices.opencl import identify
 from tests.standin import Card
 from tests.standin.amd import AmdMachine
 from tests.support import GIB, cli, holder, mask_for, output, python, run, status

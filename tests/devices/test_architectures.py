@@ -1,8 +1,7 @@
 import pytest
 
-from gpuselect._devices.architectures import architecture, cores_per_sm, supports
-from gpuselect._devices.gpu import Capability, Gpu
-from gpuselect._errors import UsageError
+from gpuselect._base.errors import UsageError
+from gpuselect._devices.gpu import Capability, Gpu, architecture, cores_per_sm, supports
 
 
 @pytest.mark.parametrize(

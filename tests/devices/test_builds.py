@@ -1,7 +1,7 @@
 import pytest
 
+from gpuselect._base.errors import UsageError
 from gpuselect._devices.builds import Build, runs_on
-from gpuselect._errors import UsageError
 
 CAPABILITIES = ["7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "10.3", "11.0", "12.0", "12.1"]
 

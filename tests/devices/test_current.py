@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from gpuselect._devices.nvidia import cuda
 from gpuselect._devices.nvidia.current import *
-from gpuselect._errors import GpuSelectError
+from gpuselect._base.errors import GpuSelectError
 """
 MADE_CONTEXT = "cuDevicePrimaryCtxRetain"
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gpuselect._devices.described.file import bundled_names, load_description
+from gpuselect._devices.described import bundled_names, load_description
 from tests.support import cli, status
 
 

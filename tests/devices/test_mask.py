@@ -3,7 +3,7 @@
 import pytest
 
 from gpuselect._devices.backend import find_backend
-from gpuselect._devices.nvidia.mask import visible_gpus
+from gpuselect._devices.nvidia.backend import visible_gpus
 from tests.standin import Card
 from tests.support import GIB, cli, mask_for, output, python, run
 

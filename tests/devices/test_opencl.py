@@ -4,12 +4,12 @@ import os
 
 import pytest
 
-from gpuselect._devices import child
+from gpuselect._base import helpers
+from gpuselect._base.errors import DriverError
+from gpuselect._devices import opencl
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._devices.opencl import driver as opencl_driver
-from gpuselect._devices.opencl.devices import identify
-from gpuselect._errors import DriverError
+from gpuselect._devices.opencl import identify
 from tests.devices.children import python
 from tests.standin import Card
 from tests.support import cli, output
@@ -18,8 +18,8 @@ POCL = "Portable Computing Language"
 IMPORTS = """
 import json, os, sys
 from gpuselect import list_gpus
-from gpuselect._devices.opencl import devices as opencl
-from gpuselect._devices.query import query_gpus
+from gpuselect._devices import opencl
+from gpuselect._devices.backend import query_gpus
 """
 CARD = Gpu(index=3, uuid="GPU-0a1b-2C3D", name="A100", memory_free=5, pci_bus_id="00000000:1b:00.0")
 
@@ -28,7 +28,7 @@ CARD = Gpu(index=3, uuid="GPU-0a1b-2C3D", name="A100", memory_free=5, pci_bus_id
 def pocl():
     """PoCL's first device, as the driver describes it."""
     try:
-        platforms = child.ask(opencl_driver.list_platforms)
+        platforms = helpers.ask_child(opencl.list_platforms)
     except DriverError:
         platforms = []
     for each in platforms:
@@ -95,10 +95,10 @@ def test_a_broken_nvidia_driver_leaves_pocl_usable(pocl, driver):
 
 def test_platforms_are_listed_once_for_each_mask(pocl):
     code = """
-        first = opencl.platforms()
-        print(opencl.platforms() is first)
+        first = opencl.cached_platforms()
+        print(opencl.cached_platforms() is first)
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-        print(opencl.platforms() is first)
+        print(opencl.cached_platforms() is first)
     """
     assert python(IMPORTS, code).split() == ["True", "False"]
 
@@ -106,7 +106,7 @@ def test_platforms_are_listed_once_for_each_mask(pocl):
 def test_the_query_agrees_with_pyopencl(pocl):
     code = """
         import pyopencl
-        from gpuselect._devices.opencl.driver import raw_info
+        from gpuselect._devices.opencl import raw_info
         query = query_gpus(backend="opencl")
         assert [p.name for p in query.platforms] == [p.name for p in pyopencl.get_platforms()]
         assert query.default_device in [gpu.opencl_id for gpu in query.gpus]
@@ -125,8 +125,8 @@ def test_the_query_agrees_with_pyopencl(pocl):
 def test_the_command_shows_platforms_and_the_largest_buffer(pocl):
     output = python("""
         from argparse import Namespace
-        from gpuselect._cli.query import main
-        main(Namespace(machine=None, backend="opencl", short=False, json=False))
+        from gpuselect._cli.pick import _query_command
+        _query_command(Namespace(machine=None, backend="opencl", short=False, json=False))
     """)
     for text in (POCL, pocl["name"], "Default device: ", "Global memory", "Largest buffer"):
         assert text in output

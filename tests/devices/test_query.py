@@ -10,17 +10,17 @@ from tests.standin import GIB, MIB, Card
 
 IMPORTS = """
 import json, os
-from gpuselect._devices.nvidia import cuda, current
-from gpuselect._devices.query import query_gpus
+from gpuselect._devices.nvidia import cuda
+from gpuselect._devices.backend import query_gpus
 """
 COMMAND = """
 import argparse, sys
-from gpuselect._cli import query
+from gpuselect._cli import pick
 parser = argparse.ArgumentParser()
 parser.set_defaults(machine=None, backend="cuda")
-query.add_arguments(parser)
+pick._add_query_arguments(parser)
 sys.stderr = sys.stdout
-sys.exit(query.main(parser.parse_args()))
+sys.exit(pick._query_command(parser.parse_args()))
 """
 
 
@@ -88,8 +88,8 @@ def test_cuda_is_asked_once_and_the_caller_is_untouched(driver):
         first = query_gpus()
         print(cuda.has_started())
         os.environ["CUDA_VISIBLE_DEVICES"] = "1"
-        current.set_device(0)
-        print(query_gpus() == first, len(cuda.visible_devices()), current.get_device())
+        cuda.set_device(0)
+        print(query_gpus() == first, len(cuda.visible_devices()), cuda.get_device())
     """
     assert python(IMPORTS, code).split() == ["False", "True", "1", "0"]
     assert machine.calls().count("cuInit") == 2

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from gpuselect._devices import rest
+from gpuselect._devices import watchdog
 from gpuselect._devices.gpu import Gpu
 
 EMPTY = [Gpu(index=0, uuid="GPU-0", name="card", processes=())]
@@ -11,9 +11,9 @@ EMPTY = [Gpu(index=0, uuid="GPU-0", name="card", processes=())]
 def test_a_driver_that_is_slow_to_open_is_reopened_rarely_and_yet_left_closed(monkeypatch):
     state = SimpleNamespace(now=0.0, spent=0.0, is_open=True)
     clock = SimpleNamespace(monotonic=lambda: state.now, thread_time=lambda: state.spent)
-    monkeypatch.setattr(rest, "time", clock)
+    monkeypatch.setattr(watchdog, "time", clock)
     backend = SimpleNamespace(close=lambda: setattr(state, "is_open", False), needs_reset=bool)
-    pace = rest.DriverRest(backend)
+    pace = watchdog.DriverRest(backend)
     looks = []
     for tick in range(6000):
         state.now = tick / 10

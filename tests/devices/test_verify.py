@@ -1,7 +1,7 @@
 import pytest
 
 from gpuselect._devices.gpu import Gpu
-from gpuselect._devices.nvidia.verify import probe
+from gpuselect._devices.nvidia.cuda import probe
 from tests.standin import Card
 
 

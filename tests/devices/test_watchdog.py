@@ -7,8 +7,8 @@ import threading
 
 import pytest
 
+from gpuselect._base.errors import DriverError
 from gpuselect._devices import watchdog
-from gpuselect._errors import DriverError
 from tests.standin import Card
 from tests.support import GIB, holder, python_job, supervisors, until, waiter
 
@@ -34,7 +34,7 @@ READ = """
     from gpuselect import DriverError
     from gpuselect._devices import watchdog
     from gpuselect._devices.backend import find_backend
-    from gpuselect._interrupts import uninterrupted
+    from gpuselect._base.interrupts import uninterrupted
     watchdog.SHORT_TIMEOUT = watchdog._GRACE = watchdog._NOTICE_AFTER = 0.3
     backend = find_backend("cuda", None)
 """
@@ -85,8 +85,8 @@ def test_a_supervisor_keeps_the_driver_open_only_while_its_gpu_has_a_process(dri
     machine = driver([Card(processes=[(os.getpid(), GIB)])])
     python_job("""
         from gpuselect._cli.main import main
-        from gpuselect._devices import rest
-        rest._RECENT_USE = 0.1
+        from gpuselect._devices import watchdog
+        watchdog._RECENT_USE = 0.1
         main(["run", "--", "cat"])
     """)
     until(lambda: any(machine.is_open_in(each.name) for each in supervisors(claims_dir)))
@@ -100,8 +100,8 @@ def test_a_working_jobs_supervisor_rests_while_another_gpu_needs_a_reset(driver)
     machine = driver([Card(processes=[(os.getpid(), GIB)]), Card()])
     job = python_job("""
         from gpuselect import claim_best_gpu
-        from gpuselect._devices import rest
-        rest._HEALTH_PERIOD = 0
+        from gpuselect._devices import watchdog
+        watchdog._HEALTH_PERIOD = 0
         with claim_best_gpu(only=0):
             input("claimed\\n")
     """)

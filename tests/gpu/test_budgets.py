@@ -32,9 +32,9 @@ print(fill())
 """.format
 DRIVER = """
 import time
-from gpuselect._devices.nvidia import cuda, current
+from gpuselect._devices.nvidia import cuda
 def hold(size, seconds):
-    current.set_device(0)
+    cuda.set_device(0)
     pointer = cuda.call("cuMemAlloc", size)
     time.sleep(seconds)
     cuda.call("cuMemFree", pointer)

@@ -7,12 +7,12 @@ import time
 
 import pytest
 
-from gpuselect import _processes
+from gpuselect._base import proc
+from gpuselect._base.records import ClaimRecord, Command
+from gpuselect._base.settings import Settings
 from gpuselect._claims.harm import Guard
-from gpuselect._devices import rest
+from gpuselect._devices import watchdog
 from gpuselect._devices.backend import find_backend
-from gpuselect._records import ClaimRecord, Command
-from gpuselect._settings import Settings
 from gpuselect._store.folder import Folder
 from tests.support import (
     GIB,
@@ -134,11 +134,11 @@ def test_a_described_machines_job_sees_no_real_gpu():
 
 def test_a_resting_sampler_wakes_when_its_job_starts_cuda(monkeypatch):
     job = python_job(f"{TAKE}; print(); input(); take(1); print(); input()")
-    monkeypatch.setattr(rest, "_RECENT_USE", 0)
-    monkeypatch.setattr(rest, "_JOB_PERIOD", 0)
-    monkeypatch.setattr(rest, "_IDLE_REST", 600)
+    monkeypatch.setattr(watchdog, "_RECENT_USE", 0)
+    monkeypatch.setattr(watchdog, "_JOB_PERIOD", 0)
+    monkeypatch.setattr(watchdog, "_IDLE_REST", 600)
     job.line()
-    resting = rest.DriverRest(find_backend(None, None), _processes.find(job.pid))
+    resting = watchdog.DriverRest(find_backend(None, None), proc.find(job.pid))
     resting.after_look([])
     assert not resting.is_over()
     job.tell()
@@ -150,7 +150,7 @@ def test_a_job_on_a_gpu_that_another_claim_holds_is_noticed(single_gpu, claims_d
     """There may be only one GPU, so the job's own is made up."""
     holder()
     job = python_job(f"{TAKE}; kept = take({40 * GIB}); print(); input()")
-    claim = ClaimRecord("3fa91c07", os.geteuid(), Command(_processes.find(job.pid)), ("GPU-own",))
+    claim = ClaimRecord("3fa91c07", os.geteuid(), Command(proc.find(job.pid)), ("GPU-own",))
     backend, harms = find_backend(None, None), []
     with Folder(str(claims_dir)) as folder:
         guard = Guard(claim, backend.read().gpus, backend, folder, Settings(), print, harms.append)

@@ -187,12 +187,12 @@ def run(code):
 
 def test_readings_agree_with_cuda():
     facts = run("""
-        from gpuselect._devices.nvidia import cuda, current
+        from gpuselect._devices.nvidia import cuda
         from gpuselect._memory.readings import read_memory
         with claim_best_gpu() as gpu:
             read_memory()
             assert not cuda.has_started()
-            current.set_device(gpu.ordinal)
+            cuda.set_device(gpu.ordinal)
             cuda.call("cuMemAlloc", 1024 * MIB)
             reading = read_memory()
             report(ours=[reading.free, reading.total], cuda=cuda.call("cuMemGetInfo"))
@@ -217,10 +217,10 @@ with claim_best_gpu(memory=BUDGET):
 
 def test_the_pool_allocates_and_refuses_past_its_limit():
     facts = run("""
-        from gpuselect._devices.nvidia import cuda, current
+        from gpuselect._devices.nvidia import cuda
         from gpuselect._memory.pool import memory_pool
         with claim_best_gpu(memory=BUDGET) as gpu:
-            current.set_device(gpu.ordinal)
+            cuda.set_device(gpu.ordinal)
             free = lambda: cuda.call("cuMemGetInfo")[0]
             before = free()
             pool = memory_pool(initial_size="256MiB")

@@ -37,7 +37,7 @@ def query():
     code = """
         import json
         from gpuselect._devices.nvidia import cuda
-        from gpuselect._devices.query import query_gpus
+        from gpuselect._devices.backend import query_gpus
         print(json.dumps(query_gpus().as_dict()))
         assert not cuda.has_started()
     """
@@ -120,9 +120,9 @@ def test_pytorch_follows_the_device_and_survives_a_restore():
 
 def test_the_probe_passes_and_leaves_cuda_unstarted():
     code = """
-        from gpuselect._devices.nvidia import cuda, verify
+        from gpuselect._devices.nvidia import cuda
         from gpuselect import list_gpus
-        print(verify.probe(list_gpus()[0]), cuda.has_started())
+        print(cuda.probe(list_gpus()[0]), cuda.has_started())
     """
     assert python(code).split() == ["None", "False"]
 
@@ -132,11 +132,11 @@ def test_opencl_shows_the_same_card(query):
     code = """
         from gpuselect._devices.backend import find_backend
         from gpuselect._devices.nvidia import cuda
-        from gpuselect._devices.opencl import devices as opencl
+        from gpuselect._devices import opencl
         backend = find_backend("opencl", None)
-        if any("NVIDIA" in platform["name"] for platform in opencl.platforms()):
+        if any("NVIDIA" in platform["name"] for platform in opencl.cached_platforms()):
             card = backend.read().gpus[0]
-            (device,) = [d for each in opencl.platforms() for d in each["devices"]
+            (device,) = [d for each in opencl.cached_platforms() for d in each["devices"]
                          if d["opencl_id"] == card.opencl_id]
             print(card.uuid, device["pci_bus_id"], backend.probe(card), cuda.has_started())
     """

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpuselect import NoSuchGpuError
-from gpuselect._hosts.checks import check_hosts, own_versions
+from gpuselect._hosts.ssh import check_hosts, own_versions
 from tests.hosts.lab import listening_addresses
 from tests.support import Job, cli, output, status
 from tests.sweeps.helpers import dispatchers, gate, jobs, lines_of, states, submit, until

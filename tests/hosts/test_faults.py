@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import gpuselect
-from gpuselect._hosts.jobs import records
+from gpuselect._base.config import jobs_path
+from gpuselect._hosts import dispatcher
 from gpuselect._sweeps.folder import JobsFolder
-from gpuselect._sweeps.location import jobs_path
 from tests.supervisor.helpers import LINE
 from tests.support import Job, cli, holder, output, status
 from tests.sweeps.helpers import (
@@ -37,7 +37,7 @@ def lose(host, job_id):
     until(lambda: stored()[job_id].attempt.has_begun)
     kill(*dispatchers()), host.cut_off()
     (submission,) = JobsFolder(jobs_path(os.environ)).submissions_for([job_id])
-    records.lose(submission, job := submission.jobs[job_id], job.attempt)
+    dispatcher.lose(submission, job := submission.jobs[job_id], job.attempt)
 
 
 def fill(disk):

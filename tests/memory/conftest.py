@@ -7,9 +7,9 @@ PRELUDE = f"""
 import os, sys
 sys.path.insert(0, {str(Path(__file__).parent / "frameworks")!r})
 import gpuselect
-from gpuselect._devices.nvidia import cuda, current
-from gpuselect._errors import MemoryLimitError, UsageError
-from gpuselect._memory.checkpoints import memory_checkpoint
+from gpuselect._devices.nvidia import cuda, cuda
+from gpuselect._base.errors import MemoryLimitError, UsageError
+from gpuselect._memory.readings import memory_checkpoint
 from gpuselect._memory.ledger import MemoryLedger
 from gpuselect._memory.pool import memory_pool
 from gpuselect._memory.readings import read_all_memory, read_memory

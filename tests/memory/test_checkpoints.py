@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from gpuselect._errors import UsageError
-from gpuselect._memory import checkpoints
-from gpuselect._memory.checkpoints import enable_memory_checkpoints, memory_checkpoint
-from gpuselect._units import GIB
+from gpuselect._base.errors import UsageError
+from gpuselect._base.units import GIB
+from gpuselect._memory import readings as checkpoints
+from gpuselect._memory.readings import enable_memory_checkpoints, memory_checkpoint
 
 
 @pytest.fixture(autouse=True)

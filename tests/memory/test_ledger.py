@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gpuselect._base.errors import MemoryLimitError, UsageError
+from gpuselect._base.units import GIB, MIB
 from gpuselect._devices.gpu import Gpu
-from gpuselect._errors import MemoryLimitError, UsageError
 from gpuselect._memory.ledger import MemoryLedger
-from gpuselect._units import GIB, MIB
 from tests.standin import Card
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuselect._units import GIB
+from gpuselect._base.units import GIB
 from tests.standin import Card
 
 

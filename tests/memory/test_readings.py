@@ -1,8 +1,8 @@
 import pytest
 
-from gpuselect._errors import NoSuchGpuError, UsageError
+from gpuselect._base.errors import NoSuchGpuError, UsageError
+from gpuselect._base.units import GIB
 from gpuselect._memory.readings import read_all_memory, read_memory
-from gpuselect._units import GIB
 from tests.standin import Card
 
 

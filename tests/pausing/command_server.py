@@ -6,7 +6,7 @@ import signal
 
 from gpuselect._cli.main import main
 from gpuselect._devices.nvidia import cuda
-from gpuselect._pausing import stopping, transfer
+from gpuselect._pausing import transfer
 from gpuselect._store import notes
 from gpuselect._store.folder import Folder
 from tests.warm_commands import serve

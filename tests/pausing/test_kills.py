@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from gpuselect._claims.pause_trouble import pause_trouble
+from gpuselect._claims.wording import pause_trouble
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import scan
 from tests.pausing.helpers import PROGRAM, cli, id_of, is_stopped, mask_for, start, steps, works

@@ -2,11 +2,11 @@
 
 import pytest
 
+from gpuselect._base.host_memory import HostRoom, host_room
+from gpuselect._base.records import Process
 from gpuselect._devices.gpu import Gpu, GpuProcess
-from gpuselect._host_memory import HostRoom, host_room
 from gpuselect._pausing import safety
-from gpuselect._processes import Process
-from gpuselect._scheduling.snapshot import Owner
+from gpuselect._scheduling.load import Owner
 from tests.support import GIB, MIB
 
 JOB = [Process(10, 0, ""), Process(11, 0, "")]

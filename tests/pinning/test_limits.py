@@ -5,10 +5,10 @@ from textwrap import dedent
 
 import pytest
 
+from gpuselect._base.units import GIB, MIB
 from gpuselect._devices.gpu import ClaimedGpu
-from gpuselect._pinning.limits.amounts import allocator_limit
-from gpuselect._pinning.limits.variables import fraction_variable, limit_variables
-from gpuselect._units import GIB, MIB
+from gpuselect._pinning.allocators import allocator_limit
+from gpuselect._pinning.budgets import fraction_variable, limit_variables
 from tests.standin import Card
 
 TORCH, TORCH_CUDA = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
@@ -189,10 +189,10 @@ def test_this_interpreter_is_searched_by_its_own_path(tmp_path, monkeypatch):
 PRELUDE = f"""
 import contextlib, os, sys
 sys.path.insert(0, {str(FRAMEWORKS)!r})
-from gpuselect._devices.nvidia import cuda, current
+from gpuselect._devices.nvidia import cuda
 from gpuselect._devices.gpu import ClaimedGpu
-from gpuselect._pinning.limits.calls import apply_limits
-from gpuselect._pinning.limits.variables import limit_variables
+from gpuselect._pinning.allocators import apply_limits
+from gpuselect._pinning.budgets import limit_variables
 GIB = 2**30
 
 @contextlib.contextmanager
@@ -270,7 +270,7 @@ def test_running_frameworks_are_limited_on_the_claimed_gpu_alone(check, cards):
         with budget(2, 8):
             assert torch.cuda.fractions == [1, 1, 0.1]
             assert pool.limits == [0, 0, 8 * GIB]
-            assert current.get_device() is None
+            assert cuda.get_device() is None
         assert (torch.cuda.fractions, pool.limits) == ([1, 1, 1], [0, 0, 0])
     """)
     assert cards.calls().count("cuDevicePrimaryCtxRetain") == 1

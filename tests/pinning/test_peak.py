@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuselect import _processes
+from gpuselect._base import proc
+from gpuselect._base.records import ClaimRecord, PythonCode
 from gpuselect._claims import job_processes, peak
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._devices.gpu import Gpu, GpuProcess
-from gpuselect._records import ClaimRecord, PythonCode
 from tests.support import GIB, MIB, PATIENCE
 
 CARD = Gpu(index=3, uuid="GPU-3", name="card", memory_total=80 * GIB, memory_reserved=0)
@@ -50,7 +50,7 @@ def readings():
 
 @pytest.fixture
 def meter(readings):
-    process = _processes.this_process()
+    process = proc.this_process()
     record = ClaimRecord("id", os.geteuid(), PythonCode(process), (CARD.uuid,), (4 * GIB,))
     return PeakMeter(record, [CARD], readings)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._processes import user_name
-from gpuselect._records import ClaimRecord, Unknown
+from gpuselect._base.proc import user_name
+from gpuselect._base.records import ClaimRecord, Unknown
 from gpuselect._store import notes
 from gpuselect._store.notes import ActivityWriter
 from tests.standin import Card

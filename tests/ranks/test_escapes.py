@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from gpuselect._jobs.escapes import why_it_escapes
+from gpuselect._commands.escapes import why_it_escapes
 from tests.ranks.launches import brief_rank, open_mpi
 from tests.support import cli, mask_for, output, run
 

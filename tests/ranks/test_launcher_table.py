@@ -1,7 +1,7 @@
 import pytest
 
-from gpuselect._errors import UsageError
-from gpuselect._ranks.launchers import detect_rank
+from gpuselect._base.errors import UsageError
+from gpuselect._claims.launchers import detect_rank
 from tests.ranks.launches import brief_rank, open_mpi, seated, srun
 from tests.support import cli, holder, mask_for, output, python, run
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect import _processes
+from gpuselect._base import proc
 from tests.ranks.launches import RANK, SHOW, by_rank, tables
 from tests.standin import Card
 from tests.support import (
@@ -184,7 +184,7 @@ def test_killing_the_launcher_frees_nothing_in_use(ompi, four_gpus, tmp_path):
     job = ompi.start("-n", 2, "sh", "-c", script)
     pids = pids_of(job, 2)
     try:
-        (launcher,) = _processes.children(job.pid)
+        (launcher,) = proc.children(job.pid)
         job.kill()
         os.kill(launcher, signal.SIGKILL)
         wait_for_exit(launcher)
@@ -321,7 +321,7 @@ def test_a_bug_in_the_reports_costs_the_job_neither_its_stderr_nor_its_end(ompi,
     machine("dgx-a100")
     program = """import sys
 from gpuselect._cli.main import main
-from gpuselect._ranks.exit_order import ExitOrder
+from gpuselect._ranks.mpirun import ExitOrder
 ExitOrder.watch = None
 sys.exit(main())"""
     job = ["sh", "-c", "head -c 300000 /dev/zero | tr '\\0' '~' >&2"]

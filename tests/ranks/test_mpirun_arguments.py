@@ -2,10 +2,10 @@ import re
 
 import pytest
 
+from gpuselect._base.errors import UsageError
 from gpuselect._cli import mpirun
 from gpuselect._devices.backend import all_backends
-from gpuselect._errors import UsageError
-from gpuselect._ranks.mpirun_arguments import wrap_programs
+from gpuselect._ranks.mpirun import wrap_programs
 
 
 @pytest.mark.parametrize(

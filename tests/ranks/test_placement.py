@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from gpuselect._base import host_memory
 from gpuselect._devices.backend import find_backend
-from gpuselect._pinning import memory_policy
-from gpuselect._pinning.nics import choose_nics, nic_variables
+from gpuselect._pinning.placement import choose_nics, nic_variables
 from tests.ranks.launches import RANK, brief_rank, by_rank, open_mpi, own_cpus, tables
 from tests.standin import Card
 from tests.standin.sysfs import write_juwels_booster, write_polaris
@@ -29,7 +29,7 @@ def no_chosen_card(monkeypatch):
 def two_cards(sysroot, driver):
     """Two GPUs on NUMA node 0, which every machine has, and a card on each one's switch."""
     try:
-        is_free = memory_policy.nodes_in_force() is None
+        is_free = host_memory.nodes_in_force() is None
     except OSError:
         is_free = False
     if not is_free:

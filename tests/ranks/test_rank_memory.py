@@ -9,15 +9,12 @@ import time
 
 import pytest
 
-from gpuselect._errors import UsageError
-from gpuselect._ranks import timeline as limits
-from gpuselect._ranks.exit_order import ExitOrder
-from gpuselect._ranks.monitor import Monitor
-from gpuselect._ranks.outputs import Outputs
-from gpuselect._ranks.plot import draw
-from gpuselect._ranks.rank_table import sparkline
-from gpuselect._ranks.warn_at import parse_warn_at
-from gpuselect._units import Percent
+from gpuselect._base.errors import UsageError
+from gpuselect._base.units import Percent
+from gpuselect._ranks import rows as limits
+from gpuselect._ranks.monitor import Monitor, parse_warn_at, sparkline
+from gpuselect._ranks.mpirun import ExitOrder
+from gpuselect._ranks.outputs import Outputs, draw
 from tests.ranks.launches import by_rank, open_mpi, read_trace, seated, wait_for_trace
 from tests.standin import Card
 from tests.support import GIB, cli, output, run, status

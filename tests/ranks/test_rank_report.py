@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuselect._ranks.collector import Collector
+from gpuselect._ranks.mpirun import Collector
 from tests.ranks.launches import brief_rank, open_mpi
 from tests.support import output
 

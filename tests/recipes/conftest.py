@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._processes import lineage, open_pidfd
+from gpuselect._base.proc import lineage, open_pidfd
 from tests.recipes import slurm as one_node
 from tests.support import PATIENCE, Job, holder, output, status
 

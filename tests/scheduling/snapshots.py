@@ -2,21 +2,23 @@
 
 from itertools import count
 
-from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._records import (
+from gpuselect._records import Process
+
+from gpuselect._base.records import (
     ClaimRecord,
     Command,
     Drain,
     Moment,
-    Process,
     Requirements,
     Reservation,
     Terms,
     TimeLimit,
     Waiter,
 )
-from gpuselect._scheduling.snapshot import Snapshot
-from gpuselect._settings import Settings
+from gpuselect._base.settings import Settings
+from gpuselect._devices.backend import Machine
+from gpuselect._devices.gpu import Gpu
+from gpuselect._scheduling.load import Snapshot
 from tests.support import GIB
 
 NOW = Moment("boot", 0.0, 1_000_000.0)

@@ -3,11 +3,10 @@ from itertools import combinations
 
 import pytest
 
-from gpuselect._devices.described.file import bundled_names, load_description
+from gpuselect._base.records import Preferences
+from gpuselect._devices.described import bundled_names, load_description
 from gpuselect._devices.gpu import Capability, Gpu
-from gpuselect._records import Preferences
-from gpuselect._scheduling.choice import best_first, choose
-from gpuselect._scheduling.policies import Candidate
+from gpuselect._scheduling.choice import Candidate, best_first, choose
 from tests.support import GIB, MIB
 
 

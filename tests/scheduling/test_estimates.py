@@ -3,10 +3,10 @@
 import heapq
 import random
 
-from gpuselect._records import KILL_DELAY, RecentUse
+from gpuselect._base.records import KILL_DELAY, RecentUse
+from gpuselect._base.settings import Limits
 from gpuselect._scheduling.forecast import start_times
 from gpuselect._scheduling.plan import Start, make_plan
-from gpuselect._settings import Limits
 from tests.scheduling.snapshots import HOUR, NOW, claim, drain, reservation, snapshot, waiter
 
 GPUS = "ABC"

@@ -6,9 +6,9 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuselect._records import RecentUse
+from gpuselect._base.records import RecentUse
+from gpuselect._base.settings import Limits
 from gpuselect._scheduling.plan import Start, make_plan
-from gpuselect._settings import Limits
 from tests.scheduling.snapshots import ALICE, BOB, HOUR, NOW, claim, drain, snapshot, waiter
 
 GPUS = "ABCD"

@@ -7,12 +7,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from gpuselect._base.records import ClaimRecord, Command, Process, Requirements, Waiter
+from gpuselect._base.units import Percent
 from gpuselect._devices.gpu import Gpu, GpuProcess
-from gpuselect._processes import Process
-from gpuselect._records import ClaimRecord, Command, Requirements, Waiter
+from gpuselect._scheduling.load import Owner
 from gpuselect._scheduling.plan import Start, make_plan
-from gpuselect._scheduling.snapshot import Owner
-from gpuselect._units import Percent
 from tests.scheduling.snapshots import snapshot
 from tests.support import GIB
 

@@ -1,6 +1,6 @@
 """Which claims the plan pauses."""
 
-from gpuselect._records import PauseNote
+from gpuselect._base.records import PauseNote
 from gpuselect._scheduling.plan import make_plan
 from tests.scheduling.snapshots import ALICE, BOB, claim, snapshot, waiter
 

@@ -2,11 +2,18 @@
 
 import pytest
 
-from gpuselect._records import KILL_DELAY, PauseNote, Pool, PythonCode, RecentUse, Sweep, TimeLimit
-from gpuselect._scheduling.circles import circle_of_waits
-from gpuselect._scheduling.forecast import start_times
+from gpuselect._base.records import (
+    KILL_DELAY,
+    PauseNote,
+    Pool,
+    PythonCode,
+    RecentUse,
+    Sweep,
+    TimeLimit,
+)
+from gpuselect._base.settings import Limits
+from gpuselect._scheduling.forecast import circle_of_waits, start_times
 from gpuselect._scheduling.plan import Start, make_plan
-from gpuselect._settings import Limits
 from tests.scheduling.snapshots import (
     ALICE,
     BOB,

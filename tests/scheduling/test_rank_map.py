@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuselect._devices.described.file import load_description
-from gpuselect._errors import NoSuchGpuError, UsageError
+from gpuselect._base.errors import NoSuchGpuError, UsageError
+from gpuselect._devices.described import load_description
 from gpuselect._scheduling.rank_map import demand, parse_layout, rank_mask, seat_ranks
 
 

@@ -3,8 +3,8 @@ from datetime import timedelta
 import pytest
 
 from gpuselect import UsageError, claim_best_gpu, claim_gpus, rank_gpus
+from gpuselect._base.units import Percent, parse_duration, parse_size
 from gpuselect._devices.gpu import parse_capability
-from gpuselect._units import Percent, parse_duration, parse_size
 from tests.support import GIB, MIB
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect import _processes
+from gpuselect._base import proc
 from tests.supervisor.helpers import SAVER, Held, use
 from tests.support import GIB, Job, cli, holder, output, status, waiter
 from tests.sweeps.helpers import UNTIL_GO, jobs, lines_of, states, stored, submit, until
@@ -54,7 +54,7 @@ def test_cancel_finds_a_daemon_that_an_inner_run_has_left():
     job = Held("run", f"gpuselect run -- {started} {shlex.quote(daemon)}; sleep 600")
     until(lambda: len(status()["claims"]) == 1)
     output(cli("cancel", job.claim()["id"]))
-    assert not _processes.find(job.pid)
+    assert not proc.find(job.pid)
 
 
 def test_cancel_spares_the_attempt_that_a_later_retry_starts():
@@ -69,7 +69,7 @@ def test_cancel_spares_the_attempt_that_a_later_retry_starts():
     until(lambda: len(lines_of("runs")) == 2)
     cancel.signal(signal.SIGCONT)
     output(cancel.finish())
-    assert _processes.is_running(stored()[job_id].attempt.process)
+    assert proc.is_running(stored()[job_id].attempt.process)
 
 
 @pytest.mark.parametrize("worker", [DETACHED, "sleep 600 & echo $! >pids"])
@@ -87,7 +87,7 @@ def test_what_a_failed_job_leaves_is_ended_before_the_next_starts(gpus, worker):
 def test_what_a_job_leaves_idle_and_off_the_gpu_goes_on():
     submit("--wait", lines=[f"{DETACHED}; exit 0"])
     (pid,) = map(int, lines_of("pids"))
-    assert _processes.find(pid)
+    assert proc.find(pid)
     os.kill(pid, signal.SIGKILL)
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._records import ClaimRecord, Moment, PauseNote, Unknown
-from gpuselect._store import clock, notes, recent_use
+from gpuselect._base import clock
+from gpuselect._base.records import ClaimRecord, Moment, PauseNote, Unknown
+from gpuselect._store import notes
 from gpuselect._store.folder import Folder, try_flock
 from gpuselect._store.scan import with_pauses
 from tests.pausing.helpers import is_stopped
@@ -125,15 +126,15 @@ def test_a_claim_leaves_a_c_librarys_signal_handlers_as_they_are():
 
 
 def test_recent_use_is_not_written_under_someone_elses_lock(tmp_path, monkeypatch):
-    monkeypatch.setattr(recent_use, "_LOCK_PATIENCE", 0)
+    monkeypatch.setattr(notes, "_LOCK_PATIENCE", 0)
     claim = ClaimRecord("0123abcd", os.geteuid(), Unknown(), ("GPU-1",), started=1.0)
     path = tmp_path / f"recent-{claim.uid}.json"
     with Folder(str(tmp_path)) as folder:
         with open(path, "w") as other:
             assert try_flock(other.fileno())
-            recent_use.add(folder, claim, 2.0)
+            notes.add_recent_use(folder, claim, 2.0)
         assert path.read_text() == ""
-        recent_use.add(folder, claim, 2.0)
+        notes.add_recent_use(folder, claim, 2.0)
         assert claim.id in path.read_text()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect import _processes
+from gpuselect._base import proc
 from tests.standin import Card
 from tests.supervisor.helpers import Held, site
 from tests.support import GIB, MIB, Job, cli, holder, output, python_job, until, wait_for_exit
@@ -127,7 +127,7 @@ def test_a_job_over_its_budget_is_told_until_it_takes_from_another(gpus, way):
     job = Held(way, only=0, memory="10G")
     use(gpus, 0, (neighbour.pid, 5 * GIB), (job.pid, 39 * GIB))
     job.says("over its budget of 10.0 GiB, so others")
-    assert _processes.find(job.pid)
+    assert proc.find(job.pid)
     use(gpus, 0, (neighbour.pid, 5 * GIB), (job.pid, 41 * GIB))
     job.says("being ended, because its use of 41.0 GiB on GPU 0")
     wait_for_exit(job.pid)

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from gpuselect import _processes
+from gpuselect._base import proc
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import scan
 from tests import releases
@@ -54,7 +54,7 @@ def test_a_killed_commands_child_keeps_its_claim_and_can_be_cancelled(gpus):
     patient = waiter()
     output(cli("cancel", claim["id"]))
     use(gpus, job.child, 0)
-    assert (_processes.find(job.child), patient.line()) == (None, "0")
+    assert (proc.find(job.child), patient.line()) == (None, "0")
 
 
 def test_the_time_limit_reaches_what_a_command_has_left(gpus):
@@ -67,7 +67,7 @@ def test_a_child_with_only_a_context_keeps_nothing(gpus):
     job = killed_parent(gpus)
     patient = waiter()
     use(gpus, job.child, 600 * MIB)
-    assert (patient.line(), bool(_processes.find(job.child))) == ("0", True)
+    assert (patient.line(), bool(proc.find(job.child))) == ("0", True)
 
 
 def test_a_child_that_reaches_the_gpu_only_later_keeps_it_too(gpus, claims_dir):
@@ -76,7 +76,7 @@ def test_a_child_that_reaches_the_gpu_only_later_keeps_it_too(gpus, claims_dir):
     use(gpus, job.child, 30 * GIB)
     assert mask_for() == 75
     output(cli("cancel", "--all"))
-    assert _processes.find(job.child) is None
+    assert proc.find(job.child) is None
 
 
 def test_a_killed_python_claims_child_keeps_the_claim_without_a_supervisor(gpus):
@@ -86,7 +86,7 @@ def test_a_killed_python_claims_child_keeps_the_claim_without_a_supervisor(gpus)
     job.kill()
     assert mask_for("--memory=1G") == 75
     output(cli("cancel", "--all"))
-    assert _processes.find(child) is None
+    assert proc.find(child) is None
 
 
 @needs_root
@@ -120,7 +120,7 @@ def test_a_job_whose_supervisor_was_killed_gets_its_time_limit_back(claims_dir, 
     job = Job("gpuselect", "run", "--time=3s", "--", "sh", "-c", "echo; read _")
     job.line()
     first = supervisor_of(claims_dir)
-    deputies = until(lambda: _processes.children(first))
+    deputies = until(lambda: proc.children(first))
     kill(*deputies * kills_deputy, first)
     if kills_deputy:
         status()

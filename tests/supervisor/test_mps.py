@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 
 import gpuselect
-from gpuselect import _processes
+from gpuselect._base import proc
+from gpuselect._mps import control, server
+from gpuselect._mps.control import shows_shared_fault
 from gpuselect._store.claim_files import end_claim
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import scan
-from gpuselect._supervisor.mps import control, joining
-from gpuselect._supervisor.mps.faults import shows_shared_fault
 from tests import mps_checks
 from tests.accounts import needs_root
 from tests.releases import LAST_RELEASE, extract
@@ -72,9 +72,9 @@ def test_each_gpu_of_a_sweep_or_a_launch_has_a_server_of_its_own(driver):
 def test_a_process_that_sees_two_gpus_has_one_server_for_both(driver, command):
     cards = driver([Card(), Card()], live=True).cards
     job = Job("gpuselect", command[0], "--mps", "--memory=2G", *command[1:], *BUSY, "a")
-    variables = _processes.environment(mps_checks.pid_of("a"))
+    variables = proc.environment(mps_checks.pid_of("a"))
     (daemon,) = mps_checks.daemons()
-    masks = (each["CUDA_VISIBLE_DEVICES"] for each in (variables, _processes.environment(daemon)))
+    masks = (each["CUDA_VISIBLE_DEVICES"] for each in (variables, proc.environment(daemon)))
     assert [set(mask.split(",")) for mask in masks] == [{card.uuid for card in cards}] * 2
     assert status()["unclaimed"] == []
     Path("stop").touch()
@@ -131,9 +131,9 @@ def test_the_sites_own_server_is_used_and_left_alone(driver):
 
 def test_a_folder_that_others_can_enter_is_not_used(monkeypatch, tmp_path):
     (tmp_path / "open").mkdir(mode=0o755)
-    monkeypatch.setattr(joining, "private_folders", lambda _: str(tmp_path / "open"))
+    monkeypatch.setattr(server, "private_folders", lambda _: str(tmp_path / "open"))
     with pytest.raises(OSError, match="yours alone"):
-        joining._own_folders()
+        server._own_folders()
 
 
 @pytest.mark.parametrize("command", ["run", "submit", "bind", "mpirun"])
@@ -183,7 +183,7 @@ def test_a_job_that_a_faulted_server_keeps_refusing_ends_up_without_it(driver):
     os.kill(lingering := mps_checks.pid_of("c"), signal.SIGSTOP)
     kill(mps_checks.pid_of("a"))
     again = mps_checks.pid_of("b", attempt=2)
-    assert "CUDA_MPS_PIPE_DIRECTORY" not in _processes.environment(again)
+    assert "CUDA_MPS_PIPE_DIRECTORY" not in proc.environment(again)
     os.kill(lingering, signal.SIGCONT)
     mps_checks.pid_of("c", attempt=2)
     assert mps_checks.finish() == [("failed", 1), ("done", 3), ("done", 2)]
@@ -192,7 +192,7 @@ def test_a_job_that_a_faulted_server_keeps_refusing_ends_up_without_it(driver):
 def test_a_job_whose_claim_is_released_keeps_its_server(driver):
     driver([Card()], live=True)
     job = Job("gpuselect", "run", "--mps", "--", *BUSY, "a")
-    pipes = _processes.environment(mps_checks.pid_of("a"))["CUDA_MPS_PIPE_DIRECTORY"]
+    pipes = proc.environment(mps_checks.pid_of("a"))["CUDA_MPS_PIPE_DIRECTORY"]
     with Folder(os.environ["GPUSELECT_DIR"]) as folder:
         end_claim(folder, scan(folder).claims[0])
     output(under_mps())
@@ -313,7 +313,7 @@ def test_a_hard_limit_on_file_locks_is_named_by_the_job_and_by_doctor():
 def test_the_deputy_does_not_take_a_busy_daemon_for_one_without_clients(driver):
     driver([Card()], live=True)
     job = Job("gpuselect", "run", "--mps", "--", *BUSY, "a")
-    pipes = Path(_processes.environment(mps_checks.pid_of("a"))["CUDA_MPS_PIPE_DIRECTORY"])
+    pipes = Path(proc.environment(mps_checks.pid_of("a"))["CUDA_MPS_PIPE_DIRECTORY"])
     (pipes / "busy").touch()
     kill(*mps_checks.processes("gpuselect-mps"))
     until(lambda: len(lines_of(pipes / "busy")) > 1)
@@ -336,7 +336,7 @@ def test_a_hung_daemon_costs_other_jobs_nothing(driver):
         cancel = Job("gpuselect", "cancel", "--all")
         assert until(lambda: lines_of("checkpoint")) == ["saved"]
         # The daemon is still being waited for.
-        assert _processes.find(mps_checks.pid_of("a"))
+        assert proc.find(mps_checks.pid_of("a"))
     finally:
         os.kill(daemon, signal.SIGCONT)
     assert cancel.finish().returncode == 0

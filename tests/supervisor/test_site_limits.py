@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect import _processes
+from gpuselect._base import proc
 from tests.supervisor.helpers import Held, site, use
 from tests.support import (
     GIB,
@@ -77,7 +77,7 @@ def test_an_owner_is_told_ahead_of_the_limit_and_at_it(way):
     job = Held(way, time="3s")
     job.says("is now overdue")
     assert "reaches its time limit of 3s in" in job.log.read_text()
-    assert (job.claim()["overdue"], bool(_processes.find(job.pid))) == (True, True)
+    assert (job.claim()["overdue"], bool(proc.find(job.pid))) == (True, True)
 
 
 @pytest.mark.parametrize("way", NOT_COMMANDS)

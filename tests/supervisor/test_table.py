@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from gpuselect import _processes
+from gpuselect._base import proc
 from tests.pausing.helpers import is_stopped
 from tests.supervisor.helpers import WAYS, Held, use
 from tests.support import GIB, cli, mask_for, output, status, supervisors, wait_for_exit
@@ -18,7 +18,7 @@ COMMANDS = ("run", "submit", "launch", "inner")
 def test_cancel(way):
     job = Held(way)
     output(cli("cancel", job.claim()["id"]))
-    assert (lines_of("checkpoint"), _processes.find(job.pid)) == (["saved"], None)
+    assert (lines_of("checkpoint"), proc.find(job.pid)) == (["saved"], None)
 
 
 def test_time_limit(way):
@@ -31,7 +31,7 @@ def test_time_limit(way):
         wait_for_exit(job.pid)
     else:
         until(lambda: job.claim()["overdue"])
-        assert (lines_of("checkpoint"), bool(_processes.find(job.pid))) == ([], True)
+        assert (lines_of("checkpoint"), bool(proc.find(job.pid))) == ([], True)
 
 
 def test_over_budget_through_an_orphan_with_no_environment(gpus, way):
@@ -41,7 +41,7 @@ def test_over_budget_through_an_orphan_with_no_environment(gpus, way):
     job.says("uses 10.0 GiB on GPU 0, which is over its budget of 2.0 GiB")
     assert (job.claim()["memory_used"], status()["unclaimed"]) == (10 * GIB, [])
     output(cli("cancel", "--all"))
-    assert not _processes.find(job.pid)
+    assert not proc.find(job.pid)
 
 
 def test_pause(way):
@@ -64,7 +64,7 @@ def test_helpers_killed(claims_dir, way):
     helpers = [int(each.name) for each in supervisors(claims_dir)]
     assert bool(helpers) == (way not in ("python", "pool"))
     kill(*dispatchers(), *helpers)
-    assert (mask_for(), bool(_processes.find(job.pid))) == (75, True)
+    assert (mask_for(), bool(proc.find(job.pid))) == (75, True)
     output(cli("cancel", claim_id))
     assert lines_of("checkpoint") == ["saved"]
     output(cli("cancel", "--all"))

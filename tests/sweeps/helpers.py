@@ -5,8 +5,8 @@ import os
 import signal
 from pathlib import Path
 
+from gpuselect._base.config import has_unfinished_jobs, jobs_path
 from gpuselect._sweeps.folder import JobsFolder
-from gpuselect._sweeps.location import has_unfinished_jobs, jobs_path
 from gpuselect._sweeps.selection import all_jobs
 from tests import support
 from tests.support import cli, output, wait_for_exit

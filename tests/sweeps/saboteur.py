@@ -16,10 +16,10 @@ import subprocess
 import time
 from pathlib import Path
 
+from gpuselect._base.config import has_unfinished_jobs, jobs_path
 from gpuselect._cli.main import main as gpuselect_main
-from gpuselect._sweeps import dispatcher, starter, supervisors
+from gpuselect._sweeps import dispatcher, launching, queueing
 from gpuselect._sweeps.folder import JobsFolder
-from gpuselect._sweeps.location import has_unfinished_jobs, jobs_path
 from gpuselect._sweeps.wake import revive_dispatchers
 from tests.claims.saboteur import in_a_child, live_claims
 from tests.sweeps.helpers import lines_of, stored, until
@@ -86,8 +86,8 @@ def refuse_to_exec(*_):
 
 if __name__ == "__main__":
     os.execve = refuse_to_exec
-    supervisors._SECONDS_BETWEEN_ADOPTIONS = dispatcher._SECONDS_BETWEEN_LOOKS = 0.01
-    starter._SECONDS_AFTER_TROUBLE = (0.01,) * 3
+    launching._SECONDS_BETWEEN_ADOPTIONS = dispatcher._SECONDS_BETWEEN_LOOKS = 0.01
+    queueing._SECONDS_AFTER_TROUBLE = (0.01,) * 3
     # Load everything once, and not in each child.
     gpuselect_main(["submit", "--wait", "--", "true"])
     print(next(step for step in itertools.count(1) if not attempt(step)))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect import _processes
+from gpuselect._base import proc
 from tests.accounts import as_user, needs_root
 from tests.support import Job, cli, holder, mask_for, output, python_job, run, status, waiter
 from tests.sweeps.helpers import UNTIL_GO, jobs, lines_of, states, stored, submit, until
@@ -28,7 +28,7 @@ def test_submitted_jobs_by_id_and_by_label(one_gpu):
     assert states() == ["running", "cancelled", "queued", "queued", "queued"]
     assert status()["waiting"][0]["id"] == ids[2]
     output(cli("cancel", "--label=a"))
-    assert (states()[:4], _processes.find(daemon)) == (["cancelled"] * 4, None)
+    assert (states()[:4], proc.find(daemon)) == (["cancelled"] * 4, None)
     until(lambda: states()[4] == "done")
     assert [job.attempts for job in stored().values()] == [1, 0, 0, 0, 1]
 
@@ -43,7 +43,7 @@ def test_run_python_and_waiters(machine):
     now = status()
     output(cli("cancel", *(each["id"] for each in (*now["claims"][:2], *now["waiting"]))))
     assert [each.finish().returncode for each in (job, script)] == [-signal.SIGTERM] * 2
-    assert (waiting.finish().stdout, _processes.find(daemon)) == ("", None)
+    assert (waiting.finish().stdout, proc.find(daemon)) == ("", None)
     assert (mask_for("--only=0"), bystander.finish().returncode) == ("0", 0)
 
 
@@ -77,10 +77,10 @@ def test_only_root_cancels_the_jobs_of_others(public, machine, monkeypatch):
     refused = run(*as_user(1002, "cancel", ids[0]))
     assert (refused.returncode, "root" in refused.stderr) == (2, True)
     output(cli("cancel", "--all"))
-    assert _processes.find(daemon)
+    assert proc.find(daemon)
     output(cli("cancel", *ids))
     listed = output(run(*as_user(1001, "jobs"), **theirs))
-    assert ("2 cancelled" in listed, _processes.find(daemon)) == (True, None)
+    assert ("2 cancelled" in listed, proc.find(daemon)) == (True, None)
     assert not Path("second").exists()
     assert {path.stat().st_uid for path in (home / "jobs").rglob("*")} == {1001}
 
@@ -98,7 +98,7 @@ def test_later_sessions_of_a_tmux_server_that_the_job_started_go_on(one_gpu, end
         if ended_by == "cancel":
             output(cli("cancel", "--all"))
         output(cli("run", "--timeout=30s", "--", "true"))
-        assert (_processes.find(jobs_pane), bool(_processes.find(later_pane))) == (None, True)
+        assert (proc.find(jobs_pane), bool(proc.find(later_pane))) == (None, True)
     finally:
         run(*tmux, "kill-server")
 

@@ -1,7 +1,7 @@
 import pytest
 
 from gpuselect import UsageError
-from gpuselect._sweeps.command_list import MOST_JOBS, parse_list, read_list
+from gpuselect._sweeps.lines import MOST_JOBS, parse_list, read_list
 
 COMMANDS = ["python train.py --lr 0.1 --tag '#1 é'", "echo a\\\\"]
 CLEAN = "\n".join(COMMANDS).encode() + b"\n"

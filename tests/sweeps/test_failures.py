@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._sweeps.error_lines import error_line
+from gpuselect._sweeps.failures import error_line
 from tests.support import Job, cli, holder, output, status
 from tests.sweeps.helpers import gate, jobs, lines_of, submit, until
 

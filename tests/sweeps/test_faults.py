@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._sweeps.location import jobs_path
+from gpuselect._base.config import jobs_path
 from tests.samples import ROOT
 from tests.support import cli, mask_for, output, run, wait_for_exit
 from tests.sweeps.helpers import (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect import _processes
+from gpuselect._base import proc
 from tests.standin import Card
 from tests.support import GIB, Job, cli, mask_for, output, status
 from tests.sweeps.helpers import jobs, submit
@@ -15,8 +15,8 @@ from tests.sweeps.helpers import jobs, submit
 # The command line, with a job's graces cut short.
 HASTY = """
 import sys
-from gpuselect import _records
-_records.KILL_DELAY = 0.3
+from gpuselect._base import records
+records.KILL_DELAY = 0.3
 from gpuselect._supervisor import limits
 limits.OVER_BUDGET_GRACE = 0.5
 from gpuselect._cli.main import main
@@ -44,7 +44,7 @@ def test_at_its_time_the_whole_job_gets_sigterm_and_then_sigkill(one_gpu):
     assert "SIGTERM" in job.says("time limit of 1s")
     result = job.finish()
     assert (result.stdout, result.returncode) == ("terminated\n", -signal.SIGKILL)
-    assert (mask_for(), _processes.find(daemon)) == ("0", None)
+    assert (mask_for(), proc.find(daemon)) == ("0", None)
 
 
 def test_a_job_whose_stderr_is_full_is_still_ended(one_gpu):

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuselect import UsageError, _processes
-from gpuselect._jobs.shell_syntax import commands_in
-from gpuselect._sweeps.command_list import parse_list
-from gpuselect._sweeps.strict_shell import command_for
+from gpuselect import UsageError
+from gpuselect._base import proc
+from gpuselect._commands.escapes import commands_in
+from gpuselect._sweeps.lines import command_for, parse_list
 from tests.support import cli, output, run
 from tests.sweeps.helpers import UNTIL_GO, jobs, lines_of, states, submit, until
 
@@ -197,7 +197,7 @@ def test_a_secret_in_a_line_is_in_no_command_line(one_gpu):
     secret = os.urandom(8).hex()
     submit(lines=[f"KEY={secret} sh -c 'echo $KEY $GPUSELECT_LINE >key; {UNTIL_GO}' | tee log"])
     assert until(lambda: lines_of("key")) == [secret]
-    assert not any(secret in _processes.read(pid, "cmdline") for pid in _processes.all_pids())
+    assert not any(secret in proc.read(pid, "cmdline") for pid in proc.all_pids())
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import gpuselect
-from gpuselect import _processes
+from gpuselect._base import proc
 from tests.standin import Card
 from tests.supervisor.helpers import SAVER, site, use
 from tests.support import GIB, Job, cli, mask_for, output, status, wait_for_exit
@@ -141,7 +141,7 @@ def test_a_limit_holds_when_the_supervisor_dies_in_the_grace():
 
 def test_a_limit_holds_on_a_kernel_without_pidfd(tmp_path):
     refuse = "def refuse(pid): raise OSError(38, 'no pidfd')"
-    text = f"from gpuselect import _processes\n{refuse}\n_processes.open_pidfd = refuse"
+    text = f"from gpuselect._base import proc\n{refuse}\nproc.open_pidfd = refuse"
     (tmp_path / "sitecustomize.py").write_text(text)
     submit("-g0", "--time=0.5s", "--", "sleep", "600", PYTHONPATH=tmp_path)
     assert "its time was up" in cli("wait").stderr
@@ -150,7 +150,7 @@ def test_a_limit_holds_on_a_kernel_without_pidfd(tmp_path):
 def test_cancel_frees_the_gpu_of_a_job_whose_group_was_stopped():
     (job_id,) = submit(lines=[f"{SAVER} >checkpoint"])
     os.killpg(os.getpgid(pid := saver_pid()), signal.SIGSTOP)
-    until(lambda: _processes.is_stopped(_processes.find(pid)))
+    until(lambda: proc.is_stopped(proc.find(pid)))
     output(cli("cancel", job_id))
     assert (states(), lines_of("checkpoint"), mask_for()) == (["cancelled"], ["saved"], "0")
 
@@ -192,6 +192,6 @@ def test_one_leftovers_failure_does_not_cut_another_short(gpus):
     use(gpus, pid := saver_pid(), 20 * GIB)
     until(lambda: stored()[job_id].attempt.peak and "leftovers" in output(cli("jobs")))
     Path("go").touch()
-    until(lambda: _processes.stat(pid) is None)
+    until(lambda: proc.stat(pid) is None)
     Path("later").touch()
     assert (cli("wait").returncode, Path("finished").exists()) == (1, True)

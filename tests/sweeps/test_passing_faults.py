@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import gpuselect
-from gpuselect._sweeps.location import jobs_path
+from gpuselect._base.config import jobs_path
 from tests.standin import Card
 from tests.support import cli, holder, mask_for, output, run, status, waiter
 from tests.sweeps.helpers import (
@@ -134,7 +134,7 @@ def test_a_job_whose_shell_is_gone_fails_with_the_reason(one_gpu, tmp_path):
 def submit_with_a_bug(target, when, lines):
     """The dispatcher is forked without an exec, so it has the bug too."""
     program = f"""import itertools, os, sys, threading
-from gpuselect._sweeps import dispatcher, start, starter, supervisor
+from gpuselect._sweeps import dispatcher, launching, queueing, supervisor
 from gpuselect._cli.main import main
 def refuse(*_):
     raise PermissionError
@@ -150,7 +150,7 @@ sys.exit(main(["submit", "-f", "-"]))"""
 
 
 def test_a_bug_that_keeps_a_job_from_starting_fails_it_with_the_reason(one_gpu):
-    submit_with_a_bug("start.placement_of", "True", ["true"])
+    submit_with_a_bug("launching.placement_of", "True", ["true"])
     waited = cli("wait")
     assert (waited.returncode, "a bug" in waited.stderr, mask_for()) == (1, True, "0")
 
@@ -159,7 +159,7 @@ def test_a_bug_that_keeps_a_job_from_starting_fails_it_with_the_reason(one_gpu):
     ("target", "when"),
     [
         ("supervisor.JobSupervisor.run", "True"),
-        ("starter.Starter._ask", "call == 1"),
+        ("queueing.QueueEntry._ask", "call == 1"),
         ("dispatcher.choose_starters", "call == 0"),
         ("threading.Thread.start", "call in (0, 2)"),
     ],

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuselect import _processes
+from gpuselect._base import proc
+from gpuselect._base.proc import send_signal
+from gpuselect._base.records import ClaimRecord, Command
 from gpuselect._claims.job_processes import processes_of, tag_process
-from gpuselect._processes import send_signal
-from gpuselect._records import ClaimRecord, Command
 from gpuselect._supervisor import ending
 from gpuselect._supervisor.ending import end_jobs
 from tests.support import Job
@@ -28,7 +28,7 @@ ESCAPES = {
 def start(script):
     """A tagged job that runs the script, with its claim."""
     job, claim_id = Job("sh", "-c", f"read _; {script}\nread _"), os.urandom(4).hex()
-    claim = ClaimRecord(claim_id, os.getuid(), Command(_processes.find(job.pid)), ())
+    claim = ClaimRecord(claim_id, os.getuid(), Command(proc.find(job.pid)), ())
     tag_process(job.pid, claim)
     job.tell()
     return job, claim
@@ -40,8 +40,8 @@ def test_every_process_is_ended_and_no_other(script):
     escaped, bystander = int(job.line()), int(other.line())
     assert {job.pid, escaped} <= {each.pid for each in processes_of(claim)}
     assert end_jobs([claim], grace=0.05) == []
-    assert (_processes.find(job.pid), _processes.find(escaped)) == (None, None)
-    assert _processes.find(other.pid) and _processes.find(bystander)
+    assert (proc.find(job.pid), proc.find(escaped)) == (None, None)
+    assert proc.find(other.pid) and proc.find(bystander)
     end_jobs([others_claim], grace=0)
 
 
@@ -82,8 +82,8 @@ def test_each_jobs_grace_counts_from_its_own_signal(monkeypatch):
 
 
 def test_the_work_of_ending_jobs_grows_only_with_their_number(monkeypatch):
-    reads, read = [], _processes.read
-    monkeypatch.setattr(_processes, "read", lambda *file: reads.append(file) or read(*file))
+    reads, read = [], proc.read
+    monkeypatch.setattr(proc, "read", lambda *file: reads.append(file) or read(*file))
 
     def reads_of_one_process(count):
         started = [start(REPORT) for _ in range(count)]

@@ -7,21 +7,17 @@ from pathlib import Path
 import pytest
 
 from gpuselect import GpuSelectError
+from gpuselect._base.config import jobs_path
+from gpuselect._base.records import Ending, Process
 from gpuselect._devices.backend import find_backend
-from gpuselect._pinning.limits.amounts import allocator_limit
-from gpuselect._processes import Process
-from gpuselect._records import Ending
-from gpuselect._sweeps import logout
-from gpuselect._sweeps.archive import archive_old
-from gpuselect._sweeps.auto_memory import Peaks, Settling, ran_out_of_memory, with_margin
+from gpuselect._pinning.allocators import allocator_limit
+from gpuselect._sweeps import wake
 from gpuselect._sweeps.context import context_name, read_inheritance
-from gpuselect._sweeps.error_lines import last_error
-from gpuselect._sweeps.folder import RECENT_DAYS, JobsFolder
-from gpuselect._sweeps.job import Attempt, Job
-from gpuselect._sweeps.location import jobs_path
-from gpuselect._sweeps.order import Order
-from gpuselect._sweeps.outcome import Evidence, decide
-from gpuselect._sweeps.progress import time_left
+from gpuselect._sweeps.failures import last_error
+from gpuselect._sweeps.folder import RECENT_DAYS, JobsFolder, archive_old
+from gpuselect._sweeps.job import Attempt, Evidence, Job, Order, decide
+from gpuselect._sweeps.lessons import Peaks, Settling, ran_out_of_memory, with_margin
+from gpuselect._sweeps.selection import time_left
 from tests.support import GIB, MIB
 
 PROCESS = Process(1, 1, "")
@@ -282,18 +278,18 @@ def test_jobs_outlast_a_logout_or_are_refused(
     if lingers:
         (tmp_path / "54321").touch()
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(logout, "_LINGER_FOLDER", tmp_path)
+    monkeypatch.setattr(wake, "_LINGER_FOLDER", tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(logout._processes, "read", lambda *_: cgroups)
+        patch.setattr(wake.proc, "read", lambda *_: cgroups)
         patch.setattr(os, "geteuid", lambda: 54321)
         if "failed" in said:
             with pytest.raises(GpuSelectError, match=said):
-                logout.outlast_logout()
+                wake.outlast_logout()
         else:
-            logout.outlast_logout()
+            wake.outlast_logout()
             told = capsys.readouterr().err
             assert (said in told, bool(told)) == (True, bool(said))
-        assert bool(logout.dispatcher_prefix()) == needs_scope
+        assert bool(wake.dispatcher_prefix()) == needs_scope
 
 
 @pytest.mark.parametrize(("backend", "dispatchers"), [("cuda", 1), ("opencl", 2)])

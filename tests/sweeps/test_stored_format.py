@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._sweeps.location import jobs_path
+from gpuselect._base.config import jobs_path
 from tests.support import GIB, cli, output
 from tests.sweeps.helpers import jobs
 

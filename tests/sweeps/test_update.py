@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from gpuselect._base.config import jobs_path
 from gpuselect._sweeps import updating
 from gpuselect._sweeps.folder import JobsFolder
-from gpuselect._sweeps.location import jobs_path
+from gpuselect._sweeps.journal import Submission
 from gpuselect._sweeps.selection import find_jobs
-from gpuselect._sweeps.submission import Submission
 from tests.supervisor.helpers import LINE, site
 from tests.support import GIB, Job, cli, holder, output, status, waiter
 from tests.sweeps.helpers import (

@@ -1,26 +1,21 @@
-"""The back end for NVIDIA's GPUs. Slow imports wait until a method needs them."""
+"""The back end for NVIDIA's GPUs. NVML is slow to import, so that waits until a GPU is read."""
 
 import functools
+import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING
 
+from gpuselect._base import features
+from gpuselect._base.errors import DriverError, Problem
+from gpuselect._base.helpers import ask_child
 from gpuselect._devices import sysfs
-from gpuselect._devices.backend import Backend, Checks, Runtime
-from gpuselect._devices.gpu import Gpu, Machine
-from gpuselect._devices.nvidia import cuda, mask
-from gpuselect._devices.nvidia.current import (
-    current_context,
-    get_device,
-    has_context,
-    restore_context,
-    set_device,
-)
+from gpuselect._devices.backend import Backend, Checks, Machine, Runtime
+from gpuselect._devices.gpu import Gpu, uuid_key
+from gpuselect._devices.nvidia import cuda, mps
 from gpuselect._devices.nvidia.mps import PrivateServers
-from gpuselect._errors import DriverError, Problem
 
-if TYPE_CHECKING:
-    from gpuselect._devices.properties import Query
-
+MASK = "CUDA_VISIBLE_DEVICES"
+ORDER = "CUDA_DEVICE_ORDER"
 # A folder for each card that the kernel's driver has found.
 KERNEL_LIST = "/proc/driver/nvidia/gpus"
 _PCI_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
@@ -32,26 +27,26 @@ class CudaRuntime(Runtime):
 
     def gpus(self, machine: Machine, start: bool = False) -> list[Gpu] | None:
         if machine.gpus and (start or cuda.has_started()):
-            return mask.seen_by_cuda(machine, cuda.visible_devices())
+            return seen_by_cuda(machine, cuda.visible_devices())
         return None
 
     def current_ordinal(self) -> int | None:
-        return get_device()
+        return cuda.get_device()
 
     def ordinal_in_use(self, gpu: Gpu) -> int | None:
         ordinal = cuda.ordinal_of(gpu.uuid) if cuda.has_started() else None
-        return ordinal if ordinal is not None and has_context(ordinal) else None
+        return ordinal if ordinal is not None and cuda.has_context(ordinal) else None
 
     def remember_current(self) -> Callable[[], None]:
-        return functools.partial(restore_context, current_context())
+        return functools.partial(cuda.restore_context, cuda.current_context())
 
     def set_current(self, ordinal: int) -> None:
-        set_device(ordinal)
+        cuda.set_device(ordinal)
 
 
 class NvidiaBackend(Backend):
     name = "cuda"
-    mask_names = (mask.MASK, mask.ORDER)
+    mask_names = (MASK, ORDER)
     runtime = CudaRuntime()
     mps = PrivateServers()
 
@@ -83,79 +78,62 @@ class NvidiaBackend(Backend):
         )
 
     def prepare(self) -> None:
-        import gpuselect._devices.nvidia.cards  # noqa: F401
+        _ = features.cards
 
     def read(self, timeout: float | None = None) -> Machine:
-        from gpuselect._devices.nvidia import cards, nvml, topology
-
-        wiring = topology.NvmlTopology(timeout)
-        gpus = nvml.WATCHDOG.call(lambda: cards.read_gpus(KERNEL_LIST), timeout)
+        wiring = features.nvml.NvmlTopology(timeout)
+        gpus = features.nvml.WATCHDOG.call(lambda: features.cards.read_gpus(KERNEL_LIST), timeout)
         return Machine(gpus, wiring, self)
 
     def read_some(self, earlier: Machine, uuids: Collection[str], timeout: float) -> Machine:
-        from gpuselect._devices.nvidia import cards, nvml
-
-        gpus = nvml.WATCHDOG.call(lambda: cards.read_some(earlier.gpus, uuids), timeout)
+        gpus = features.nvml.WATCHDOG.call(
+            lambda: features.cards.read_some(earlier.gpus, uuids), timeout
+        )
         return self.read(timeout) if gpus is None else earlier._replace(gpus=gpus)
 
     def read_again(self, gpu: Gpu) -> Gpu:
-        from gpuselect._devices.nvidia import cards, nvml
-
-        return nvml.WATCHDOG.poll(lambda: cards.read_again(gpu))
+        return features.nvml.WATCHDOG.poll(lambda: features.cards.read_again(gpu))
 
     def free_memory(self, gpu: Gpu) -> int | None:
-        from gpuselect._devices.nvidia import memory, nvml
-
-        return nvml.WATCHDOG.poll(lambda: memory.read_free(gpu))
+        return features.nvml.WATCHDOG.poll(lambda: features.cards.read_free(gpu))
 
     def utilization(self, gpu: Gpu) -> int | None:
-        from gpuselect._devices.nvidia import nvml
-
-        rates = nvml.WATCHDOG.poll(lambda: nvml.ask(gpu.uuid, "nvmlDeviceGetUtilizationRates"))
+        rates = features.nvml.WATCHDOG.poll(
+            lambda: features.nvml.ask(gpu.uuid, "nvmlDeviceGetUtilizationRates")
+        )
         return None if rates is None else int(rates.gpu)
 
     def probe(self, gpu: Gpu) -> str | None:
-        from gpuselect._devices.nvidia.verify import probe
-
-        return probe(gpu)
+        return cuda.probe(gpu)
 
     def close(self) -> None:
-        from gpuselect._devices.nvidia import nvml
-
-        nvml.close()
+        features.nvml.close()
 
     def needs_reset(self) -> bool:
-        from gpuselect._devices.nvidia import cards, nvml
-
-        return nvml.WATCHDOG.poll(cards.any_needs_reset)
+        return features.nvml.WATCHDOG.poll(features.cards.any_needs_reset)
 
     def visible_gpus(self, machine: Machine, environment: Mapping[str, str]) -> list[Gpu]:
-        return mask.visible_gpus(machine, environment)
+        return visible_gpus(machine, environment)
 
     def mask_variables(
         self, gpus: Sequence[Gpu], machine: Machine, ids: str | None, environment: Mapping[str, str]
     ) -> dict[str, str]:
-        return mask.mask_variables(gpus, machine, ids, environment)
+        return mask_variables(gpus, machine, ids, environment)
 
     def driver_obstacle(self) -> str | None:
-        from gpuselect._devices.nvidia import nvml
+        return features.nvml.WATCHDOG.call(features.nvml.pause_obstacle)
 
-        return nvml.WATCHDOG.call(nvml.pause_obstacle)
-
-    def query(self) -> "Query":
-        from gpuselect._devices.nvidia.query import query
-
-        return query(self.read().gpus, str(self.why_no_gpu()))
+    def query(self) -> "features.properties.Query":
+        return features.nvidia_reports.query(self.read().gpus, str(self.why_no_gpu()))
 
     def checks(self, source: Backend) -> Checks:
-        from gpuselect._devices.nvidia import checks
-
+        reports = features.nvidia_reports
         return {
-            "driver": lambda: checks.check_driver(source.read()),
-            "library": lambda: checks.check_libraries(source),
-            "gpus": lambda: checks.check_gpus(source.read()),
-            "mask": lambda: checks.check_mask(source),
-            "mps": lambda: checks.check_mps(source),
+            "driver": lambda: reports.check_driver(source.read()),
+            "library": lambda: reports.check_libraries(source),
+            "gpus": lambda: reports.check_gpus(source.read()),
+            "mask": lambda: reports.check_mask(source),
+            "mps": lambda: reports.check_mps(source),
         }
 
 
@@ -166,3 +144,108 @@ def _has_card_on_bus() -> bool:
         and sysfs.read_text(f"{devices}/{address}/class").startswith(_DISPLAY_CLASS)
         for address in sysfs.names_in(devices)
     )
+
+
+# Reading CUDA_VISIBLE_DEVICES as the driver does, and writing it so that it is unambiguous.
+
+_BUS_ORDER = "PCI_BUS_ID"
+# As C's strtol reads it: "+1", "1gpu" and "-0" are all indices.
+_INDEX = r"\s*(?:\+|-(?=0+(?![0-9])))?([0-9]{1,18})"
+_UUID_LENGTH = 40
+
+
+def visible_gpus(machine: Machine, environment: Mapping[str, str]) -> list[Gpu]:
+    """The GPUs inside the mask, in its order."""
+    mask = environment.get(MASK)
+    if mask is None:
+        return list(machine.gpus)
+    by_index = bool(re.match(_INDEX, mask))
+    named: list[list[Gpu]] = []
+    for entry in mask.split(","):
+        # The driver stops at the first entry that it cannot resolve, and keeps those before.
+        gpus = _by_index(entry, machine) if by_index else _by_uuid(entry, machine)
+        if not gpus:
+            break
+        if gpus in named:
+            # The driver refuses a mask that names a GPU twice.
+            return []
+        named.append(gpus)
+    visible = [gpu for gpus in named for gpu in gpus]
+    if by_index and visible and _numbering_may_differ(machine, visible, environment):
+        return seen_by_cuda(machine, _ask_cuda(mask, environment.get(ORDER)))
+    return visible
+
+
+def seen_by_cuda(machine: Machine, uuid_keys: Sequence[str]) -> list[Gpu]:
+    by_key = {uuid_key(gpu.uuid): gpu for gpu in machine.gpus}
+    return [by_key[key] for key in uuid_keys if key in by_key]
+
+
+def mask_variables(
+    gpus: Sequence[Gpu], machine: Machine, ids: str | None, environment: Mapping[str, str]
+) -> dict[str, str]:
+    """The variables that show a process exactly these GPUs, in this order."""
+    # Where an index could name another device, UUIDs are used even with --ids index.
+    by_uuid = (
+        ids == "uuid"
+        or any(_may_be_skipped(gpu) or gpu.mps or gpu.mig_index is not None for gpu in machine.gpus)
+        or mps.may_be_in_use(environment)
+    )
+    names = (gpu.uuid if by_uuid else str(gpu.index) for gpu in gpus)
+    return {MASK: ",".join(names), ORDER: _BUS_ORDER}
+
+
+def _may_be_skipped(gpu: Gpu) -> bool:
+    """Whether CUDA may leave the GPU out, which gives all later GPUs lower numbers."""
+    return bool(gpu.fault) and not gpu._keeps_number
+
+
+def _by_index(entry: str, machine: Machine) -> list[Gpu]:
+    """The card with this index, or all its slices."""
+    match = re.match(_INDEX, entry)
+    return [gpu for gpu in machine.gpus if match and gpu.index == int(match[1])]
+
+
+def _by_uuid(entry: str, machine: Machine) -> list[Gpu]:
+    if entry.startswith("MIG-GPU-"):
+        return [gpu for gpu in machine.gpus if gpu.mig_path == entry[4:].rstrip()]
+    exact = [gpu for gpu in machine.gpus if entry and gpu.uuid == entry]
+    if exact or not re.match(r"(GPU|MIG)-.", entry):
+        return exact
+    prefix = entry[:_UUID_LENGTH].rstrip().lower()
+    slices = [gpu for gpu in machine.gpus if (gpu.mig_path or "").lower().startswith(prefix)]
+    devices = [gpu for gpu in machine.gpus if gpu.uuid.lower().startswith(prefix)]
+    return devices + slices if len(devices) + len({gpu.index for gpu in slices}) == 1 else []
+
+
+def _numbering_may_differ(
+    machine: Machine, named: Sequence[Gpu], environment: Mapping[str, str]
+) -> bool:
+    """Whether CUDA could mean other GPUs by these indices than nvidia-smi does."""
+    cards = {gpu.index for gpu in machine.gpus}
+    if not machine.backend.is_real or len(cards) == 1:
+        return False
+    # A faulty card counts too if its model is known, since CUDA may still sort it among the others.
+    known = (gpu for gpu in machine.gpus if gpu.compute_capability or not gpu.fault)
+    models = {(gpu.name, gpu.compute_capability) for gpu in known}
+    highest = max(gpu.index for gpu in named)
+    return (
+        (len(models) > 1 and environment.get(ORDER) != _BUS_ORDER)
+        or any(_may_be_skipped(gpu) and gpu.index <= highest for gpu in machine.gpus)
+        or any(gpu.mps or gpu.mig_index is not None for gpu in machine.gpus)
+        or mps.may_be_in_use(environment)
+    )
+
+
+@functools.cache
+def _ask_cuda(mask: str, order: str | None) -> list[str]:
+
+    environment = {**os.environ, MASK: mask, ORDER: order or "FASTEST_FIRST"}
+    try:
+        return list(ask_child(cuda.visible_devices, environment=environment))
+    except DriverError as error:
+        raise DriverError(
+            f"only CUDA knows which GPUs {MASK}={mask} means here, and it cannot be asked "
+            f"({error})",
+            "name them by UUID instead",
+        ) from None

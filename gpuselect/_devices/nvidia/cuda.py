@@ -2,10 +2,14 @@
 
 import ctypes
 import os
+import threading
 from typing import Any
 
-from gpuselect._devices.gpu import uuid_key
-from gpuselect._errors import CudaError
+from gpuselect._base import features
+from gpuselect._base.errors import CudaError, DriverError, UsageError
+from gpuselect._base.helpers import ask_child
+from gpuselect._devices.backend import tell_frameworks
+from gpuselect._devices.gpu import Gpu, uuid_key
 
 _NOT_INITIALIZED = 3
 
@@ -80,3 +84,115 @@ def ordinal_of(uuid: str) -> int | None:
     """Start CUDA, and return its number for this GPU; None if it does not see it."""
     keys, key = visible_devices(), uuid_key(uuid)
     return keys.index(key) if key in keys else None
+
+
+# The calling thread's current CUDA device.
+
+_NO_LIVE_CONTEXT = ("CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_CONTEXT_IS_DESTROYED")
+
+# The primary contexts that this module has retained, by ordinal.
+_contexts: dict[int, Any] = {}
+_lock = threading.Lock()
+
+
+def get_device() -> int | None:
+    """The ordinal of this thread's current device, or None. Never starts CUDA."""
+    if not has_started():
+        return None
+    try:
+        return int(call("cuCtxGetDevice"))
+    except CudaError as error:
+        if error.name in _NO_LIVE_CONTEXT:
+            return None
+        raise
+
+
+def set_device(ordinal: int) -> None:
+    """Make this device current in this thread, also for PyTorch and CuPy if they are imported.
+
+    This starts CUDA, and makes the device's primary context if there is none.
+    """
+    if isinstance(ordinal, bool) or not hasattr(ordinal, "__index__"):
+        raise UsageError(f"{ordinal!r} is not a device ordinal", "give an int, such as gpu.ordinal")
+    ordinal = int(ordinal)
+    call("cuInit", 0)
+    count = call("cuDeviceGetCount")
+    if not 0 <= ordinal < count:
+        raise CudaError(
+            f"this process has no device {ordinal} (CUDA_ERROR_INVALID_DEVICE)",
+            f"give an ordinal from 0 to {count - 1}",
+            name="CUDA_ERROR_INVALID_DEVICE",
+        )
+    call("cuCtxSetCurrent", _primary_context(ordinal))
+    tell_frameworks(ordinal)
+
+
+def reset_device() -> None:
+    """Destroy the current device's primary context, and all that this process holds in it.
+
+    No device is current afterwards. Without a current device, this does nothing.
+    """
+    ordinal = get_device()
+    if ordinal is None:
+        return
+    device = call("cuDeviceGet", ordinal)
+    restore_context(None)
+    with _lock:
+        # A reset keeps the context's reference count, so this module's reference is given back.
+        if _contexts.pop(ordinal, None) is not None:
+            call("cuDevicePrimaryCtxRelease", device)
+        call("cuDevicePrimaryCtxReset", device)
+
+
+def has_context(ordinal: int) -> bool:
+    """Whether this process has made the device's primary context. CUDA must have started."""
+    _flags, is_active = call("cuDevicePrimaryCtxGetState", call("cuDeviceGet", ordinal))
+    return bool(is_active)
+
+
+def current_context() -> int | None:
+    """A token for `restore_context`. Never starts CUDA."""
+    return (int(call("cuCtxGetCurrent")) or None) if has_started() else None
+
+
+def restore_context(token: int | None) -> None:
+    """Make current the context that was current when the token was taken, or none if none was.
+
+    The frameworks are not told: they follow the current context, and telling them could create one.
+    """
+    if has_started():
+        call("cuCtxSetCurrent", driver().CUcontext(token or 0))
+
+
+def _primary_context(ordinal: int) -> Any:
+    device = call("cuDeviceGet", ordinal)
+    with _lock:
+        # Another library may have reset the device since it was retained.
+        if ordinal not in _contexts or not has_context(ordinal):
+            _contexts[ordinal] = call("cuDevicePrimaryCtxRetain", device)
+        return _contexts[ordinal]
+
+
+# Trying whether a GPU really works, by making a CUDA context on it.
+
+
+def probe(gpu: Gpu, timeout: float = 30) -> str | None:
+    """Why the GPU is unusable, or None. A child process tries it, since a faulty GPU can hang."""
+    if gpu.fault:
+        return gpu.fault
+    try:
+        ask_child(
+            make_context,
+            environment={**os.environ, features.nvidia.MASK: gpu.uuid},
+            timeout=timeout,
+        )
+    except DriverError as error:
+        return f"it gives no context: {error}"
+    return None
+
+
+def make_context() -> None:
+    set_device(0)
+    call("cuCtxSynchronize")
+    # The driver frees an ended process's context late, and the job may need the GPU at once.
+    reset_device()

@@ -8,10 +8,10 @@ import re
 import resource
 from collections.abc import Mapping, Sequence
 
-from gpuselect import _processes
+from gpuselect._base import proc
+from gpuselect._base.units import MIB
 from gpuselect._devices.backend import Mps
 from gpuselect._devices.gpu import Gpu, short_name
-from gpuselect._units import MIB
 
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 CONTROL_PROGRAM = "nvidia-cuda-mps-control"
@@ -53,12 +53,12 @@ def is_server_name(command: str) -> bool:
 
 def would_serve_us(server: int, has_clients: bool) -> bool:
     """Whether a job started from this process could run through this server of the site's."""
-    theirs = _processes.environment(server).get(PIPE_VARIABLE)
+    theirs = proc.environment(server).get(PIPE_VARIABLE)
     ours = os.environ.get(PIPE_VARIABLE) or _DEFAULT_PIPES
     if theirs and os.path.realpath(theirs) != os.path.realpath(ours):
         return False
     # Root's server can serve every user. Another user's is replaced once it has no clients.
-    return _processes.owner(server) in (os.geteuid(), 0, None) or (has_daemon() and not has_clients)
+    return proc.owner(server) in (os.geteuid(), 0, None) or (has_daemon() and not has_clients)
 
 
 def private_folders(uid: int) -> str:
@@ -72,7 +72,7 @@ def server_tag(group: str) -> int:
 
 def group_of_server(server: int) -> str | None:
     """None unless the server is private."""
-    group = _processes.tag(server) - _PRIVATE_TAG
+    group = proc.tag(server) - _PRIVATE_TAG
     return f"{group:08x}" if 0 <= group < 2**32 else None
 
 
@@ -86,7 +86,7 @@ class PrivateServers(Mps):
             return f"GPU {short_name(gpus[0])} is {_unsuitable(gpus[0])}"
         if not shutil.which(CONTROL_PROGRAM, path=environment.get("PATH", os.defpath)):
             return f"{CONTROL_PROGRAM}, which comes with NVIDIA's driver, is not on PATH"
-        if 0 <= resource.getrlimit(_processes.TAG_LIMIT)[1] < _PRIVATE_TAG + 2**32:
+        if 0 <= resource.getrlimit(proc.TAG_LIMIT)[1] < _PRIVATE_TAG + 2**32:
             return (
                 "the hard limit `ulimit -x` is set, and gpuselect needs that limit to tag its "
                 "server"

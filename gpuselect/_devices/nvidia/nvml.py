@@ -6,12 +6,19 @@ WATCHDOG.
 """
 
 import contextlib
+import functools
 import importlib.util
 import os
-from typing import Any
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
+from gpuselect._base.errors import DriverError
+from gpuselect._base.messages import plural
+from gpuselect._devices.gpu import FARTHEST, Gpu, Topology
+from gpuselect._devices.locality import SysfsTopology
 from gpuselect._devices.watchdog import Watchdog
-from gpuselect._errors import DriverError
 
 # The latest additions to pynvml that gpuselect cannot do without.
 _NEEDED = ("nvmlMemory_v2", "nvmlDeviceGetMPSComputeRunningProcesses")
@@ -142,3 +149,175 @@ def pause_obstacle() -> str | None:
     if not major.isdigit() or int(major) < _FIRST_TO_PAUSE[processor]:
         return f"the driver is version {version}, and pausing needs {_FIRST_TO_PAUSE[processor]}"
     return None
+
+
+# The one judgement of a card's health, which claims, status, metrics and doctor all go by.
+
+_UNCORRECTED, _SINCE_DRIVER_LOADED = 1, 0
+_RECOVERY_ACTION_FIELD = 230
+# In a remedy, {index} stands for the card's index.
+_RESET = "end its jobs and run `nvidia-smi --gpu-reset -i {index}` as root"
+_RECOVERIES = {
+    1: _RESET,
+    2: "reboot the machine",
+    3: "end the jobs that use it together with other GPUs",
+    4: _RESET,
+    5: "recover the IMEX domain that it belongs to",
+    6: "end its jobs and reset its PCIe bus as root, or reboot the machine",
+    7: "reboot the machine",
+}
+_UNKNOWN_RECOVERY = "do what `nvidia-smi -q -i {index}` gives as its recovery action"
+
+
+class Ailment(NamedTuple):
+    text: str
+    remedy: str
+    # Whether CUDA may leave the card out when it numbers the GPUs.
+    may_hide_card: bool = False
+
+
+class Health(NamedTuple):
+    # Why the card must not be offered.
+    fault: str | None
+    # Whether it has memory errors at most.
+    keeps_number: bool
+    has_had_errors: bool
+
+
+def judge_health(device: Any) -> Health:
+    errors = _uncorrected_errors(device)
+    ailments = list(_faults(device, errors))
+    reason = ", and ".join(ailment.text for ailment in ailments) or None
+    return Health(reason, not any(each.may_hide_card for each in ailments), errors is not None)
+
+
+def faults(device: Any) -> Iterator[Ailment]:
+    """What would endanger a job on the card."""
+    return _faults(device, _uncorrected_errors(device))
+
+
+def _faults(device: Any, errors: Ailment | None) -> Iterator[Ailment]:
+    action = _recovery_action(device)
+    # A driver that asks for no recovery has contained the errors. An old one cannot say so.
+    if errors and action != 0:
+        yield errors
+    *_, remapping_failed = optional("nvmlDeviceGetRemappedRows", device) or (False,)
+    if remapping_failed:
+        yield Ailment("a bad memory row could not be remapped", "have the card replaced")
+    if action:
+        remedy = _RECOVERIES.get(action, _UNKNOWN_RECOVERY)
+        yield Ailment(f"the driver asks for recovery (action {action})", remedy, may_hide_card=True)
+
+
+def _uncorrected_errors(device: Any) -> Ailment | None:
+    count = optional("nvmlDeviceGetTotalEccErrors", device, _UNCORRECTED, _SINCE_DRIVER_LOADED)
+    return (
+        Ailment(f"it has had {plural(count, 'uncorrected ECC error')}", _RESET) if count else None
+    )
+
+
+def _recovery_action(device: Any) -> int | None:
+    fields = optional("nvmlDeviceGetFieldValues", device, [_RECOVERY_ACTION_FIELD]) or ()
+    return next((int(field.value.uiVal) for field in fields if not field.nvmlReturn), None)
+
+
+def pending_repairs(device: Any) -> Iterator[Ailment]:
+    """What the next reset will mend. Jobs are safe meanwhile, so only doctor asks for these."""
+    if (errors := _uncorrected_errors(device)) and _recovery_action(device) == 0:
+        yield errors._replace(text=f"{errors.text}, so it is offered last")
+    _, _, pending, failed = optional("nvmlDeviceGetRemappedRows", device) or (0, 0, 0, 0)
+    if pending and not failed:
+        yield Ailment("a memory row waits to be remapped", _RESET)
+    if optional("nvmlDeviceGetRetiredPagesPendingStatus", device):
+        yield Ailment("a memory page waits to be retired", _RESET)
+
+
+# How NVIDIA's GPUs are wired. NVML is slow to answer, so each answer is read once, on demand.
+
+T = TypeVar("T")
+
+_SWITCH = "NVSwitch"
+_REMOTE_IS_SWITCH = 2
+_SWITCH_LINKS_FIELD = 147
+_MOST_LINKS = 36
+
+
+# By UUID, what the driver has answered so far. Wiring does not change while a process runs.
+_peers: dict[str, Counter[str]] = {}
+_distances: dict[frozenset[str], int] = {}
+_cpus: dict[str, frozenset[int] | None] = {}
+
+
+class NvmlTopology:
+    def __init__(self, timeout: float | None) -> None:
+        """`timeout` is that of the reading which this belongs to, and covers its questions too."""
+        self._deadline = None if timeout is None else time.monotonic() + timeout
+
+    def nvlinks(self, a: Gpu, b: Gpu) -> int:
+        for gpu in (a, b):
+            if gpu.uuid not in _peers:
+                _peers[gpu.uuid] = self._ask(functools.partial(_read_peers, gpu))
+        from_a, from_b = _peers[a.uuid], _peers[b.uuid]
+        return from_a[(b.pci_bus_id or "").lower()] + min(from_a[_SWITCH], from_b[_SWITCH])
+
+    def pcie_distance(self, a: Gpu, b: Gpu) -> int:
+        pair = frozenset((a.uuid, b.uuid))
+        if pair not in _distances:
+            _distances[pair] = self._ask(lambda: _read_distance(a, b))
+        return _distances[pair]
+
+    def cpus(self, gpu: Gpu) -> frozenset[int] | None:
+        if gpu.uuid not in _cpus:
+            _cpus[gpu.uuid] = self._ask(lambda: _read_cpus(gpu)) or self._sysfs.cpus(gpu)
+        return _cpus[gpu.uuid]
+
+    def numa_nodes(self, gpu: Gpu) -> tuple[int, ...]:
+        return self._sysfs.numa_nodes(gpu)
+
+    def nics(self, gpu: Gpu) -> tuple[str, ...]:
+        return self._sysfs.nics(gpu)
+
+    def _ask(self, question: Callable[[], T]) -> T:
+        left = None if self._deadline is None else self._deadline - time.monotonic()
+        return WATCHDOG.call(question, left)
+
+    @functools.cached_property
+    def _sysfs(self) -> Topology:
+        # Most claims never ask, and need not pay for the import.
+
+        return SysfsTopology()
+
+
+def _read_peers(gpu: Gpu) -> Counter[str]:
+    """How many NVLinks lead to each PCI address, or to the switch."""
+    peers: Counter[str] = Counter()
+    if gpu.mig_index is not None:
+        return peers
+    # One call answers for a whole NVSwitch node; walking the links takes dozens.
+    fields = ask(gpu.uuid, "nvmlDeviceGetFieldValues", [_SWITCH_LINKS_FIELD])
+    if fields and not fields[0].nvmlReturn and fields[0].value.uiVal:
+        return Counter({_SWITCH: fields[0].value.uiVal})
+    for link in range(_MOST_LINKS):
+        if not ask(gpu.uuid, "nvmlDeviceGetNvLinkState", link):
+            continue
+        if ask(gpu.uuid, "nvmlDeviceGetNvLinkRemoteDeviceType", link) == _REMOTE_IS_SWITCH:
+            peers[_SWITCH] += 1
+        elif remote := ask(gpu.uuid, "nvmlDeviceGetNvLinkRemotePciInfo", link):
+            peers[remote.busId.lower()] += 1
+    return peers
+
+
+def _read_distance(a: Gpu, b: Gpu) -> int:
+    if a.index == b.index:
+        return 0
+    other = handle(b.uuid)
+    level = None if other is None else ask(a.uuid, "nvmlDeviceGetTopologyCommonAncestor", other)
+    return FARTHEST if level is None else min(int(level) // 10, FARTHEST)
+
+
+def _read_cpus(gpu: Gpu) -> frozenset[int] | None:
+    # A container may count fewer CPUs than the machine has, so there is room for 1024 at least.
+    word_count = max(16, os.sysconf("SC_NPROCESSORS_CONF") // 64 + 1)
+    words = ask(gpu.uuid, "nvmlDeviceGetCpuAffinity", word_count) or ()
+    cpus = (64 * at + bit for at, word in enumerate(words) for bit in range(64) if word >> bit & 1)
+    return frozenset(cpus) or None

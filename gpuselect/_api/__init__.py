@@ -1,1 +1,0 @@
-"""The claims and listings that Python programs call."""

@@ -1,1 +1,0 @@
-"""What --hosts shows, and the agent that answers for each host."""

@@ -1,0 +1,371 @@
+"""Refusing commands whose work would run outside the claim.
+
+A job stays on its GPUs because it inherits the mask, and keeps them because it inherits the
+claim's lock. Work that a server starts inherits neither, and some programs replace the mask.
+What a script does cannot be seen here. Its supervisor ends it if it takes another claim's GPU.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuselect._base.errors import UsageError
+
+_MASK = "CUDA_VISIBLE_DEVICES"
+# AMD's GPUs obey two more variables.
+_ANY_MASK = r"(?:CUDA|HIP|ROCR)_VISIBLE_DEVICES"
+# A mask that is empty, or -1, only hides GPUs. One with `$` is probably made from the claim's.
+_OWN_MASK = rf"{_ANY_MASK}=(\d|GPU-|MIG-)[^$`]*"
+# These start the command that follows their options.
+_WRAPPERS = ("env", "export", "exec", "nohup", "setsid", "nice", "time", "timeout", "stdbuf")
+_SHELLS = ("sh", "bash", "dash", "zsh")
+# Beside these, a line's other command is its whole work.
+_NO_WORK = ("", "cd", "source", ".", "conda", "module", "set", "mkdir", "echo", "tee")
+
+# Programs that have a server start the work, and the way to claim from inside that work.
+_SERVERS = {
+    "tmux": "tmux new -d 'gpuselect run -- JOB'",
+    "byobu": "byobu new -d 'gpuselect run -- JOB'",
+    "screen": "screen -dm gpuselect run -- JOB",
+    "zellij": "zellij run -- gpuselect run -- JOB",
+    "systemd-run": "systemd-run --user gpuselect run -- JOB",
+    "at": "echo 'gpuselect run -- JOB' | at now",
+    "sbatch": "sbatch --wrap 'gpuselect run -- JOB'",
+    "qsub": "echo 'gpuselect run -- JOB' | qsub",
+    "bsub": "bsub gpuselect run -- JOB",
+    "ssh": "ssh HOST gpuselect run -- JOB",
+    "tsp": "tsp gpuselect run -- JOB",
+    "pueue": "pueue add -- gpuselect run -- JOB",
+}
+# Container engines, and the option with which each gives a container access to the GPUs.
+_ENGINES = {
+    "docker": "--gpus all",
+    "nerdctl": "--gpus all",
+    "podman": "--device nvidia.com/gpu=all",
+}
+# Launchers, and their options that name GPUs without regard to the mask.
+_LAUNCHERS = {
+    "deepspeed": r"(--num_gpus|--num_accelerators|--include|--exclude|--hostfile|--num_nodes)\b",
+    "accelerate": r"(--gpu[_-]ids)\b",
+}
+_NOT_HARMLESS = r"(?![ =]all\b|(?<=nodes)[ =]1\b)"
+# With these arguments a server's client starts no work, or starts it as its own child. Most
+# clients have only `-V`, for their version.
+_STAYS_INSIDE = {
+    "tmux": r"^(-[LSf] \S+ )*(-V|ls|list-\S+|a|attach\S*|has\S*|kill-\S+|wait\S*)( |$)",
+    "screen": r"^(-\S+ )*(-ls|-list|-v|-r|-x|-D ?-?m\w*)( |$)",
+    "systemd-run": r"(^| )--scope( |$)",
+}
+# The options of `docker run` that take no value.
+_ENGINE_SWITCHES = r"-[ditPq]+|--(rm|init|detach|interactive|tty|privileged|read-only|.*=.*)"
+_RISK = "so the work could get another job's GPU"
+
+
+def refuse_escape(command: Sequence[str], has_claim: bool = True) -> None:
+    if reason := why_it_escapes([command], has_claim):
+        raise UsageError(reason)
+
+
+def _commands_of(line: str) -> list[list[str]]:
+    return [each.words for each in commands_in(line) if each.words]
+
+
+def why_it_escapes(commands: Sequence[Sequence[str]], has_claim: bool = True) -> str | None:
+    """For the commands of one job, as in a shell line. The answer includes the form that works."""
+    programs = []
+    for command in commands:
+        prefix, words = _split_off_wrappers(command)
+        name = os.path.basename("".join(words[:1]))
+        # To gpuselect a mask is only a fence, inside which it claims.
+        for word in prefix if name != "gpuselect" else ():
+            if re.fullmatch(_OWN_MASK, word):
+                return f"{word} replaces the mask of the job, {_RISK}; leave it out, or use --only"
+        if name in _SHELLS and len(words) > 2 and re.fullmatch(r"-[a-z]*c", words[1]):
+            if reason := why_it_escapes(_commands_of(words[2]), has_claim):
+                return reason
+        elif reason := _why_launcher_escapes(name, " ".join(words[1:])):
+            return reason
+        programs += [(name, words[1:])] * (name not in _NO_WORK)
+    # In `./train && ssh host ./notify`, the work on the GPU is not what leaves.
+    reasons = [_why_work_leaves(name, arguments) for name, arguments in programs]
+    if has_claim and reasons and all(reasons):
+        return reasons[0]
+    # A container that is given GPUs can use any of them, whatever else the job does.
+    for (name, words), reason in zip(programs, reasons, strict=True):
+        if reason and name in _ENGINES and re.search(r"--gpus|nvidia\.com/gpu", " ".join(words)):
+            return reason
+    return None
+
+
+def _split_off_wrappers(command: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """Variables and wrappers with their options, and the command that those start."""
+    at = 0
+    while at < len(command):
+        word = command[at]
+        is_option = at > 0 and re.match(r"-|\d", word)
+        if not (is_assignment(word) or is_option or os.path.basename(word) in _WRAPPERS):
+            break
+        at += 1
+    return command[:at], command[at:]
+
+
+def _why_launcher_escapes(name: str, arguments: str) -> str | None:
+    own_options = arguments.partition(".py")[0]
+    if name in _LAUNCHERS and (found := re.search(_LAUNCHERS[name] + _NOT_HARMLESS, own_options)):
+        return (
+            f"with {found[1]}, {name} discards the mask of this claim, {_RISK}; leave {found[1]} "
+            f"out, and ask for GPUs here: gpuselect run -g N -- {name} ..."
+        )
+    return None
+
+
+def _why_work_leaves(name: str, words: Sequence[str]) -> str | None:
+    arguments = " ".join(words)
+    if name in _SERVERS and not re.search(_STAYS_INSIDE.get(name, "^-V$"), arguments):
+        return (
+            f"{name} hands the work to a server, so the work would be outside this claim and could "
+            f"get another job's GPU; claim inside it instead: {_SERVERS[name]}"
+        )
+    # The mask is passed on as `-e NAME`, or as $NAME in a shell.
+    passes_mask = re.search(rf"{_ANY_MASK}(?!=)", arguments)
+    action = next((word for word in words if word in ("run", "exec", "up")), None)
+    if name in _ENGINES and action:
+        is_detached = _is_detached(words[words.index(action) + 1 :])
+        if is_detached or not (passes_mask or "gpuselect" in words or "--env-file" in arguments):
+            cause = "outlives the claim" if is_detached else "does not inherit the mask"
+            return (
+                f"this {name} container {cause}, {_RISK}; keep it in the foreground and pass the "
+                f"mask in: gpuselect run --ids uuid -- {name} run --init {_ENGINES[name]} "
+                f"-e {_MASK} IMAGE"
+            )
+    if name == "sudo":
+        if not (passes_mask or re.search(r"^(-\S+ (\w+ )?)*(-\w*E|--preserve-env)", arguments)):
+            return f"sudo removes {_MASK}, {_RISK}; keep it with sudo -E"
+        return why_it_escapes([["env", *words]])
+    return None
+
+
+def _is_detached(words: Sequence[str]) -> bool:
+    """Only the options before the image's name are the engine's own."""
+    options = iter(words)
+    for word in options:
+        if not word.startswith("-"):
+            break
+        if re.fullmatch(r"-[it]*d[it]*|--detach(=true)?", word):
+            return True
+        if not re.fullmatch(_ENGINE_SWITCHES, word):
+            next(options, None)
+    return False
+
+
+# Finding the commands in a shell line. This only looks; the shell itself runs the line.
+
+_BLANKS = re.compile(r"(?:[ \t]|\\\n|#[^\n]*)*")
+_OPERATOR = re.compile(r";;&?|;&|&&|\|\||\|&|&(?!>)|[|;\n]")
+_KEYWORD = re.compile(r"(?:[a-z]+|[{}!]|\[\[|\]\])(?![^\s;&|()<>`])")
+_HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*((?:'[^']*'|"[^"]*"|[^\s;&|()<>])+)""")
+_PLAIN = re.compile(r"""[^\s;&|()<>'"`$\\]+""")
+# Those of redirections, and a $ that begins no substitution.
+_SIGN = re.compile(r"<<<|[<>]&|&>|>\||[<>$]")
+_LITERAL = re.compile(r"""\\(.?)|'([^']*)'?|\$'((?:\\.|[^'\\])*)'?""", re.DOTALL)
+_FUNCTION = re.compile(r"(?:function\s+[\w:.-]+(?:\s*\(\s*\))?|[\w:.-]+\s*\(\s*\))\s*")
+# The keyword that ends each compound command.
+_ENDS = {"{": "}", "if": "fi"} | dict.fromkeys(("for", "select", "while", "until"), "done")
+# These stand before a command, and are no part of it.
+_PREFIXES = ("!", "time", "then", "elif", "else", "do")
+
+
+class ShellCommand(NamedTuple):
+    # Without their quotes. A compound command, such as a loop, has none.
+    words: list[str]
+    # Where it begins in the line, and where the operator after it does.
+    start: int
+    end: int
+    # Such as "|" or "&". Empty at the end of a list.
+    operator: str
+    # Whether it stands in parentheses, as in `$(ls | wc -l)`.
+    is_nested: bool
+
+
+def commands_in(line: str) -> list[ShellCommand]:
+    """In the order in which they end."""
+    scanner = _Scanner(line)
+    try:
+        scanner.read_list("")
+    except RecursionError:
+        raise UsageError("a line is nested too deeply", "put that job in a script") from None
+    return scanner.found
+
+
+def is_assignment(word: str) -> bool:
+    return bool(re.match(r"[A-Za-z_]\w*\+?=", word))
+
+
+class _Scanner:
+    """It passes over what it cannot make sense of, since bash then reports that itself."""
+
+    def __init__(self, line: str) -> None:
+        self.found: list[ShellCommand] = []
+        self._line = line
+        self._at = 0
+        # What ends each subshell that is open, and each here-document that has yet to begin.
+        self._subshells: list[str] = []
+        self._documents: list[str] = []
+
+    def read_list(self, end: str) -> str:
+        """Read commands up to `end`, or to the end of a case's branch. Returns which it was."""
+        while self._skip_blanks():
+            if end and self._take(end):
+                return end
+            if any(map(self._take, _PREFIXES)):
+                continue
+            start, words = self._at, self._read_command()
+            stop, operator = self._at, self._read_operator()
+            if stop > start:
+                self.found.append(ShellCommand(words, start, stop, operator, bool(self._subshells)))
+            elif not operator:
+                self._at += 1
+            if end == "esac" and operator in (";;", ";;&", ";&"):
+                return operator
+        return ""
+
+    def _read_command(self) -> list[str]:
+        self._match(_FUNCTION)
+        keyword = _KEYWORD.match(self._line, self._at)
+        name = keyword[0] if keyword else ""
+        if self._line.startswith("((", self._at):
+            self._pass_over("(", ")")
+        elif self._take("("):
+            self._read_subshell(")")
+        elif name in ("for", "select"):
+            self._read_words(until="do")
+            self.read_list("done")
+        elif name in _ENDS and self._take(name):
+            self.read_list(_ENDS[name])
+        elif name == "case":
+            self._read_branches()
+        elif name == "[[":
+            self._read_words(until="]]")
+        else:
+            return self._read_words()
+        # These are its redirections.
+        self._read_words()
+        return []
+
+    def _read_branches(self) -> None:
+        self._read_words(until="in")
+        while self._skip_blanks(also="\n") and not self._take("esac"):
+            self._take("(")
+            self._read_words(until=")")
+            if self.read_list("esac") == "esac":
+                return
+
+    def _read_subshell(self, end: str) -> None:
+        self._subshells.append(end)
+        self.read_list(end)
+        self._subshells.pop()
+
+    def _read_words(self, until: str = "") -> list[str]:
+        """Those before the next operator. With `until`, operators count as ordinary characters."""
+        words = []
+        while self._skip_blanks() and not (until and self._take(until)):
+            start, word = self._at, self._read_word()
+            if self._at > start:
+                words.append(word)
+            elif until:
+                self._at += 1
+            else:
+                break
+        return words
+
+    def _read_word(self) -> str:
+        word, start = "", self._at
+        while True:
+            if plain := self._match(_PLAIN):
+                word += plain[0]
+            elif self._sees(" "):
+                return word
+            elif literal := self._match(_LITERAL):
+                word += "".join(filter(None, literal.groups()))
+            elif self._take('"'):
+                word += self._read_quoted()
+            elif self._take("<(") or self._take(">("):
+                self._read_subshell(")")
+                word += "()"
+            elif expansion := self._read_expansion():
+                word += expansion
+            elif document := self._match(_HERE_DOCUMENT):
+                self._documents.append(re.sub(r"""['"\\]""", "", document[1]))
+            elif sign := self._match(_SIGN):
+                word += sign[0]
+            elif self._at > start and self._line[self._at - 1] in "=?*+@!" and self._sees("("):
+                # An array, or a pattern such as @(a|b).
+                word += self._pass_over("(", ")")
+            else:
+                return word
+
+    def _read_quoted(self) -> str:
+        parts = []
+        while self._at < len(self._line) and not self._take('"'):
+            if not (part := self._read_expansion()):
+                part = self._line[self._at : self._at + 1 + self._sees("\\")]
+                self._at += len(part)
+            parts.append(part)
+        return "".join(parts)
+
+    def _read_expansion(self) -> str:
+        """Empty if none begins here."""
+        start = self._at
+        if self._sees("$(("):
+            self._pass_over("(", ")")
+        elif self._sees("${"):
+            self._pass_over("{", "}")
+        elif self._take("$("):
+            self._read_subshell(")")
+        elif self._subshells[-1:] != ["`"] and self._take("`"):
+            self._read_subshell("`")
+        return self._line[start : self._at]
+
+    def _read_operator(self) -> str:
+        operator = self._match(_OPERATOR)
+        while operator and operator[0] == "\n" and self._documents:
+            last_line = re.compile(rf"^\t*{re.escape(self._documents.pop(0))}$", re.MULTILINE)
+            end = last_line.search(self._line, self._at)
+            self._at = end.end() if end else len(self._line)
+        return operator[0] if operator else ""
+
+    def _pass_over(self, opening: str, closing: str) -> str:
+        """Go on to the end of the next pair of brackets."""
+        start, depth = self._at, 0
+        while self._at < len(self._line):
+            character = self._line[self._at]
+            self._at += 1 + (character == "\\")
+            depth += (character == opening) - (character == closing)
+            if character == closing and not depth:
+                break
+        return self._line[start : self._at]
+
+    def _skip_blanks(self, also: str = "") -> bool:
+        """Returns whether anything is left."""
+        self._match(_BLANKS)
+        while also and self._take(also):
+            self._match(_BLANKS)
+        return self._at < len(self._line)
+
+    def _sees(self, text: str) -> bool:
+        return self._line.startswith(text, self._at)
+
+    def _take(self, text: str) -> bool:
+        """A keyword counts only as a whole word."""
+        is_there = self._sees(text)
+        if is_there and _KEYWORD.fullmatch(text):
+            keyword = _KEYWORD.match(self._line, self._at)
+            is_there = keyword is not None and keyword[0] == text
+        self._at += len(text) * is_there
+        return is_there
+
+    def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        match = pattern.match(self._line, self._at)
+        self._at = match.end() if match else self._at
+        return match

@@ -1,1 +1,0 @@
-"""Machines that exist only as a JSON file, for trying gpuselect without their GPUs."""

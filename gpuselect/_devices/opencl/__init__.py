@@ -1,1 +1,0 @@
-"""The devices of any OpenCL platform: pyopencl lists them, and PYOPENCL_CTX selects them."""

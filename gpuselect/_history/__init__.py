@@ -1,0 +1,1 @@
+"""Reading past claims, and adding up their GPU time."""

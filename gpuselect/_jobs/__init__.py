@@ -1,1 +1,0 @@
-"""Commands and shells that hold a claim: starting them, watching them and ending them."""
