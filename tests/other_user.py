@@ -9,8 +9,8 @@ import pkgutil
 import sys
 
 # These need large libraries, and no test uses them under another account.
-_SKIPPED = ("__main__", ".dask", ".plot", "metrics.text", "_hosts.cluster", "_hosts.jobs")
-_SKIPPED += ("_hosts.agents", "_hosts.tunnel")
+_SKIPPED = ("__main__", ".dask", ".prometheus", "_hosts.agents", "_hosts.cluster")
+_SKIPPED += ("_hosts.dispatcher", "_hosts.scheduler", "_hosts.tasks", "_hosts.turns")
 _IMPORTED_LATE = ("difflib", "hashlib", "pwd", "tomllib", "encodings.utf_8_sig")
 
 

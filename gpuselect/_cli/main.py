@@ -1,6 +1,7 @@
 """Choosing the command, and turning errors into one line and an exit status."""
 
 import argparse
+import atexit
 import contextlib
 import gc
 import signal
@@ -23,6 +24,9 @@ _EVALUATED = ("env", "release", "reserve")
 def main(arguments: Sequence[str] | None = None) -> int:
     # Imports make many objects and no garbage, so collecting during them only delays the job.
     gc.set_threshold(50_000)
+    if arguments is None:
+        # The process need not search its objects for garbage as it ends.
+        atexit.register(gc.freeze)
     # `gpuselect status | head` ends quietly, as other commands do.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     prepare_streams()
@@ -55,9 +59,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # claim, a script would go on with every GPU in sight.
         with contextlib.suppress(OutputError):
             print(failure(status, syntax_in(rest), name != "release"), end="", flush=True)
-    if arguments is None:
-        # The process ends now, and need not search its objects for garbage first.
-        gc.freeze()
     return status
 
 

@@ -107,7 +107,7 @@ _Duration = float | str | TimeDelta | None
 
 # fmt: off
 class RequestOptions(TypedDict, total=False):
-    """The keywords of a request. docs/choosing.md says what each means."""
+    """The keywords of a request. docs/reference.md says what each means."""
 
     memory: Annotated[_Size, Word(
         parse_size, "SIZE", "share a GPU with others, and use at most this: 20GiB, 25%")]

@@ -329,6 +329,18 @@ def unlock(descriptor: int) -> None:
         unlock_descriptor(descriptor)
 
 
+@contextlib.contextmanager
+def _turn_in(parent: str) -> Iterator[None]:
+    """A rename would replace an empty folder that another process has just made and opened."""
+    with contextlib.ExitStack() as stack:
+        # Anyone can lock a folder such as /tmp, so a turn that does not come is done without.
+        with contextlib.suppress(OSError):
+            descriptor = os.open(parent, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            wait_for_lock(try_flock, descriptor, patience=1.0)
+        yield
+
+
 def _make_shared_directory(path: str) -> None:
     parent = os.path.dirname(path)
     if not os.path.exists(parent):
@@ -338,8 +350,9 @@ def _make_shared_directory(path: str) -> None:
     os.mkdir(draft)
     try:
         os.chmod(draft, 0o1777)
-        if not os.path.exists(path):
-            os.rename(draft, path)
+        with _turn_in(parent):
+            if not os.path.exists(path):
+                os.rename(draft, path)
     except OSError:
         if not os.path.exists(path):
             raise

@@ -107,6 +107,8 @@ class Supervisor:
         )
         self._wakeup = Wakeup()
         self._doorbell = Doorbell(folder, claim.id + names.WATCH)
+        # Until now, `update` had no doorbell to ring.
+        self._read_time_limit()
         show_command_line(f"{SUPERVISOR_NAME} {claim.id}")
 
     def offer_to_pause(self, is_in_use: bool = False) -> None:

@@ -6,6 +6,7 @@ so a new dispatcher can take over at any point.
 """
 
 import contextlib
+import gc
 import os
 import select
 import signal
@@ -170,6 +171,8 @@ def serve(folder: JobsFolder, context: str, kind: type[Dispatcher] = Dispatcher)
     prepare_to_start_jobs()
     hold_host_lock(folder, context)
     kind(folder, context).run()
+    # The process ends now, and need not search its objects for garbage first.
+    gc.freeze()
 
 
 def prepare_to_start_jobs() -> None:

@@ -8,8 +8,7 @@ import pytest
 from gpuselect._base.config import described_machine
 from gpuselect._base.errors import ok
 from gpuselect._cli import doctor
-from gpuselect._cli import doctor as doctor_launch
-from gpuselect._cli import doctor as doctor_site
+from gpuselect._cli import doctor as checks
 from gpuselect._devices.backend import find_backend
 from gpuselect._store import privacy
 from gpuselect._store.privacy import Mount
@@ -40,7 +39,7 @@ def examine(tmp_path):
 
 
 def check_folder():
-    return doctor_site.check_folder(find_backend(None, described_machine()))
+    return checks.check_folder(find_backend(None, described_machine()))
 
 
 def here(check):
@@ -142,7 +141,7 @@ def test_a_wrong_mpirun(tmp_path, monkeypatch, script, words):
     (tmp_path / "mpirun").write_text(f"#!/bin/sh\n{script}\n")
     (tmp_path / "mpirun").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    (finding,) = here(doctor_launch.check_mpi)
+    (finding,) = here(checks.check_mpi)
     assert words in finding
 
 
@@ -166,7 +165,7 @@ def test_folders_that_cannot_be_shared(site_folder):
 
 
 def test_folders_on_nfs_or_private(site_folder, monkeypatch):
-    monkeypatch.setattr(doctor_site, "mount_of", lambda _: Mount("/tmp", "/", "nfs4"))
+    monkeypatch.setattr(checks, "mount_of", lambda _: Mount("/tmp", "/", "nfs4"))
     monkeypatch.setattr(privacy, "mount_of", lambda _: Mount("/tmp", "/systemd-private-1", "xfs"))
     on_nfs, private = here(check_folder)
     assert on_nfs.startswith(f"fault: {site_folder} is on nfs4") and "PrivateTmp=no" in private

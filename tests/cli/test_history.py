@@ -9,9 +9,8 @@ import time
 from pathlib import Path
 
 import pytest
-from gpuselect._records import Process
 
-from gpuselect._base.records import ClaimRecord, Command, Ending
+from gpuselect._base.records import ClaimRecord, Command, Ending, Process
 from gpuselect._history import logs
 from gpuselect._store import history
 from gpuselect._store.claim_files import remove_files

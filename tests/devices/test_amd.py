@@ -7,8 +7,7 @@ import os
 import pytest
 
 from gpuselect import list_gpus, query_gpus, rank_gpus
-from gpuselect._devices import amd as mask
-from gpuselect._devices import amd as nodes
+from gpuselect._devices import amd as backend
 from gpuselect._devices.backend import find_backend
 from gpuselect._devices.gpu import GpuProcess
 from gpuselect._devices.opencl import identify
@@ -83,7 +82,7 @@ def test_amd_is_chosen_only_where_nvidia_has_no_gpu(four, driver):
 )
 def test_masks_stack_as_in_rocm(four, masks, indices):
     environment = {f"{name}_VISIBLE_DEVICES": value for name, value in masks.items()}
-    assert [gpu.index for gpu in mask.visible_gpus(read(), environment)] == indices
+    assert [gpu.index for gpu in backend.visible_gpus(read(), environment)] == indices
 
 
 def test_the_new_masks_count_inside_the_inherited_one(four):
@@ -105,7 +104,7 @@ def test_a_container_with_one_gpu_shares_the_hosts_claims(four, sysroot):
 
 @pytest.mark.parametrize(("error", "usable"), [(errno.EPERM, 3), (errno.EACCES, 0)])
 def test_a_device_file_that_may_not_be_opened(four, monkeypatch, error, usable):
-    monkeypatch.setattr(nodes, "open_error", lambda name: error if "129" in name else None)
+    monkeypatch.setattr(backend, "open_error", lambda name: error if "129" in name else None)
     assert sum(not gpu.fault for gpu in read()) == usable
 
 
@@ -117,7 +116,7 @@ def test_partitions_are_gpus_with_their_own_names_and_memory(amd, sysroot):
     assert [gpu.memory_free // GIB for gpu in gpus] == [48, 48, 8, 48]
     assert status()["gpus"][3]["numa_nodes"] == [1]
     # ROCm knows all four by one UUID.
-    assert mask.visible_gpus(gpus, {"ROCR_VISIBLE_DEVICES": A}) == []
+    assert backend.visible_gpus(gpus, {"ROCR_VISIBLE_DEVICES": A}) == []
     assert (mask_for("--only=3", "--ids=uuid"), mask_for("--memory=50G")) == ("3", 69)
     for minor in (129, 130, 131):
         (sysroot.root / f"dev/dri/renderD{minor}").unlink()
@@ -129,7 +128,7 @@ def test_cards_without_an_id_of_their_own_go_by_their_addresses(amd):
         amd.add_card(bus, unique_id)
     gpus = read()
     assert [gpu.uuid for gpu in gpus] == [f"GPU-pci-0000:0{bus}:00.0" for bus in range(4)]
-    assert mask.mask_variables(gpus[1:2], gpus, "uuid", {})["HIP_VISIBLE_DEVICES"] == "1"
+    assert backend.mask_variables(gpus[1:2], gpus, "uuid", {})["HIP_VISIBLE_DEVICES"] == "1"
 
 
 def test_an_integrated_gpu_has_more_than_its_vram(amd):

@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from gpuselect._devices.nvidia import cuda
-from gpuselect._devices.nvidia.current import *
+from gpuselect._devices.nvidia.cuda import *
 from gpuselect._base.errors import GpuSelectError
 """
 MADE_CONTEXT = "cuDevicePrimaryCtxRetain"

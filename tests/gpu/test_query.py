@@ -83,7 +83,7 @@ def test_the_query_agrees_with_nvidia_smi(query):
 def test_set_get_restore_and_reset():
     code = """
         from gpuselect._devices.nvidia import cuda
-        from gpuselect._devices.nvidia.current import *
+        from gpuselect._devices.nvidia.cuda import *
         nothing = current_context()
         print(get_device(), cuda.has_started())
         set_device(0)
@@ -106,7 +106,7 @@ def test_pytorch_follows_the_device_and_survives_a_restore():
     code = """
         import torch
         from gpuselect._devices.builds import runs_on
-        from gpuselect._devices.nvidia.current import *
+        from gpuselect._devices.nvidia.cuda import *
         last = torch.cuda.device_count() - 1
         set_device(last)
         ones = torch.ones(3, device="cuda")

@@ -33,7 +33,7 @@ def test_the_pools_own_ledger_has_the_tightest_limit(driver, check, monkeypatch,
 
 def test_the_end_of_the_claim_gives_everything_back(driver, check):
     code = """
-        current.set_device(0)
+        cuda.set_device(0)
         free, _ = cuda.call("cuMemGetInfo")
         with gpuselect.claim_best_gpu() as gpu:
             pool = memory_pool(initial_size="1GiB")
@@ -78,13 +78,13 @@ def test_each_gpu_has_a_pool_that_any_thread_can_use(driver, check):
 
         def allocate(gpu):
             buffer = memory_pool(gpu).allocate((gpu.ordinal + 1) * 32 * MIB)
-            assert current.get_device() is None
+            assert cuda.get_device() is None
             return buffer
 
         with gpuselect.claim_gpus(2) as gpus, ThreadPoolExecutor(4) as threads:
             buffers = list(threads.map(allocate, [*gpus] * 4))
             for gpu in gpus:
-                current.set_device(gpu.ordinal)
+                cuda.set_device(gpu.ordinal)
                 free, total = cuda.call("cuMemGetInfo")
                 print(memory_pool(gpu).used // MIB, (total - free) // MIB)
     """

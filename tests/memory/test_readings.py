@@ -19,7 +19,7 @@ def test_readings_agree_with_cuda_and_do_not_start_it(driver, check):
         reading = read_memory(1)
         print(reading, reading.format("MiB"), read_memory(1, reserve="2GiB"), sep="\\n")
         assert not cuda.has_started()
-        current.set_device(1)
+        cuda.set_device(1)
         assert (reading.free, reading.total) == cuda.call("cuMemGetInfo")
         assert read_memory() == reading
         """,

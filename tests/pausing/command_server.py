@@ -19,7 +19,6 @@ PRELOADED = [
 ]
 ACTIONS = [
     (cuda, "call"),
-    (stopping, "send_signal"),
     (transfer, "send_signal"),
     (notes, "write_pause_note"),
     (Folder, "rename"),

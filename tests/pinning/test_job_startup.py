@@ -8,7 +8,7 @@ from textwrap import dedent
 
 import pytest
 
-from gpuselect._pinning.limits.startup import sitecustomize
+from gpuselect._pinning.startup import sitecustomize
 from tests.standin import Card
 from tests.support import cli, output, python
 

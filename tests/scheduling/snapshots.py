@@ -2,13 +2,12 @@
 
 from itertools import count
 
-from gpuselect._records import Process
-
 from gpuselect._base.records import (
     ClaimRecord,
     Command,
     Drain,
     Moment,
+    Process,
     Requirements,
     Reservation,
     Terms,

@@ -7,17 +7,17 @@ calls act on the current device.
 import os
 from types import SimpleNamespace
 
-from gpuselect._devices.nvidia import cuda
+from gpuselect._devices.nvidia import cuda as driver
 
 
 def _get_device():
-    cuda.call("cuInit", 0)
-    return cuda.get_device() or 0
+    driver.call("cuInit", 0)
+    return driver.get_device() or 0
 
 
 def _set_device(ordinal):
-    cuda.call("cuInit", 0)
-    cuda.call("cuCtxSetCurrent", cuda.call("cuDevicePrimaryCtxRetain", ordinal))
+    driver.call("cuInit", 0)
+    driver.call("cuCtxSetCurrent", driver.call("cuDevicePrimaryCtxRetain", ordinal))
 
 
 class _Pool:
@@ -29,7 +29,7 @@ class _Pool:
     def get_limit(self):
         if self.limits is None:
             limit = int(os.environ.get("CUPY_GPU_MEMORY_LIMIT", 0))
-            self.limits = [limit for _ in cuda.visible_devices()]
+            self.limits = [limit for _ in driver.visible_devices()]
         return self.limits[_get_device()]
 
     def set_limit(self, size):

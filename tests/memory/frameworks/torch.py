@@ -9,10 +9,10 @@ import os
 import re
 from types import SimpleNamespace
 
-from gpuselect._devices.nvidia import cuda
+from gpuselect._devices.nvidia import cuda as driver
 
 __version__ = os.environ.get("TORCH_VERSION", "2.11.0+cu130")
-_C = SimpleNamespace(_cuda_getDeviceCount=lambda: cuda.call("cuDeviceGetCount"))
+_C = SimpleNamespace(_cuda_getDeviceCount=lambda: driver.call("cuDeviceGetCount"))
 
 _options = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
 _option = re.search(r"per_process_memory_fraction:([\d.]+)", _options)
@@ -30,7 +30,7 @@ class _Cuda:
 
     def init(self):
         if self.fractions is None:
-            self.fractions = [_first_fraction for _ in cuda.visible_devices()]
+            self.fractions = [_first_fraction for _ in driver.visible_devices()]
             for call in self.queued:
                 call()
 
@@ -38,7 +38,7 @@ class _Cuda:
         return self.fractions is not None
 
     def is_available(self):
-        return bool(cuda.visible_devices())
+        return bool(driver.visible_devices())
 
     def _lazy_call(self, call):
         if self.is_initialized():
@@ -60,7 +60,7 @@ class _Cuda:
     def get_per_process_memory_fraction(self, device):
         self.init()
         # The real one divides a whole number of bytes by the total.
-        total = cuda.call("cuDeviceTotalMem", device)
+        total = driver.call("cuDeviceTotalMem", device)
         return int(self.fractions[device] * total) / total
 
     def set_per_process_memory_fraction(self, fraction, device):
@@ -69,7 +69,7 @@ class _Cuda:
         self.fractions[device] = fraction
 
     def hold(self, device, size, state):
-        cuda.set_device(device)
+        driver.set_device(device)
         self.blocks.append((device, size, state))
 
     def empty_cache(self):
