@@ -1,1 +1,1 @@
-"""What every other package builds on. Nothing here knows of GPUs or of the claims folder."""
+"""What every other package builds on. Nothing here reads a GPU or the claims folder."""

@@ -241,7 +241,7 @@ def _warning_unless_mistyped(name: str, meant: str | None) -> Problem:
     )
 
 
-# Where a user's submitted jobs are kept. Every command loads this module, so it is tiny.
+# Where a user's submitted jobs are kept. Every command looks there, to restart a dispatcher.
 
 JOBS_VARIABLE = "GPUSELECT_JOBS_DIR"
 # The subfolder with an empty file, CONTEXT.SUBMISSION, for each submission that has work left.

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 
 # For the type checker and the layer check.
 if TYPE_CHECKING:
-    from gpuselect._claims import harm, launchers, waiting, wording
-    from gpuselect._devices import amd, builds, described, opencl, properties
+    from gpuselect._base import helpers
+    from gpuselect._claims import harm, launchers, seats, waiting, wording
+    from gpuselect._devices import amd, builds, described, locality, opencl, properties
     from gpuselect._devices.nvidia import backend as nvidia
     from gpuselect._devices.nvidia import cards, nvml
     from gpuselect._devices.nvidia import reports as nvidia_reports
@@ -25,19 +26,23 @@ if TYPE_CHECKING:
     from gpuselect._pausing import python_claims as python_pausing
     from gpuselect._pinning import allocators, async_hold, budgets, placement, protection
     from gpuselect._ranks import collective, reporter
-    from gpuselect._scheduling import rank_map
+    from gpuselect._scheduling import preemption, rank_map
+    from gpuselect._store import pausing as paused_files
     from gpuselect._store import waiters
     from gpuselect._supervisor import attaching, limits
     from gpuselect._supervisor import start as supervisor_start
 
 MODULES = {
+    "helpers": "_base.helpers",
     "harm": "_claims.harm",
     "launchers": "_claims.launchers",
+    "seats": "_claims.seats",
     "waiting": "_claims.waiting",
     "wording": "_claims.wording",
     "amd": "_devices.amd",
     "builds": "_devices.builds",
     "described": "_devices.described",
+    "locality": "_devices.locality",
     "nvidia": "_devices.nvidia.backend",
     "cards": "_devices.nvidia.cards",
     "nvml": "_devices.nvidia.nvml",
@@ -58,7 +63,9 @@ MODULES = {
     "protection": "_pinning.protection",
     "collective": "_ranks.collective",
     "reporter": "_ranks.reporter",
+    "preemption": "_scheduling.preemption",
     "rank_map": "_scheduling.rank_map",
+    "paused_files": "_store.pausing",
     "waiters": "_store.waiters",
     "attaching": "_supervisor.attaching",
     "limits": "_supervisor.limits",
@@ -67,12 +74,17 @@ MODULES = {
 
 # What a waiter, or a process that guards a job, may come to need.
 _NEEDED_LATER = (
+    "attaching",
     "budgets",
     "harm",
+    "helpers",
     "history_logs",
+    "locality",
+    "paused_files",
     "placement",
+    "preemption",
     "protection",
-    "rank_map",
+    "seats",
     "waiting",
 )
 

@@ -75,6 +75,7 @@ def read_table(path: Path) -> dict[str, int]:
 
 
 # The calling thread's NUMA memory policy. New threads and programs that it starts inherit it.
+#
 # libnuma is often not installed, so this makes the two system calls itself.
 
 # set_mempolicy and get_mempolicy, by processor.

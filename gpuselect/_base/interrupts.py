@@ -112,6 +112,7 @@ def unstoppable() -> Iterator[None]:
 
 
 # Cleaning up after a `with` block even if Ctrl-C keeps its `__exit__` from running.
+#
 # Python checks for signals as it enters a function, so Ctrl-C can abort `__exit__` before its first
 # line, where no code of ours can catch it. But a `with` statement fetches `__exit__` just before it
 # calls `__enter__`, and drops what it fetched as the block is left, however that happens. A weak

@@ -1,4 +1,4 @@
-"""Processes, as /proc shows them. Whatever cannot be read there comes back empty."""
+"""Processes and their accounts. Whatever cannot be read in /proc comes back empty."""
 
 import contextlib
 import ctypes

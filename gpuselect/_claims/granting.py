@@ -15,14 +15,12 @@ from gpuselect._base.records import (
     ClaimRecord,
     Command,
     Drain,
-    Gang,
     Holder,
     Member,
     PauseNote,
     Pool,
     PythonCode,
     Reservation,
-    Seat,
     Shell,
     TimeLimit,
     Unknown,
@@ -48,10 +46,8 @@ from gpuselect._store.claim_files import (
     note_seat_taken,
     remove_files,
     rewrite_record,
-    take_back,
 )
 from gpuselect._store.folder import Folder, FolderLockedError
-from gpuselect._store.names import new_id
 from gpuselect._store.notes import read_activity, write_pause_note
 from gpuselect._store.scan import Contents, lost_records, read_claim, scan
 
@@ -84,7 +80,7 @@ def decide(
     if ranks is None:
         return Decision(claim, notices=notices)
 
-    return seat_ranks_of(claim, match, ranks, request, claimant, notices)
+    return features.seats.seat_ranks_of(claim, match, ranks, request, claimant, notices)
 
 
 def join(
@@ -97,7 +93,7 @@ def join(
     if ranks is None or ranks.key is None:
         return None
 
-    return join_gang(match, ranks, request, claimant, claims)
+    return features.seats.join_gang(match, ranks, request, claimant, claims)
 
 
 def held_by(claim: ClaimRecord, match: Match, claimant: Claimant) -> ClaimRecord:
@@ -181,75 +177,6 @@ def _stranger_warnings(plan: Plan, waiter: Waiter, granted: ClaimRecord) -> list
     return warnings
 
 
-# Dividing a claim among the ranks of a launch, or the workers of a pool.
-
-
-def seat_ranks_of(
-    claim: ClaimRecord,
-    match: Match,
-    ranks: "features.rank_map.LocalRanks",
-    request: Request,
-    claimant: Claimant,
-    notices: list[str],
-) -> Decision:
-    seats = map_ranks(claim.gpus, match, ranks, request)
-    if isinstance(claim.holder, Pool):
-        return Decision(claim._replace(holder=Pool(claimant.process, seats)), notices=notices)
-    if ranks.key is None:
-        return Decision(claim.with_gpus(seats[0].gpus), notices=notices)
-    name = features.rank_map.gang_name(match.waiter, request, ranks)
-    holder = Gang(name, ranks.launcher, seats, clock.now().plus(features.rank_map.LATEST_RANK))
-    gang = claim._replace(id=new_id(), holder=holder, rank=None)
-    seated = _take_seat(features.rank_map.GangClaim(gang, holder), match, ranks, claimant)
-    return seated._replace(new_gang=gang, notices=[*notices, *seated.notices])
-
-
-def join_gang(
-    match: Match,
-    ranks: "features.rank_map.LocalRanks",
-    request: Request,
-    claimant: Claimant,
-    claims: Sequence[ClaimRecord],
-) -> Decision | None:
-    """Take the seat that another rank has claimed for this one, if there is one."""
-    gang = features.rank_map.gang_to_join(match.waiter, request, ranks, claims)
-    if gang is None or features.rank_map.occupant(gang, ranks.position, claims):
-        return None
-    return _take_seat(gang, match, ranks, claimant)
-
-
-def map_ranks(
-    uuids: Sequence[str], match: Match, ranks: "features.rank_map.LocalRanks", request: Request
-) -> tuple[Seat, ...]:
-    gpus = {gpu.uuid: gpu for gpu in match.machine.gpus}
-    bindings = ranks.read_bindings() if ranks.read_bindings else [None] * ranks.size
-    claimed = [gpus[uuid] for uuid in uuids]
-    return features.rank_map.seat_ranks(
-        ranks.layout, claimed, match.machine.topology, bindings, request.bind_cpu
-    )
-
-
-def _take_seat(
-    gang: "features.rank_map.GangClaim",
-    match: Match,
-    ranks: "features.rank_map.LocalRanks",
-    claimant: Claimant,
-) -> Decision:
-    seat = gang.seat(ranks.position)
-    claim = held_by(
-        features.rank_map.seat_claim(gang.record, gang.gang.seats, seat), match, claimant
-    )
-    claim = claim._replace(outer=(gang.record.id, *gang.record.outer), seat=ranks.position)
-    if claim.time_limit and gang.record.time_limit:
-        # Others count on the whole gang ending on time, however late a rank has started.
-        claim = claim._replace(time_limit=min(claim.time_limit, gang.record.time_limit))
-    notice = features.rank_map.check_seat(
-        gang, ranks, [g for g in match.machine.gpus if g.uuid in seat.gpus]
-    )
-    notices = (notice, features.rank_map.hidden_peers_notice(ranks, match.fence))
-    return Decision(claim, gang, notices=[each for each in notices if each])
-
-
 # Writing a claim into the folder, ending it, and clearing away what ended claims left.
 
 # Readings age while the folder's lock is awaited, so after this long they are taken again.
@@ -300,7 +227,7 @@ def with_aliases(claim: ClaimRecord, machine: Machine) -> ClaimRecord:
 
 def _take_back(folder: Folder, claim: ClaimRecord) -> None:
 
-    if not take_back(folder, claim):
+    if not features.paused_files.take_back(folder, claim):
         raise WithdrawnError(f"claim {claim.id} is no longer paused", "see `gpuselect status`")
 
 

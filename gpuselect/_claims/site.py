@@ -177,6 +177,7 @@ def refuse_if_not_own(request: ClaimRecord | Waiter, action: str) -> None:
 
 
 # The processes that a claim leaves behind, and what they keep from other requests.
+#
 # If a claim's holder ends without releasing it, the claim goes on for as long as it has leftovers.
 # A claim that was released or has expired is over. While its processes keep memory on its GPUs it
 # is a former claim, and those GPUs are given to no exclusive request.

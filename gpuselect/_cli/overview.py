@@ -250,6 +250,7 @@ def _reason(plan: Plan, waiter: Waiter) -> str:
 
 
 # A PID for each claim and waiter that means something to the person who is looking.
+#
 # The PID in a record may have ended, leaving a child to keep the claim. Or it may be a container's
 # own number, which here belongs to some other process.
 

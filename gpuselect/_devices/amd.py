@@ -29,8 +29,6 @@ from gpuselect._devices.locality import SysfsTopology
 from gpuselect._devices.properties import Query, properties_of
 from gpuselect._devices.watchdog import Watchdog
 
-# The back end for AMD's GPUs. Slow imports wait until a method needs them.
-
 
 class AmdBackend(Backend):
     name = "amd"
@@ -389,6 +387,7 @@ class AmdTopology(SysfsTopology):
 
 
 # ROCm's masks, which stack.
+#
 # ROCR_VISIBLE_DEVICES acts first. HIP then chooses among what is left, counting from 0 again, by
 # HIP_VISIBLE_DEVICES or, if that is not set, by CUDA_VISIBLE_DEVICES.
 

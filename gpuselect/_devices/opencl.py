@@ -20,8 +20,6 @@ from gpuselect._devices.gpu import Gpu, uuid_key
 from gpuselect._devices.locality import SysfsTopology
 from gpuselect._devices.properties import OpenClPlatform, Query, properties_of
 
-# The back end for OpenCL devices. Slow imports wait until a method needs them.
-
 _CONTEXT_VARIABLE = "PYOPENCL_CTX"
 _PROBE_TIMEOUT = 30
 
@@ -113,7 +111,7 @@ def _check_devices(machine: Machine) -> Iterator[Finding]:
 _NVIDIA = 0x10DE
 MASKS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
-# As `driver.list_platforms` gives them.
+# As `list_platforms` gives them.
 Platforms = Sequence[dict[str, Any]]
 
 

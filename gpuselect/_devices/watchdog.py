@@ -20,6 +20,7 @@ from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu
 
 # Calling a driver that may hang.
+#
 # A call into a hung driver cannot be interrupted. It therefore runs in a thread of its own, which
 # the caller can leave behind and which does not keep the process from ending.
 
@@ -170,6 +171,7 @@ class Watchdog:
 
 
 # Keeping the driver closed between looks at GPUs.
+#
 # An administrator cannot reset a GPU while any process has the driver open, even one that only
 # watches another GPU. But opening it again takes about 10 ms, which is too much for every look.
 

@@ -215,6 +215,7 @@ async def serve(question: Mapping[str, Any]) -> None:
 
 
 # Dask's connections from an agent to its scheduler, carried on ssh's stdin and stdout.
+#
 # So neither end opens a port, and only the account that ssh has let in can use them.
 
 # The connection's number, and the size of the message. A size of 0 closes the connection.

@@ -106,6 +106,7 @@ def _is_seen_to_have_ended(process: Process) -> bool:
 
 
 # The dispatcher of lists with --hosts. It makes Dask tasks of what the journals leave to do.
+#
 # Its methods `want`, `take` and `report` are for those tasks, and run in Dask's thread.
 
 # After this many seconds without Dask's heartbeats, each side takes the other for gone.
@@ -266,8 +267,8 @@ class HostsDispatcher(Dispatcher):
             submission.record("host troubles", troubles=troubles)
 
     def _list(self, name: str) -> Submission | None:
-        starter = self._starters.get(name)
-        return starter.submission if starter else None
+        entry = self._entries.get(name)
+        return entry.submission if entry else None
 
     def want(self, name: str, host: str, fault: str | None) -> Want | None:
         """`fault` is None unless the host's request is waiting, and empty if that is all."""

@@ -118,6 +118,7 @@ def _start(arguments: Sequence[str], lock: int, environment: Mapping[str, str]) 
 
 
 # The supervisor of one private MPS server. It starts the control daemon, and in the end stops it.
+#
 # The daemon starts the server itself, for its first client.
 
 # While this file is in the pipe folder, new claims may join the server.

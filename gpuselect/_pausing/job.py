@@ -23,7 +23,9 @@ from gpuselect._devices.gpu import Gpu
 from gpuselect._pausing.transfer import Checkpointer, Transfer, stop_processes
 from gpuselect._scheduling.plan import Plan
 from gpuselect._store import names
-from gpuselect._store.claim_files import (
+from gpuselect._store.folder import Folder, FolderLockedError
+from gpuselect._store.notes import write_pause_note
+from gpuselect._store.pausing import (
     ControlLock,
     has_record,
     is_lost,
@@ -31,8 +33,6 @@ from gpuselect._store.claim_files import (
     set_aside,
     take_back,
 )
-from gpuselect._store.folder import Folder, FolderLockedError
-from gpuselect._store.notes import write_pause_note
 from gpuselect._store.scan import scan
 from gpuselect._store.waiters import ring_doorbell
 
@@ -41,7 +41,7 @@ _MOST_PAUSES = 50
 
 
 def raise_busy() -> None:
-    """Give this to `Job.control` in order not to wait for another process."""
+    """Give this to `PausableJob.control` in order not to wait for another process."""
     raise BusyError
 
 

@@ -68,6 +68,7 @@ def _end_supervisor(job: PausableJob) -> None:
 
 
 # `pause_idle`: letting an idle IPython kernel be paused, and resuming it for its next cell.
+#
 # The supervisor does the pausing, and `gpuselect resume` the resuming. The kernel itself makes no
 # call to the driver, because in a paused process that would block.
 

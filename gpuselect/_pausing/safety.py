@@ -123,6 +123,7 @@ def _may_use_cuda(process: Process) -> bool:
 
 
 # Judging whether a job is known to come back from a pause. These functions read nothing.
+#
 # An obstacle is a reason against pausing, worded to follow "cannot be paused: ".
 
 # What must stay free beside the job's memory: on a GPU for a restore, on the host for a pause.

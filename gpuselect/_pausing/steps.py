@@ -34,7 +34,7 @@ from gpuselect._pausing.safety import (
 )
 from gpuselect._pausing.transfer import LOCK_TIMEOUT, ProcessState, carry_on, has_fatal_signal
 from gpuselect._scheduling.request import Request
-from gpuselect._store.claim_files import has_record
+from gpuselect._store.pausing import has_record
 from gpuselect._store.scan import scan
 from gpuselect._store.waiters import withdraw
 from gpuselect._supervisor.ending import CANCEL_GRACE, has_program

@@ -206,6 +206,7 @@ class Transfer:
 
 
 # Keeping a job's CPU threads still while its GPU memory is away.
+#
 # Most CUDA calls block in a paused process, but some fail, and the job would crash. So a paused job
 # is stopped with SIGSTOP. The driver cannot work in a stopped process, however, so while memory
 # moves, every thread but the driver's is held with ptrace instead.

@@ -289,6 +289,7 @@ def _head(path: str) -> str:
 
 
 # The budgets of all this process's claims, added up for each GPU.
+#
 # The driver counts memory by process, and a framework has one limit for each GPU. So where several
 # threads or tasks share a GPU, only the sum of their budgets can be checked.
 

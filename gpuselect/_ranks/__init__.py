@@ -1,1 +1,1 @@
-"""Launches: which rank a process is, the mpirun wrapper and its reports, and mpi4py."""
+"""Launches: the mpirun wrapper and its reports, and claims through mpi4py."""

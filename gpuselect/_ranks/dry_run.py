@@ -9,9 +9,9 @@ from gpuselect._base.records import Seat
 from gpuselect._base.settings import Settings
 from gpuselect._base.units import format_ranges
 from gpuselect._claims.claimant import Claimant
-from gpuselect._claims.granting import map_ranks
 from gpuselect._claims.launchers import binding, stay_for_first_rank
 from gpuselect._claims.matching import Match, Preview, preview, refuse_if_hopeless
+from gpuselect._claims.seats import map_ranks
 from gpuselect._claims.wording import why_waiting
 from gpuselect._devices.gpu import short_name
 from gpuselect._pinning.placement import card_names, choose_placement, numa_nodes_of

@@ -56,7 +56,6 @@ def find_mpirun(name: str | None) -> str:
 def _folders_to_search() -> Iterator[str]:
     yield from os.get_exec_path()
     # An MPI that pip installed lies beside gpuselect, even if that environment is not activated.
-
     yield sysconfig.get_path("scripts")
 
 
@@ -368,6 +367,7 @@ class Collector:
 
 
 # The order in which the ranks on the wrapper's own host ended.
+#
 # Each rank's supervisor notes the time at which it sees its rank end. But once one rank has
 # crashed, MPICH kills the others within a millisecond, and on a busy host their supervisors often
 # wake first. An epoll set reports events in the order in which they happened, however late it is

@@ -79,6 +79,7 @@ def _key_places(candidates: Sequence[Candidate], policy: Policy) -> list[int]:
 
 
 # The best GPU or set of GPUs among the candidates.
+#
 # All possible sets pass through a list of criteria, and each criterion keeps only the sets that it
 # scores highest. Once one set is left, the remaining criteria are skipped. So the topology, which
 # is slow to read, is read only when it decides something.

@@ -211,6 +211,7 @@ def append_line(folder: Folder, uid: int, line: bytes) -> None:
 
 
 # Copies of history, for when a reboot empties the default claims folder.
+#
 # Each user's files are copied into a subfolder that is named after an empty file beside them. Once
 # that file is gone, so are the originals, and the copy is read in their place. So no claim is in
 # two places that are both read.

@@ -224,6 +224,7 @@ def _running(processes: Iterable[Process]) -> list[Process]:
 
 
 # Reaching the tasks of `srun` that are not among a job's processes, such as those on other nodes.
+#
 # `srun` answers SIGTERM by killing its tasks, so they could not save their work.
 
 _PATIENCE = 3.0

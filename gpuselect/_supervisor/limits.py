@@ -272,6 +272,7 @@ def _kept_waiting(claim: ClaimRecord, plan: Plan) -> Waiter | None:
 
 
 # The limits of a Python claim. A thread warns the program, and a supervisor ends it.
+#
 # The thread's words reach a notebook's cell too. The supervisor works even if the program is
 # stopped, and is started only where the site ends such programs.
 

@@ -1,8 +1,8 @@
 """The process that runs a user's submitted jobs. It is started on demand, and ends with them.
 
-It only queues and starts. Each submission whose next job wants GPUs has a `Starter` thread, which
-forks a supervisor for each job that is granted them. It keeps nothing that is not in the journals,
-so a new dispatcher can take over at any point.
+It only queues and starts. Each submission whose next job wants GPUs has a `QueueEntry` thread,
+which forks a supervisor for each job that is granted them. The dispatcher keeps nothing that is not
+in the journals, so a new one can take over at any point.
 """
 
 import contextlib
@@ -43,7 +43,7 @@ class Dispatcher:
         self._nudges, self._nudge_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._supervisors = Supervisors(self.nudge)
         # One for each unfinished submission, by its name.
-        self._starters: dict[str, QueueEntry] = {}
+        self._entries: dict[str, QueueEntry] = {}
         self._processors = Processors(self.submissions)
         self._steps = Steps(folder)
 
@@ -74,7 +74,7 @@ class Dispatcher:
 
     def submissions(self) -> list[Submission]:
         """Any thread may call this."""
-        return [starter.submission for starter in list(self._starters.values())]
+        return [entry.submission for entry in list(self._entries.values())]
 
     def _sleep(self, seconds: float) -> None:
         poller = select.poll()
@@ -100,19 +100,19 @@ class Dispatcher:
         return {each for each, its in self._folder.unfinished().items() if its == self._context}
 
     def _read_journals(self) -> None:
-        for each, starter in list(self._starters.items()):
+        for each, entry in list(self._entries.items()):
             try:
-                starter.submission.refresh()
+                entry.submission.refresh()
             except FileNotFoundError:
                 # The user has deleted it.
-                self._starters.pop(each).stop()
+                self._entries.pop(each).stop()
             with contextlib.suppress(OSError):
-                record_deferred_cancellation(starter.submission)
-        for each in self._own_unfinished() - self._starters.keys():
+                record_deferred_cancellation(entry.submission)
+        for each in self._own_unfinished() - self._entries.keys():
             # Under the lock, a submission that cannot be opened is not still being written.
             with self._folder.lock():
                 if submission := self._folder.open(each):
-                    self._starters[each] = QueueEntry(
+                    self._entries[each] = QueueEntry(
                         submission, self._supervisors, self._processors, self.nudge
                     )
                 else:
@@ -124,37 +124,37 @@ class Dispatcher:
         return sum(map(self._supervisors.look_after, running)) > 0
 
     def start_jobs(self) -> None:
-        starters = list(self._starters.values())
-        chosen = choose_entries(starters)
-        for starter in chosen:
-            starter.go()
-        for starter in set(starters).difference(chosen):
-            starter.stop()
-            self._supervisors.show_queued(starter.submission)
+        entries = list(self._entries.values())
+        chosen = choose_entries(entries)
+        for entry in chosen:
+            entry.go()
+        for entry in set(entries).difference(chosen):
+            entry.stop()
+            self._supervisors.show_queued(entry.submission)
 
     def must_give_way(self) -> bool:
         """True if this process can start none of the jobs. A better one can then take over."""
-        queued = [each.submission for each in self._starters.values() if each.submission.queued]
+        queued = [each.submission for each in self._entries.values() if each.submission.queued]
         if not queued or not all(map(obstacle_to_starting, queued)):
             return False
-        for starter in self._starters.values():
-            starter.stop()
+        for entry in self._entries.values():
+            entry.stop()
         with self._folder.lock():
             remove_socket(self._folder, self._context)
         return True
 
     def _retire_finished(self) -> bool:
         """Let go of finished submissions. True if none is left, and this process must end."""
-        finished = [each for each in self._starters.values() if _is_finished(each.submission)]
-        if self._starters and not finished:
+        finished = [each for each in self._entries.values() if _is_finished(each.submission)]
+        if self._entries and not finished:
             return False
         with self._folder.lock():
-            for starter in finished:
-                starter.submission.refresh()
-                if _is_finished(starter.submission):
-                    self._folder.mark_finished(self._context, starter.submission.name)
-                    del self._starters[starter.submission.name]
-            if self._starters or self._own_unfinished():
+            for entry in finished:
+                entry.submission.refresh()
+                if _is_finished(entry.submission):
+                    self._folder.mark_finished(self._context, entry.submission.name)
+                    del self._entries[entry.submission.name]
+            if self._entries or self._own_unfinished():
                 return False
             remove_socket(self._folder, self._context)
             remove_host_lock(self._folder, self._context)

@@ -289,6 +289,7 @@ def _why_in_use(folder: JobsFolder, submission: Submission) -> str | None:
 
 
 # Telling a restart of this machine from another machine with the same name and home folder.
+#
 # Both show as another boot ID. So a dispatcher and its jobs hold a lock in the jobs folder, which a
 # restart frees, and which other machines can see through the file server.
 

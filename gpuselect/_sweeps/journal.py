@@ -20,6 +20,7 @@ from gpuselect._sweeps.job import AUTO, Attempt, Commands, Job, Order, State, id
 from gpuselect._sweeps.lessons import HostUse, Peaks, ResultsByPlace, gpus_of, host_of
 
 # The jobs of one submission, and what each event in its journal does to them.
+#
 # An event that does not fit a job's state is ignored.
 
 # Such a job was not at fault, so it keeps its place.
@@ -298,6 +299,7 @@ def _rank(job: Job) -> tuple[int, int, str]:
 
 
 # A submission: the jobs of one `submit`, kept in one journal that is only ever appended to.
+#
 # The journal's first line is the `Order`, and each later line is an event. Every reader replays the
 # events by the rules of `JobTable`. So writers need no lock: if one process starts a job while
 # another cancels it, the line that was written first decides, and both learn the result by reading
@@ -370,6 +372,7 @@ class Submission(JobTable):
 
 
 # A cancellation that the journal cannot take, because its disk is full or read-only.
+#
 # It waits in the claims folder instead. The dispatcher moves it into the journal before it records
 # any start or end, so a cancelled job neither starts nor is tried again.
 

@@ -158,6 +158,7 @@ def _pin(submission: Submission, start: GrantedJob, command: Sequence[str]) -> d
 
 
 # The dispatcher's side of its supervisors: starting them, and hearing from them.
+#
 # Each is either forked with a job's grant, or attached to a running job by its ID.
 
 _SECONDS_BETWEEN_ADOPTIONS = 1.0

@@ -239,6 +239,7 @@ def _quotas() -> Iterator[tuple[float, float]]:
 
 
 # Keeping a sweep off a GPU, or off a whole host, on which its jobs fail at once.
+#
 # Such a place is always the first to be free, so it would take the whole list and every retry.
 
 # A failure within this many seconds of the start may be the fault of the place.

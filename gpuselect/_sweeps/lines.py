@@ -156,6 +156,7 @@ def program_of(line: str) -> str | None:
 
 
 # Running a line as under `bash -e -o pipefail`, with two things that bash has no option for.
+#
 # A command that was only cut off, as in `yes | head -1`, is no failure. And a command in the
 # background is waited for, and its failure counts.
 

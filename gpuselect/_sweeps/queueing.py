@@ -84,9 +84,9 @@ def program_name(job: Job, order: Order) -> str:
     return (program_of(job.command_line()) or order.shell) if is_line else job.command[0]
 
 
-def choose_entries(starters: Sequence["QueueEntry"]) -> list["QueueEntry"]:
+def choose_entries(entries: Sequence["QueueEntry"]) -> list["QueueEntry"]:
     """Those that are to start jobs now, in the order in which they are served."""
-    jobs = {each: job for each in starters if (job := next_job(each.submission))}
+    jobs = {each: job for each in entries if (job := next_job(each.submission))}
     wanting = sorted(jobs, key=lambda each: (-jobs[each].priority, jobs[each].ticket))
     # Of the submissions that share the processors, only the first starts jobs.
     without_gpus = {

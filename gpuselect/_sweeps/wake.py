@@ -193,6 +193,7 @@ def _become_dispatcher(
 
 
 # Keeping submitted jobs alive where systemd would kill them at the user's logout.
+#
 # They are safe under the user's own service manager, provided that it lingers after the logout.
 
 _LINGER_FOLDER = "/var/lib/systemd/linger"

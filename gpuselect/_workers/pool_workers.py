@@ -156,6 +156,7 @@ def _local_ranks(gpus: int | None, workers_per_gpu: int, map: Selectors | None) 
 
 
 # One worker of a GpuProcessPool: its process, and the messages to and from it.
+#
 # ProcessPoolExecutor is not used, because one worker's death breaks the whole of it, and because it
 # refuses the tasks that are still queued when the script ends.
 

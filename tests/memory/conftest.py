@@ -7,7 +7,7 @@ PRELUDE = f"""
 import os, sys
 sys.path.insert(0, {str(Path(__file__).parent / "frameworks")!r})
 import gpuselect
-from gpuselect._devices.nvidia import cuda, cuda
+from gpuselect._devices.nvidia import cuda
 from gpuselect._base.errors import MemoryLimitError, UsageError
 from gpuselect._memory.readings import memory_checkpoint
 from gpuselect._memory.ledger import MemoryLedger

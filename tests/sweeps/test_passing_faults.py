@@ -160,7 +160,7 @@ def test_a_bug_that_keeps_a_job_from_starting_fails_it_with_the_reason(one_gpu):
     [
         ("supervisor.JobSupervisor.run", "True"),
         ("queueing.QueueEntry._ask", "call == 1"),
-        ("dispatcher.choose_starters", "call == 0"),
+        ("dispatcher.choose_entries", "call == 0"),
         ("threading.Thread.start", "call in (0, 2)"),
     ],
 )

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from gpuselect._base import features
 from gpuselect._base.errors import DriverError, Problem
-from gpuselect._base.helpers import ask_child
 from gpuselect._devices import sysfs
 from gpuselect._devices.backend import Backend, Checks, Machine, Runtime
 from gpuselect._devices.gpu import Gpu, uuid_key
@@ -242,7 +241,7 @@ def _ask_cuda(mask: str, order: str | None) -> list[str]:
 
     environment = {**os.environ, MASK: mask, ORDER: order or "FASTEST_FIRST"}
     try:
-        return list(ask_child(cuda.visible_devices, environment=environment))
+        return list(features.helpers.ask_child(cuda.visible_devices, environment=environment))
     except DriverError as error:
         raise DriverError(
             f"only CUDA knows which GPUs {MASK}={mask} means here, and it cannot be asked "

@@ -7,7 +7,6 @@ from typing import Any
 
 from gpuselect._base import features
 from gpuselect._base.errors import CudaError, DriverError, UsageError
-from gpuselect._base.helpers import ask_child
 from gpuselect._devices.backend import tell_frameworks
 from gpuselect._devices.gpu import Gpu, uuid_key
 
@@ -181,7 +180,7 @@ def probe(gpu: Gpu, timeout: float = 30) -> str | None:
     if gpu.fault:
         return gpu.fault
     try:
-        ask_child(
+        features.helpers.ask_child(
             make_context,
             environment={**os.environ, features.nvidia.MASK: gpu.uuid},
             timeout=timeout,

@@ -14,10 +14,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+from gpuselect._base import features
 from gpuselect._base.errors import DriverError
 from gpuselect._base.messages import plural
 from gpuselect._devices.gpu import FARTHEST, Gpu, Topology
-from gpuselect._devices.locality import SysfsTopology
 from gpuselect._devices.watchdog import Watchdog
 
 # The latest additions to pynvml that gpuselect cannot do without.
@@ -284,8 +284,7 @@ class NvmlTopology:
     @functools.cached_property
     def _sysfs(self) -> Topology:
         # Most claims never ask, and need not pay for the import.
-
-        return SysfsTopology()
+        return features.locality.SysfsTopology()
 
 
 def _read_peers(gpu: Gpu) -> Counter[str]:
