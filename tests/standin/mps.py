@@ -23,9 +23,9 @@ def install(folder):
     """Put the programs into this folder."""
     for name, function in (("control", "control"), ("server", "serve")):
         program = folder / f"nvidia-cuda-mps-{name}"
-        program.write_text(
-            f"#!{sys.executable} -IS\nimport runpy\nrunpy.run_path({__file__!r})[{function!r}]()\n"
-        )
+        # An import, unlike running this file, finds it compiled.
+        start = f"import sys; sys.path.append({os.path.dirname(__file__)!r}); import mps"
+        program.write_text(f"#!{sys.executable} -IS\n{start}\nmps.{function}()\n")
         program.chmod(0o755)
 
 
