@@ -1,5 +1,6 @@
 """Every test gets its own claims folder, a clean environment, and its processes ended after it."""
 
+import gc
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from gpuselect._messages import say_once
-from tests import standin, support
+from tests import standin, support, warm_commands
 from tests.mpi import mpi, mpich, ompi  # noqa: F401
 from tests.standin.sysfs import Sysroot
 
@@ -40,6 +41,17 @@ def pytest_configure():
             signal.signal(
                 number, signal.default_int_handler if number == signal.SIGINT else lambda *_: None
             )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What collection loads stays for good, so searching it for garbage would be wasted."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
@@ -70,9 +82,17 @@ def _without_real_gpus(request, claims_dir, monkeypatch):
         monkeypatch.setattr("gpuselect._devices.described.backend._real_backend", lambda: None)
 
 
+@pytest.fixture(autouse=True)
+def _without_warm_forks(request, monkeypatch):
+    if any(map(request.node.get_closest_marker, ("afresh", "gpu", "recipe"))):
+        monkeypatch.setattr(warm_commands, "ENABLED", False)
+
+
 @pytest.fixture(scope="session")
 def standin_libraries(tmp_path_factory):
-    return standin.build(tmp_path_factory.mktemp("standin"))
+    folder = standin.build(tmp_path_factory.mktemp("standin"))
+    warm_commands.LIBRARIES.add(str(folder))
+    return folder
 
 
 @pytest.fixture

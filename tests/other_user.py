@@ -14,17 +14,22 @@ _SKIPPED += ("_hosts.agents", "_hosts.tunnel")
 _IMPORTED_LATE = ("difflib", "hashlib", "pwd", "tomllib", "encodings.utf_8_sig")
 
 
-def load_everything():
-    """The interpreter's files may be root's alone, so nothing can be imported after the change."""
-    import pynvml
-
+def import_package():
     import gpuselect
-    from gpuselect._tables import Column, print_table
 
     modules = (module.name for module in pkgutil.walk_packages(gpuselect.__path__, "gpuselect."))
     for name in (*modules, *_IMPORTED_LATE):
         if not any(part in name for part in _SKIPPED):
             importlib.import_module(name)
+
+
+def load_everything():
+    """The interpreter's files may be root's alone, so nothing can be imported after the change."""
+    import pynvml
+
+    from gpuselect._tables import Column, print_table
+
+    import_package()
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
     print_table([Column("é")], [], file=io.StringIO())

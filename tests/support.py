@@ -29,31 +29,33 @@ def _environment(changes):
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 
-def run(*command, input="", cwd=None, **environment):
-    """Run to the end. A variable given as None is unset."""
-    return subprocess.run(
-        list(map(str, command)),
-        env=_environment(environment),
-        input=input,
+def _start(command, changes, cwd=None, has_own_session=False):
+    command, environment = list(map(str, command)), _environment(changes)
+    return warm_commands.start(command, environment, cwd, has_own_session) or subprocess.Popen(
+        command,
+        env=environment,
         cwd=cwd,
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        bufsize=0,
+        start_new_session=has_own_session,
     )
 
 
+def run(*command, input="", cwd=None, **environment):
+    """Run to the end. A variable given as None is unset."""
+    process = _start(command, environment, cwd)
+    try:
+        outputs = process.communicate(os.fsencode(input), PATIENCE)
+    finally:
+        process.kill()
+    texts = (each.decode().replace("\r\n", "\n").replace("\r", "\n") for each in outputs)
+    return subprocess.CompletedProcess(process.args, process.returncode, *texts)
+
+
 def cli(*arguments, **environment):
-    is_dry_run = arguments[:1] == ("bind",) and "--dry-run" in arguments
-    is_trivial = arguments[:1] == ("run",) and arguments[-2:] == ("--", "true")
-    if is_dry_run or is_trivial or (arguments[:1] and arguments[0] in warm_commands.COMMANDS):
-        return _warm_cli(*arguments, **environment)
     return run("gpuselect", *arguments, **environment)
-
-
-def _warm_cli(*arguments, input="", **environment):
-    if "cwd" in environment or not warm_commands.suits(environment):
-        return run("gpuselect", *arguments, input=input, **environment)
-    return warm_commands.run([*map(str, arguments)], input, _environment(environment), PATIENCE)
 
 
 def python(code, **environment):
@@ -72,7 +74,7 @@ def status(**environment):
 
 def mask_for(*request, **environment):
     """The mask that this request gets now, or its exit status if it gets none."""
-    result = _warm_cli("run", "--timeout=0", *request, "--", *HOLD, **environment)
+    result = cli("run", "--timeout=0", *request, "--", *HOLD, **environment)
     return result.returncode or result.stdout.strip()
 
 
@@ -117,15 +119,7 @@ class Job:
     """A process in a session of its own, with line-wise access to its pipes."""
 
     def __init__(self, *command, **environment):
-        self.process = subprocess.Popen(
-            list(map(str, command)),
-            env=_environment(environment),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,
-        )
+        self.process = _start(command, environment, has_own_session=True)
         self.pid = self.process.pid
         _jobs.append(self)
 
@@ -158,7 +152,10 @@ class Job:
 
     def stop(self):
         self.signal(signal.SIGSTOP)
-        os.waitid(os.P_PID, self.pid, os.WSTOPPED)
+        if isinstance(self.process, warm_commands.Fork):
+            self.process.waitid(os.WSTOPPED)
+        else:
+            os.waitid(os.P_PID, self.pid, os.WSTOPPED)
 
     def kill(self):
         self.process.kill()

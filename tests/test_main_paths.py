@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 from gpuselect._cli.commands import COMMANDS
-from tests import warm_commands
 from tests.accounts import needs_root
 from tests.pausing.helpers import PROGRAM, works
 from tests.standin import Card
 from tests.support import Job, cli, holder, output, python, run, status, waiter
+
+pytestmark = pytest.mark.afresh
 
 
 @pytest.fixture(autouse=True)
@@ -21,11 +22,6 @@ def gpus(driver, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe")
     return driver([Card(), Card()], live=True)
-
-
-@pytest.fixture(autouse=True)
-def every_command_starts_afresh(monkeypatch):
-    monkeypatch.setattr(warm_commands, "COMMANDS", ())
 
 
 def test_every_command_is_tried_here():

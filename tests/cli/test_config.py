@@ -85,6 +85,7 @@ def test_keys_of_a_later_release_are_each_named_once(config, capsys):
     assert all(name in line and "ignored" in line for name, line in zip(names, lines, strict=True))
 
 
+@pytest.mark.afresh
 def test_a_relative_path_survives_a_change_of_folder(config, machine):
     machine("workstation")
     config.write_text('exclude = "3"')

@@ -1,4 +1,4 @@
-"""Running test code in a fresh Python, where it may start CUDA and sees the stand-ins."""
+"""Running test code in another Python, where it may start CUDA and sees the stand-ins."""
 
 import sys
 import textwrap

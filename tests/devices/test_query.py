@@ -14,13 +14,13 @@ from gpuselect._devices.nvidia import cuda, current
 from gpuselect._devices.query import query_gpus
 """
 COMMAND = """
-import argparse, sys
+import argparse, contextlib, sys
 from gpuselect._cli import query
 parser = argparse.ArgumentParser()
 parser.set_defaults(machine=None, backend="cuda")
 query.add_arguments(parser)
-sys.stderr = sys.stdout
-sys.exit(query.main(parser.parse_args()))
+with contextlib.redirect_stderr(sys.stdout):
+    sys.exit(query.main(parser.parse_args()))
 """
 
 

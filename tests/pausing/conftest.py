@@ -1,13 +1,6 @@
 import pytest
 
-from tests.pausing import helpers
 from tests.standin import MIB, Card
-
-
-@pytest.fixture(scope="package", autouse=True)
-def command_server(standin_libraries):
-    with helpers.serving_commands(standin_libraries):
-        yield
 
 
 @pytest.fixture

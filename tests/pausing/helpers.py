@@ -1,10 +1,8 @@
 """Jobs on the stand-in driver."""
 
 import contextlib
-import json
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,45 +12,9 @@ from gpuselect._devices.backend import find_backend
 from gpuselect._store.folder import Folder
 from gpuselect._store.pausing import ControlLock
 from gpuselect._store.scan import scan
-from tests import warm_commands
-from tests.samples import ROOT
-from tests.support import HOLD, PATIENCE, Job, output, supervisors, until
+from tests.support import PATIENCE, Job, status, supervisors, until
 
 PROGRAM = [sys.executable, Path(__file__).with_name("program.py")]
-
-_servers = []
-
-
-@contextlib.contextmanager
-def serving_commands(standin_libraries):
-    server = subprocess.Popen(
-        [sys.executable, "-m", "tests.pausing.command_server"],
-        cwd=ROOT,
-        env=os.environ | {"LD_LIBRARY_PATH": str(standin_libraries)},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    _servers.append(server)
-    with server:
-        yield
-        _servers.pop().kill()
-
-
-def cli(*arguments, killed_at=0):
-    """Like `support.cli`, but the command server runs it."""
-    (server,) = _servers
-    words = list(map(str, arguments))
-    return warm_commands.ask(server, words, "", dict(os.environ), PATIENCE, killed_at)
-
-
-def status():
-    return json.loads(output(cli("status", "--json")))
-
-
-def mask_for(*request):
-    result = cli("run", "--timeout=0", *request, "--", *HOLD)
-    return result.returncode or result.stdout.strip()
 
 
 def start(*request, program=(1.25,)):

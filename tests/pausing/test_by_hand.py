@@ -16,19 +16,30 @@ from tests.accounts import as_user, needs_root
 from tests.pausing.helpers import (
     PROGRAM,
     claim_of,
-    cli,
     frozen_supervisors,
     id_of,
     is_stopped,
-    mask_for,
     start,
-    status,
     steps,
     works,
 )
 from tests.samples import samples
 from tests.standin import Card
-from tests.support import GIB, PATIENCE, Job, holder, output, python, python_job, run, until, waiter
+from tests.support import (
+    GIB,
+    PATIENCE,
+    Job,
+    cli,
+    holder,
+    mask_for,
+    output,
+    python,
+    python_job,
+    run,
+    status,
+    until,
+    waiter,
+)
 
 
 def test_a_paused_job_holds_nothing_and_resumes_through_the_queue(gpu):

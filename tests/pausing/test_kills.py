@@ -9,10 +9,16 @@ import pytest
 from gpuselect._claims.pause_trouble import pause_trouble
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import scan
-from tests.pausing.helpers import PROGRAM, cli, id_of, is_stopped, mask_for, start, steps, works
-from tests.support import Job, output, until
+from tests.pausing.helpers import PROGRAM, id_of, is_stopped, start, steps, works
+from tests.samples import ROOT
+from tests.support import Job, cli, mask_for, output, python, until
 
 pytestmark = pytest.mark.exhaustive
+
+
+def killed_at(number, *arguments):
+    code = f"from tests.pausing.saboteur import *; exit(run_command({arguments}, {number}))"
+    return python(code, cwd=ROOT)
 
 
 @pytest.mark.parametrize("victim", ["pause", "resume"])
@@ -22,7 +28,7 @@ def test_resume_finishes_whatever_a_kill_leaves(gpu, claims_dir, victim):
     for number in itertools.count(1):
         if victim == "resume":
             output(cli("pause", claim_id))
-        if cli(victim, claim_id, killed_at=number).returncode != -signal.SIGKILL:
+        if killed_at(number, victim, claim_id).returncode != -signal.SIGKILL:
             break
         with Folder(str(claims_dir)) as folder:
             contents = scan(folder)

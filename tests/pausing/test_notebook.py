@@ -5,10 +5,10 @@ import os
 import pytest
 
 from gpuselect import UsageError, claim_best_gpu
-from tests.pausing.helpers import controlling, mask_for, status, steps
+from tests.pausing.helpers import controlling, steps
 from tests.pausing.kernel import Kernel
 from tests.samples import samples
-from tests.support import PATIENCE, holder, until
+from tests.support import PATIENCE, holder, mask_for, status, until
 
 WORK = "print(driver.cuCtxSynchronize()[0].name, kept)"
 

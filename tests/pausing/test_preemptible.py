@@ -8,27 +8,20 @@ import signal
 import pytest
 
 from tests.accounts import as_user, needs_root
-from tests.pausing.helpers import (
-    claim_of,
-    cli,
-    id_of,
-    is_stopped,
-    mask_for,
-    start,
-    status,
-    steps,
-    works,
-)
+from tests.pausing.helpers import claim_of, id_of, is_stopped, start, steps, works
 from tests.standin import Card
 from tests.support import (
     GIB,
     HOLD,
     Job,
+    cli,
     holder,
+    mask_for,
     output,
     python_job,
     request_job,
     run,
+    status,
     until,
     wait_for_exit,
     waiter,

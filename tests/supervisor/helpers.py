@@ -37,7 +37,8 @@ class Held:
             self.log /= f"{job_id}.log"
         elif way == "launch":
             Job(*to_log, "gpuselect", "bind", *flags, *in_shell, **open_mpi(0, 2))
-            Job("gpuselect", "bind", *flags, "--", *HOLD, **open_mpi(1, 2)).line()
+            # `env` makes it a new process too, with the same parent and about the same delay.
+            Job("env", "gpuselect", "bind", *flags, "--", *HOLD, **open_mpi(1, 2)).line()
         else:
             outer = ["gpuselect", "run", "--", "sh", "-c", '"$@"; :', "-"] * (way == "inner")
             Job(*to_log, *outer, "gpuselect", "run", *flags, *in_shell)

@@ -1,4 +1,4 @@
-"""A server of warm commands that has CUDA loaded, and can kill a command before its Nth action."""
+"""Killing a command that pauses or resumes a job before its Nth action."""
 
 import itertools
 import os
@@ -9,14 +9,7 @@ from gpuselect._devices.nvidia import cuda
 from gpuselect._pausing import stopping, transfer
 from gpuselect._store import notes
 from gpuselect._store.folder import Folder
-from tests.warm_commands import serve
 
-PRELOADED = [
-    *(f"_cli.{name}" for name in ("cancel", "doctor", "pause", "resume", "run", "status.text")),
-    *(f"_devices.{name}.backend" for name in ("amd", "described", "nvidia", "opencl")),
-    *(f"_devices.nvidia.{name}" for name in ("cards", "checkpoint", "topology")),
-    "_supervisor.briefed",
-]
 ACTIONS = [
     (cuda, "call"),
     (stopping, "send_signal"),
@@ -45,7 +38,3 @@ def sabotage(fatal_number):
 def run_command(arguments, fatal_number):
     sabotage(fatal_number)
     return main(arguments)
-
-
-cuda.driver()
-serve(run_command, ["pynvml", *(f"gpuselect.{each}" for each in PRELOADED)])
