@@ -14,13 +14,13 @@ from gpuselect._devices.nvidia import cuda
 from gpuselect._devices.backend import query_gpus
 """
 COMMAND = """
-import argparse, sys
-from gpuselect._cli import pick
+import argparse, contextlib, sys
+from gpuselect._cli import query
 parser = argparse.ArgumentParser()
 parser.set_defaults(machine=None, backend="cuda")
-pick._add_query_arguments(parser)
-sys.stderr = sys.stdout
-sys.exit(pick._query_command(parser.parse_args()))
+query.add_arguments(parser)
+with contextlib.redirect_stderr(sys.stdout):
+    sys.exit(query.main(parser.parse_args()))
 """
 
 
