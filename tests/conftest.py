@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from gpuselect._messages import say_once
+from gpuselect._base.messages import say_once
 from tests import standin, support, warm_commands
 from tests.mpi import mpi, mpich, ompi  # noqa: F401
 from tests.standin.sysfs import Sysroot

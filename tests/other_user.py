@@ -27,7 +27,7 @@ def load_everything():
     """The interpreter's files may be root's alone, so nothing can be imported after the change."""
     import pynvml
 
-    from gpuselect._tables import Column, print_table
+    from gpuselect._cli.tables import Column, print_table
 
     import_package()
     with contextlib.suppress(pynvml.NVMLError):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuselect._cli.commands import COMMANDS
+from gpuselect._cli.main import COMMANDS
 from tests.accounts import needs_root
 from tests.pausing.helpers import PROGRAM, works
 from tests.standin import Card

@@ -19,7 +19,7 @@ import sysconfig
 import time
 from pathlib import Path
 
-from gpuselect._processes import open_pidfd
+from gpuselect._base.proc import open_pidfd
 
 ENABLED = True
 # A warm Python costs as much as five new ones, so only these folders of libraries get one.

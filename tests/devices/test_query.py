@@ -15,12 +15,12 @@ from gpuselect._devices.backend import query_gpus
 """
 COMMAND = """
 import argparse, contextlib, sys
-from gpuselect._cli import query
+from gpuselect._cli import pick
 parser = argparse.ArgumentParser()
 parser.set_defaults(machine=None, backend="cuda")
-query.add_arguments(parser)
+pick._add_query_arguments(parser)
 with contextlib.redirect_stderr(sys.stdout):
-    sys.exit(query.main(parser.parse_args()))
+    sys.exit(pick._query_command(parser.parse_args()))
 """
 
 
