@@ -8,8 +8,8 @@ from pathlib import Path
 
 from gpuselect._base.config import load_settings
 from gpuselect._claims.site import Site
-from gpuselect._store.claim_files import ControlLock
 from gpuselect._store.folder import Folder
+from gpuselect._store.pausing import ControlLock
 from gpuselect._store.scan import scan
 from tests.support import PATIENCE, Job, status, supervisors, until
 

@@ -83,7 +83,7 @@ def test_completion_and_expressions_run_no_code_while_it_is_paused(gpu, kernel):
 
 def test_an_idle_notebook_is_not_taken_for_paused_while_it_is_checked(public, kernel):
     note_failed_tries = """
-        from gpuselect._store.claim_files import ControlLock
+        from gpuselect._store.pausing import ControlLock
         from pathlib import Path
         def try_to_take(self, real=ControlLock.try_to_take):
             return real(self) or Path(FLAG).touch()
