@@ -46,13 +46,12 @@ def test_an_amd_card_under_opencl_is_one_gpu_to_this_and_the_first(tmp_path):
         device = {"opencl_id": "0:0", "uuid": None, "pci_bus_id": "00000000:43:00.0", "name": "MI",
                   "vendor_id": 0x1002, "properties": {"global_memory": 2**36}}
         listed = [{"name": "ROCm", "devices": [device]}]
-        try:
-            from gpuselect._devices import opencl
+        from gpuselect._devices import opencl
+        if gpuselect.__version__ != "0.1.0":
             card = gpuselect.Gpu(index=0, uuid="GPU-a", name="MI", gfx_target="gfx90a",
                                  pci_bus_id=device["pci_bus_id"])
             opencl.read_devices = lambda _: tuple(opencl.identify(listed, [card]))
-        except ImportError:
-            from gpuselect._devices import opencl
+        else:
             opencl.read = lambda: tuple(opencl.identify(listed, []))
         try:
             with gpuselect.claim_best_gpu(backend="opencl", timeout=0) as gpu:

@@ -35,7 +35,7 @@ def test_resume_finishes_whatever_a_kill_leaves(gpu, claims_dir, victim):
         if contents.paused:
             assert steps(gpu)[-1] == "Checkpoint"
         elif is_stopped(job.pid) or is_stopped(worker):
-            assert "interrupted" in pause_trouble(*contents.claims).text
+            assert "interrupted" in pause_trouble(*contents.claims).cause
         output(cli("resume", claim_id))
         assert works(job)
         assert not is_stopped(job.pid)

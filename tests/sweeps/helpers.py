@@ -5,6 +5,7 @@ import os
 import signal
 from pathlib import Path
 
+from gpuselect._base import proc
 from gpuselect._base.config import has_unfinished_jobs, jobs_path
 from gpuselect._sweeps.folder import JobsFolder
 from gpuselect._sweeps.selection import all_jobs
@@ -64,7 +65,8 @@ def dispatchers():
             continue
         if os.fsencode(jobs_path(os.environ)) in arguments:
             pids.append(int(process.name))
-    return pids
+    # A supervisor has its dispatcher's command line for a moment after the fork.
+    return [pid for pid in pids if (stat := proc.stat(pid)) and stat.parent not in pids]
 
 
 def kill(*pids):
