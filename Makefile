@@ -20,7 +20,7 @@ demo: .venv/.demo
 
 # Without sshd, it skips the tests of several machines and says so.
 test: .venv/.dev .venv-mpich/bin/mpirun
-	pytest -n 4 -q -rfEs -m 'not (gpu or recipe or exhaustive)'
+	pytest -n 6 -q -rfEs -m 'not (gpu or recipe or exhaustive)'
 
 # The slow rest: faults, stress runs, the MPI tests again under MPICH, earlier releases, and the
 # manual's samples.

@@ -277,6 +277,8 @@ def _load(name: str) -> Backend:
 
 # The variables that hide every GPU from CUDA and from HIP.
 NO_GPU_MASKS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+# Older CUDA builds of MPICH fail in MPI_Init if they look for a GPU and find none.
+NO_GPU_VARIABLES = NO_GPU_MASKS | {"MPIR_CVAR_ENABLE_GPU": "0"}
 
 
 def no_gpu_remedy(mask: str | None, environment: Mapping[str, str]) -> str | None:

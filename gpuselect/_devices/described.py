@@ -7,12 +7,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, get_args
 
+from gpuselect._base import features
 from gpuselect._base.errors import DriverError, Finding, Problem, UsageError, ok
 from gpuselect._base.messages import plural, say_once
 from gpuselect._base.units import MIB, format_ranges, parse_bytes, parse_ranges
 from gpuselect._devices.backend import (
     NO_GPU,
     NO_GPU_MASKS,
+    NO_GPU_VARIABLES,
     Backend,
     Checks,
     Machine,
@@ -30,7 +32,6 @@ from gpuselect._devices.gpu import (
     parse_capability,
 )
 from gpuselect._devices.locality import SysfsTopology
-from gpuselect._devices.properties import Query, properties_of
 
 # The back end for a described machine.
 
@@ -97,10 +98,10 @@ class DescribedBackend(Backend):
         # No job holds memory on a described GPU, so stopping it is enough.
         return None
 
-    def query(self) -> "Query":
+    def query(self) -> "features.properties.Query":
 
-        return Query(
-            gpus=tuple(properties_of(gpu, {}) for gpu in self.read().gpus),
+        return features.properties.Query(
+            gpus=tuple(features.properties.properties_of(gpu, {}) for gpu in self.read().gpus),
             note="a described machine has only the properties in its description",
         )
 
@@ -406,9 +407,6 @@ def describe_wiring(gpu: Gpu, machine: Machine) -> dict[str, Any]:
 
 # The back end of work that needs no GPU, so that it can have a claim and a supervisor too.
 
-# Older CUDA builds of MPICH fail in MPI_Init if they look for a GPU and find none.
-HIDING = NO_GPU_MASKS | {"MPIR_CVAR_ENABLE_GPU": "0"}
-
 
 class NoGpuBackend(Backend):
     name = NO_GPU
@@ -435,7 +433,7 @@ class NoGpuBackend(Backend):
     def mask_variables(
         self, gpus: Sequence[Gpu], machine: Machine, ids: str | None, environment: Mapping[str, str]
     ) -> dict[str, str]:
-        return HIDING
+        return NO_GPU_VARIABLES
 
     def query(self) -> NoReturn:
         raise UsageError(*self.why_no_gpu())

@@ -20,8 +20,7 @@ from gpuselect._claims.job_processes import tag_process
 from gpuselect._claims.launchers import detect_rank, siblings
 from gpuselect._claims.site import Site
 from gpuselect._commands.job import become, find_command, users_environment
-from gpuselect._devices.backend import NO_GPU
-from gpuselect._devices.described import HIDING
+from gpuselect._devices.backend import NO_GPU, NO_GPU_VARIABLES
 from gpuselect._ranks.reporter import Reporter
 from gpuselect._scheduling.request import Request
 from gpuselect._scheduling.requirements import time_limit
@@ -73,7 +72,7 @@ class RanksWithoutGpus:
             reporter.send_start()
             supervisor.supervise(grant)
             tag_process(os.getpid(), grant.record)
-            become(path, command, users_environment() | HIDING, grant.files.descriptors())
+            become(path, command, users_environment() | NO_GPU_VARIABLES, grant.files.descriptors())
         finally:
             grant.files.release()
 

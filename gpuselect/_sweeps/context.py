@@ -23,8 +23,7 @@ from gpuselect._claims.fence import changed, values_in, without_claim
 from gpuselect._claims.job_processes import has_prompt_in, is_interactive_shell
 from gpuselect._claims.launchers import Rank, enclosing_ranks, launcher_process
 from gpuselect._claims.matching import Match
-from gpuselect._devices.backend import Backend
-from gpuselect._devices.described import HIDING
+from gpuselect._devices.backend import NO_GPU_VARIABLES, Backend
 from gpuselect._sweeps.job import HIDDEN_MASKS_VARIABLE, JOB_VARIABLES, Order, first_line
 from gpuselect._sweeps.journal import Submission
 
@@ -248,14 +247,16 @@ def outside_interactive_claim(match: Match) -> Mapping[str, str] | None:
 
 def hide_gpus(environment: Mapping[str, str]) -> dict[str, str]:
     """The variables that show a job no GPU."""
-    return HIDING | {HIDDEN_MASKS_VARIABLE: json.dumps(values_in(environment, HIDING))}
+    return NO_GPU_VARIABLES | {
+        HIDDEN_MASKS_VARIABLE: json.dumps(values_in(environment, NO_GPU_VARIABLES))
+    }
 
 
 def with_gpus_shown(environment: Mapping[str, str]) -> dict[str, str]:
     """What such a job submits may use all the GPUs that its own submitter could see."""
     before = json.loads(environment.get(HIDDEN_MASKS_VARIABLE, "{}"))
     # A mask that the job has set itself stays.
-    hidden = [name for name in before if environment.get(name) == HIDING.get(name)]
+    hidden = [name for name in before if environment.get(name) == NO_GPU_VARIABLES.get(name)]
     return changed(environment, values_in(before, hidden) | {HIDDEN_MASKS_VARIABLE: None})
 
 

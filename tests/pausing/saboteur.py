@@ -6,14 +6,13 @@ import signal
 
 from gpuselect._cli.main import main
 from gpuselect._devices.nvidia import cuda
-from gpuselect._pausing import transfer
-from gpuselect._store import notes
+from gpuselect._pausing import job, transfer
 from gpuselect._store.folder import Folder
 
 ACTIONS = [
     (cuda, "call"),
     (transfer, "send_signal"),
-    (notes, "write_pause_note"),
+    (job, "write_pause_note"),
     (Folder, "rename"),
     (Folder, "touch"),
 ]
