@@ -26,7 +26,8 @@ def test_time_limit(way):
     if way == "submit":
         kill(*dispatchers())
     if way in COMMANDS:
-        job.says("time limit of 2s")
+        # A rank that starts late has only what is left of its launch's time.
+        job.says("time limit of" if way == "launch" else "time limit of 2s")
         assert until(lambda: lines_of("checkpoint")) == ["saved"]
         wait_for_exit(job.pid)
     else:
