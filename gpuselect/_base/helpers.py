@@ -81,7 +81,6 @@ def take_name(name: str) -> None:
 
 def show_command_line(text: str) -> None:
     """A fork has its parent's command line, so a `pkill -f` for the parent would end it too."""
-
     # These two fields say where the arguments lie in memory. Python has its own copy of them.
     bounds = proc.read("self", "stat").rpartition(")")[2].split()[45:47]
     if len(bounds) == 2 and (size := int(bounds[1]) - int(bounds[0])) > 0:

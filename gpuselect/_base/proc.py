@@ -158,7 +158,6 @@ def open_pidfd(pid: int) -> int:
 
     conda's and uv's builds of Python have no os.pidfd_open, so this calls the kernel itself.
     """
-
     descriptor: int = libc().syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -167,7 +166,6 @@ def open_pidfd(pid: int) -> int:
 
 @functools.cache
 def libc() -> Any:
-
     return ctypes.CDLL(None, use_errno=True)
 
 
@@ -276,7 +274,6 @@ def lock_holder(inode: int) -> Process | None:
 
 
 def user_name(uid: int) -> str:
-
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:

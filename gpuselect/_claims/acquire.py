@@ -114,7 +114,6 @@ class _Acquisition:
                     self._waiting.place.leave()
 
     def _wait(self, place: "Place | None" = None) -> "Waiting":
-
         self._waiting = self._waiting or features.waiting.Waiting(
             place, self._deadline, self._request.timeout
         )

@@ -148,7 +148,6 @@ def _as_member(match: Match, outer: ClaimRecord, claimant: Claimant) -> ClaimRec
 
 
 def _drain_notices(plan: Plan, waiter: Waiter, granted: ClaimRecord) -> list[str]:
-
     if waiter.terms.time or waiter.terms.reserves:
         return []
     coming, gpus = plan.queue_of(waiter)[0].drains(waiter, math.inf), plan.snapshot.gpus()
@@ -226,7 +225,6 @@ def with_aliases(claim: ClaimRecord, machine: Machine) -> ClaimRecord:
 
 
 def _take_back(folder: Folder, claim: ClaimRecord) -> None:
-
     if not features.paused_files.take_back(folder, claim):
         raise WithdrawnError(f"claim {claim.id} is no longer paused", "see `gpuselect status`")
 

@@ -121,7 +121,6 @@ class Guard:
 
     def _judge(self, use: UseElsewhere) -> Harm | None:
         """Whether this use, which has grown, is on a GPU that only other jobs have claimed."""
-
         claim, contents = self._claim, scan(self._folder)
         here = [each for each in contents.claims if use.gpu.uuid in each.gpus]
         own = {claim.id, *claim.outer}

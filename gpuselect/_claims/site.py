@@ -87,7 +87,6 @@ def uuids_of(machine: Machine) -> list[str]:
 
 def read_waiters(folder: Folder | None, contents: Contents) -> list[Waiter]:
     """The live waiters, in the order of arrival."""
-
     reader = features.waiters.QueueReader()
     if folder:
         reader.read(folder, contents)

@@ -93,7 +93,6 @@ def _limit(plan: Plan, waiter: Waiter) -> str:
 
 def waiting_message(plan: Plan, waiter: Waiter, place: int, fault: str | None) -> str | None:
     """None for a rank whose launch has another rank that says it."""
-
     verdict = plan.verdicts[waiter.id]
     if isinstance(verdict, Follow) and verdict.leader:
         return None
@@ -113,7 +112,6 @@ def clock_time(moment: float, date: str = "%a %d %b") -> str:
 
 def remarks(plan: Plan, waiter: Waiter, hidden_by_mask: Sequence[Gpu], mask: str) -> list[str]:
     """What the user can do something about, beside the plain reason for the wait."""
-
     found = []
     claimed = {uuid for claim in plan.snapshot.claims for uuid in claim.gpus}
     if unclaimed := [gpu for gpu in hidden_by_mask if gpu.uuid not in claimed]:

@@ -99,7 +99,6 @@ def _doctor_command(options: argparse.Namespace) -> int:
 
 
 def _findings(backend: Backend) -> Iterator[tuple[str, Finding]]:
-
     checks = backend.checks(backend) | {
         "claim": lambda: check_stale_mask(backend),
         "launcher": check_launcher,

@@ -112,7 +112,6 @@ def read_site(options: argparse.Namespace) -> Site:
 
 
 def read_layout(options: argparse.Namespace) -> "Layout":
-
     return features.rank_map.parse_layout(
         options.gpus_per_rank, options.ranks_per_gpu, options.map, options.mask
     )

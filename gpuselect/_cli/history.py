@@ -81,7 +81,6 @@ def _history_command(options: argparse.Namespace) -> int:
 
 
 def _print_text(report: Report, last: int | None, has_any: bool) -> None:
-
     if not report.ended:
         whose = "" if report.uid is None else " of that user"
         print(f"No claim{whose} has ended {'in that time' if has_any else 'yet'}.")

@@ -222,7 +222,6 @@ def parser_for(name: str) -> Parser:
 
 def top_parser() -> Parser:
     """The parser of all commands, for --help and shell completion."""
-
     parser = _TopParser(
         prog="gpuselect",
         description="Pick the best GPUs, claim them against collisions, and pin work to them.",

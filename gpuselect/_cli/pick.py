@@ -78,7 +78,6 @@ def _pick_command(options: argparse.Namespace) -> int:
 
 
 def _print_ranking(reasons: dict[Gpu, str | None], chosen: list[Gpu]) -> None:
-
     columns = [Column("GPU", right=True), Column("Name", shrinks=True), Column("CC", right=True)]
     columns += [
         Column("Free", right=True),
@@ -120,7 +119,6 @@ def _add_query_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _query_command(options: argparse.Namespace) -> int:
-
     query = query_gpus(machine=options.machine, backend=options.backend)
     if options.json:
         print(json.dumps(query.as_dict(), indent=2))
@@ -160,7 +158,6 @@ def _generation(gpu: "GpuProperties") -> str | None:
 
 
 def _report(query: "Query") -> Iterator[str]:
-
     if query.driver_version:
         yield (
             f"Driver {query.driver_version}, "

@@ -262,7 +262,6 @@ def find_own_claim(typed: str, action: str, site: Site) -> ClaimRecord:
 
 
 def _why_not_found(typed: str, action: str) -> str:
-
     with own_folder() as folder:
         submissions = folder.submissions()
     if found := matching_id(typed, JobIndex(submissions).ids):

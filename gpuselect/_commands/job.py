@@ -49,6 +49,9 @@ def run_job(
     if request.preemptible:
         features.pausable_job.leave_parent_for_tmux()
         claimant = claimant._replace(process=this_process())
+    if request.mps:
+        # It is imported before the wait, during which an upgrade could replace it.
+        _ = features.mps_server
     site = Site.of(settings, request.backend)
     supervisor = features.supervisor_start.NewSupervisor(site, reporter)
     grant = acquire(request, claimant, settings)
@@ -69,7 +72,6 @@ def run_job(
 def _join_server(
     grant: Grant, claimant: Claimant, reporter: "features.reporter.Reporter | None"
 ) -> Mapping[str, str]:
-
     def tell(message: str) -> None:
         if reporter:
             reporter.tell(message)
@@ -84,7 +86,6 @@ def _join_server(
 def _place(
     grant: Grant, request: Request, reporter: "features.reporter.Reporter | None"
 ) -> Mapping[str, str]:
-
     tell = reporter.tell if reporter else say
     placement = features.placement.placement_of(grant, request, tell=tell)
     features.placement.bind_caller(placement, tell=tell)
@@ -131,7 +132,6 @@ def find_command(command: Sequence[str], shell_form: str = "bash -c {}") -> str:
 
 
 def _remedy_for_shell_syntax(command: Sequence[str], shell_form: str) -> str | None:
-
     name = command[0]
     if len(command) > 1 and re.match(r"\w+=", name):
         return f"to set a variable, write `env {shlex.join(command)}` as the command"

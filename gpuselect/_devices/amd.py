@@ -65,40 +65,32 @@ class AmdBackend(Backend):
         return self._watchdog.call(read_all, timeout)
 
     def read_again(self, gpu: Gpu) -> Gpu:
-
         node = self._node_of(gpu)
         return gpu if node is None else self._watchdog.poll(lambda: read_memory(gpu, node))
 
     def free_memory(self, gpu: Gpu) -> int | None:
-
         node = self._node_of(gpu)
         return None if node is None else self._watchdog.poll(lambda: read_free(gpu, node))
 
     def utilization(self, gpu: Gpu) -> int | None:
-
         node = self._node_of(gpu)
         return None if node is None else self._watchdog.poll(lambda: read_utilization(node))
 
     def visible_gpus(self, machine: Machine, environment: Mapping[str, str]) -> list[Gpu]:
-
         return visible_gpus(machine.gpus, environment)
 
     def narrowest_mask(self, machine: Machine, environment: Mapping[str, str]) -> str:
-
         return narrowest_mask(machine.gpus, environment)
 
     def mask_variables(
         self, gpus: Sequence[Gpu], machine: Machine, ids: str | None, environment: Mapping[str, str]
     ) -> dict[str, str]:
-
         return mask_variables(gpus, machine.gpus, ids, environment)
 
     def query(self) -> "Query":
-
         return _query(self.read().gpus, self._nodes, str(self.why_no_gpu()))
 
     def checks(self, source: Backend) -> Checks:
-
         return {
             "driver": lambda: check_driver(source.read()),
             "gpus": lambda: check_gpus(source.read()),
@@ -106,7 +98,6 @@ class AmdBackend(Backend):
         }
 
     def _read_nodes(self) -> "list[Node]":
-
         nodes = read_nodes()
         self._nodes = {node.uuid: node for node in nodes}
         return nodes

@@ -99,7 +99,6 @@ class DescribedBackend(Backend):
         return None
 
     def query(self) -> "features.properties.Query":
-
         return features.properties.Query(
             gpus=tuple(features.properties.properties_of(gpu, {}) for gpu in self.read().gpus),
             note="a described machine has only the properties in its description",
@@ -109,7 +108,6 @@ class DescribedBackend(Backend):
         return self._imitated.checks(source) | {"driver": self._check_file}
 
     def _check_file(self) -> Iterator[Finding]:
-
         count = plural(len(self.read().gpus), "GPU")
         yield ok(f"not checked: the described machine {self.description} has {count}")
 

@@ -102,12 +102,10 @@ class Gpu:
     @property
     def architecture(self) -> str:
         """Such as "Ampere" or "gfx90a", or "unknown"."""
-
         return self.gfx_target or architecture(self.compute_capability)
 
     def supports(self, feature: str) -> bool:
         """Whether its compute capability has a feature, such as "bf16" or "tensor_cores"."""
-
         return supports(self.compute_capability, feature)
 
 

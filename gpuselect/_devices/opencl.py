@@ -33,7 +33,6 @@ class OpenClBackend(Backend):
     mps = Mps("MPS is a part of CUDA, and the backend is opencl")
 
     def masks_that_limit_reading(self) -> tuple[str, ...]:
-
         return MASKS
 
     def can_use(self, gpu: Gpu) -> bool:
@@ -43,7 +42,6 @@ class OpenClBackend(Backend):
         return Problem("no GPU was found through OpenCL", "run `gpuselect doctor --backend opencl`")
 
     def read(self, timeout: float | None = None) -> Machine:
-
         cards = read_cards(_vendor_backend(), timeout)
         return Machine(read_devices(cards.gpus), cards.topology, self)
 
@@ -57,7 +55,6 @@ class OpenClBackend(Backend):
         return _vendor_backend().utilization(gpu)
 
     def probe(self, gpu: Gpu) -> str | None:
-
         if gpu.fault:
             return gpu.fault
         try:
@@ -86,7 +83,6 @@ class OpenClBackend(Backend):
         return {_CONTEXT_VARIABLE: f"{platform}:{devices}"}
 
     def query(self) -> "Query":
-
         return _query(read_cards(_vendor_backend()).gpus)
 
     def checks(self, source: Backend) -> Checks:
@@ -99,7 +95,6 @@ def _vendor_backend() -> Backend:
 
 
 def _check_devices(machine: Machine) -> Iterator[Finding]:
-
     if machine.gpus:
         yield ok(f"OpenCL shows {plural(len(machine.gpus), 'device')}")
     else:

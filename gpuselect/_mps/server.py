@@ -20,7 +20,7 @@ from gpuselect._claims.granting import change_claim
 from gpuselect._claims.job_processes import MPS_SUPERVISOR_NAME
 from gpuselect._claims.wording import without_mps
 from gpuselect._devices.gpu import Gpu
-from gpuselect._devices.nvidia.backend import MASK
+from gpuselect._devices.nvidia.cuda import MASK
 from gpuselect._devices.nvidia.mps import (
     CONTROL_PROGRAM,
     PIPE_VARIABLE,

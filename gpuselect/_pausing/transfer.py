@@ -17,7 +17,7 @@ from gpuselect._base.proc import send_signal
 from gpuselect._base.records import Process
 from gpuselect._devices.gpu import Gpu
 from gpuselect._devices.nvidia import cuda
-from gpuselect._devices.nvidia.backend import MASK
+from gpuselect._devices.nvidia.cuda import MASK
 
 # A locked process keeps its GPU memory, and its calls to the GPU block. "failed" is for good.
 ProcessState = Literal["running", "locked", "checkpointed", "failed"]

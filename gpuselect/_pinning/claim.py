@@ -286,7 +286,6 @@ def claim_rank_gpu(
 
     It gives one GPU or, with `gpus_per_rank` above 1, a sequence of them.
     """
-
     layout = functools.partial(
         features.rank_map.parse_layout, gpus_per_rank, ranks_per_gpu, map, mask
     )
@@ -330,7 +329,6 @@ def _claim(
         )
 
     def take_async() -> Awaitable[PinnedClaim]:
-
         return features.async_hold.hold_async(request, claimant(), load_settings())
 
     return Claim(lambda: hold(request, claimant(), load_settings()), take_async, present, optional)

@@ -197,7 +197,6 @@ def bind_caller(
 
 
 def _prefer_memory(nodes: tuple[int, ...], tell: Tell) -> Callable[[], None]:
-
     thread = threading.current_thread()
 
     def undo() -> None:

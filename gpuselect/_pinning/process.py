@@ -155,7 +155,6 @@ def adopt(
 
 def start_sampling(meter: PeakMeter, grant: Grant, settings: Settings) -> None:
     def make_guard() -> "features.harm.Guard":
-
         return features.protection.make_guard(grant, settings)
 
     # A member is guarded together with its outer claim.

@@ -40,7 +40,6 @@ class Outputs:
             file.write(json.dumps({"ranks": rows}, indent=2).encode() + b"\n")
 
         def write_plot(file: IO[bytes]) -> None:
-
             draw(rows, timeline).savefig(file, format=self._plot_format)
 
         if rows and not timeline.series and self._paths.keys() - {"--report"}:

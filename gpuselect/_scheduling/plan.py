@@ -119,7 +119,6 @@ class _QueuePlanner:
             )
 
     def _follow(self, waiter: Waiter) -> Follow | None:
-
         if features.rank_map.has_seat_for(waiter, self._plan.snapshot.claims):
             return Follow(None)
         if waiter.gang in self._leaders:
@@ -224,7 +223,6 @@ class _QueuePlanner:
         return Start(claim, candidates, obstacles)
 
     def _hold_back(self, waiter: Waiter, wait: Wait) -> Wait:
-
         availability = self._availability
         usable = availability.usable(waiter)
         unheld = [uuid for uuid in usable if uuid not in self._holds]

@@ -87,7 +87,6 @@ def _parse_time(value: Any) -> float:
 
 
 def _parse_arch(value: Any) -> "Build":
-
     return features.builds.Build(value)
 
 

@@ -298,7 +298,6 @@ def _update(folder: Folder, copy: Folder, name: str, uid: int) -> None:
 
 def _shrink_earlier(folder: Folder, path: str, uid: int) -> None:
     """All earlier copies together keep as many rows as a claims folder does."""
-
     size = 0
     for _, copy in earlier_copies(folder, path, uid):
         if size > features.history_logs.KEPT_SIZE:

@@ -296,7 +296,6 @@ class Supervisor:
         )
 
     def _load_keeper(self) -> "features.keeper.Keeper":
-
         self._keeper = self._keeper or features.keeper.Keeper(
             self.claim, self.folder, self.backend, self._settings, self.tell, self.may_requeue
         )

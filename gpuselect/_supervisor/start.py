@@ -135,7 +135,6 @@ def _is_own_pipe(descriptor: int) -> bool:
 
 def let_hold_threads(pid: int) -> None:
     """Allow this process to hold the caller's threads where Yama restricts ptrace, as on Ubuntu."""
-
     proc.libc().prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
 
 

@@ -116,7 +116,6 @@ def hold_back_steps(
 
 
 def _upstream_first(submissions: Sequence[Submission]) -> Iterable[Submission]:
-
     by_name = {each.name: each for each in submissions}
     graph = {name: each.order.after.keys() & by_name.keys() for name, each in by_name.items()}
     return (by_name[name] for name in TopologicalSorter(graph).static_order())

@@ -132,7 +132,6 @@ class PoolClaim:
 
 def _join_servers(grant: Grant) -> dict[str, dict[str, str]]:
     """By UUID, the variables that lead to each GPU's private MPS server."""
-
     try:
         return {
             gpu.uuid: features.mps_server.join_server(grant, grant.record.id, [gpu], say_once)
@@ -211,7 +210,6 @@ class WorkerProcess:
 
     def _has_lost_context(self, error: Exception) -> bool:
         """After a fault of its MPS server, every later task of this process would fail too."""
-
         return features.mps_control.shows_shared_fault(str(error))
 
     def dismiss(self) -> None:

@@ -36,9 +36,7 @@ _P = ParamSpec("_P")
 
 class Worker(Protocol):
     def run(self, task: Callable[[], _T]) -> _T: ...
-
     def dismiss(self) -> None: ...
-
     def wait(self) -> object: ...
 
 

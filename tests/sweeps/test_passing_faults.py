@@ -12,7 +12,7 @@ import pytest
 import gpuselect
 from gpuselect._base.config import jobs_path
 from tests.standin import Card
-from tests.support import cli, holder, mask_for, output, run, status, waiter
+from tests.support import Job, cli, holder, mask_for, output, run, status, waiter
 from tests.sweeps.helpers import (
     UNTIL_GO,
     dispatchers,
@@ -107,6 +107,22 @@ def test_an_upgrade_fails_no_job(driver, installed, kind):
     output(cli("wait"))
     assert (lines_of("runs"), [job["attempts"] for job in jobs()]) == (["a", "b"], [1, 1])
     assert not any("Traceback" in Path(job["log"]).read_text() for job in jobs())
+
+
+@pytest.mark.parametrize(
+    "flag", ["--time=1h", "--memory=100%", "--preemptible", "--mps", "--bind-cpu"]
+)
+def test_an_upgrade_fails_no_waiting_command(driver, installed, flag):
+    driver([Card(reserved=0)], live=True)
+    package, command = installed
+    blocker = holder()
+    waiting = Job(*command, "run", flag, "--", "echo", "ran")
+    waiting.says("waiting for")
+    package.rename(package.with_name("away"))
+    package.with_suffix(".py").touch()
+    blocker.finish()
+    result = waiting.finish()
+    assert (output(result), "Traceback" in result.stderr) == ("ran", False)
 
 
 def test_jobs_that_wait_for_their_own_submissions_do_not_deadlock(one_gpu):

@@ -11,9 +11,9 @@ from gpuselect._devices import sysfs
 from gpuselect._devices.backend import Backend, Checks, Machine, Runtime
 from gpuselect._devices.gpu import Gpu, uuid_key
 from gpuselect._devices.nvidia import cuda, mps
+from gpuselect._devices.nvidia.cuda import MASK
 from gpuselect._devices.nvidia.mps import PrivateServers
 
-MASK = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
 # A folder for each card that the kernel's driver has found.
 KERNEL_LIST = "/proc/driver/nvidia/gpus"
@@ -238,7 +238,6 @@ def _numbering_may_differ(
 
 @functools.cache
 def _ask_cuda(mask: str, order: str | None) -> list[str]:
-
     environment = {**os.environ, MASK: mask, ORDER: order or "FASTEST_FIRST"}
     try:
         return list(features.helpers.ask_child(cuda.visible_devices, environment=environment))

@@ -291,7 +291,6 @@ def _with_mps(gpu: Gpu, clients: set[int]) -> Gpu:
 
 
 def _shares_host_memory(gpu: Gpu) -> bool:
-
     return is_integrated(gpu.compute_capability) or bool(_INTEGRATED.search(gpu.name))
 
 

@@ -10,6 +10,7 @@ from gpuselect._base.errors import CudaError, DriverError, UsageError
 from gpuselect._devices.backend import tell_frameworks
 from gpuselect._devices.gpu import Gpu, uuid_key
 
+MASK = "CUDA_VISIBLE_DEVICES"
 _NOT_INITIALIZED = 3
 
 
@@ -182,7 +183,7 @@ def probe(gpu: Gpu, timeout: float = 30) -> str | None:
     try:
         features.helpers.ask_child(
             make_context,
-            environment={**os.environ, features.nvidia.MASK: gpu.uuid},
+            environment={**os.environ, MASK: gpu.uuid},
             timeout=timeout,
         )
     except DriverError as error:

@@ -13,7 +13,8 @@ from gpuselect._base.messages import plural
 from gpuselect._devices.backend import Backend, Machine, judge_mask
 from gpuselect._devices.gpu import FORBIDDEN, NO_SLICES, Gpu, name_gpus, short_name, uuid_key
 from gpuselect._devices.nvidia import cuda, nvml
-from gpuselect._devices.nvidia.backend import MASK, ORDER, visible_gpus
+from gpuselect._devices.nvidia.backend import ORDER, visible_gpus
+from gpuselect._devices.nvidia.cuda import MASK
 from gpuselect._devices.nvidia.nvml import pynvml
 from gpuselect._devices.properties import GpuProperties, Query, properties_of
 
