@@ -83,5 +83,5 @@ $(BIN)/python:
 
 .venv-recipes/.ready: pyproject.toml tests/recipes/requirements.txt $(wildcard launchers/*)
 	$(PYTHON) -m venv .venv-recipes
-	.venv-recipes/bin/python $(INSTALL) -e '.[dask,mpi]' -r tests/recipes/requirements.txt
+	.venv-recipes/bin/python $(INSTALL) -e '.[dask,hydra,mpi]' -r tests/recipes/requirements.txt
 	touch $@

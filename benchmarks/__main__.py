@@ -17,6 +17,7 @@ from benchmarks import (
     simulator,
     startup,
     submit,
+    suite,
     sweep,
     wrapper,
 )
@@ -45,6 +46,7 @@ NEED_A_REAL_GPU = {
     "short": mps.short_jobs,
     "ranks": mps.ranks,
     "large": mps.large_jobs,
+    "suite": suite.pytorch_suite,
 }
 BENCHMARKS |= NEED_A_REAL_GPU
 

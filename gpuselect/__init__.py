@@ -1,6 +1,8 @@
 """Pick the best GPUs, claim them with file locks, and pin work to them.
 
 The names here are the whole public interface. Each is imported when it is first used.
+
+PYTEST_DONT_REWRITE keeps pytest from warning about a plugin's package that is imported already.
 """
 
 import os as _os
@@ -46,7 +48,7 @@ if TYPE_CHECKING:
     )
     from gpuselect._pinning.pinned_claims import current_gpu
     from gpuselect._ranks.collective import memory_report
-    from gpuselect._sweeps.handles import SubmittedJob, submit, submit_all
+    from gpuselect._sweeps.handles import SubmittedJob, jobs, submit, submit_all
     from gpuselect._workers.dask import GpuWorkerPlugin as GpuWorkerPlugin
     from gpuselect._workers.pin_worker import pin_worker
     from gpuselect._workers.pools import GpuProcessPool, GpuThreadPool
@@ -75,6 +77,7 @@ __all__ = [
     "current_gpu",
     "enable_memory_checkpoints",
     "get_device",
+    "jobs",
     "list_gpus",
     "memory_checkpoint",
     "memory_pool",
@@ -106,7 +109,7 @@ _HOMES = {
     "_pinning.claim": "claim_best_gpu claim_gpus claim_rank_gpu Claim list_gpus rank_gpus",
     "_pinning.pinned_claims": "current_gpu",
     "_ranks.collective": "memory_report",
-    "_sweeps.handles": "SubmittedJob submit submit_all",
+    "_sweeps.handles": "jobs SubmittedJob submit submit_all",
     "_workers.dask": "GpuWorkerPlugin",
     "_workers.pin_worker": "pin_worker",
     "_workers.pools": "GpuProcessPool GpuThreadPool",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import run
+from tests.support import output, run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -39,3 +39,9 @@ def run_sample(language, code, folder):
         cwd=folder,
         PRTE_MCA_rmaps_default_mapping_policy=":oversubscribe",
     )
+
+
+def install_wheel(site):
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-compile"]
+    output(run(*pip, "--no-build-isolation", "--target", site, ROOT))
+    return site

@@ -1,23 +1,20 @@
 """The wheel, installed outside the checkout."""
 
 import os
-import sys
 import tomllib
 
-from tests.samples import ROOT
+from tests.samples import ROOT, install_wheel
 from tests.support import output, run
 
 
 def test_the_wheel_holds_one_package_and_its_launchers(tmp_path, machine):
     machine("dgx-1")
-    site = tmp_path / "site"
-    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-compile"]
-    output(run(*pip, "--no-build-isolation", "--target", site, ROOT))
-    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
-        "bin",
-        "gpuselect",
-    }
-    assert set(os.listdir(site / "bin")) == {"gpuselect", *os.listdir(ROOT / "launchers")}
+    site = install_wheel(tmp_path / "site")
+    plugins = {"hydra_plugins", "pytest_gpuselect.py"}
+    installed = {path.name for path in site.iterdir() if path.suffix != ".dist-info"}
+    assert installed == {"bin", "gpuselect", *plugins}
+    scripts = [path.name for path in ROOT.glob("launchers/gpuselect-*")]
+    assert set(os.listdir(site / "bin")) == {"gpuselect", *scripts}
     assert (site / "gpuselect/py.typed").exists()
 
     script = """

@@ -30,6 +30,8 @@ _IDLE_CHECK_PERIOD = 1.0
 _DRIVER_PATIENCE = 1.0
 # A process that starts or ends can be in one of the driver's lists and not yet in the other.
 _SECONDS_OUTSIDE_MPS = 1.0
+# The program may replace time.sleep later, as a test's mock does.
+_sleep = time.sleep
 # A job that obeys its framework's limit can still be a little over, if its context is large.
 BUDGET_SLACK = 256 * MIB
 
@@ -132,7 +134,7 @@ class PeakMeter:
 
         def run() -> None:
             # A plain sleep costs half of what waiting on an Event does.
-            time.sleep(period)
+            _sleep(period)
             rest = DriverRest(self._backend, self._record.process)
             if make_guard and self.gpus and not self._is_stopped:
                 # After an upgrade, its module may no longer fit this process.
@@ -154,7 +156,7 @@ class PeakMeter:
                     self._activity.update(self._is_idle, self.peak or None, self.idle_seconds)
                 if self.on_sample:
                     self.on_sample()
-                time.sleep(period)
+                _sleep(period)
 
         if self.gpus or folder:
             # A job that may start no more threads still runs, only unwatched.

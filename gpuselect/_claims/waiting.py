@@ -15,7 +15,7 @@ from gpuselect._base.errors import DriverError, GpuBusyError, Problem
 from gpuselect._base.features import preload
 from gpuselect._base.interrupts import interruptible
 from gpuselect._base.messages import plural, printable, say, write_stderr
-from gpuselect._base.records import ClaimRecord, Waiter
+from gpuselect._base.records import ClaimRecord, Pool, Waiter
 from gpuselect._base.units import format_duration
 from gpuselect._claims import wording
 from gpuselect._claims.claimant import Claimant
@@ -26,7 +26,7 @@ from gpuselect._claims.site import read_contents
 from gpuselect._devices.backend import Machine
 from gpuselect._devices.gpu import Gpu, capacity, with_readings
 from gpuselect._scheduling.forecast import what_to_watch
-from gpuselect._scheduling.load import Snapshot, is_beyond_context
+from gpuselect._scheduling.load import Snapshot, is_beyond_context, outer_claim
 from gpuselect._scheduling.plan import Plan, Start, make_plan
 from gpuselect._store.folder import Folder
 from gpuselect._store.scan import Contents
@@ -209,6 +209,8 @@ _WAITING_FOR_CHILD = ("do_wait", "pipe_read", "anon_pipe_read", "do_poll", "poll
 
 def why_endless(snapshot: Snapshot, waiter: Waiter, claimant: Claimant) -> Problem | None:
     """None unless the request could not start even after all else had ended."""
+    if _is_blocked_by_idle_workers(snapshot, waiter):
+        return Problem("the pool's idle workers keep the memory that it needs", "ask for less")
     pools = [each for each in snapshot.claims if each.id in claimant.lasting]
     team = [each for each in snapshot.claims if claimant.team and each.team == claimant.team]
     parents = set() if claimant.starts_process else _blocked_parents(snapshot, waiter, claimant)
@@ -232,6 +234,18 @@ def why_endless(snapshot: Snapshot, waiter: Waiter, claimant: Claimant) -> Probl
         f"process {min(parents)} keeps the GPU memory that it needs, and is waiting for it",
         "free that memory first, or ask for less with memory",
     )
+
+
+def _is_blocked_by_idle_workers(snapshot: Snapshot, waiter: Waiter) -> bool:
+    """For a test's claim inside a pool: whether it lacks room even when no other test runs."""
+    pool = outer_claim(waiter, snapshot.claims)
+    if pool is None or not isinstance(pool.holder, Pool):
+        return False
+    tests = {each.id for each in snapshot.claims if each.outer[:1] == (pool.id,)}
+    tests -= {each.id for each in snapshot.claims if each.is_member}
+    lasting = [each for each in snapshot.claims if tests.isdisjoint((each.id, *each.outer))]
+    idle = [pid for pid, owner in snapshot.owners.items() if tests.isdisjoint(owner.claims)]
+    return not _could_start(snapshot, waiter, lasting, idle)
 
 
 def _blocked_parents(snapshot: Snapshot, waiter: Waiter, claimant: Claimant) -> set[int]:

@@ -74,6 +74,18 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> Any:
     return group
 
 
+def add_machine_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the machine")
+    group.add_argument(
+        "--machine",
+        metavar="NAME|FILE",
+        help="work on a bundled machine, such as dgx-a100, or a file from `status --json`",
+    )
+    group.add_argument(
+        "--backend", metavar="NAME", help="cuda, amd or opencl (default: by what the machine has)"
+    )
+
+
 def add_hosts(group: Any, text: str) -> None:
     group.add_argument("--hosts", action="append", metavar="HOSTS", help=f"{text}: a,b,me@c")
 

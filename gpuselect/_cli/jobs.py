@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import json
+import math
 import os
 import shlex
 import shutil
@@ -17,7 +18,7 @@ from gpuselect._base.config import JOBS_VARIABLE, jobs_path
 from gpuselect._base.errors import UsageError
 from gpuselect._base.messages import plural, printable, say, say_once, write_stderr
 from gpuselect._base.records import ClaimRecord, Waiter
-from gpuselect._base.units import KIB, format_duration, parse_size
+from gpuselect._base.units import KIB, format_duration, parse_duration, parse_size
 from gpuselect._claims.fence import SCHEDULER_JOB_VARIABLES
 from gpuselect._claims.site import matching_id
 from gpuselect._claims.wording import name_holder
@@ -25,7 +26,7 @@ from gpuselect._cli.flags import Subcommand, read_site
 from gpuselect._cli.tables import Column, console, duration, first_of, gibibytes, print_long_table
 from gpuselect._sweeps.context import enclosing_scripts
 from gpuselect._sweeps.failures import error_of, group_failures
-from gpuselect._sweeps.folder import RECENT_DAYS, archive_old, own_folder
+from gpuselect._sweeps.folder import RECENT_DAYS, JobsFolder, archive_old, own_folder
 from gpuselect._sweeps.job import AUTO, JOB_VARIABLE
 from gpuselect._sweeps.journal import Submission
 from gpuselect._sweeps.selection import (
@@ -97,12 +98,10 @@ def _jobs_command(options: argparse.Namespace) -> int:
     submissions = list(by_submission(chosen))
     chosen = [each for each in chosen if options.label in (None, each.submission.label)]
     chosen = [each for each in chosen if each.job.has_failed() or not options.failed]
-    documents = [_document(each) for each in chosen]
     if options.json:
-        # Only JSON has every job's error, which costs a read of its log.
-        documents = [d | {"error": error_of(c)} for d, c in zip(documents, chosen, strict=True)]
-        print(json.dumps({"jobs": documents}, indent=2))
+        _print_json(chosen)
     elif chosen:
+        documents = [_document(each) for each in chosen]
         print_long_table(_COLUMNS, map(_row, chosen, documents), "Submitted jobs (memory in GiB)")
         print(describe_counts(Counter(each["state"] for each in documents)))
         _print_cancellations(chosen)
@@ -117,6 +116,12 @@ def _jobs_command(options: argparse.Namespace) -> int:
     tell_of_trouble(submissions)
     tell_of_other_folders()
     return 0
+
+
+def _print_json(chosen: Sequence[Chosen]) -> None:
+    # Only JSON has every job's error, which costs a read of its log.
+    documents = [_document(each) | {"error": error_of(each)} for each in chosen]
+    print(json.dumps({"jobs": documents}, indent=2))
 
 
 def _print_cancellations(chosen: Sequence[Chosen]) -> None:
@@ -309,27 +314,38 @@ if all succeeded, and otherwise with 1. Ctrl-C stops the waiting, not the jobs.
 examples:
   gpuselect wait
   gpuselect wait --label lr-sweep && python plot.py
-  gpuselect wait 3fa91c07 8b2
+  gpuselect wait --timeout 10m --json 3fa91c07 8b2
 """
 
 
 def _add_wait_arguments(parser: argparse.ArgumentParser) -> None:
     add_ids(parser)
     parser.add_argument("--label", metavar="TEXT", help="your jobs with this label")
+    parser.add_argument("--timeout", metavar="TIME", help="then exit with 75; the jobs go on")
+    parser.add_argument("--json", action="store_true", help="then print the jobs as JSON")
 
 
 def _wait_command(options: argparse.Namespace) -> int:
     if options.ids and options.label is not None:
         raise UsageError("both IDs and --label were given", "give one or the other")
+    timeout = math.inf if options.timeout is None else parse_duration(options.timeout)
     with own_folder() as folder:
-        if options.ids:
-            return wait_for(find_jobs(folder, options.ids, explainer(options)))
-        tell_of_other_folders()
-        if options.label is None:
-            chosen = _unreported(_submitted_from_here(folder.submissions()))
-        else:
-            chosen = labelled(folder, options.label)
-        return wait_for([each for each in chosen if each.job.id != os.environ.get(JOB_VARIABLE)])
+        chosen = _awaited(folder, options)
+        status = wait_for(chosen, timeout)
+    if options.json:
+        _print_json(chosen)
+    return status
+
+
+def _awaited(folder: JobsFolder, options: argparse.Namespace) -> list[Chosen]:
+    if options.ids:
+        return find_jobs(folder, options.ids, explainer(options))
+    tell_of_other_folders()
+    if options.label is None:
+        chosen = _unreported(_submitted_from_here(folder.submissions()))
+    else:
+        chosen = labelled(folder, options.label)
+    return [each for each in chosen if each.job.id != os.environ.get(JOB_VARIABLE)]
 
 
 def _submitted_from_here(submissions: list[Submission]) -> list[Submission]:
@@ -361,12 +377,12 @@ _SECONDS_BETWEEN_LINES = 30.0
 _Show = Callable[[int, str], None]
 
 
-def wait_for(chosen: Sequence[Chosen]) -> int:
+def wait_for(chosen: Sequence[Chosen], timeout: float = math.inf) -> int:
     """Returns the exit status: 0 if all the jobs succeeded."""
     if not chosen:
         say("you have no submitted jobs to wait for")
         return 0
-    jobs = [each.job for each in chosen]
+    jobs, deadline = [each.job for each in chosen], time.monotonic() + timeout
     submissions = list(by_submission(chosen))
     try:
         with _display(len(jobs)) as show:
@@ -382,6 +398,10 @@ def wait_for(chosen: Sequence[Chosen]) -> int:
                 tell_of_trouble(submissions)
                 if held := sum(job.is_held for job in jobs if job.state == "queued"):
                     say_once(still_held(held))
+                if time.monotonic() >= deadline:
+                    # Nothing counts as reported, so the next `wait` still judges all these jobs.
+                    say(f"the wait has timed out ({text}); the jobs go on, so wait again")
+                    return os.EX_TEMPFAIL
     except KeyboardInterrupt:
         say("the jobs go on; `gpuselect wait` waits again, and `gpuselect cancel` ends them")
         raise

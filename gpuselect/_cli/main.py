@@ -13,7 +13,7 @@ from gpuselect import __version__
 from gpuselect._base.config import has_unfinished_jobs
 from gpuselect._base.errors import GpuSelectError, UsageError
 from gpuselect._base.messages import nearest, say
-from gpuselect._cli.flags import OutputError, Parser, Subcommand, prepare_streams
+from gpuselect._cli.flags import OutputError, Parser, Subcommand, add_machine_flags, prepare_streams
 
 # What --hosts runs on each host.
 _AGENT_COMMAND = "_agent"
@@ -240,15 +240,7 @@ def _fill(parser: Parser, name: str) -> Parser:
     parser.description = f"{summary.strip()}\n\nexamples:{examples}"
     command.add_arguments(parser)
     parser.usage = " ".join(["%(prog)s [FLAGS]", *parser.operands()])
-    group = parser.add_argument_group("the machine")
-    group.add_argument(
-        "--machine",
-        metavar="NAME|FILE",
-        help="work on a bundled machine, such as dgx-a100, or a file from `status --json`",
-    )
-    group.add_argument(
-        "--backend", metavar="NAME", help="cuda, amd or opencl (default: by what the machine has)"
-    )
+    add_machine_flags(parser)
     return parser
 
 

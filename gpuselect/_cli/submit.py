@@ -1,6 +1,7 @@
 """The commands that queue or change submitted jobs: `submit`, `retry`, `update` and `clean`."""
 
 import argparse
+import json
 import os
 import time
 from collections.abc import Sequence
@@ -10,13 +11,12 @@ from gpuselect._base.errors import UsageError
 from gpuselect._base.interrupts import uninterrupted
 from gpuselect._base.messages import plural, say
 from gpuselect._base.units import format_size, parse_duration
-from gpuselect._claims.site import matching_id
 from gpuselect._cli import flags
 from gpuselect._cli.flags import OutputError, Subcommand, flag
 from gpuselect._cli.jobs import add_ids, explainer, still_held, wait_for
 from gpuselect._sweeps.context import lift_soft_limits, refuse_if_too_large
 from gpuselect._sweeps.folder import JobsFolder, archive_old, clean, own_folder
-from gpuselect._sweeps.job import Dependencies, Job, Order
+from gpuselect._sweeps.job import Dependencies, Order
 from gpuselect._sweeps.journal import Submission
 from gpuselect._sweeps.lines import MOST_JOBS, read_list
 from gpuselect._sweeps.selection import (
@@ -31,10 +31,9 @@ from gpuselect._sweeps.selection import (
     tell_of_trouble,
     with_label,
 )
-from gpuselect._sweeps.steps import as_dependencies, hold_back_steps, with_dependents
+from gpuselect._sweeps.steps import as_dependencies
 from gpuselect._sweeps.submitting import check_programs, make_order, queue, read_number
-from gpuselect._sweeps.updating import update
-from gpuselect._sweeps.wake import wake
+from gpuselect._sweeps.updating import may_retry, retry, submissions_for_retry, update
 
 _SUBMIT_HELP = """\
 Queue a command, or each line of a file, to run in the background, and print the IDs.
@@ -55,6 +54,7 @@ def _add_submit_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-f", "--file", help="one shell command a line; - is stdin")
     parser.add_argument("--retries", metavar="N", help="run a job that fails up to N more times")
     parser.add_argument("--wait", action="store_true", help="then wait, as `gpuselect wait` does")
+    parser.add_argument("--json", action="store_true", help="print the IDs as JSON")
     group = parser.add_argument_group("experiments")
     group.add_argument("--jobs", metavar="N", help="run at most N of these jobs at once")
     for name, text in (("--after", "have succeeded"), ("--after-any", "have ended in any way")):
@@ -91,8 +91,9 @@ def _submit_command(options: argparse.Namespace) -> int:
     lift_soft_limits()
     with uninterrupted():
         submission = queue(order, commands)
+        document = {"sweep": submission.id, "jobs": list(submission.jobs)}
         try:
-            print("\n".join(submission.jobs), flush=True)
+            print(json.dumps(document) if options.json else "\n".join(submission.jobs), flush=True)
         except OutputError:
             say("the jobs are queued all the same, and `gpuselect jobs` lists their IDs")
             raise
@@ -157,22 +158,11 @@ def _retry_command(options: argparse.Namespace) -> int:
         )
     with own_folder() as folder:
         archive_old(folder)
-        submissions = _read_submissions(folder, split_ids(options.ids))
+        submissions = submissions_for_retry(folder, split_ids(options.ids))
         if not (chosen := _choose(submissions, options)):
             say("there is no failed job to run again")
             return 0
-        # No dispatcher cancels or releases a dependent job while this lock is held.
-        with folder.lock():
-            for submission in submissions:
-                submission.refresh()
-            again, blocked = with_dependents(submissions, chosen)
-            steps = hold_back_steps(submissions, again)
-            for submission, jobs in again.items():
-                folder.mark_unfinished(submission.order.context, submission.name)
-                for event in ["retry"] + ["gone"] * options.assume_ended:
-                    submission.record(event, jobs=[job.id for job in jobs])
-        for context in {submission.order.context for submission in (*again, *steps)}:
-            wake(folder, context)
+        again, blocked = retry(folder, submissions, chosen, options.assume_ended)
     print("".join(f"{job.id}\n" for jobs in again.values() for job in jobs), end="")
     if held := sum(job.is_held for jobs in again.values() for job in jobs):
         say(still_held(held))
@@ -180,21 +170,6 @@ def _retry_command(options: argparse.Namespace) -> int:
     for submission, reason in blocked.items():
         say(f"{submission.id} is not queued again: {reason}; retry that job too")
     return 1 if blocked.keys() & {each.submission for each in chosen} else 0
-
-
-def _may_retry(job: Job) -> bool:
-    return job.has_ended() or job.is_in_doubt()
-
-
-def _read_submissions(folder: JobsFolder, ids: Sequence[str]) -> list[Submission]:
-    """The recent ones, and the old ones that those depend on or that may have these IDs."""
-    submissions = folder.submissions()
-    known = JobIndex(submissions).ids
-    if any(matching_id(each, known) is None for each in ids):
-        return folder.submissions(with_old=True)
-    earlier = {name for each in submissions for name in each.order.upstream()}
-    earlier.difference_update(each.name for each in submissions)
-    return [*filter(None, map(folder.open, earlier)), *submissions]
 
 
 def _choose(submissions: Sequence[Submission], options: argparse.Namespace) -> list[Chosen]:
@@ -206,12 +181,7 @@ def _choose(submissions: Sequence[Submission], options: argparse.Namespace) -> l
     for text in split_ids(options.ids):
         found = index.find(text, explainer(options))
         if len(found) > 1:
-            found = [each for each in found if _may_retry(each.job) and each.job.state != "done"]
-        elif not _may_retry(job := found[0].job):
-            raise UsageError(
-                f"job {job.id} is still {job.state}", "wait for it, or cancel it first"
-            )
-        refuse_archived(found)
+            found = [each for each in found if may_retry(each.job) and each.job.state != "done"]
         chosen += found
     return chosen
 

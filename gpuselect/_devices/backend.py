@@ -72,6 +72,10 @@ class Runtime:
         """The GPU's ordinal, if this process may hold memory on it. Never starts the runtime."""
         return None
 
+    def lasting_error(self, gpu: Gpu) -> str | None:
+        """Wait for this process's work on the GPU, and name any error that has ruined it."""
+        return None
+
     def remember_current(self) -> Callable[[], None]:
         """Returns a function that makes this thread's present device current again."""
         return lambda: None

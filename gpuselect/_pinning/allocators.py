@@ -34,6 +34,7 @@ TORCH_OPTION = "per_process_memory_fraction"
 # JAX fails if both have a value. Every version reads the first, and scripts mostly set that one.
 JAX_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 JAX_NEW_FRACTION = "XLA_CLIENT_MEM_FRACTION"
+JAX_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 CUPY_LIMIT = "CUPY_GPU_MEMORY_LIMIT"
 
 # TensorFlow reads no limit from the environment, and by itself takes the whole GPU as it starts.

@@ -18,6 +18,7 @@ from gpuselect._pinning.allocators import (
     FRACTION_DIGITS,
     JAX_FRACTION,
     JAX_NEW_FRACTION,
+    JAX_PREALLOCATE,
     TENSORFLOW_GROWTH,
     TORCH_CONF,
     TORCH_CUDA_CONF,
@@ -105,6 +106,13 @@ def limit_variables(
     if command is None:
         remember_as_ours(ours)
     return variables
+
+
+def jax_variables(gpus: Sequence[ClaimedGpu], environment: Mapping[str, str]) -> dict[str, str]:
+    """Those that limit JAX alone, and have it take only the memory that it needs."""
+    wanted = (JAX_FRACTION, JAX_NEW_FRACTION, _gpuselect_torch.LIMITS_VARIABLE)
+    limits = limit_variables(gpus, environment)
+    return {name: limits[name] for name in wanted if name in limits} | {JAX_PREALLOCATE: "false"}
 
 
 def _as_text(fraction: float) -> str:

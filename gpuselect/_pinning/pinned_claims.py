@@ -113,6 +113,8 @@ class PinnedClaim:
         self.pid = os.getpid()
         self.meter = PeakMeter(grant.record, grant.gpus, grant.machine.backend)
         self.enforced = False
+        # Thousands of tests' claims would push the user's jobs out of the history.
+        self.is_logged = True
         # Whether it has narrowed the mask to its own GPUs, although other tasks may claim too.
         self.hides_from_tasks = False
         self.previous_variables: dict[str, str | None] = {}

@@ -282,7 +282,8 @@ def _record_unreleased_claims() -> None:
 def _add_to_history(held: PinnedClaim) -> None:
     # A peak of zero may only mean that the claim ended before its first sample.
     grant, meter = held.grant, held.meter
-    history.note_end(grant.files.folder, grant.record, meter.peak or None, meter.idle_seconds)
+    if held.is_logged:
+        history.note_end(grant.files.folder, grant.record, meter.peak or None, meter.idle_seconds)
 
 
 def _unpin(held: PinnedClaim) -> None:

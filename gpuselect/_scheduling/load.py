@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from gpuselect._base.records import ClaimRecord, Moment, Process, RecentUse, Waiter
+from gpuselect._base.records import ClaimRecord, Moment, Pool, Process, RecentUse, Waiter
 from gpuselect._base.settings import Limits, Settings
 from gpuselect._base.units import GIB, MIB
 from gpuselect._devices.backend import Machine
@@ -155,6 +155,8 @@ def measure_load(
     unknown: list[GpuProcess] = []
     former: dict[str, ClaimRecord] = {}
     outer_memory = 0
+    # A pool's workers last as long as it does, so even their bare contexts take from its claim.
+    counts_contexts = outer is not None and isinstance(outer.holder, Pool)
     for process in (each for each in gpu.processes or () if not each.graphics):
         owner = owners.get(process.pid)
         if owner is None:
@@ -168,7 +170,7 @@ def measure_load(
             }
             if not (outer and outer.id in owner.claims):
                 strangers.append(process)
-            elif is_beyond_context(process) and not requester.has_outer_budget:
+            elif (counts_contexts or is_beyond_context(process)) and not requester.has_outer_budget:
                 outer_memory += process.memory or 0
 
     # If the requester has overspent an earlier budget, its new budget will cover that.

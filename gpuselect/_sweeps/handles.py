@@ -1,4 +1,4 @@
-"""Submitting jobs from Python."""
+"""Submitting jobs from Python, and finding them again."""
 
 import math
 import numbers
@@ -15,11 +15,13 @@ from gpuselect._claims.site import Site
 from gpuselect._scheduling.request import RequestOptions, whole_number
 from gpuselect._sweeps.cancelling import cancel
 from gpuselect._sweeps.context import refuse_if_too_large
+from gpuselect._sweeps.failures import error_of
 from gpuselect._sweeps.folder import own_folder
 from gpuselect._sweeps.job import Dependencies
 from gpuselect._sweeps.lines import check_commands
 from gpuselect._sweeps.selection import (
     Chosen,
+    JobIndex,
     all_jobs,
     find_jobs,
     follow,
@@ -29,6 +31,7 @@ from gpuselect._sweeps.selection import (
 )
 from gpuselect._sweeps.steps import as_dependencies
 from gpuselect._sweeps.submitting import check_programs, make_order, queue
+from gpuselect._sweeps.updating import retry, submissions_for_retry
 from gpuselect._sweeps.wake import revive_dispatchers
 
 
@@ -44,6 +47,17 @@ class SubmittedJob:
     @property
     def id(self) -> str:
         return self._chosen.job.id
+
+    @property
+    def command(self) -> str:
+        """Its shell line, or its program and arguments as one."""
+        return self._chosen.job.command_line()
+
+    @property
+    def error(self) -> str | None:
+        """The last error in its log, or why it was ended. None while all is well."""
+        self._refresh()
+        return error_of(self._chosen)
 
     @property
     def log(self) -> str:
@@ -80,17 +94,42 @@ class SubmittedJob:
 
     def cancel(self) -> None:
         """End or withdraw it, as `gpuselect cancel` does. A job that has ended stays as it is."""
-        order = self._chosen.submission.order
-        self._refresh()
-        if not self._chosen.job.is_finished():
-            settings = load_usable_settings(order.environment.get(MACHINE_VARIABLE))
-            site = Site.of(settings, order.request["backend"])
-            with site.visit() as (folder, _):
-                cancel([self._chosen], [], folder, site)
+        cancel_sweep([self])
+
+    def retry(self) -> None:
+        """Queue it again once it has ended, as `gpuselect retry` does."""
+        with own_folder() as folder:
+            submissions = submissions_for_retry(folder, [self.id])
+            chosen = JobIndex(submissions).find(self.id)
+            blocked = retry(folder, submissions, chosen)[1]
+        if reason := blocked.get(chosen[0].submission):
+            raise UsageError(f"job {self.id} is not queued again: {reason}", "retry that job")
 
     def _refresh(self) -> None:
         with own_folder():
             self._chosen.submission.refresh()
+
+
+def cancel_sweep(handles: Sequence[SubmittedJob]) -> None:
+    """Cancel jobs of one submission together, so that none starts on the GPU of another."""
+    order = handles[0]._chosen.submission.order
+    handles[0]._refresh()
+    if unfinished := [each._chosen for each in handles if not each._chosen.job.is_finished()]:
+        settings = load_usable_settings(order.environment.get(MACHINE_VARIABLE))
+        site = Site.of(settings, order.request["backend"])
+        with site.visit() as (folder, _):
+            cancel(unfinished, [], folder, site)
+
+
+def jobs(*ids: str, label: str | None = None) -> list[SubmittedJob]:
+    """Your submitted jobs that match, as `gpuselect jobs` lists them."""
+    if wrong := [each for each in ids if not isinstance(each, str)]:
+        raise UsageError(f"{wrong[0]!r} is not an ID", "give each ID as text, as in jobs(*ids)")
+    if has_unfinished_jobs():
+        revive_dispatchers()
+    with own_folder() as folder:
+        chosen = find_jobs(folder, ids) if ids else all_jobs(folder.submissions())
+    return [SubmittedJob(each) for each in chosen if label in (None, each.submission.label)]
 
 
 # A shell line, or a program and its arguments.

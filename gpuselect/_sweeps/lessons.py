@@ -16,7 +16,7 @@ from gpuselect._base.host_memory import cgroups, host_room, read_table, read_tex
 from gpuselect._base.records import Process
 from gpuselect._base.units import GIB, MIB
 from gpuselect._devices import sysfs
-from gpuselect._pinning.allocators import TENSORFLOW_GROWTH
+from gpuselect._pinning.allocators import JAX_PREALLOCATE, TENSORFLOW_GROWTH
 from gpuselect._sweeps.job import Attempt, Job
 
 # The rules of `--memory auto`: budgets from the peaks that a submission's jobs have reached.
@@ -56,7 +56,7 @@ _GPU_OUT_OF_MEMORY = re.compile(
 
 def framework_variables(environment: Mapping[str, str], is_last_resort: bool) -> dict[str, str]:
     """JAX and TensorFlow would take most of the GPU as they start, whatever they need."""
-    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **TENSORFLOW_GROWTH}
+    variables = {JAX_PREALLOCATE: "false", **TENSORFLOW_GROWTH}
     if is_last_resort and not any(name.endswith("_CLIENT_MEM_FRACTION") for name in environment):
         # By itself, JAX keeps to three quarters of even a whole GPU.
         variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"

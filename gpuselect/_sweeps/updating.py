@@ -1,4 +1,4 @@
-"""Changing submitted jobs: in their journals and, for those that run, in their claims."""
+"""Changing submitted jobs, in their journals and their claims, and queueing ended ones again."""
 
 import contextlib
 import os
@@ -6,18 +6,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpuselect._base.config import MACHINE_VARIABLE, load_settings
+from gpuselect._base.errors import UsageError
 from gpuselect._base.interrupts import uninterrupted
 from gpuselect._base.messages import plural, say
 from gpuselect._base.records import Command
 from gpuselect._base.settings import Settings
 from gpuselect._claims.changes import change_running
 from gpuselect._claims.claimant import Claimant
-from gpuselect._claims.site import Site
+from gpuselect._claims.site import Site, matching_id
 from gpuselect._scheduling.request import Request
 from gpuselect._sweeps.folder import JobsFolder
 from gpuselect._sweeps.job import AUTO, Attempt, Job, Order
 from gpuselect._sweeps.journal import Submission
-from gpuselect._sweeps.selection import Chosen, by_submission
+from gpuselect._sweeps.selection import Chosen, JobIndex, by_submission, refuse_archived
+from gpuselect._sweeps.steps import hold_back_steps, with_dependents
 from gpuselect._sweeps.submitting import (
     Spell,
     is_auto,
@@ -154,3 +156,46 @@ def _tell_what_stays(
         say(f"for {plural(count, 'job')} on other hosts, the change applies from the next attempt")
     if hold and (count := sum(each.job.state == "running" for each in chosen)):
         say(f"for {plural(count, 'running job')}, the hold applies only to a further attempt")
+
+
+# Queueing ended jobs again.
+
+
+def may_retry(job: Job) -> bool:
+    return job.has_ended() or job.is_in_doubt()
+
+
+def submissions_for_retry(folder: JobsFolder, ids: Sequence[str]) -> list[Submission]:
+    """The recent ones, and the old ones that those depend on or that may have these IDs."""
+    submissions = folder.submissions()
+    known = JobIndex(submissions).ids
+    if any(matching_id(each, known) is None for each in ids):
+        return folder.submissions(with_old=True)
+    earlier = {name for each in submissions for name in each.order.upstream()}
+    earlier.difference_update(each.name for each in submissions)
+    return [*filter(None, map(folder.open, earlier)), *submissions]
+
+
+def retry(
+    folder: JobsFolder,
+    submissions: Sequence[Submission],
+    chosen: Sequence[Chosen],
+    assume_ended: bool = False,
+) -> tuple[dict[Submission, list[Job]], dict[Submission, str]]:
+    """`chosen` are jobs of these `submissions`. The results are those of `with_dependents`."""
+    for job in (each.job for each in chosen if not may_retry(each.job)):
+        raise UsageError(f"job {job.id} is still {job.state}", "wait for it, or cancel it first")
+    refuse_archived(chosen)
+    # No dispatcher cancels or releases a dependent job while this lock is held.
+    with folder.lock():
+        for submission in submissions:
+            submission.refresh()
+        again, blocked = with_dependents(submissions, chosen)
+        steps = hold_back_steps(submissions, again)
+        for submission, jobs in again.items():
+            folder.mark_unfinished(submission.order.context, submission.name)
+            for event in ["retry"] + ["gone"] * assume_ended:
+                submission.record(event, jobs=[job.id for job in jobs])
+    for context in {submission.order.context for submission in (*again, *steps)}:
+        wake(folder, context)
+    return again, blocked

@@ -7,7 +7,7 @@ import os
 import pickle
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
@@ -21,7 +21,7 @@ from gpuselect._base.records import Pool, PythonCode, Seat
 from gpuselect._base.settings import Settings
 from gpuselect._claims.claimant import Claimant, Grant
 from gpuselect._claims.peak import PeakMeter
-from gpuselect._devices.gpu import short_name
+from gpuselect._devices.gpu import Gpu, short_name
 from gpuselect._pinning.pinned_claims import PinnedClaim, open_pools
 from gpuselect._pinning.process import (
     acquire_blocking,
@@ -41,7 +41,7 @@ class Assignment(NamedTuple):
     """All that a worker needs to claim its part of the pool's claim. It can be pickled."""
 
     pool_id: str
-    seat: Seat
+    seat: Seat | None
     request: Request
     settings: Settings
     # What a worker process needs in its environment to use a private MPS server.
@@ -58,28 +58,15 @@ class PoolClaim:
     """Claims the GPUs when it is created. It sets no mask or device, as each worker does that."""
 
     def __init__(
-        self,
-        gpus: int | None,
-        workers_per_gpu: int,
-        map: Selectors | None,
-        options: Mapping[str, object],
-        has_threads: bool = False,
-        mps: bool = False,
+        self, request: Request, settings: Settings, claimant: Claimant, has_threads: bool = False
     ) -> None:
-        if "max_workers" in options:
-            raise UsageError("a GPU pool has no max_workers", "give gpus and workers_per_gpu")
-        self._settings = load_settings()
-        self._request = with_mps(parse_request(None, options, self._settings), mps)
-        if self._request.pause_idle is not None:
-            raise UsageError("pause_idle: a pool cannot be paused", "shut it down while it is idle")
-        ranks = _local_ranks(gpus, workers_per_gpu, map)
-        claimant = Claimant(Pool, proc.this_process(), os.environ, ranks=ranks)
+        self._request, self._settings = request, settings
         # Threads can use only what this process's CUDA sees. New processes go by the mask.
         in_sight = functools.partial(gpus_in_sight, through_cuda=True) if has_threads else None
         claimant = from_this_thread(claimant)._replace(runtime_gpus=in_sight)
         self._has_threads = has_threads
-        self._grant = grant = acquire_blocking(self._request, claimant, self._settings)
-        self._to_servers = _join_servers(grant) if mps else {}
+        self.grant = grant = acquire_blocking(self._request, claimant, self._settings)
+        self._to_servers = _join_servers(grant) if request.mps else {}
         self._meter = PeakMeter(grant.record, grant.gpus, grant.machine.backend)
         start_sampling(self._meter, grant, self._settings)
         open_pools[grant.record.id] = threading.current_thread()
@@ -89,18 +76,24 @@ class PoolClaim:
 
     def assignments(self) -> list[Assignment]:
         """One for each worker, ordered so that every GPU gets a worker before any gets a second."""
-        holder = self._grant.record.holder
+        holder = self.grant.record.holder
         seats = holder.seats if isinstance(holder, Pool) else ()
         gpus = [seat.gpus for seat in seats]
         order = sorted(range(len(seats)), key=lambda at: gpus[:at].count(gpus[at]))
-        return [self._assign(seats, seats[at]) for at in order]
+        return [self._assign_seat(seats, seats[at]) for at in order]
+
+    def assign(self, gpus: Sequence[Gpu]) -> Assignment:
+        """For a worker that has no seat, and so no budget of its own."""
+        own = self._request.for_worker()._replace(only=tuple(map(short_name, gpus)))
+        to_server = self._to_servers.get(gpus[0].uuid, {})
+        return Assignment(self.grant.record.id, None, own, self._settings, to_server)
 
     def note_shutdown(self) -> None:
         """From now on the claim ends by itself, so it is worth waiting for."""
-        open_pools.pop(self._grant.record.id, None)
+        open_pools.pop(self.grant.record.id, None)
 
     def release(self) -> None:
-        grant = self._grant
+        grant = self.grant
         self.note_shutdown()
         try:
             self._stop_watching()
@@ -111,23 +104,41 @@ class PoolClaim:
             history.note_end(grant.files.folder, grant.record, peak, idle_seconds)
             grant.files.release()
 
-    def _assign(self, seats: tuple[Seat, ...], seat: Seat) -> Assignment:
-        record, request = self._grant.record, self._request
+    def _assign_seat(self, seats: tuple[Seat, ...], seat: Seat) -> Assignment:
+        record, request = self.grant.record, self._request
         budgets = seat_claim(record, seats, seat).budgets
         share = budgets[0] if budgets else None
         # A budget that comes from an outer claim is in force already. A worker asks for one of its
         # own only if several workers divide that budget.
         inherited = request.memory is None and share == record.budget(seat.gpus[0])
-        own = request.for_worker()._replace(
-            memory=None if inherited else share,
-            only=tuple(short_name(gpu) for gpu in self._grant.gpus if gpu.uuid in seat.gpus),
+        plain = self.assign([gpu for gpu in self.grant.gpus if gpu.uuid in seat.gpus])
+        own, variables = (
+            plain.request._replace(memory=None if inherited else share),
+            plain.to_server,
         )
-        variables = self._to_servers.get(seat.gpus[0], {})
         if variables and share and request.enforce:
-            variables = variables | self._grant.machine.backend.mps.limit_variables(
-                {seat.gpus[0]: share}
-            )
-        return Assignment(record.id, seat, own, self._settings, variables)
+            mps = self.grant.machine.backend.mps
+            variables = {**variables, **mps.limit_variables({seat.gpus[0]: share})}
+        return plain._replace(seat=seat, request=own, to_server=variables)
+
+
+def claim_for_pool(
+    gpus: int | None,
+    workers_per_gpu: int,
+    map: Selectors | None,
+    options: Mapping[str, object],
+    has_threads: bool = False,
+    mps: bool = False,
+) -> PoolClaim:
+    if "max_workers" in options:
+        raise UsageError("a GPU pool has no max_workers", "give gpus and workers_per_gpu")
+    settings = load_settings()
+    request = with_mps(parse_request(None, options, settings), mps)
+    if request.pause_idle is not None:
+        raise UsageError("pause_idle: a pool cannot be paused", "shut it down while it is idle")
+    ranks = _local_ranks(gpus, workers_per_gpu, map)
+    claimant = Claimant(Pool, proc.this_process(), os.environ, ranks=ranks)
+    return PoolClaim(request, settings, claimant, has_threads)
 
 
 def _join_servers(grant: Grant) -> dict[str, dict[str, str]]:

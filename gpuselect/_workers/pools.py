@@ -27,6 +27,7 @@ from gpuselect._workers.pool_workers import (
     Assignment,
     PoolClaim,
     WorkerProcess,
+    claim_for_pool,
     refuse_unguarded_script,
 )
 
@@ -112,7 +113,7 @@ class GpuThreadPool(_GpuPool):
     ) -> None:
         initialize = _bind_initializer(initializer, initargs)
         super().__init__(
-            lambda: PoolClaim(gpus, workers_per_gpu, map, request, has_threads=True),
+            lambda: claim_for_pool(gpus, workers_per_gpu, map, request, has_threads=True),
             lambda assignment: _WorkerThread(assignment, initialize),
         )
 
@@ -148,7 +149,7 @@ class GpuProcessPool(_GpuPool):
                 f"mp_context cannot be {context!r}", 'give multiprocessing.get_context("spawn")'
             )
         super().__init__(
-            lambda: PoolClaim(gpus, workers_per_gpu, map, request, mps=mps),
+            lambda: claim_for_pool(gpus, workers_per_gpu, map, request, mps=mps),
             lambda assignment: WorkerProcess(assignment, initialize, context, most_tasks),
         )
 

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.recipe
 BLOCKS = {
     section.partition("\n")[0]: blocks
     for page in PAGES
-    for section in page.read_text().split("\n## ")[1:]
+    for section in page.read_text().split("\n## ")
     if (blocks := re.findall(r"(?s)<!-- needs: recipe -->\n```\w+\n(.*?)```", section))
 }
 
@@ -47,10 +47,11 @@ def test_no_block_goes_untried():
         **dict.fromkeys(["Pools", "Other pools", "Dask", "Ray", "joblib", "Optuna"], 1),
         "torchrun": 2,
         "Slurm": 2,
-        "pytest-xdist": 1,
+        **dict.fromkeys(["# gpuselect", "What a test needs", "# Test suites"], 1),
+        **dict.fromkeys(["Snakemake", "A self-hosted CI runner", "Coding agents"], 1),
         "A job list": 1,
         **dict.fromkeys(["accelerate", "DeepSpeed", "vLLM under a budget", "Docker", "tmux"], 1),
-        "Hydra": 2,
+        "Hydra": 1,
         "Jupyter": 3,
         "One install for all users": 1,
     }
@@ -153,11 +154,72 @@ def test_deepspeed(observe, monkeypatch):
     assert sorted(observe(*offline("sh", "-c", command))) == [2, 3]
 
 
-def test_hydra(observe):
-    script, command = BLOCKS["Hydra"]
-    saved(script, "train.py")
-    used = observe("sh", "-c", command)
-    assert (len(used), set(used)) == (4, {2, 3})
+@pytest.fixture
+def hydra_script():
+    script = """import hydra, mycode
+@hydra.main(".", "config", version_base=None)
+def main(config):
+    mycode.train("cuda:0")
+    return (config.lr - 0.03) ** 2
+if __name__ == "__main__":
+    main()"""
+    saved("lr: 0", "config.yaml")
+    return saved(script, "train.py")
+
+
+def test_hydra(observe, hydra_script):
+    used = observe("sh", "-c", BLOCKS["Hydra"][0])
+    assert (len(used), set(used)) == (3, {2, 3})
+
+
+def test_hydras_optuna_sweeper_finds_the_best_value(observe, hydra_script, tmp_path, monkeypatch):
+    # It needs an older Optuna than the other recipe has.
+    packages = ["hydra-optuna-sweeper<1.4", "hydra-core<1.4"]
+    output(run(sys.executable, "-m", "pip", "install", "--target", tmp_path / "old", *packages))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "old"))
+    keys = "hydra/launcher=gpuselect hydra/sweeper=optuna hydra.sweeper.sampler.seed=1"
+    keys += " hydra.sweeper.n_trials=4 hydra.sweep.dir=out lr=interval(0,1)"
+    assert set(observe(sys.executable, hydra_script, "-m", *keys.split())) == {2, 3}
+    tried = [
+        float(path.read_text().split()[1]) for path in Path("out").glob("*/.hydra/config.yaml")
+    ]
+    best = min((rate - 0.03) ** 2 for rate in tried)
+    assert f"best_value: {best}" in Path("out/optimization_results.yaml").read_text()
+
+
+def test_snakemake(observe, project, monkeypatch):
+    monkeypatch.setenv("HOME", str(project))
+    saved(BLOCKS["Snakemake"][0], "Snakefile")
+    used = observe(*offline("snakemake", "--cores", "8"))
+    assert (len(used), set(used), len(os.listdir("results"))) == (4, {2, 3}, 4)
+
+
+@pytest.fixture
+def quiet_project():
+    """Its programs only note their masks."""
+    saved("import os\ndef test_it(): os.system('./app')", "test_it.py")
+    saved("#!/bin/sh\necho $CUDA_VISIBLE_DEVICES | tee -a masks", "app")
+    holder("-g3", "--only=0-2")
+
+
+def test_the_steps_of_a_ci_runner(quiet_project):
+    steps = [
+        line.removeprefix("- run: ") for line in BLOCKS["A self-hosted CI runner"][0].split("\n")
+    ]
+    for step in (*steps, BLOCKS["# gpuselect"][0]):
+        output(run("bash", "-ec", step))
+    assert lines_of("masks") == ["3"] * 3
+    holder()
+    assert run("bash", "-ec", steps[1].replace("1h", "0")).returncode == 75
+
+
+def test_the_commands_for_coding_agents(quiet_project):
+    commands = re.findall("`(.*?)`", BLOCKS["Coding agents"][0].replace("COMMAND", "./app"))
+    *_, submitted = (output(run(*each.split())) for each in commands[:3])
+    sweep = json.loads(submitted)["sweep"]
+    waited, log, _ = (run(*each.replace("ID", sweep).split()) for each in commands[3:])
+    assert (json.loads(output(waited))["jobs"][0]["state"], output(log)) == ("done", "3")
+    assert lines_of("masks") == ["3"] * 3
 
 
 def test_vllm_is_given_a_fraction_that_fits_the_budget(project, monkeypatch):
@@ -212,12 +274,17 @@ def test_one_install_for_all_users(public):
     assert output(run(*command, cwd=public, PATH=f"{public}/bin:/usr/bin:/bin")) == "3"
 
 
-def test_xdist(observe):
-    saved(BLOCKS["pytest-xdist"][0], "conftest.py")
-    test = "def test_{}(gpu):\n    train(gpu.torch_device)\n"
-    saved("from mycode import train\n" + "".join(map(test.format, range(4))), "test_it.py")
-    used = observe("pytest", "-n", "2")
-    assert (len(used), set(used)) == (4, {2, 3})
+def test_the_pytest_plugin():
+    holder("-g2", "--only=0,1")
+    saved(
+        "import os\ndef train(device): os.system('echo $CUDA_VISIBLE_DEVICES >>masks')", "mycode.py"
+    )
+    saved(BLOCKS["What a test needs"][0], "test_it.py")
+    assert output(run("sh", "-ec", BLOCKS["# Test suites"][0])).count("3 passed") == 2
+    assert (lines_of("masks").count("2,3"), set(lines_of("masks")) <= {"2", "3", "2,3"}) == (
+        2,
+        True,
+    )
 
 
 def test_job_list(observe):

@@ -5,7 +5,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-enum { MPS_RPC_FAILURE = 806 };
+enum { ASSERT = 710, MPS_RPC_FAILURE = 806 };
 
 static int connection = -1, lasting_error;
 static bool has_kernels_in_flight;
@@ -43,6 +43,9 @@ int join_mps(void) {
     if (self) self->is_mps_client = true;
     return atexit(say_idle);
 }
+
+/* As after a failed assertion in a kernel, which the real driver reports at every later wait. */
+void standin_fail_kernel(void) { lasting_error = ASSERT; }
 
 int finish_kernels(void) {
     has_kernels_in_flight = false;

@@ -9,7 +9,7 @@ import pytest
 
 import gpuselect
 from tests.support import GIB, cli, output
-from tests.sweeps.helpers import gate, jobs, lines_of, states, stored, until
+from tests.sweeps.helpers import gate, jobs, lines_of, states, stored, submit, until
 
 pytestmark = pytest.mark.usefixtures("one_gpu")
 
@@ -91,3 +91,36 @@ def test_bad_input_queues_nothing(commands, keywords, says):
     with pytest.raises(gpuselect.GpuSelectError, match=says):
         gpuselect.submit_all(commands, **keywords)
     assert states() == []
+
+
+def test_another_process_finds_the_jobs_again():
+    first, second = submit("--label=lr", lines=["true", "echo 'Error: it broke'; test -e mended"])
+    (other,) = submit("--", "echo", "a b")
+    sweep = jobs()[0]["sweep"]
+    for found in (gpuselect.jobs(sweep), gpuselect.jobs(label="lr"), gpuselect.jobs(first, second)):
+        assert [each.id for each in found] == [first, second]
+    assert [each.command for each in gpuselect.jobs(other[:6])] == ["echo 'a b'"]
+    assert (len(gpuselect.jobs()), gpuselect.jobs(other, label="lr")) == (3, [])
+    for wrong in ("nothing", [first]):
+        with pytest.raises(gpuselect.UsageError):
+            gpuselect.jobs(wrong)
+
+    (job,) = gpuselect.jobs(second)
+    assert (job.wait(), job.error) == (1, "Error: it broke")
+    Path("mended").touch()
+    job.retry()
+    assert (job.wait(), job.error, stored()[second].attempts) == (0, None, 2)
+
+
+def test_retry_brings_back_a_step_and_refuses_what_the_command_refuses():
+    job = gpuselect.submit(f"{gate('go')}; test -e mended")
+    step = gpuselect.submit("true", after=job)
+    with pytest.raises(gpuselect.UsageError, match="is still"):
+        job.retry()
+    Path("go").touch()
+    assert (step.wait(), step.state) == (None, "cancelled")
+    with pytest.raises(gpuselect.UsageError, match="not queued again"):
+        step.retry()
+    Path("mended").touch()
+    job.retry()
+    assert step.wait() == 0

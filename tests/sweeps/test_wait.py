@@ -1,11 +1,12 @@
 """Which jobs a bare `wait` judges."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from tests.support import Job, cli, holder, output
-from tests.sweeps.helpers import UNTIL_GO, states, submit, until
+from tests.sweeps.helpers import UNTIL_GO, jobs, states, submit, until
 
 
 @pytest.fixture(autouse=True)
@@ -66,3 +67,18 @@ def test_each_script_waits_for_its_own_jobs_and_a_new_terminal_for_all():
     assert succeeding.finish().returncode == 0
     assert Job("gpuselect", "wait").finish().returncode == 1
     assert failing.finish().returncode == 1
+
+
+def test_a_wait_that_times_out_leaves_the_jobs_and_their_failures_to_the_next():
+    submitted = json.loads(output(cli("submit", "--json", "-f", "-", input=f"false\n{UNTIL_GO}")))
+    until(lambda: states() == ["failed", "running"])
+    for timeout in ("0", "0.05s"):
+        waited = cli("wait", "--timeout", timeout, "--json")
+        shown = [(e["sweep"], e["id"], e["state"]) for e in json.loads(waited.stdout)["jobs"]]
+        pairs = zip(submitted["jobs"], ["failed", "running"], strict=True)
+        assert (waited.returncode, shown) == (75, [(submitted["sweep"], *each) for each in pairs])
+    Path("go").touch()
+    waited = cli("wait", "--timeout=1h", "--json")
+    assert (waited.returncode, json.loads(waited.stdout)["jobs"]) == (1, jobs())
+    assert json.loads(output(cli("wait", "--timeout=0", "--json"))) == {"jobs": []}
+    assert cli("wait", "--timeout=soon").returncode == 2

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from gpuselect._base import features
-from gpuselect._base.errors import DriverError, Problem
+from gpuselect._base.errors import CudaError, DriverError, Problem
 from gpuselect._devices import sysfs
 from gpuselect._devices.backend import Backend, Checks, Machine, Runtime
 from gpuselect._devices.gpu import Gpu, uuid_key
@@ -35,6 +35,14 @@ class CudaRuntime(Runtime):
     def ordinal_in_use(self, gpu: Gpu) -> int | None:
         ordinal = cuda.ordinal_of(gpu.uuid) if cuda.has_started() else None
         return ordinal if ordinal is not None and cuda.has_context(ordinal) else None
+
+    def lasting_error(self, gpu: Gpu) -> str | None:
+        try:
+            if (ordinal := self.ordinal_in_use(gpu)) is not None:
+                cuda.synchronize(ordinal)
+        except CudaError as error:
+            return error.name
+        return None
 
     def remember_current(self) -> Callable[[], None]:
         return functools.partial(cuda.restore_context, cuda.current_context())

@@ -164,6 +164,15 @@ def restore_context(token: int | None) -> None:
         call("cuCtxSetCurrent", driver().CUcontext(token or 0))
 
 
+def synchronize(ordinal: int) -> None:
+    """Wait for the device's primary context. After a kernel's fault, this raises for ever."""
+    call("cuCtxPushCurrent", _primary_context(ordinal))
+    try:
+        call("cuCtxSynchronize")
+    finally:
+        driver().cuCtxPopCurrent()
+
+
 def _primary_context(ordinal: int) -> Any:
     device = call("cuDeviceGet", ordinal)
     with _lock:

@@ -1,0 +1,27 @@
+"""A test suite under the pytest plugin, beside a serial run and bare xdist."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.timing import Rows
+
+_PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=no", "-p", "no:cacheprovider"]
+_SUITE = [*_PYTEST, str(Path(__file__).with_name("pytorch_tests.py"))]
+
+
+def pytorch_suite() -> Rows:
+    _last_line(["-k", "[1]"])
+    for flags in ([], ["-n8"], ["--gpuselect", "-n8"], ["--gpuselect-request=--mps", "-n8"]):
+        yield "129 PyTorch tests", " ".join(flags) or "serial", _last_line(flags)
+    for flags in (["-n8"], ["--gpuselect", "-n8"]):
+        yield "the same with one bad kernel", " ".join(flags), _last_line(flags, BAD_KERNEL="1")
+
+
+def _last_line(flags: list[str], **variables: str) -> str:
+    began = time.perf_counter()
+    result = subprocess.run([*_SUITE, *flags], env=os.environ | variables, capture_output=True)
+    counts = result.stdout.decode().splitlines()[-1].rpartition(" in ")[0]
+    return f"{time.perf_counter() - began:.1f} s, {counts}"

@@ -1,0 +1,1 @@
+"""The pytest plugin. `launchers/pytest_gpuselect.py` turns it on."""
