@@ -38,6 +38,7 @@ BENCHMARKS = {
     "steps": submit.steps,
     "running": submit.running_jobs,
     "hosts": hosts.spread_list,
+    "pytest": suite.cost_for_each_test,
 }
 NEED_A_REAL_GPU = {
     "sweep": sweep.pytorch_sweep,

@@ -29,7 +29,7 @@ settings.load_profile("seeded")
 
 # All else that the developer has exported stays out, as PYTHONUNBUFFERED would hide a buffered log.
 _KEPT = re.compile(
-    r"PATH|HOME|USER|LOGNAME|LANG|TMPDIR|PYTHONPATH|LD_LIBRARY_PATH|CUDA_(HOME|PATH)"
+    r"PATH|HOME|USER|LOGNAME|LANG|TMPDIR|PYTHON(PATH|PYCACHEPREFIX)|LD_LIBRARY_PATH|CUDA_(HOME|PATH)"
     r"|(OCL|PYTEST|OMPI_MCA|PRTE_MCA|PMIX_MCA)_.*"
 )
 

@@ -110,9 +110,13 @@ def limit_variables(
 
 def jax_variables(gpus: Sequence[ClaimedGpu], environment: Mapping[str, str]) -> dict[str, str]:
     """Those that limit JAX alone, and have it take only the memory that it needs."""
-    wanted = (JAX_FRACTION, JAX_NEW_FRACTION, _gpuselect_torch.LIMITS_VARIABLE)
     limits = limit_variables(gpus, environment)
-    return {name: limits[name] for name in wanted if name in limits} | {JAX_PREALLOCATE: "false"}
+    variables = {name: limits[name] for name in (JAX_FRACTION, JAX_NEW_FRACTION) if name in limits}
+    if fraction := limits_set_by_gpuselect(limits).get("jax"):
+        # Later claims must not take it for the user's own limit. The last entry counts.
+        earlier = environment.get(_gpuselect_torch.LIMITS_VARIABLE, "")
+        variables[_gpuselect_torch.LIMITS_VARIABLE] = f"{earlier},jax={fraction}".lstrip(",")
+    return variables | {JAX_PREALLOCATE: "false"}
 
 
 def _as_text(fraction: float) -> str:

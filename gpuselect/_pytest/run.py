@@ -5,9 +5,11 @@ import itertools
 import os
 import pickle
 import shlex
+import subprocess
 import sys
 import tempfile
 from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from gpuselect._base.units import GIB, Percent, Size, format_size
 from gpuselect._claims.claimant import Claimant
 from gpuselect._cli import flags
 from gpuselect._devices.gpu import Gpu, capacity, name_gpus, takes_one_process
+from gpuselect._pinning import pinned_claims
 from gpuselect._pinning.process import let_go
 from gpuselect._pytest import worker
 from gpuselect._pytest.deferred import ORDERS_VARIABLE, Batch, BatchWorker, report_unrun, run_batch
@@ -65,6 +68,7 @@ class Run:
         self._config = config
         self._environment = dict(os.environ)
         self._claimant = Claimant(Pool, this_process(), self._environment)
+        self._exits = ThreadPoolExecutor(sys.maxsize)
         self._peaks: list[tuple[int, str, int | None]] = []
         # It takes whole GPUs, since a test may need more than the usual budget.
         whole = request._replace(memory=None, min_free=request.min_free or request.memory)
@@ -139,8 +143,7 @@ class Run:
         xdist: Any = self._config.pluginmanager.getplugin("dsession")
         if error:
             return
-        # It would otherwise keep its GPU memory until the run ends.
-        node.ensure_teardown()
+        self._exits.submit(_end_worker, node)
         may_replace = not xdist.shouldstop and self._config.option.dist != "each"
         if may_replace and node.workeroutput.get("gpuselect_retired"):
             # xdist replaces only workers that crash, and fails the test that they had next.
@@ -156,8 +159,10 @@ class Run:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         result = yield
-        if xdist := self._config.pluginmanager.getplugin("dsession"):
-            xdist.nodemanager.teardown_nodes()
+        self._exits.shutdown()
+        # A fixture may have made a claim of its own for the whole session.
+        for held in pinned_claims.active[pinned_claims.active.index(self._worker.member) + 1 :]:
+            let_go(held)
         batches: dict[str, list[DeferredTest]] = {}
         for test in _read_all(self._deferred):
             batches.setdefault(repr(sorted(test.needs.items())), []).append(test)
@@ -201,6 +206,15 @@ class Run:
         for peak, nodeid, budget in sorted(self._peaks, key=lambda each: -each[0])[:_PEAKS_SHOWN]:
             limit = format_size(budget) if budget else "a whole GPU"
             terminalreporter.write_line(f"{format_size(peak):>9} of {limit:<11} {nodeid}")
+
+
+def _end_worker(node: Any) -> None:
+    """xdist would do this only when the run ends, and until then the worker keeps its memory."""
+    process: subprocess.Popen[bytes] = node.gateway._io.popen
+    node.ensure_teardown()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(node.nodemanager.EXIT_TIMEOUT)
+    process.kill()
 
 
 def _read_all(path: Path) -> Iterator[DeferredTest]:

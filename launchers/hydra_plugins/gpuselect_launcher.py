@@ -134,9 +134,26 @@ def _run_task(task: Path) -> int:
             pickle.loads(cloudpickle.dumps(error))
         except Exception:
             result.return_value = RuntimeError(repr(error))
-    path.with_suffix(".draft").write_bytes(cloudpickle.dumps(result))
+    _dump_for_host(result, path.with_suffix(".draft"))
     path.with_suffix(".draft").replace(path)
     return int(has_failed)
+
+
+def _dump_for_host(result: JobReturn, path: Path) -> None:
+    """Loading a GPU's array would put the launcher on a GPU that it has not claimed."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            is_array = hasattr(type(value), "__cuda_array_interface__")
+            if not (is_array and getattr(value, "is_cuda", True)):
+                return super().reducer_override(value)
+            # These are the ways of PyTorch, CuPy and JAX.
+            way = next(name for name in ("cpu", "get", "__array__") if hasattr(value, name))
+            return getattr(value, way)().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+    with path.open("wb") as file:
+        Pickler(file).dump(result)
 
 
 def _import_script(identity: dict[str, Any], path: list[str], arguments: list[str]) -> ModuleType:

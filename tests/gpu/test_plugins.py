@@ -82,6 +82,26 @@ def test_jax():
     assert failures(code, "--gpuselect-request=--memory 4G", "-n2") == ({"test_greedy"}, 5)
 
 
+def test_arrays_that_hydras_jobs_return_do_not_start_cuda_in_the_launcher():
+    pytest.importorskip("hydra")
+    script = """
+        import hydra
+        @hydra.main(version_base=None)
+        def main(config):
+            module = __import__(config.module, fromlist=["ones"])
+            if config.module == "torch":
+                return 2 * module.ones(2, device="cuda", requires_grad=True)
+            return {"loss": module.ones(2)}
+        if __name__ == "__main__":
+            main()
+            from gpuselect._devices.nvidia.cuda import has_started
+            print(has_started())
+    """
+    Path("train.py").write_text(textwrap.dedent(script))
+    keys = ["hydra/launcher=gpuselect", "hydra.launcher.memory=2G", "+module=torch,cupy,jax.numpy"]
+    assert output(run(sys.executable, "train.py", "--multirun", *keys)).endswith("\nFalse")
+
+
 def test_a_hydra_sweep_measures_its_budget():
     pytest.importorskip("hydra")
     script = """

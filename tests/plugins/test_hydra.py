@@ -14,7 +14,7 @@ from tests.support import GIB, Job, cli, holder, output, run, status
 from tests.sweeps.helpers import cancel_unfinished, jobs, kill, lines_of, states, stored, until
 
 SCRIPT = """
-import multiprocessing, os, signal, sys, time
+import multiprocessing, os, pathlib, signal, sys, time
 import hydra
 import helper
 
@@ -22,6 +22,10 @@ helper.SETTING = "set at the top"
 
 class Unpicklable(Exception):
     def __init__(self, a, b): super().__init__(a)
+
+class GpuArray:
+    __cuda_array_interface__ = {}
+    def get(self): return pathlib.PurePath("on the host")
 
 def double(number):
     return 2 * number
@@ -33,6 +37,8 @@ def main(config):
         raise KeyError("the job's own")
     if config.do == "unpicklable":
         raise Unpicklable("odd", 2)
+    if config.do == "array":
+        return {"loss": GpuArray()}
     if config.do == "exit":
         sys.exit()
     if config.do == "wait":
@@ -117,12 +123,13 @@ def test_a_multirun_is_one_sweep(is_guarded):
 
 
 def test_exceptions_reach_hydra_and_fail_their_jobs():
-    result = run(*MULTIRUN, "+do=raise,unpicklable,exit,spawn", "hydra.launcher.retries=1")
+    result = run(*MULTIRUN, "+do=raise,unpicklable,exit,spawn,array", "hydra.launcher.retries=1")
     assert (result.returncode, "the job's own" in result.stderr) == (1, True)
-    raised, unpicklable, exited, fine = results()
+    raised, unpicklable, exited, fine, array = results()
+    assert "on the host" in array
     assert (raised, fine[0]) == ('KeyError("the job\'s own")', "spawn")
     assert ("Unpicklable('odd')" in unpicklable, "returned nothing" in exited) == (True, True)
-    assert [job["attempts"] for job in jobs()] == [2, 2, 1, 1]
+    assert [job["attempts"] for job in jobs()] == [2, 2, 1, 1, 1]
     assert jobs()[0]["error"] == 'KeyError: "the job\'s own"'
 
 

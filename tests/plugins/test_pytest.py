@@ -197,6 +197,17 @@ def test_a_budget_is_the_frameworks_limit_but_jax_keeps_the_usual_one():
     assert limits == {"test_it[2]": [2, 8], "test_it[0]": [8, 8], "test_it[30]": [30, 30]}
 
 
+def test_an_exclusive_test_has_no_limit_from_the_tests_before_it():
+    shutil.copy(Path(__file__).parents[1] / "memory/frameworks/torch.py", ".")
+    code = """
+        import torch
+        def test_before(): assert torch.cuda.get_per_process_memory_fraction(0) < 0.1
+        @needs(exclusive=True)
+        def test_alone(): assert torch.cuda.get_per_process_memory_fraction(0) == 1
+    """
+    output(suite(code, "--gpuselect-request=--memory 4G", "-n2", "--dist=loadfile"))
+
+
 NEEDING_OTHER_GPUS = """
     @pytest.fixture(scope="class")
     def shared(): yield
@@ -234,7 +245,25 @@ def test_a_test_that_needs_other_gpus_runs_in_the_same_report(arguments):
     for text in ("its output", "assert 1 == 2", "ended with status 7", "4 GPUs are needed"):
         assert text in result.stdout
     assert "3 failed, 5 passed, 1 skipped" in result.stdout
+    if "-n2" in arguments:
+        # Only the test for a newer GPU has made it queue again.
+        claims = json.loads(output(cli("history", "--json")))["claims"]
+        assert sorted(len(each["gpus"]) for each in claims if not each["outer"]) == [1, 2]
     assert status()["claims"] == []
+
+
+@pytest.mark.parametrize("workers", ["-n0", "-n2"])
+def test_a_fixture_that_claims_for_the_whole_session_blocks_no_test(workers):
+    code = """
+        from gpuselect import pin_worker
+        @pytest.fixture(scope="session", autouse=True)
+        def gpu(): return pin_worker(memory="25%")
+        @pytest.mark.parametrize("n", range(4))
+        def test_plain(n): pass
+        @needs(exclusive=True)
+        def test_alone(): pass
+    """
+    assert "5 passed" in output(suite(code, "--gpuselect", workers))
 
 
 def test_two_runs_that_each_need_both_gpus_do_not_wait_for_each_other():
@@ -270,6 +299,21 @@ def test_a_ruined_context_fails_one_test_and_a_fresh_worker_takes_the_rest(dist)
     failed = {name for name, each in outcomes().items() if each != "passed"}
     assert failed == {"test_it[1]", "test_it[10]"}
     assert lines_of("ups") == lines_of("downs")
+
+
+@pytest.mark.exhaustive
+def test_a_worker_that_will_not_exit_is_ended():
+    code = """
+        import threading
+        @needs(memory="90%")
+        def test_stuck():
+            threading.Thread(target=threading.Event().wait, daemon=False).start()
+            ruin()
+        @needs(memory="90%")
+        def test_next(): pass
+    """
+    result = suite(code, "--gpuselect", "-n2", "--dist=loadfile")
+    assert ("1 failed, 1 passed" in result.stdout, status()["claims"]) == (True, [])
 
 
 def test_without_xdist_a_ruined_context_stops_the_run():
