@@ -1,4 +1,4 @@
-"""129 tests of about half a second, of which every 16th takes 55 % of the GPU."""
+"""129 short trainings as tests, of which every 16th takes 55 % of the GPU."""
 
 import os
 

@@ -168,9 +168,13 @@ def the_server_has_every_cpu_and_its_log_is_kept(busy):
 def the_neighbours_of_a_killed_job_run_again(busy):
     ids = sweep(busy, "abc")
     kill(pid_of("a"))
-    pid_of("b", attempt=2), pid_of("c", attempt=2)
-    assert [state for state, _ in finish()] == ["failed", "done", "done"]
-    assert "MPS server" in output(cli("logs", ids[1]))
+    # Under NVIDIA's own server, about one kill in twenty harms nobody.
+    if "STANDIN_STATE" in os.environ:
+        pid_of("b", attempt=2), pid_of("c", attempt=2)
+    until(lambda: states()[0] == "failed")
+    results = finish()
+    assert [state for state, _ in results] == ["failed", "done", "done"]
+    assert ("MPS server" in output(cli("logs", ids[1]))) == (results[1][1] == 2)
 
 
 @fault_check

@@ -16,7 +16,7 @@ from typing import Any
 import pytest
 
 from gpuselect._base.config import load_settings
-from gpuselect._base.errors import GpuBusyError, GpuSelectError, NoSuchGpuError
+from gpuselect._base.errors import GpuSelectError, NoSuchGpuError
 from gpuselect._base.proc import this_process
 from gpuselect._base.records import Pool
 from gpuselect._base.units import GIB, Percent, Size, format_size
@@ -188,7 +188,7 @@ class Run:
         request = self._request._replace(**{"gpu_count": 1, "mps": False, **tests[0].needs})
         try:
             pool = PoolClaim(request, self._settings, claimant)
-        except (NoSuchGpuError, GpuBusyError) as error:
+        except GpuSelectError as error:
             return error
         with contextlib.ExitStack() as stack:
             stack.callback(pool.release)
