@@ -30,6 +30,7 @@ from gpuselect._pytest.deferred import ORDERS_VARIABLE, Batch, BatchWorker, repo
 from gpuselect._pytest.worker import DeferredTest, Orders, PytestWorker
 from gpuselect._scheduling.availability import least_room
 from gpuselect._scheduling.load import BARE_CONTEXT
+from gpuselect._scheduling.request import parse_selectors, selected
 from gpuselect._workers.pool_workers import PoolClaim
 
 # With these options pytest runs no test.
@@ -186,8 +187,12 @@ class Run:
         if session.shouldfail:
             return None
         request = self._request._replace(**{"gpu_count": 1, "mps": False, **tests[0].needs})
+        # A marker cannot bring back the GPUs that the run was told to keep off.
+        gpus, only = self._pool.grant.machine.gpus, self._request.only
+        barred = [gpu for gpu in gpus if only and gpu not in selected(only, gpus)]
+        exclude = (*self._request.exclude, *request.exclude, *parse_selectors(barred))
         try:
-            pool = PoolClaim(request, self._settings, claimant)
+            pool = PoolClaim(request._replace(exclude=exclude), self._settings, claimant)
         except GpuSelectError as error:
             return error
         with contextlib.ExitStack() as stack:

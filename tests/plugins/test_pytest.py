@@ -272,6 +272,12 @@ def test_two_runs_that_each_need_both_gpus_do_not_wait_for_each_other():
     assert ["2 passed" in output(each.finish()) for each in runs] == [True, True]
 
 
+@pytest.mark.parametrize("flags", ["--only=0", "--exclude=1,2"])
+def test_a_marker_keeps_off_the_gpus_that_the_run_must_not_use(flags):
+    suite("@needs(only='1,2', exclude=2)\ndef test_it(): pass", f"--gpuselect-request={flags}")
+    assert outcomes() == {"test_it": "skipped"}
+
+
 def test_a_test_whose_wait_times_out_fails_and_is_not_skipped():
     holder("--only=2")
     result = suite("@needs(min_cc=9)\ndef test_it(): pass", "--gpuselect-request=--timeout 0")
