@@ -137,3 +137,17 @@ if __name__ == "__main__":
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="needs an OpenCL driver")
 def test_opencl():
     assert json.loads(output(cli("query", "--backend=opencl", "--json")))["gpus"]
+
+
+def test_the_pytest_plugin():
+    Path("test_it.py").write_text("""import pytest
+def test_one(claimed_gpu): pass
+@pytest.mark.gpuselect(gpus=2)
+def test_two(): pass""")
+    assert "2 passed" in output(run("pytest", "--gpuselect", "-p", "no:hypothesispytest"))
+
+
+def test_the_hydra_launcher():
+    Path("train.py").write_text("import hydra\nhydra.main(version_base=None)(lambda _: print(7))()")
+    output(run(sys.executable, "train.py", "-m", "hydra/launcher=gpuselect", "hydra.sweep.dir=out"))
+    assert Path("out/0/gpuselect.log").read_text().endswith("7\n")

@@ -54,8 +54,10 @@ def _add_submit_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-f", "--file", help="one shell command a line; - is stdin")
     parser.add_argument("--retries", metavar="N", help="run a job that fails up to N more times")
     parser.add_argument("--wait", action="store_true", help="then wait, as `gpuselect wait` does")
-    parser.add_argument("--json", action="store_true", help="print the IDs as JSON")
     group = parser.add_argument_group("experiments")
+    group.add_argument(
+        "--json", action="store_true", help="print the sweep's and jobs' IDs as JSON"
+    )
     group.add_argument("--jobs", metavar="N", help="run at most N of these jobs at once")
     for name, text in (("--after", "have succeeded"), ("--after-any", "have ended in any way")):
         text = f"start once these jobs or sweeps {text}"

@@ -127,6 +127,9 @@ class Run:
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
         if not all(spec.popen for spec in specs):
             raise pytest.UsageError("gpuselect: workers on other machines have no claim; use -n")
+        # Earlier workers go on after they have been told to stop, and would wait for themselves.
+        if sys.modules["xdist._version"].version_tuple[:2] < (3, 6):
+            raise pytest.UsageError("gpuselect: pytest-xdist is too old; upgrade it to 3.6")
         seats = [*itertools.islice(itertools.cycle(self._seats(BARE_CONTEXT)), len(specs))]
         for spec, gpu in zip(specs, seats, strict=True):
             count, budget = seats.count(gpu), self._request.memory

@@ -66,7 +66,8 @@ def run_on_a_fake_clock(meter, monkeypatch, seconds, at):
             meter.stop()
             done.set()
 
-    monkeypatch.setattr(peak, "time", SimpleNamespace(sleep=sleep, monotonic=lambda: clock[0]))
+    monkeypatch.setattr(peak, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(peak, "_sleep", sleep)
     meter.start()
     assert done.wait(PATIENCE)
 

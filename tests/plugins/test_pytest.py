@@ -149,6 +149,20 @@ def test_large_tests_take_turns_and_idle_contexts_are_allowed_for():
     assert re.search(r"70.9 GiB of a whole GPU test_it.py::test_alone", text)
 
 
+def test_a_test_that_mocks_sleep_gets_no_calls_from_gpuselect():
+    code = """
+        import threading, unittest.mock
+        from gpuselect._pinning.pinned_claims import innermost
+        def test_it():
+            samples = threading.Semaphore(0)
+            with unittest.mock.patch("time.sleep") as sleep:
+                innermost().meter.on_sample = samples.release
+                samples.acquire(), samples.acquire()
+            sleep.assert_not_called()
+    """
+    output(suite(code, "--gpuselect"))
+
+
 def test_the_wait_for_a_turn_is_no_part_of_a_tests_time():
     conftest = """
         import signal, gpuselect._pytest.worker as worker
