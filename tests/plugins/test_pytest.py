@@ -15,7 +15,7 @@ from tests.standin import Card, mps
 from tests.support import GIB, Job, cli, holder, output, run, status, until
 from tests.sweeps.helpers import lines_of
 
-PYTEST = ["pytest", "-p", "no:hypothesispytest", "-rA", "--junitxml=report.xml"]
+PYTEST = ["pytest", "-pxdist", "-ptimeout", "-pgpuselect", "-rA", "--junitxml=report.xml"]
 HEAD = "import os, sys, pytest\nfrom kit import *\n"
 
 
@@ -24,6 +24,8 @@ def project(claims_dir, driver, tmp_path, monkeypatch):
     driver([Card(), Card(), Card(capability=(9, 0), total=40 * GIB)], live=True)
     for name in [name for name in os.environ if name.startswith("PYTEST_XDIST")]:
         monkeypatch.delenv(name)
+    # Other packages' plugins would double the time that each process takes to start.
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     (folder := tmp_path / "project").mkdir()
     shutil.copy(Path(__file__).with_name("kit.py"), folder)
     (folder / "pytest.ini").write_text("[pytest]\naddopts = --strict-markers\n")
@@ -65,7 +67,9 @@ def test_it_does_nothing_until_it_is_turned_on():
     Path("test_it.py").write_text(
         f"import os, sys, pytest\nCHECK = {check!r}{textwrap.dedent(code)}"
     )
-    assert "add --gpuselect" in run(*PYTEST).stdout
+    assert (
+        "add --gpuselect" in run("pytest", PYTEST[-1], PYTEST_DISABLE_PLUGIN_AUTOLOAD=None).stdout
+    )
     assert outcomes() == {"test_plain": "passed", "test_fixture": "error"}
 
 
