@@ -4,6 +4,7 @@ Every Hydra program imports this module, so it imports gpuselect only when it la
 """
 
 import contextlib
+import io
 import logging
 import os
 import pickle
@@ -130,16 +131,21 @@ def _run_task(task: Path) -> int:
         error = result._return_value
         traceback.print_exception(error)
         error.add_note("".join(["In the job:\n", *traceback.format_tb(error.__traceback__)]))
-        try:
-            pickle.loads(cloudpickle.dumps(error))
-        except Exception:
-            result.return_value = RuntimeError(repr(error))
-    _dump_for_host(result, path.with_suffix(".draft"))
-    path.with_suffix(".draft").replace(path)
+    try:
+        content = _pickle_for_host(result)
+        # Many exceptions can be pickled, but not loaded.
+        pickle.loads(content)
+    except Exception as problem:
+        # The work is not lost for that, and most sweepers ignore the value.
+        print(f"gpuselect: Hydra will not get the job's own result: {problem}", file=sys.stderr)
+        result.return_value = RuntimeError(repr(result._return_value)) if has_failed else None
+        content = _pickle_for_host(result)
+    (draft := path.with_suffix(f".{os.getpid()}")).write_bytes(content)
+    draft.replace(path)
     return int(has_failed)
 
 
-def _dump_for_host(result: JobReturn, path: Path) -> None:
+def _pickle_for_host(result: JobReturn) -> bytes:
     """Loading a GPU's array would put the launcher on a GPU that it has not claimed."""
     import cloudpickle
 
@@ -152,8 +158,8 @@ def _dump_for_host(result: JobReturn, path: Path) -> None:
             way = next(name for name in ("cpu", "get", "__array__") if hasattr(value, name))
             return getattr(value, way)().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
-    with path.open("wb") as file:
-        Pickler(file).dump(result)
+    Pickler(file := io.BytesIO()).dump(result)
+    return file.getvalue()
 
 
 def _import_script(identity: dict[str, Any], path: list[str], arguments: list[str]) -> ModuleType:

@@ -39,6 +39,8 @@ def main(config):
         raise Unpicklable("odd", 2)
     if config.do == "array":
         return {"loss": GpuArray()}
+    if config.do == "lock":
+        return multiprocessing.Lock()
     if config.do == "exit":
         sys.exit()
     if config.do == "wait":
@@ -123,13 +125,15 @@ def test_a_multirun_is_one_sweep(is_guarded):
 
 
 def test_exceptions_reach_hydra_and_fail_their_jobs():
-    result = run(*MULTIRUN, "+do=raise,unpicklable,exit,spawn,array", "hydra.launcher.retries=1")
+    result = run(
+        *MULTIRUN, "+do=raise,unpicklable,exit,spawn,array,lock", "hydra.launcher.retries=1"
+    )
     assert (result.returncode, "the job's own" in result.stderr) == (1, True)
-    raised, unpicklable, exited, fine, array = results()
-    assert "on the host" in array
+    raised, unpicklable, exited, fine, array, lock = results()
+    assert ("on the host" in array, lock) == (True, "None")
     assert (raised, fine[0]) == ('KeyError("the job\'s own")', "spawn")
     assert ("Unpicklable('odd')" in unpicklable, "returned nothing" in exited) == (True, True)
-    assert [job["attempts"] for job in jobs()] == [2, 2, 1, 1, 1]
+    assert [job["attempts"] for job in jobs()] == [2, 2, 1, 1, 1, 1]
     assert jobs()[0]["error"] == 'KeyError: "the job\'s own"'
 
 
