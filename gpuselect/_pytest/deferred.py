@@ -63,14 +63,13 @@ def run_batch(
     environment: Mapping[str, str],
 ) -> None:
     """After a test that ends its process, a new process takes the rest."""
-    config, by_id = session.config, {test.nodeid: test for test in tests}
-    left = dict(by_id)
+    config, left = session.config, {test.nodeid: test for test in tests}
     orders_path, log = (Path(orders.deferred_path).with_name(name) for name in ("batch", "log"))
     program = f"import sys; sys.path[:] = {sys.path!r}; import pytest; sys.exit(pytest.main())"
     while left and not session.shouldfail:
         ours, theirs = Pipe(duplex=False)
         orders_path.write_bytes(pickle.dumps(Batch(orders, [*left.values()], theirs.fileno())))
-        count, running = len(left), None
+        count = len(left)
         with ours, theirs, log.open("wb") as output:
             child = subprocess.Popen(
                 [sys.executable, "-c", program, *map(str, config.invocation_params.args)],
@@ -82,25 +81,35 @@ def run_batch(
                 pass_fds=[theirs.fileno()],
             )
             with child, open(open_pidfd(child.pid)) as end, ours:
-                while ours in wait([ours, end.fileno()]) and (running or not session.shouldfail):
-                    if isinstance(data := ours.recv(), str):
-                        running = by_id[data]
-                        left.pop(data, None)
-                        config.hook.pytest_runtest_logstart(nodeid=data, location=running.location)
-                        continue
-                    report = config.hook.pytest_report_from_serializable(config=config, data=data)
-                    config.hook.pytest_runtest_logreport(report=report)
-                    if report.when == "teardown":
-                        running = None
-                        config.hook.pytest_runtest_logfinish(
-                            nodeid=report.nodeid, location=report.location
-                        )
+                running = _relay_reports(session, ours, end.fileno(), left)
         lost = [running] if running else []
         if not running and len(left) == count:
             lost, left = [*left.values()], {}
         last_words = log.read_text(errors="replace")[-4000:]
         reason = f"its pytest process ended with status {child.returncode}:\n{last_words}"
         report_unrun(config, lost, "failed", reason)
+
+
+def _relay_reports(
+    session: pytest.Session, pipe: Connection, end: int, left: dict[str, DeferredTest]
+) -> DeferredTest | None:
+    """Takes each test that starts out of `left`. Returns the one that its process did not finish.
+
+    `end` becomes readable when that process has ended.
+    """
+    config, by_id, running = session.config, dict(left), None
+    while pipe in wait([pipe, end]) and (running or not session.shouldfail):
+        if isinstance(data := pipe.recv(), str):
+            running = by_id[data]
+            left.pop(data, None)
+            config.hook.pytest_runtest_logstart(nodeid=data, location=running.location)
+            continue
+        report = config.hook.pytest_report_from_serializable(config=config, data=data)
+        config.hook.pytest_runtest_logreport(report=report)
+        if report.when == "teardown":
+            running = None
+            config.hook.pytest_runtest_logfinish(nodeid=report.nodeid, location=report.location)
+    return running
 
 
 def report_unrun(

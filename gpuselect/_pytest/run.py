@@ -198,10 +198,11 @@ class Run:
             pool = PoolClaim(request._replace(exclude=exclude), self._settings, claimant)
         except GpuSelectError as error:
             return error
-        with contextlib.ExitStack() as stack:
-            stack.callback(pool.release)
+        try:
             orders = self._orders(pool, pool.grant.gpus, request.memory)
             run_batch(session, orders, tests, self._environment)
+        finally:
+            pool.release()
         return None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
