@@ -16,6 +16,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
+from unittest import mock
 
 from benchmarks.timing import Rows
 from gpuselect._base.records import (
@@ -30,6 +31,7 @@ from gpuselect._base.records import (
 from gpuselect._base.settings import Limits, Settings
 from gpuselect._devices.backend import Machine, find_backend
 from gpuselect._devices.gpu import Gpu
+from gpuselect._scheduling import queue as queue_rules
 from gpuselect._scheduling.load import Snapshot
 from gpuselect._scheduling.plan import Start, make_plan
 
@@ -51,6 +53,8 @@ class Job(NamedTuple):
     user: str
     gpus: int
     duration: float
+    # Its --time, where the jobs do not all state their exact times.
+    time: float | None = None
 
 
 def read_trace(path: str, gpu_count: int) -> list[Job]:
@@ -122,7 +126,7 @@ def replay(
             use[claim.uid] = use[claim.uid].with_claim(claim, _EPOCH + now)
         while coming and coming[0][1].submit <= now:
             number, job = coming.popleft()
-            time = job.duration if has_times else None
+            time = job.duration if has_times else job.time
             terms, requires = Terms(time=time, enforced_time=time), Requirements(job.gpus, uuids)
             waiter = Waiter(str(number), uids[job.user], number, None, requires, terms=terms)
             waiters[waiter.id] = waiter._replace(requested=_EPOCH + now)
@@ -218,8 +222,31 @@ def compare(name: str, jobs: Sequence[Job], gpu_count: int = 8) -> Rows:
         yield f"{name}, {len(jobs)} jobs", scheme, ", ".join(parts)
 
 
+def compare_loans(name: str, jobs: Sequence[Job], gpu_count: int = 8) -> Rows:
+    """A server holds one GPU for two days of each week. Only short jobs give a time, of 1h."""
+    jobs = [job._replace(time=_HOUR if job.duration <= _HOUR else None) for job in jobs]
+    weeks = range(int(jobs[-1].submit // (7 * _DAY)) + 1)
+    servers = [Job((7 * week + 1) * _DAY, "server", 1, 2 * _DAY) for week in weeks]
+    everything = sorted([*jobs, *servers], key=lambda job: job.submit)
+    for scheme, longest in (("no loans", 0), ("loans", queue_rules.LONGEST_LOAN)):
+        with mock.patch.object(queue_rules, "LONGEST_LOAN", longest):
+            starts = replay(everything, gpu_count, "turns", has_times=False)
+        waits = defaultdict(list)
+        for job, start in zip(everything, starts, strict=True):
+            small = "short" if job.time else "long"
+            if job not in servers:
+                waits["all GPUs" if job.gpus == gpu_count else small].append(start - job.submit)
+        parts = (
+            f"{len(each)} {kind}: mean wait {statistics.mean(each) / _HOUR:.1f} h, "
+            f"longest {max(each) / _HOUR:.1f} h"
+            for kind, each in sorted(waits.items())
+        )
+        yield f"{name}, with a server", scheme, "; ".join(parts)
+
+
 def lab_queue() -> Rows:
-    return compare("synthetic lab", synthetic_lab())
+    yield from compare("synthetic lab", synthetic_lab())
+    yield from compare_loans("synthetic lab", synthetic_lab())
 
 
 def main() -> None:
@@ -228,8 +255,9 @@ def main() -> None:
     parser.add_argument("--gpus", type=int, default=8)
     options = parser.parse_args()
     jobs = read_trace(options.trace, options.gpus) if options.trace else synthetic_lab()
-    for row in compare(options.trace or "synthetic lab", jobs, options.gpus):
-        print(*row, sep="  ", flush=True)
+    for comparison in (compare, compare_loans):
+        for row in comparison(options.trace or "synthetic lab", jobs, options.gpus):
+            print(*row, sep="  ", flush=True)
 
 
 if __name__ == "__main__":

@@ -268,6 +268,8 @@ class ClaimRecord(NamedTuple):
     context_size: int | None = None
     # Whether it is a submitted job's, whose outcome its supervisor has to record.
     is_submitted: bool = False
+    # Whether it took a GPU that was held back for an earlier waiter.
+    is_backfill: bool = False
 
     # The traits of its holder
 
@@ -324,6 +326,11 @@ class ClaimRecord(NamedTuple):
         if isinstance(self.holder, Reservation):
             return self.holder.expires
         return self.time_limit.ends.plus(self.paused_seconds) if self.time_limit else None
+
+    @property
+    def gives_way(self) -> bool:
+        """Whether it can be paused for others. A new claim is believed until it has been tried."""
+        return self.pause.preemptible if self.pause else self.preemptible
 
     @property
     def paused_seconds(self) -> float:
@@ -412,6 +419,10 @@ class Terms(NamedTuple):
     is_never_paused: bool = False
     # Its time limit in seconds, whether or not anything enforces it.
     time: float | None = None
+    # Whether it is a submitted job, for which nobody sits and waits.
+    is_submitted: bool = False
+    # Whether it may be ended and queued again if it cannot be paused.
+    may_requeue: bool = False
 
     @property
     def is_limited(self) -> bool:

@@ -9,11 +9,12 @@ from gpuselect._base.messages import say
 from gpuselect._base.records import ClaimRecord, Drain, Gang, Moment, Reservation, TimeLimit, Waiter
 from gpuselect._claims.granting import clear_ended, finish, with_aliases
 from gpuselect._claims.site import Site, read_contents, read_plan, read_waiters
-from gpuselect._claims.wording import clock_time, describe_drain, name_holder
+from gpuselect._claims.wording import LOAN, clock_time, describe_drain, name_holder
 from gpuselect._devices.backend import Machine
 from gpuselect._devices.gpu import Gpu
 from gpuselect._scheduling.forecast import promised_starts
-from gpuselect._scheduling.plan import Plan, make_plan
+from gpuselect._scheduling.plan import Plan, Wait, make_plan
+from gpuselect._scheduling.queue import LONGEST_LOAN
 from gpuselect._store import names
 from gpuselect._store.claim_files import ClaimFiles, change_expiry, remove_files, rewrite_record
 from gpuselect._store.folder import Folder, explain_failures
@@ -81,6 +82,7 @@ def change_running(
         limits = {claim.id: _new_limit(claim, time, is_trial) for claim in claims}
         plan = read_plan(machine, site.settings, folder, contents)
         _refuse_to_delay(plan, limits)
+        _refuse_long_loans(plan, limits)
         for claim in claims:
             if limit := limits[claim.id]:
                 ends = limit.ends.plus(claim.paused_seconds)
@@ -128,6 +130,24 @@ def _refuse_to_delay(plan: Plan, limits: Mapping[str, TimeLimit | None]) -> None
                 "nothing was changed, so let the job end in time, or try again once that request "
                 "has left the queue",
             )
+
+
+def _refuse_long_loans(plan: Plan, limits: Mapping[str, TimeLimit | None]) -> None:
+    """A waiter whose start cannot be foreseen has lent its GPUs for a short time only."""
+    now = plan.snapshot.now
+    for claim in (each for each in plan.snapshot.claims if each.is_backfill):
+        ends = claim._replace(time_limit=limits.get(claim.id)).ends_by
+        if claim.gives_way or ends is None or now.seconds_until(ends) <= LONGEST_LOAN:
+            continue
+        if claim.ends_by is None or claim.ends_by.seconds_until(ends) <= 0:
+            continue
+        for waiter in plan.front:
+            wait = plan.verdicts[waiter.id]
+            if isinstance(wait, Wait) and wait.open_ended and {*wait.held_back} & {*claim.gpus}:
+                raise GpuBusyError(
+                    f"{claim.id} uses a GPU that is held back for {name_holder(waiter)}",
+                    f"nothing was changed, so give a time that ends within {LOAN} from now",
+                )
 
 
 # Taking GPUs out of service, and keeping claims from being lengthened into that time.

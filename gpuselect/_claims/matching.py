@@ -125,6 +125,8 @@ def match_request(
         preemptible=paused.preemptible if paused else request.preemptible,
         resumes=paused is not None,
         is_never_paused=request.preemptible and not can_pause,
+        is_submitted=claimant.is_submitted,
+        may_requeue=claimant.may_requeue,
     )
     time_limit = None
     if not (claimant.duration or paused):

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from gpuselect._base import clock, proc
 from gpuselect._base.errors import GpuBusyError, Problem
@@ -13,13 +13,14 @@ from gpuselect._devices.gpu import Gpu, name_gpus, summarize
 from gpuselect._scheduling.availability import Obstacle
 from gpuselect._scheduling.forecast import circle_of_waits, start_time
 from gpuselect._scheduling.plan import Follow, Plan, Wait
-from gpuselect._scheduling.queue import claims_held_by
+from gpuselect._scheduling.queue import LONGEST_LOAN, claims_held_by
 from gpuselect._store.folder import Folder
 
 _MOST_HOLDERS = 2
 _LONGEST_LABEL = 40
 # Every waiter works out its own estimate at each look, which in a long queue would fill a core.
 _LAST_PLACE_ESTIMATED = 100
+LOAN = f"{LONGEST_LOAN / 3600:g}h"
 
 
 def name_holder(request: ClaimRecord | Waiter) -> str:
@@ -127,6 +128,7 @@ def remarks(plan: Plan, waiter: Waiter, hidden_by_mask: Sequence[Gpu], mask: str
         if not has_leftovers:
             how = "--min-free or --memory (in Python, min_free or memory)"
         found.append(f"to share GPU {name_gpus(shared)} instead, say what you need with {how}")
+    found += _remarks_on_loans(plan, waiter)
     for claim in plan.snapshot.claims:
         if (trouble := pause_trouble(claim)) and set(claim.gpus) & set(waiter.requires.gpus):
             found.append(
@@ -147,6 +149,22 @@ def remarks(plan: Plan, waiter: Waiter, hidden_by_mask: Sequence[Gpu], mask: str
             + "; release what is held, and claim all the GPUs in one request"
         )
     return found
+
+
+def _remarks_on_loans(plan: Plan, waiter: Waiter) -> Iterator[str]:
+    verdict = plan.verdicts[waiter.id]
+    if not isinstance(verdict, Wait):
+        return
+    blocked = {uuid for claim in verdict.open_ended for uuid in claim.gpus}
+    if blocked and not blocked.issuperset(verdict.held_back):
+        yield (
+            f"no end is known for the work of {name_holders(verdict.open_ended)}, so meanwhile "
+            f"preemptible jobs and jobs of up to {LOAN} may use the other GPUs"
+        )
+    lent = sum(each.can_be_borrowed for each in verdict.obstacles.values())
+    is_long = (waiter.terms.enforced_time or math.inf) > LONGEST_LOAN
+    if is_long and lent + len(verdict.candidates) >= waiter.requires.gpu_count and lent:
+        yield f"a command with --time {LOAN} or less could start now"
 
 
 def coming_drain(drain: Drain, gpus: Iterable[Gpu]) -> str:

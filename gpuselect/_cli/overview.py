@@ -71,7 +71,7 @@ class Holding(NamedTuple):
             "over_budget": is_over and record.sweep_budget is None,
             "over_limit": bool(self.broken_limits),
             "mps": record.mps_group is not None,
-            "preemptible": record.pause.preemptible if record.pause else record.preemptible,
+            "preemptible": record.gives_way,
         }
 
     def ends_by(self) -> float | None:

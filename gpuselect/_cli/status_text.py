@@ -463,7 +463,7 @@ def queue_section(overview: Overview, duration: Callable[[float | None], str]) -
         ]
         for queued in overview.queue
     ]
-    heading = title("Queue", "later requests cannot take what is held back")
+    heading = title("Queue", "what is held back is lent only to jobs that will leave it soon")
     columns = list(_QUEUE_COLUMNS)
     if not any(queued.starts_by for queued in overview.queue):
         # Without time limits no start is ever known, and the labels can use the room.

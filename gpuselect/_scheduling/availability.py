@@ -27,6 +27,8 @@ class Obstacle(NamedTuple):
     drain: Drain | None = None
     # Whether a request that gave a smaller size could start there.
     can_be_shared: bool = False
+    # Whether a short or preemptible job could.
+    can_be_borrowed: bool = False
 
 
 class Availability:
@@ -111,6 +113,7 @@ class Availability:
             terms.preemptible,
             terms.is_never_paused,
             terms.resumes,
+            terms.may_requeue,
         )
         return waiter.uid, waiter.requires, rules, waiter.is_stopped, self.requester(waiter)
 
@@ -191,6 +194,20 @@ class Availability:
             }
             self._free_within[key] = self._seconds_until_room(waiter, uuid, ends)
         return self._free_within[key]
+
+    def open_ended_on(self, waiter: Waiter, uuid: str) -> list[ClaimRecord]:
+        """The claims with no known end that keep the waiter off this GPU.
+
+        Backfill is left out, or one such job after another could keep it waiting for ever.
+        """
+        claims = [
+            each
+            for each in self.rivals
+            if uuid in each.gpus and self.ends_within(each) == math.inf
+            if not (each.is_backfill or each.gives_way)
+        ]
+        has_room = not claims or self.fits_beside(waiter, uuid, {each.id for each in claims})
+        return [] if has_room else claims
 
     def reserved_for(self, waiter: Waiter) -> float:
         """The seconds for which reservations alone keep the waiter from starting."""

@@ -4,6 +4,7 @@ Claims, `pick`, `status`, the waiting message and the simulator all go by it.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -40,6 +41,8 @@ class Wait(NamedTuple):
     is_over_limit: bool = False
     # The seconds for which other jobs may use the GPUs that it holds back. Zero if not known.
     needed_in: float = 0.0
+    # The claims with no known end that it waits for. Meanwhile, others may borrow its GPUs.
+    open_ended: Sequence[ClaimRecord] = ()
 
 
 class Follow(NamedTuple):
@@ -100,7 +103,8 @@ class _QueuePlanner:
     def __init__(self, plan: Plan, availability: Availability) -> None:
         self._plan = plan
         self._availability = availability
-        self._holds: dict[str, Hold] = {}
+        # A GPU has several holds if a waiter that may borrow it has to wait too.
+        self._holds: dict[str, list[Hold]] = defaultdict(list)
         # GPUs that a waiter needs in many hours. Until then, they are only kept from reservations.
         self._distant_holds: dict[str, Hold] = {}
         self._users_over_limit: set[int] = set()
@@ -165,7 +169,8 @@ class _QueuePlanner:
                 obstacles[uuid] = obstacle
                 blocked += [uuid] * (hold is None)
             elif hold:
-                obstacles[uuid] = Obstacle("held back for", (hold.waiter,))
+                is_lent = hold.is_open_ended
+                obstacles[uuid] = Obstacle("held back for", (hold.waiter,), can_be_borrowed=is_lent)
                 kept_idle.append(hold.waiter)
             else:
                 candidates.append(self._availability.candidate(waiter, uuid))
@@ -176,12 +181,16 @@ class _QueuePlanner:
 
     def _hold_on(self, uuid: str, waiter: Waiter) -> Hold | None:
         """The hold that keeps this waiter off this GPU."""
-        hold = self._holds.get(uuid)
-        if hold and not queue.may_backfill(waiter, hold, self._availability):
-            return hold
+        for each in self._binding_holds(uuid, waiter):
+            if not queue.may_backfill(waiter, each, self._availability):
+                return each
         if (hold := self._distant_holds.get(uuid)) and queue.would_postpone(waiter, hold):
             return hold
         return None
+
+    def _binding_holds(self, uuid: str, waiter: Waiter) -> list[Hold]:
+        holds = self._holds[uuid]
+        return [each for each in holds if not queue.may_borrow(waiter, each, self._availability)]
 
     def _start(
         self,
@@ -211,6 +220,7 @@ class _QueuePlanner:
             preemptible=terms.preemptible,
             sweep=waiter.sweep,
             skipped_queue=moved_ahead,
+            is_backfill=any(self._holds[each.gpu.uuid] for each in chosen),
         )
         if terms.reserves is not None:
             claim = claim._replace(holder=Reservation(snapshot.now.plus(terms.reserves)))
@@ -225,7 +235,7 @@ class _QueuePlanner:
     def _hold_back(self, waiter: Waiter, wait: Wait) -> Wait:
         availability = self._availability
         usable = availability.usable(waiter)
-        unheld = [uuid for uuid in usable if uuid not in self._holds]
+        unheld = [uuid for uuid in usable if not self._binding_holds(uuid, waiter)]
         if not unheld:
             return wait
         if pauses := features.preemption.claims_to_pause(waiter, unheld, availability):
@@ -233,15 +243,36 @@ class _QueuePlanner:
             staying = {rival.id for rival in availability.rivals} - {each.id for each in pauses}
             # It needs only the GPUs that will have room, so others can be cleared meanwhile.
             freed = [uuid for uuid in unheld if availability.fits_beside(waiter, uuid, staying)]
-            self._holds |= dict.fromkeys(freed, Hold(waiter, 0.0))
-            return wait._replace(held_back=freed, pauses=pauses)
+            return self._hold(freed, Hold(waiter, 0.0), wait._replace(pauses=pauses))
         if not queue.can_be_served(waiter, availability):
             hold = Hold(waiter, availability.reserved_for(waiter))
             self._distant_holds = dict.fromkeys(unheld, hold) | self._distant_holds
             return wait
-        needed_in = self._needed_in(waiter, usable)
-        self._holds |= dict.fromkeys(unheld, Hold(waiter, needed_in))
-        return wait._replace(held_back=unheld, needed_in=needed_in)
+        if open_ended := self._open_ended(waiter, usable):
+            # The GPUs that it may only borrow are lent on the same terms already.
+            unheld = [uuid for uuid in unheld if not self._holds[uuid]]
+        hold = Hold(waiter, self._needed_in(waiter, usable), bool(open_ended))
+        return self._hold(unheld, hold, wait._replace(open_ended=open_ended)) if unheld else wait
+
+    def _hold(self, uuids: Sequence[str], hold: Hold, wait: Wait) -> Wait:
+        for uuid in uuids:
+            self._holds[uuid].append(hold)
+        return wait._replace(held_back=uuids, needed_in=hold.needed_in)
+
+    def _open_ended(self, waiter: Waiter, usable: Sequence[str]) -> list[ClaimRecord]:
+        """The claims with no known end in its way, unless it can do without their GPUs."""
+        in_the_way = [self._open_ended_on(uuid, waiter) for uuid in usable]
+        if in_the_way.count([]) >= waiter.requires.gpu_count:
+            return []
+        return list({each.id: each for claims in in_the_way for each in claims}.values())
+
+    def _open_ended_on(self, uuid: str, waiter: Waiter) -> list[ClaimRecord]:
+        """Those that an earlier waiter for this GPU depends on count too."""
+        claims = self._availability.open_ended_on(waiter, uuid)
+        for hold in self._binding_holds(uuid, waiter):
+            if isinstance(earlier := self._plan.verdicts[hold.waiter.id], Wait):
+                claims += earlier.open_ended
+        return claims
 
     def _needed_in(self, waiter: Waiter, usable: Sequence[str]) -> float:
         """For how long other jobs can use the GPUs that are held back, without delaying it."""
@@ -249,9 +280,11 @@ class _QueuePlanner:
         # A preemptible claim does not delay it, because that is paused once the rest is free.
         may_pause = not waiter.terms.preemptible
         times = sorted(
-            max(availability.free_within(waiter, uuid, may_pause), hold.needed_in if hold else 0.0)
+            max(
+                [availability.free_within(waiter, uuid, may_pause)]
+                + [hold.needed_in for hold in self._binding_holds(uuid, waiter)]
+            )
             for uuid in usable
-            for hold in [self._holds.get(uuid)]
         )
         seconds = times[waiter.requires.gpu_count - 1]
         return availability.reserved_for(waiter) if math.isinf(seconds) else seconds

@@ -19,6 +19,8 @@ MOST_TIMES_PASSED = 8
 # A waiter keeps its turn for good this long after GPUs were first left idle for it. A much shorter
 # time would let heavy users' long jobs ahead of everyone's short ones.
 TURN_KEPT_AFTER = 12 * 3600.0
+# While nobody can foresee a waiter's start, jobs of up to this length may borrow its GPUs.
+LONGEST_LOAN = 3600.0
 
 
 # The order
@@ -31,14 +33,15 @@ def serving_order(waiters: Sequence[Waiter], availability: Availability) -> list
     preemptible = (each for each in waiters if each.terms.preemptible and not each.terms.resumes)
     groups = (ordinary, resuming, preemptible)
     if availability.snapshot.settings.queue == "fifo":
-        return [waiter for group in groups for waiter in _by_arrival(list(group))]
+        now = availability.snapshot.now.wall
+        return [waiter for group in groups for waiter in _by_arrival(list(group), now)]
     return [waiter for group in groups for waiter in _by_turns(group, availability)]
 
 
-def _by_arrival(waiters: Sequence[Waiter]) -> list[Waiter]:
+def _by_arrival(waiters: Sequence[Waiter], now: float) -> list[Waiter]:
     """A request goes behind its own user's more urgent ones, so that no other user loses by it."""
     places: dict[str, tuple[int, int]] = {}
-    for own in _by_user(waiters).values():
+    for own in _by_user(waiters, now).values():
         latest_tickets = itertools.accumulate((waiter.ticket for waiter in own), max)
         for number, (waiter, ticket) in enumerate(zip(own, latest_tickets, strict=True)):
             places[waiter.id] = (ticket, number)
@@ -46,12 +49,12 @@ def _by_arrival(waiters: Sequence[Waiter]) -> list[Waiter]:
 
 
 def _by_turns(waiters: Iterable[Waiter], availability: Availability) -> Iterator[Waiter]:
-    by_user = _by_user(waiters)
+    now = availability.snapshot.now.wall
+    by_user = _by_user(waiters, now)
     if len(by_user) <= 1:
         yield from itertools.chain(*by_user.values())
         return
-    held, now = gpus_held(availability), availability.snapshot.now.wall
-    used, starts = _recent_use(availability)
+    held, (used, starts) = gpus_held(availability), _recent_use(availability)
     # Each user's next request, by: since when the user is owed a turn, GPUs held, recent use and
     # arrival. The user's ID and the request's place among their own follow.
     turns: list[tuple[float, float, float, int, int, int]] = []
@@ -63,7 +66,7 @@ def _by_turns(waiters: Iterable[Waiter], availability: Availability) -> Iterator
         owed_until[uid] = _last_with_other_gpus(own, availability) if is_passed else 0
         owed_since = since if is_passed and (held[uid] or owed_until[uid]) else math.inf
         first = next((each for each in own if can_be_served(each, availability)), own[0])
-        if first.held_back_since and now - first.held_back_since >= TURN_KEPT_AFTER:
+        if first.held_back_since and _keeps_turn(first, now):
             owed_since = min(owed_since, first.held_back_since)
         turns.append((owed_since, round(held[uid], 6), used[uid], own[0].ticket, uid, 0))
     heapq.heapify(turns)
@@ -89,10 +92,19 @@ def _by_turns(waiters: Iterable[Waiter], availability: Availability) -> Iterator
         heapq.heappush(turns, (owed_since, holds, use, own[number + 1].ticket, uid, number + 1))
 
 
-def _by_user(waiters: Iterable[Waiter]) -> dict[int, list[Waiter]]:
-    """Each user's requests by priority, then paused jobs before new ones, and then by arrival."""
+def _keeps_turn(waiter: Waiter, now: float) -> bool:
+    return now - (waiter.held_back_since or now) >= TURN_KEPT_AFTER
+
+
+def _by_user(waiters: Iterable[Waiter], now: float) -> dict[int, list[Waiter]]:
+    """Each user's requests by priority. Among equals, paused jobs are first and submitted last."""
+
+    def urgency(waiter: Waiter) -> tuple[int, bool, bool]:
+        can_wait = waiter.terms.is_submitted and not _keeps_turn(waiter, now)
+        return -waiter.terms.priority, not waiter.terms.resumes, can_wait
+
     by_user: dict[int, list[Waiter]] = {}
-    for waiter in sorted(waiters, key=lambda each: (-each.terms.priority, not each.terms.resumes)):
+    for waiter in sorted(waiters, key=urgency):
         by_user.setdefault(waiter.uid, []).append(waiter)
     return by_user
 
@@ -134,7 +146,7 @@ def settled_head(waiting: Sequence[Waiter], availability: Availability) -> Itera
         return
     held, (used, starts) = gpus_held(availability), _recent_use(availability)
     for place, waiter in enumerate(waiting):
-        behind = _by_user(waiting[place:])
+        behind = _by_user(waiting[place:], availability.snapshot.now.wall)
         own = behind.pop(waiter.uid)
         if not behind:
             yield from waiting[place:]
@@ -204,6 +216,8 @@ class Hold(NamedTuple):
     waiter: Waiter
     # The seconds until the waiter can use it. Zero if that is not known.
     needed_in: float
+    # Whether the waiter depends on a claim with no known end.
+    is_open_ended: bool = False
 
 
 def can_be_served(waiter: Waiter, availability: Availability) -> bool:
@@ -222,6 +236,25 @@ def may_backfill(waiter: Waiter, hold: Hold, availability: Availability) -> bool
         return False
     # A waiter that its own user's short job put over the limit would lose what is held back for it.
     return fit_together(hold.waiter, waiter, availability)
+
+
+def may_borrow(waiter: Waiter, hold: Hold, availability: Availability) -> bool:
+    """Whether a later waiter would soon leave a GPU that may not be needed for a long time."""
+    if not hold.is_open_ended:
+        return False
+    # Only an ordinary request has others paused.
+    if _will_give_way(waiter, availability) and not hold.waiter.terms.preemptible:
+        return True
+    is_short = (waiter.terms.enforced_time or math.inf) <= LONGEST_LOAN
+    return is_short and fit_together(hold.waiter, waiter, availability)
+
+
+def _will_give_way(waiter: Waiter, availability: Availability) -> bool:
+    terms = waiter.terms
+    if terms.is_limited or _is_doubtful(waiter, availability):
+        return False
+    # A new job on several GPUs usually goes on to use NCCL, and can then not be paused.
+    return waiter.requires.gpu_count == 1 or terms.resumes or terms.may_requeue
 
 
 def would_postpone(waiter: Waiter, hold: Hold) -> bool:
@@ -280,10 +313,13 @@ def most_gpus(waiter: Waiter, availability: Availability) -> float:
     limit = availability.snapshot.limits_of(waiter.uid).gpus_per_user
     if limit is None or availability.outer:
         return math.inf
-    # Once one of a user's preemptible jobs cannot give way, the next one probably cannot either.
+    return limit if waiter.terms.is_limited or _is_doubtful(waiter, availability) else math.inf
+
+
+def _is_doubtful(waiter: Waiter, availability: Availability) -> bool:
+    """Once one of a user's preemptible jobs cannot give way, the next probably cannot either."""
     own = (each for each in availability.rivals if each.uid == waiter.uid and each.preemptible)
-    is_doubtful = not waiter.terms.resumes and any(map(_cannot_be_paused, own))
-    return limit if waiter.terms.is_limited or is_doubtful else math.inf
+    return not waiter.terms.resumes and any(map(_cannot_be_paused, own))
 
 
 def gpus_held(

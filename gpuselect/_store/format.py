@@ -84,6 +84,7 @@ def encode_claim(claim: ClaimRecord) -> bytes:
         seat=claim.seat,
         sweep=_as_object(claim.sweep),
         skipped_queue=claim.skipped_queue,
+        is_backfill=claim.is_backfill,
         priority=claim.priority or None,
         measured=claim.is_measured,
         sweep_budget=claim.sweep_budget,

@@ -2,11 +2,13 @@
 
 import itertools
 import math
+import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuselect._base.records import RecentUse
+from gpuselect._base.records import KILL_DELAY, PauseNote, RecentUse
 from gpuselect._base.settings import Limits
 from gpuselect._scheduling.plan import Start, make_plan
 from tests.scheduling.snapshots import ALICE, BOB, HOUR, NOW, claim, drain, snapshot, waiter
@@ -17,7 +19,7 @@ rivals = st.lists(
     st.tuples(
         st.integers(1, 3),
         st.sampled_from([None, None, 30]),
-        st.sampled_from([2 * HOUR, 5 * HOUR, 11 * HOUR]),
+        st.sampled_from([HOUR, 2 * HOUR, 5 * HOUR, 11 * HOUR]),
         st.sampled_from(["plain", "timed", "urgent", "reservation"]),
     ),
     min_size=1,
@@ -78,3 +80,38 @@ def test_a_request_is_served(rivals, count, for_ever, used, queue, limit, draine
         while running and running[0][0] <= now.uptime:
             ended = running.pop(0)[1]
             use[ended.uid] = use.get(ended.uid, RecentUse()).with_claim(ended, now.wall)
+
+
+@pytest.mark.parametrize("queue", ["turns", "fifo"])
+def test_borrowers_delay_a_request_by_at_most_an_hour(queue):
+    delays = []
+    for seed in range(25):
+        dice, now, names = random.Random(seed), NOW, map(str, itertools.count())
+        server_ends, borrowed = dice.uniform(2, 5) * HOUR, 0
+        running = [(server_ends, claim(BOB, "A", gib=10))]
+        waiters = {"large": waiter("large", ALICE, GPUS, 4)}
+        while "large" in waiters:
+            assert now.uptime <= server_ends + HOUR + KILL_DELAY, seed
+            while len(waiters) < 6:
+                time = dice.choice([None, HOUR, HOUR, dice.uniform(60, HOUR)])
+                sizes = dice.choice([1, 1, 2]), dice.choice([None, 30])
+                terms = {"enforced_time": time, "preemptible": time is None}
+                new = waiter(next(names), dice.randint(10, 12), GPUS, *sizes, **terms)
+                waiters[new.id] = new
+            state = snapshot(GPUS, [each for _, each in running], waiters.values(), queue=queue)
+            plan = make_plan(state._replace(now=now))
+            running = [each for each in running if each[1].id not in plan.pauses]
+            for each in plan.starting():
+                started, time = (
+                    plan.verdicts[each.id].claim,
+                    waiters.pop(each.id).terms.enforced_time,
+                )
+                started = started._replace(pause=PauseNote(True) if started.preemptible else None)
+                running.append((now.uptime + (time or 9 * HOUR) + KILL_DELAY, started))
+                borrowed += started.is_backfill
+            if not (plan.starting() or plan.pauses):
+                now = NOW.plus(min(end for end, _ in running))
+                running = [each for each in running if each[0] > now.uptime]
+        assert borrowed > 2
+        delays.append(now.uptime - server_ends)
+    assert max(delays) > HOUR / 2

@@ -124,8 +124,10 @@ def test_a_new_reservation_may_not_push_that_request_further_away(hours, expecte
         (claim(ALICE, "A", time=HOUR), HOUR, True),
         (claim(ALICE, "A", time=HOUR), HOUR + 1, False),
         (claim(ALICE, "A", time=HOUR), None, False),
-        (claim(ALICE, "A"), 1, False),
-        (claim(ALICE, "A", time_limit=TimeLimit(NOW.plus(HOUR), False)), 1, False),
+        (claim(ALICE, "A"), HOUR, True),
+        (claim(ALICE, "A"), HOUR + 1, False),
+        (claim(ALICE, "A"), None, False),
+        (claim(ALICE, "A", time_limit=TimeLimit(NOW.plus(9 * HOUR), False)), 2 * HOUR, False),
         (reservation(ALICE, "A", HOUR), HOUR - KILL_DELAY, True),
         (reservation(ALICE, "A", HOUR), HOUR, False),
     ],
@@ -133,6 +135,78 @@ def test_a_new_reservation_may_not_push_that_request_further_away(hours, expecte
 def test_backfill_needs_an_enforced_time_that_ends_soon_enough(in_the_way, time, may_start):
     waiters = [waiter("large", BOB, "AB", 2), waiter("short", BOB, "AB", enforced_time=time)]
     assert bool(starts(snapshot("AB", [in_the_way], waiters))) == may_start
+
+
+@pytest.mark.parametrize(
+    ("count", "terms", "may_start"),
+    [
+        (1, {"preemptible": True}, True),
+        (1, {"preemptible": True, "is_never_paused": True}, False),
+        (1, {"preemptible": True, "is_never_paused": True, "enforced_time": 60}, True),
+        (2, {"preemptible": True}, False),
+        (2, {"preemptible": True, "resumes": True}, True),
+        (2, {"preemptible": True, "may_requeue": True}, True),
+        (1, {"time": 60}, False),
+        (1, {"reserves": 60}, False),
+    ],
+)
+def test_work_that_gives_way_borrows_gpus_while_a_server_is_in_the_way(count, terms, may_start):
+    waiters = [waiter("large", BOB, "ABC", 3), waiter("later", CAROL, "ABC", count, **terms)]
+    assert bool(starts(snapshot("ABC", [claim(ALICE, "A", gib=10)], waiters))) == may_start
+
+
+def test_nothing_is_lent_that_could_not_be_taken_back():
+    server, spare = claim(ALICE, "A"), waiter("spare", CAROL, "ABC", preemptible=True)
+    # A preemptible request has nobody paused.
+    first = waiter("large", BOB, "ABC", 3, preemptible=True)._replace(ticket=0)
+    assert starts(snapshot("ABC", [server], [first, spare])) == {}
+    # This user's last preemptible job has turned out not to be.
+    stuck = claim(CAROL, "B", preemptible=True, pause=PauseNote(refusal="NCCL"), is_backfill=True)
+    assert starts(snapshot("ABC", [server, stuck], [waiter("large", BOB, "ABC", 3), spare])) == {}
+
+
+def test_a_borrower_that_cannot_be_paused_is_no_reason_to_lend_more():
+    stuck = claim(ALICE, "A", preemptible=True, pause=PauseNote(refusal="NCCL"), is_backfill=True)
+    waiters = [waiter("large", BOB, "AB", 2), waiter("short", CAROL, "AB", enforced_time=60)]
+    assert starts(snapshot("AB", [stuck], waiters)) == {}
+
+
+def test_nothing_is_lent_by_a_request_that_can_do_without_the_servers_gpu():
+    claims = [claim(ALICE, "A"), claim(ALICE, "B", time=60)]
+    waiters = [waiter("two", BOB, "ABC", 2), waiter("short", CAROL, "ABC", enforced_time=HOUR)]
+    assert starts(snapshot("ABC", claims, waiters)) == {}
+
+
+def test_a_request_behind_one_that_waits_for_a_server_lends_its_gpus_too():
+    waiters = [waiter("first", BOB, "AB", 2), waiter("second", BOB, "BC", 2)]
+    waiters += [waiter("short", BOB, "C", enforced_time=HOUR)]
+    assert starts(snapshot("ABC", [claim(ALICE, "A")], waiters)) == {"short": "C"}
+
+
+def test_borrowers_keep_their_order_and_have_preemptible_ones_paused():
+    waiters = [waiter("large", BOB, "ABC", 3), waiter("two", CAROL, "ABC", 2, enforced_time=HOUR)]
+    waiters += [waiter("one", CAROL, "ABC", enforced_time=HOUR)]
+    short = claim(ALICE, "B", time=60, is_backfill=True)
+    assert starts(snapshot("ABC", [claim(ALICE, "A"), short], waiters)) == {}
+    spare = claim(ALICE, "B", preemptible=True, pause=PauseNote(True), is_backfill=True)
+    plan = make_plan(snapshot("ABC", [claim(ALICE, "A"), spare], waiters))
+    assert {key: each.id for key, each in plan.pauses.items()} == {spare.id: "two"}
+
+
+def test_short_jobs_behind_open_ended_ones_do_not_all_watch_the_gpus():
+    waiters = [waiter(str(n), BOB, "AB", enforced_time=HOUR) for n in range(50)]
+    assert len(make_plan(snapshot("AB", [claim(ALICE, "AB")], waiters)).front) <= 2
+
+
+@pytest.mark.parametrize("queue", ["turns", "fifo"])
+def test_a_request_that_is_waited_for_goes_ahead_of_its_owners_submitted_jobs(queue):
+    def first(held_back_for=0, **terms):
+        sweep = waiter("sweep", ALICE, "A", is_submitted=True, **terms)
+        sweep = sweep._replace(held_back_since=NOW.wall - held_back_for)
+        return order(snapshot("A", [], [sweep, waiter("run", ALICE, "A")], queue=queue))[0]
+
+    assert first() == "run"
+    assert first(priority=1) == first(resumes=True) == first(held_back_for=13 * HOUR) == "sweep"
 
 
 def test_estimates_follow_the_limits_and_stop_at_a_job_without_one():
