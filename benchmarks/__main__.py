@@ -36,6 +36,7 @@ BENCHMARKS = {
     "holders": holders.idle_holders,
     "submit": submit.long_lists,
     "steps": submit.steps,
+    "submissions": submit.many_submissions,
     "running": submit.running_jobs,
     "hosts": hosts.spread_list,
     "pytest": suite.cost_for_each_test,

@@ -13,9 +13,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
+import gpuselect
 from benchmarks.timing import Rows, milliseconds
 from gpuselect._base.proc import program_name, stat
+from gpuselect._claims.job_processes import DISPATCHER_NAME
 
 _MARK = "SUBMIT_BENCHMARK"
 # Each waiting gpurun is a Python process, so a thousand would not fit in memory.
@@ -121,6 +124,34 @@ def steps() -> Rows:
         subprocess.run(["bash", "-c", script], check=True, capture_output=True)
         each = (time.perf_counter() - began) / (2 * count)
         yield f"{count:,} jobs after {count:,}", "gpuselect", f"{milliseconds(each)} a job"
+
+
+def many_submissions() -> Rows:
+    """One job in each submission: each after the one before, or all free to start on one GPU."""
+    for is_chained in (True, False):
+        for count in (200, 800, 1600, 10_000):
+            seconds = _dispatcher_seconds(count, is_chained)
+            what = f"{count:,} {'chained' if is_chained else 'separate'} submissions"
+            yield what, "the dispatcher", f"{seconds:.1f} s, {milliseconds(seconds / count)} each"
+
+
+def _dispatcher_seconds(count: int, is_chained: bool) -> float:
+    """All wait behind a first job. A last one keeps the dispatcher alive until it is measured."""
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ):
+        os.environ |= {_MARK: scratch, "GPUSELECT_JOBS_DIR": scratch}
+        for gate in (first := f"{scratch}/first", last := f"{scratch}/last"):
+            os.mkfifo(gate)
+        job = None
+        for command in (["cat", first], *[["true"]] * count, ["cat", last]):
+            job = gpuselect.submit(command, only="0", after=job if is_chained else None)
+        Path(first).write_text("")
+        with open(last, "w"):
+            own = (
+                pid for pid in _processes(scratch, 0) if program_name(int(pid)) == DISPATCHER_NAME
+            )
+            seconds = _processor_seconds(set(own))
+        job.wait()
+    return seconds
 
 
 def running_jobs() -> Rows:

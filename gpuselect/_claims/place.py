@@ -154,6 +154,8 @@ class Place:
         self.ticket: int | None = None
         # Why the machine cannot meet the request at all for now, although it once could.
         self.fault: str | None = None
+        # If drains leave it too few GPUs, those drains in words.
+        self.drain: str | None = None
         # By time.monotonic(). Reopening the driver takes 10 ms, which a sweep of short jobs saves.
         self.keep_driver_until = 0.0
         self._files: WaiterFiles | None = None

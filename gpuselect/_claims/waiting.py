@@ -95,6 +95,7 @@ class Waiting:
         place.planner.wake_others(folder, plan, waiter, self._has_news)
         if not self._has_news and place.planner.queue.check_oldest(folder):
             return
+        place.drain = wording.blocking_drains(plan, waiter)
         if message := wording.waiting_message(plan, waiter, watch.place, place.fault):
             self.notice.show(message, remarks)
         was_woken = place.sleep(folder, watch, match.machine, self._deadline)

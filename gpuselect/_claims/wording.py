@@ -86,6 +86,17 @@ def why_waiting(plan: Plan, waiter: Waiter) -> str:
     return summarize(busy_reasons(plan, waiter).items())
 
 
+def blocking_drains(plan: Plan, waiter: Waiter) -> str | None:
+    """None unless they leave it too few GPUs."""
+    drains, gpus = plan.queue_of(waiter)[0].drains(waiter), plan.snapshot.gpus()
+    met = {
+        gpus[uuid]: drains[uuid] for uuid in waiter.requires.gpus if uuid in drains.keys() & gpus
+    }
+    if not met or len(waiter.requires.gpus) - len(met) >= waiter.requires.gpu_count:
+        return None
+    return summarize((gpu, explain(Obstacle("drained", drain=each))) for gpu, each in met.items())
+
+
 def _limit(plan: Plan, waiter: Waiter) -> str:
     settings = plan.snapshot.settings
     most = plan.snapshot.limits_of(waiter.uid).gpus_per_user

@@ -383,14 +383,15 @@ def wait_for(chosen: Sequence[Chosen], timeout: float = math.inf) -> int:
         say("you have no submitted jobs to wait for")
         return 0
     jobs, deadline = [each.job for each in chosen], time.monotonic() + timeout
-    submissions = list(by_submission(chosen))
+    sweeps = by_submission(chosen)
+    submissions = list(sweeps)
     try:
         with _display(len(jobs)) as show:
             for _ in follow(submissions):
                 states: Counter[str] = Counter(map(shown_state, jobs))
                 left = sum(not job.is_finished() for job in jobs)
                 text = describe_counts(states, always=("done", "failed"))
-                if (seconds := time_left(jobs, time.time())) is not None:
+                if (seconds := time_left(sweeps.values(), time.time())) is not None:
                     text += f", about {format_duration(seconds)} left"
                 show(len(jobs) - left, text)
                 if not left:
@@ -504,6 +505,8 @@ def describe_failures(chosen: Sequence[Chosen]) -> Iterator[tuple[str, list[str]
         example = "" if len(members) == 1 else f"such as {job.id}: "
         lines = [example + job.command_line()[:_LONGEST_COMMAND]]
         lines += [first.log()] if os.path.exists(first.log()) else []
+        if not error and isinstance(job.command, str) and ";" in job.command:
+            lines.append("a line stops at its first failing command, as under bash -e -o pipefail")
         headline = f"{who} {job.state}{how}" + (f": {error}" if error else "")
         yield printable(headline), [f"    {printable(line)}" for line in lines]
     if rest := sum(len(members) for _, members in groups[_MOST_GROUPS:]):

@@ -133,7 +133,12 @@ class Overview(NamedTuple):
         return gpu.uuid in drains_within(self.plan.snapshot, 0.0)
 
     def waiting_count(self) -> int:
-        return sum(queued.job_count() for queued in self.queue)
+        """With the queued jobs of sweeps that stand back from the queue for now."""
+        records = sorted((each.record for each in self.holdings), key=lambda e: e.started or 0)
+        # A sweep's latest claim has the count, which includes that claim's own job.
+        left = {each.sweep.id: max(0, each.sweep.queued - 1) for each in records if each.sweep}
+        left |= {each.record.sweep.id: 0 for each in self.queue if each.record.sweep}
+        return sum(queued.job_count() for queued in self.queue) + sum(left.values())
 
 
 def read_overview(site: Site) -> Overview:

@@ -266,13 +266,9 @@ class HostsDispatcher(Dispatcher):
         if troubles != submission.host_troubles:
             submission.record("host troubles", troubles=troubles)
 
-    def _list(self, name: str) -> Submission | None:
-        entry = self._entries.get(name)
-        return entry.submission if entry else None
-
     def want(self, name: str, host: str, fault: str | None) -> Want | None:
         """`fault` is None unless the host's request is waiting, and empty if that is all."""
-        submission, standing = self._list(name), self._standings.get((name, host))
+        submission, standing = self.submission_named(name), self._standings.get((name, host))
         if not (submission and standing and name in self._first.get(host, ())):
             return None
         if fault is not None:
@@ -284,7 +280,7 @@ class HostsDispatcher(Dispatcher):
         self, name: str, host: str, words: dict[str, Any], claim_id: str, details: dict[str, Any]
     ) -> tuple[str | list[str], dict[str, str]] | None:
         """Give the host's GPUs to the next job, and return its command and its variables."""
-        if (submission := self._list(name)) is None:
+        if (submission := self.submission_named(name)) is None:
             return None
         record_deferred_cancellation(submission)
         self._standings[name, host] = _Standing(words)
@@ -301,7 +297,7 @@ class HostsDispatcher(Dispatcher):
     def report(self, name: str, claim_id: str, output: bytes, progress: Progress) -> int | None:
         """Returns how much of the attempt's output has arrived, or None if it had ended before."""
         self._errors.pop(claim_id, None)
-        if submission := self._list(name):
+        if submission := self.submission_named(name):
             with submission.lock:
                 if found := open_attempts(submission).get(claim_id):
                     return note_progress(submission, *found, output, progress)

@@ -101,7 +101,8 @@ def start_jobs(name: str, host: str) -> None:
             is_wanted, recount_at = True, time.monotonic() + _SECONDS_BETWEEN_COUNTS
             try:
                 while is_wanted and wait([asking], _SECONDS_BETWEEN_QUESTIONS).not_done:
-                    now = call("want", name, host, (place.fault or "") if waits.is_set() else None)
+                    trouble = place.fault or place.drain or ""
+                    now = call("want", name, host, trouble if waits.is_set() else None)
                     if now and time.monotonic() < recount_at:
                         now = now._replace(sweep=want.sweep)
                     is_wanted = now == want

@@ -23,12 +23,16 @@ from gpuselect._sweeps.failures import report_if_bug, route_messages
 from gpuselect._sweeps.folder import JobsFolder, hold_host_lock, remove_host_lock
 from gpuselect._sweeps.journal import Submission, record_deferred_cancellation
 from gpuselect._sweeps.launching import Supervisors
-from gpuselect._sweeps.queueing import Processors, QueueEntry, choose_entries
+from gpuselect._sweeps.queueing import Backlog, Processors, QueueEntry, choose_entries, next_job
 from gpuselect._sweeps.steps import Steps
-from gpuselect._sweeps.wake import LISTENER, remove_socket
+from gpuselect._sweeps.wake import ALL_JOURNALS, LISTENER, remove_socket
 
 # Commands report their changes. This is for one that was killed before it could.
 _SECONDS_BETWEEN_READINGS = 5.0
+# With thousands of submissions, those readings are so much rarer for each one.
+_SECONDS_FOR_EACH_JOURNAL = 0.02
+# A caller of release 0.3 sends nothing, and means all journals.
+_SECONDS_FOR_A_CALLER = 0.05
 # The supervisors that another dispatcher forked have no pipe to this one.
 _SECONDS_BETWEEN_LOOKS = 0.2
 
@@ -44,37 +48,61 @@ class Dispatcher:
         self._supervisors = Supervisors(self.nudge)
         # One for each unfinished submission, by its name.
         self._entries: dict[str, QueueEntry] = {}
+        # The only ones that each round looks at. The others are far back, held, or waiting steps.
+        self._active: dict[str, QueueEntry] = {}
+        self._backlog = Backlog()
         self._processors = Processors(self.submissions)
-        self._steps = Steps(folder)
+        self._steps = Steps(folder, self.submission_named)
 
     def run(self) -> None:
         next_reading = 0.0
         while True:
             callers, has_others = self._accept_callers(), False
             try:
-                if callers or time.monotonic() >= next_reading:
-                    next_reading = time.monotonic() + _SECONDS_BETWEEN_READINGS
-                    self._read_journals()
+                news = set(map(_news_from, callers)) - {""}
+                if ALL_JOURNALS in news or time.monotonic() >= next_reading:
+                    pause = _SECONDS_FOR_EACH_JOURNAL * len(self._entries)
+                    next_reading = time.monotonic() + max(_SECONDS_BETWEEN_READINGS, pause)
+                    self._steps.forget()
+                    news = self._own_unfinished() | self._entries.keys()
+                for name in news:
+                    self._read_journal(name)
                 has_others |= self.look_after_running_jobs()
-                has_others |= self._steps.advance(self.submissions())
+                for step in self._steps.advance(self.submissions()):
+                    self._activate(step.name)
                 if self.must_give_way():
                     return
                 self.start_jobs()
                 if self._retire_finished():
                     return
+                has_others |= bool(self._steps.polled)
             except Exception as error:
                 # A file server can be away for a while.
                 report_if_bug(error)
                 if not os.path.isdir(self._folder.path):
                     return
+                next_reading = min(next_reading, time.monotonic() + _SECONDS_BETWEEN_READINGS)
             finally:
                 for caller in callers:
                     caller.close()
             self._sleep(_SECONDS_BETWEEN_LOOKS if has_others else next_reading - time.monotonic())
 
     def submissions(self) -> list[Submission]:
-        """Any thread may call this."""
-        return [entry.submission for entry in list(self._entries.values())]
+        """The active ones, among which are all that have running jobs. Any thread may call this."""
+        return [entry.submission for entry in list(self._active.values())]
+
+    def submission_named(self, name: str) -> Submission | None:
+        entry = self._entries.get(name)
+        return entry.submission if entry else None
+
+    def _activate(self, name: str) -> None:
+        self._backlog.remove(name)
+        self._active[name] = self._entries[name]
+
+    def _drop(self, name: str) -> None:
+        self._activate(name)
+        del self._entries[name], self._active[name]
+        self._steps.note_retired(name)
 
     def _sleep(self, seconds: float) -> None:
         poller = select.poll()
@@ -99,24 +127,30 @@ class Dispatcher:
     def _own_unfinished(self) -> set[str]:
         return {each for each, its in self._folder.unfinished().items() if its == self._context}
 
-    def _read_journals(self) -> None:
-        for each, entry in list(self._entries.items()):
+    def _read_journal(self, name: str) -> None:
+        if name not in self._entries:
+            self._open(name)
+        if entry := self._entries.get(name):
+            self._activate(name)
             try:
                 entry.submission.refresh()
             except FileNotFoundError:
                 # The user has deleted it.
-                self._entries.pop(each).stop()
+                self._drop(name)
+                entry.stop()
             with contextlib.suppress(OSError):
                 record_deferred_cancellation(entry.submission)
-        for each in self._own_unfinished() - self._entries.keys():
-            # Under the lock, a submission that cannot be opened is not still being written.
-            with self._folder.lock():
-                if submission := self._folder.open(each):
-                    self._entries[each] = QueueEntry(
-                        submission, self._supervisors, self._processors, self.nudge
-                    )
-                else:
-                    self._folder.mark_finished(self._context, each)
+
+    def _open(self, name: str) -> None:
+        # Under the lock, a submission that cannot be opened is not still being written.
+        with self._folder.lock():
+            if not self._folder.is_unfinished(self._context, name):
+                return
+            if submission := self._folder.open(name):
+                entry = QueueEntry(submission, self._supervisors, self._processors, self.nudge)
+                self._entries[name] = entry
+            else:
+                self._folder.mark_finished(self._context, name)
 
     def look_after_running_jobs(self) -> bool:
         """Returns whether any of them can end without this process being woken."""
@@ -124,18 +158,26 @@ class Dispatcher:
         return sum(map(self._supervisors.look_after, running)) > 0
 
     def start_jobs(self) -> None:
-        entries = list(self._entries.values())
+        for name in self._backlog.first():
+            self._activate(name)
+        entries = list(self._active.values())
         chosen = choose_entries(entries)
         for entry in chosen:
             entry.go()
+            if entry.submission.trouble:
+                self._supervisors.show_queued(entry.submission)
         for entry in set(entries).difference(chosen):
             entry.stop()
             self._supervisors.show_queued(entry.submission)
+            if entry.is_at_rest() and (job := next_job(entry.submission)):
+                self._backlog.add(entry, job)
+                del self._active[entry.submission.name]
 
     def must_give_way(self) -> bool:
         """True if this process can start none of the jobs. A better one can then take over."""
-        queued = [each.submission for each in self._entries.values() if each.submission.queued]
-        if not queued or not all(map(obstacle_to_starting, queued)):
+        queued = (each.submission for each in self._entries.values() if each.submission.queued)
+        obstacles = map(obstacle_to_starting, queued)
+        if not (next(obstacles, None) and all(obstacles)):
             return False
         for entry in self._entries.values():
             entry.stop()
@@ -145,7 +187,10 @@ class Dispatcher:
 
     def _retire_finished(self) -> bool:
         """Let go of finished submissions. True if none is left, and this process must end."""
-        finished = [each for each in self._entries.values() if _is_finished(each.submission)]
+        finished = [each for each in self._active.values() if _is_finished(each.submission)]
+        for name, entry in list(self._active.items()):
+            if entry.is_at_rest() and entry.submission.queued and not entry.submission.ready:
+                del self._active[name]
         if self._entries and not finished:
             return False
         with self._folder.lock():
@@ -153,12 +198,21 @@ class Dispatcher:
                 entry.submission.refresh()
                 if _is_finished(entry.submission):
                     self._folder.mark_finished(self._context, entry.submission.name)
-                    del self._entries[entry.submission.name]
+                    self._drop(entry.submission.name)
             if self._entries or self._own_unfinished():
                 return False
             remove_socket(self._folder, self._context)
             remove_host_lock(self._folder, self._context)
             return True
+
+
+def _news_from(caller: socket.socket) -> str:
+    """Empty if the caller only wanted to know that this process is alive."""
+    caller.settimeout(_SECONDS_FOR_A_CALLER)
+    try:
+        return caller.recv(64).decode(errors="replace")
+    except OSError:
+        return ALL_JOURNALS
 
 
 def _is_finished(submission: Submission) -> bool:

@@ -118,7 +118,8 @@ class JobsFolder:
 
     def submissions_for(self, typed_ids: Collection[str]) -> list[Submission]:
         """Those among which to look for these IDs. It reads no more of them than it must."""
-        if all(map(_NAME.fullmatch, typed_ids)) and self._names():
+        if all(map(_NAME.fullmatch, typed_ids)) and os.path.exists(self.path):
+            self.check_owner()
             found = [self.open(each) or self.open(each + FORMAT_2_SUFFIX) for each in typed_ids]
             if all(found):
                 return list(filter(None, found))
@@ -147,6 +148,9 @@ class JobsFolder:
             return {}
         return {each: context for context, _, each in names if _NAME.fullmatch(each)}
 
+    def is_unfinished(self, context: str, name: str) -> bool:
+        return os.path.exists(os.path.join(self._unfinished, f"{context}.{name}"))
+
     def mark_unfinished(self, context: str, name: str) -> None:
         """Call under the lock, before recording what gives the submission work."""
         # Backups and cleaners can drop a subfolder that is empty.
@@ -165,11 +169,11 @@ class JobsFolder:
 
     def old_journals(self) -> dict[str, os.stat_result]:
         """By name, those of the finished submissions that have not changed for RECENT_DAYS."""
-        oldest, unfinished, old = time.time() - RECENT_DAYS * 86400, self.unfinished(), {}
-        for name in self._names():
+        oldest, old = time.time() - RECENT_DAYS * 86400, {}
+        for name in set(self._names()).difference(self.unfinished()):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 status = os.stat(os.path.join(self.path, name, JOURNAL))
-                if status.st_mtime < oldest and name not in unfinished:
+                if status.st_mtime < oldest:
                     old[name] = status
         return old
 

@@ -330,6 +330,11 @@ class Submission(JobTable):
     def log(self, job: Job) -> str:
         return os.path.join(self.path, f"{job.id}.log")
 
+    @property
+    def version(self) -> int:
+        """It rises with every event that is read."""
+        return self._offset
+
     def refresh(self) -> None:
         """Replay the events that were written since the last call."""
         with self.lock:

@@ -1,9 +1,10 @@
 """Getting GPUs for a submission's jobs, one job after another, from one place in the queue."""
 
+import bisect
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpuselect._base import proc
@@ -109,14 +110,42 @@ def _choose_waiters(jobs: Mapping["QueueEntry", NextJob]) -> list["QueueEntry"]:
         queues.setdefault(each.outer if each.outer in live else None, []).append(each)
     chosen: set[QueueEntry] = set()
     for queue in queues.values():
-        first_of_each_request: dict[tuple[object, ...], QueueEntry] = {}
+        first_of_each_request: dict[Hashable, QueueEntry] = {}
         for each in queue:
-            words = jobs[each].words
-            key = (each.request_key, words.get("memory"), words.get("time"))
-            first_of_each_request.setdefault(key, each)
+            first_of_each_request.setdefault(_request_of(each, jobs[each]), each)
         chosen.update(queue[:FIRST_IN_QUEUE])
         chosen.update(list(first_of_each_request.values())[:_MOST_REQUESTS])
     return [each for each in wanting if each in chosen]
+
+
+def _request_of(entry: "QueueEntry", job: NextJob) -> Hashable:
+    return entry.request_key, job.words.get("memory"), job.words.get("time")
+
+
+class Backlog:
+    """Submissions that have a job ready, but whose turn is still far off. They are kept sorted."""
+
+    def __init__(self) -> None:
+        self._queues: dict[Hashable, list[tuple[int, int, str]]] = {}
+        self._places: dict[str, tuple[Hashable, tuple[int, int, str]]] = {}
+
+    def add(self, entry: "QueueEntry", job: NextJob) -> None:
+        submission = entry.submission
+        kind = (entry.outer, group_of(submission), _request_of(entry, job))
+        place = (-job.priority, job.ticket, submission.name)
+        bisect.insort(self._queues.setdefault(kind, []), place)
+        self._places[submission.name] = kind, place
+
+    def remove(self, name: str) -> None:
+        if name in self._places:
+            kind, place = self._places.pop(name)
+            del self._queues[kind][bisect.bisect_left(self._queues[kind], place)]
+            if not self._queues[kind]:
+                del self._queues[kind]
+
+    def first(self) -> list[str]:
+        """The names of all that `choose_entries` might choose."""
+        return [name for queue in self._queues.values() for *_, name in queue[:FIRST_IN_QUEUE]]
 
 
 def _live_claim_ids() -> set[str]:
@@ -175,6 +204,11 @@ class QueueEntry:
     def has_room(self) -> bool:
         return self._processors.has_room(self.submission)
 
+    def is_at_rest(self) -> bool:
+        """Whether its submission can now change only through a command, or an earlier step."""
+        with self._lock, self.submission.lock:
+            return not (self._is_running or self.submission.running or self.submission.in_doubt)
+
     def go(self) -> None:
         """Make sure that the queue holds a request for the job that is next now."""
         with self._lock:
@@ -204,8 +238,9 @@ class QueueEntry:
         self._place.withdraw()
 
     def _on_wait(self, _message: str) -> None:
-        fault = self._place.fault
-        self._set_trouble(fault and f"{fault}; the jobs keep their place until that is mended")
+        fault, drain = self._place.fault, self._place.drain
+        trouble = fault and f"{fault}; the jobs keep their place until that is mended"
+        self._set_trouble(trouble or drain)
         self._is_in_order.set()
 
     def _run(self) -> None:

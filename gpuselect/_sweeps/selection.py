@@ -268,14 +268,23 @@ def describe_counts(states: Counter[str], always: Sequence[str] = ()) -> str:
     return ", ".join(f"{states[each]} {each}" for each in _ORDER if states[each] or each in always)
 
 
-def time_left(jobs: Sequence[Job], now: float) -> float | None:
-    """Assumes that the jobs are like those that are done, and that as many run at once as now."""
-    attempts = [(job.state, job.attempt) for job in jobs if job.attempt]
-    took = [each.ended - each.started for state, each in attempts if state == "done" and each.ended]
-    ages = [now - each.started for state, each in attempts if state == "running"]
-    if not took or not ages:
+def time_left(sweeps: Iterable[Sequence[Job]], now: float) -> float | None:
+    """Assumes that a sweep's jobs are like those that are done, and that as many run as now.
+
+    None where there is nothing to go by, or the running jobs have proved that wrong.
+    """
+    # For each running job, the seconds until it has run as long as usual. Negative after that.
+    to_go: list[float] = []
+    queued = 0.0
+    for jobs in (each for each in sweeps if not all(job.is_finished() for job in each)):
+        attempts = [(job.state, job.attempt) for job in jobs if job.attempt]
+        took = [e.ended - e.started for state, e in attempts if state == "done" and e.ended]
+        if not took or any(job.is_held for job in jobs):
+            return None
+        usual = fmean(took)
+        to_go += (usual - (now - each.started) for state, each in attempts if state == "running")
+        queued += usual * sum(job.state == "queued" for job in jobs)
+    if not to_go:
         return None
-    usual = fmean(took)
-    remainders = [max(0.0, usual - age) for age in ages]
-    queued = sum(job.state == "queued" for job in jobs)
-    return max(*remainders, (sum(remainders) + queued * usual) / len(ages))
+    seconds = max(*to_go, (sum(max(0.0, each) for each in to_go) + queued) / len(to_go))
+    return seconds if seconds >= max(1.0, -min(to_go)) else None

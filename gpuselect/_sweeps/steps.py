@@ -4,7 +4,7 @@ All jobs of a submission wait for the same others, which are always older. So on
 journal lets all of them go, or cancels them.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from graphlib import TopologicalSorter
 
 from gpuselect._sweeps.folder import JobsFolder
@@ -122,33 +122,84 @@ def _upstream_first(submissions: Sequence[Submission]) -> Iterable[Submission]:
 
 
 class Steps:
-    """The dispatcher's part: it lets waiting jobs go, or cancels them."""
+    """The dispatcher's part: it lets waiting jobs go, or cancels them.
 
-    def __init__(self, folder: JobsFolder) -> None:
+    A step is looked at only when it has changed, or a submission that it waits for has. `own`
+    finds the dispatcher's unfinished submissions by name.
+    """
+
+    def __init__(self, folder: JobsFolder, own: Callable[[str], Submission | None]) -> None:
         self._folder = folder
+        self._own = own
+        # By a submission's name, the names of the steps that wait for it.
+        self._dependents: dict[str, set[str]] = {}
+        self._versions_seen: dict[str, int] = {}
         # Those that are waited for, but are finished or have another dispatcher.
-        self._others: dict[str, Submission | None] = {}
+        self._others: dict[str, Submission] = {}
+        # The names of the unfinished ones among those. This dispatcher gets no news of them.
+        self.polled: set[str] = set()
 
-    def advance(self, own: Sequence[Submission]) -> bool:
-        """Returns whether a step waits for jobs of which this dispatcher gets no news."""
-        steps = sorted((each for each in own if each.waiting), key=lambda s: s.order.submitted)
-        upstream: dict[str, Submission | None] = {each.name: each for each in own if steps}
-        others = {name for step in steps for name in step.order.upstream()} - upstream.keys()
-        self._others = {name: self._read(name) for name in others}
-        upstream |= self._others
-        for step in steps:
-            if why_blocked(step, upstream) or not _must_wait(step, upstream):
-                self._decide(step, upstream)
-        return any(each and not each.is_finished() for each in self._others.values())
+    def forget(self) -> None:
+        """Have the next `advance` look at every step that it is given."""
+        for known in (self._dependents, self._versions_seen, self._others, self.polled):
+            known.clear()
+
+    def advance(self, submissions: Iterable[Submission]) -> list[Submission]:
+        """Act on what has changed in these. Returns the steps that were let go or cancelled."""
+        due: dict[str, None] = {}
+        for each in submissions:
+            if self._is_news(each):
+                due |= dict.fromkeys([each.name, *self._dependents.get(each.name, ())])
+        for name in list(self.polled):
+            if not (other := self._read(name)) or self._is_news(other):
+                due |= dict.fromkeys(self._dependents.get(name, ()))
+        decided = []
+        while due:
+            step = self._own(due.popitem()[0])
+            if step and step.waiting and self._look_at(step):
+                decided.append(step)
+                due |= dict.fromkeys(self._dependents.get(step.name, ()))
+        return decided
+
+    def note_retired(self, name: str) -> None:
+        """The dispatcher has let go of this one, perhaps before `advance` has seen its end."""
+        self._versions_seen.pop(name, None)
+        self._others.pop(name, None)
+        if name in self._dependents:
+            self.polled.add(name)
+
+    def _is_news(self, submission: Submission) -> bool:
+        seen, version = self._versions_seen.get(submission.name), submission.version
+        self._versions_seen[submission.name] = version
+        return version != seen
+
+    def _look_at(self, step: Submission) -> bool:
+        """Returns whether it waits no longer."""
+        upstream = {name: self._own(name) or self._read(name) for name in step.order.upstream()}
+        if why_blocked(step, upstream) or not _must_wait(step, upstream):
+            self._decide(step, upstream)
+        for name in upstream:
+            dependents = self._dependents.setdefault(name, set())
+            (dependents.add if step.waiting else dependents.discard)(step.name)
+            if not dependents:
+                del self._dependents[name]
+                self._others.pop(name, None)
+                self.polled.discard(name)
+        return not step.waiting
 
     def _read(self, name: str) -> Submission | None:
-        if not (known := self._others.get(name)):
-            return self._folder.open(name)
+        """None if it has been deleted."""
+        self.polled.discard(name)
+        if (other := self._others.pop(name, None) or self._folder.open(name)) is None:
+            return None
         try:
-            known.refresh()
+            other.refresh()
         except FileNotFoundError:
             return None
-        return known
+        self._others[name] = other
+        if not other.is_finished():
+            self.polled.add(name)
+        return other
 
     def _decide(self, step: Submission, upstream: Upstream) -> None:
         # `retry` holds this lock while it queues jobs again together with their dependents.

@@ -235,7 +235,7 @@ def queue(order: Order, commands: Sequence[str | list[str]]) -> Submission:
         archive_old(folder)
         submission = folder.add(order._replace(submitted=time.time()), commands)
         try:
-            wake(folder, order.context)
+            wake(folder, order.context, news=submission.name)
         except OSError as error:
             say(
                 f"the jobs are queued, but could not be started ({error.strerror}); "

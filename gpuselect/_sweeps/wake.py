@@ -1,8 +1,8 @@
 """Telling a dispatcher that there is news, and starting one where none is running.
 
-A dispatcher listens on a Unix socket in the jobs folder. Nothing is sent over it. A connection
-means "read the journals again", and the dispatcher closes the connection once it has acted on
-them. A socket that refuses the connection shows that its dispatcher has died.
+A dispatcher listens on a Unix socket in the jobs folder. A caller sends the name of a new
+submission, or ALL_JOURNALS, and the dispatcher closes the connection once it has read that and
+acted on it. A socket that refuses the connection shows that its dispatcher has died.
 """
 
 import contextlib
@@ -37,6 +37,7 @@ _MANAGER_VARIABLES = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
 _OF_THIS_MACHINE, _OF_HOSTS = "gpuselect._sweeps.dispatcher", "gpuselect._hosts.dispatcher"
 # The descriptor on which a dispatcher gets its listening socket.
 LISTENER = 0
+ALL_JOURNALS = "*"
 
 
 def revive_dispatchers() -> None:
@@ -54,8 +55,10 @@ def revive_dispatchers() -> None:
         say_once(f"your submitted jobs could not be resumed: {error}")
 
 
-def wake(folder: JobsFolder, context: str, may_start: bool = True) -> None:
-    """Return once the dispatcher of this context has acted on all that has been recorded."""
+def wake(
+    folder: JobsFolder, context: str, may_start: bool = True, news: str = ALL_JOURNALS
+) -> None:
+    """Return once the dispatcher of this context has acted on what has been recorded."""
     connection, is_new = _connect(folder, context), False
     if connection is None and may_start:
         with folder.lock():
@@ -64,6 +67,8 @@ def wake(folder: JobsFolder, context: str, may_start: bool = True) -> None:
                 connection = _start(folder, context)
     if connection:
         with connection:
+            with contextlib.suppress(OSError):
+                connection.send(news.encode(), socket.MSG_NOSIGNAL)
             poller = select.poll()
             poller.register(connection, select.POLLIN)
             events = poller.poll(1000 * _PATIENCE)

@@ -50,6 +50,14 @@ def test_a_drain_ends_by_itself_and_submitted_jobs_wait_for_that(one_gpu, tmp_pa
 
 
 @needs_root
+def test_jobs_says_which_drain_a_job_waits_for(one_gpu):
+    drain("--reason=new fans")
+    submit("--", "true")
+    assert "GPU 0: drained until further notice (new fans)" in cli("jobs").stderr
+    output(cli("cancel", "--all"))
+
+
+@needs_root
 def test_before_a_drain_only_work_that_would_run_into_it_waits(one_gpu):
     drain("--at=2h", "--reason=driver")
     assert status()["drains"][0]["ends"] is None

@@ -1,5 +1,6 @@
 """The queue's rules with real jobs. tests/scheduling/test_queue_rules.py has each rule's edges."""
 
+import getpass
 import json
 import os
 import shutil
@@ -103,6 +104,21 @@ def test_time_gives_an_estimate_and_backfill(machine):
     # Nothing would end a Python claim at its time.
     python = python_job("import gpuselect; print(len(gpuselect.rank_gpus(time='10m')))")
     assert python.line() == "0"
+
+
+def test_gpus_that_wait_for_a_server_are_lent_for_up_to_an_hour(machine):
+    machine("polaris")
+    server, large = holder("--memory=10G", "--label=server"), waiter("-g4")
+    assert f"no end is known for the work of {getpass.getuser()} (pid {server.pid}," in large.notice
+    assert [mask_for(*each) for each in ([], ["--time=61m"], ["--time=1h"])] == [75, 75, "1"]
+    assert "--time 1h or less could start now" in cli("run", "--timeout=0", "true").stderr
+    short = holder("--time=1h")
+    server.finish()
+    (request,), (claim,) = status()["waiting"], status()["claims"]
+    assert request["starts_by"] == pytest.approx(claim["ends_by"] + 30, abs=1)
+    assert mask_for("--time=1h") == 75
+    short.finish()
+    assert large.line() == "0,1,2,3"
 
 
 def test_a_long_reservation_keeps_no_other_gpu_idle(machine):

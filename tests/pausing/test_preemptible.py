@@ -213,3 +213,15 @@ def test_each_job_is_paused_by_its_own_user_for_anyone(public, machine):
     visitor.finish()
     job.says("has resumed")
     output(job.finish())
+
+
+def test_it_borrows_a_gpu_that_is_held_back_and_gives_way_when_the_server_ends(driver):
+    driver([Card(total=3 * GIB), Card(total=3 * GIB)], live=True)
+    server, large = holder(), waiter("-g2")
+    job = start("--preemptible")
+    server.finish()
+    assert large.line() == "0,1"
+    job.says("is paused")
+    large.finish()
+    job.says("has resumed")
+    assert works(job)

@@ -111,5 +111,6 @@ def test_no_job_starts_while_the_host_lacks_the_memory_that_the_first_took(drive
     show_use(gpus, first, 2 * GIB)
     until(lambda: "the host lacks the memory" in cli("jobs").stderr)
     assert states() == ["running", "queued"]
+    assert "1 claim, 1 waiting" in output(cli("status"))
     set_free_memory(100 * GIB)
     until(lambda: states() == ["running", "done"])

@@ -247,8 +247,14 @@ def test_telling_a_lack_of_memory_from_other_failures(last_output, expected):
 def test_the_time_left():
     done = Job("a", "", 0, "done", attempt=attempt(ended=100))
     running, queued = Job("b", "", 0, "running", attempt=attempt()), Job("c", "", 0)
-    assert time_left([running, queued], 40) is None
-    assert time_left([done, running, running, *[queued] * 4], 40) == 60 + 200
+    assert time_left([[running, queued]], 40) is None
+    assert time_left([[done, running, running, *[queued] * 4]], 40) == 60 + 200
+    # The last job is late, so it is not like the others.
+    assert time_left([[done, running]], 99.5) is time_left([[done, running]], 500) is None
+    assert time_left([[done, running, queued]], 150) == 100
+    assert time_left([[done, running, queued]], 500) is None
+    # One submission says nothing of another.
+    assert time_left([[done], [running]], 40) is None
 
 
 SESSION = "0::/user.slice/user-1000.slice/session-3.scope\n"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import cli, holder, mask_for, output, status
+from tests.support import cli, holder, mask_for, output, python, status
 from tests.sweeps.helpers import (
     dispatchers,
     gate,
@@ -180,3 +180,21 @@ def test_a_steps_retry_waits_for_a_rerun_that_began_while_it_ran():
     until(lambda: stored()[step].is_waiting)
     Path("go").touch()
     output(cli("wait", step))
+
+
+def test_a_long_chain_and_a_backlog_of_submissions_keep_their_order():
+    first = holder()
+    code = """
+        import gpuselect
+        job = None
+        for n in range(24):
+            gpuselect.submit("echo free >>started")
+            job = gpuselect.submit(f"echo {n} >>started", after=job)
+        gpuselect.submit("echo urgent >>started", priority=1)
+    """
+    output(python(code))
+    first.finish()
+    output(cli("wait"))
+    started = lines_of("started")
+    assert (started[0], started.count("free")) == ("urgent", 24)
+    assert [each for each in started if each.isdigit()] == list(map(str, range(24)))

@@ -208,3 +208,14 @@ def test_an_update_that_cannot_be_written_changes_no_job(monkeypatch):
     assert [(job.words["time"], job.is_held) for job in stored().values()] == [("1h", False)] * 2
     (claim,) = status()["claims"]
     assert round(claim["ends_by"] - claim["started"]) == 3600
+
+
+def test_a_job_on_a_borrowed_gpu_gets_no_more_than_an_hour(machine):
+    machine("polaris")
+    holder()
+    waiter("-g4")
+    (job_id,) = submit("--time=10m", "--", "sleep", 600)
+    until(lambda: states() == ["running"])
+    refused = cli("update", job_id, "--time=2h")
+    assert (refused.returncode, "ends within 1h from now" in refused.stderr) == (75, True)
+    output(cli("update", job_id, "--time=1h"))
