@@ -60,6 +60,8 @@ def run_job(
         environment |= context_variables(site)
         to_server = _join_server(grant, claimant, reporter) if request.mps else {}
         environment |= pin_variables(grant, request, claimant, command, to_server)
+        if claimant.is_rank:
+            features.placement.leave_shared_core(grant, reporter.tell if reporter else say)
         if reporter or request.asks_for_placement():
             environment |= _place(grant, request, reporter)
         supervisor.supervise(grant)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import sys
 import threading
 from collections import Counter
@@ -16,6 +17,7 @@ from gpuselect._base.records import Process, Seat
 from gpuselect._base.settings import Settings
 from gpuselect._base.units import format_ranges
 from gpuselect._claims.claimant import Grant
+from gpuselect._claims.launchers import binding, detect_rank, launcher_process
 from gpuselect._devices import sysfs
 from gpuselect._devices.backend import Machine
 from gpuselect._devices.gpu import Gpu, name_gpus
@@ -23,12 +25,14 @@ from gpuselect._pinning import pinned_claims as registry
 from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._scheduling.rank_map import cpus_of
 from gpuselect._scheduling.request import Request
+from gpuselect._store.folder import FolderLockedError
 from gpuselect._store.scan import scan
 
 # Tells the user why a placement flag has no effect.
 Tell = Callable[[str], object]
 # No processor has more threads in one core.
 _MOST_THREADS = 8
+_NAMES_CPUS = re.compile(r"(?i)cpu[-_](set|list)|pe-list|rankfile|^-rf$|\b(taskset|numactl)$")
 
 
 class Placement(NamedTuple):
@@ -142,32 +146,64 @@ def _described_cores(gpus: Sequence[Gpu], machine: Machine) -> dict[int, int]:
     return cores
 
 
-def shared_core_notice(grant: Grant) -> str | None:
+def leave_shared_core(grant: Grant, tell: Tell) -> None:
     """Open MPI binds a small job to the first cores, whoever else is bound to them."""
-    own, claim = os.sched_getaffinity(0), grant.record
-    if len(own) > _MOST_THREADS or len(set(map(_real_core, own))) > 1:
-        return None
-    with contextlib.suppress(OSError):
-        # A machine or a container with one core leaves nothing to choose.
-        others = (
-            () if os.sched_getaffinity(os.getppid()) == own else scan(grant.files.folder).claims
-        )
-        for other in others:
-            is_related = other.id in (claim.id, *claim.outer) or (
-                other.rank and claim.rank and other.rank.launch == claim.rank.launch
+    rank = detect_rank(grant.environment)
+    if rank is None or rank.launcher.is_scheduler:
+        return
+    if (
+        launcher := launcher_process(rank.launcher, proc.this_process(), grant.environment)
+    ) is None:
+        return
+    with contextlib.suppress(OSError, FolderLockedError):
+        own, allowed = os.sched_getaffinity(0), os.sched_getaffinity(launcher.pid)
+        if not _is_one_core(own) or own == allowed:
+            return
+        # Under the lock, two launches that start together cannot both move to the same core.
+        with grant.files.folder.lock():
+            holders = filter(None, (each.process for each in scan(grant.files.folder).claims))
+            pids = {each.pid for each in holders if proc.is_running(each)}
+            # Ranks of its own launch may not have claimed yet, or may have no GPU.
+            pids.update(proc.children(launcher.pid))
+            pids -= {each.pid for each in proc.lineage(os.getpid())}
+            taken = [cpus for cpus in map(binding, pids) if cpus and _is_one_core(cpus)]
+            if all(map(own.isdisjoint, taken)):
+                return
+            if not _has_named_cpus(launcher, grant.environment):
+                near = cpus_of(grant.gpus, grant.machine.topology)
+                own = _least_used_core(own, allowed, near, taken)
+                os.sched_setaffinity(0, own)
+        if not all(map(own.isdisjoint, taken)):
+            tell(
+                f"a rank and another process are both bound to CPU {format_ranges(own)}, so they "
+                "slow each other down; give mpirun --bind-to none"
             )
-            if not is_related and other.process and _is_bound_to(other.process, own):
-                return (
-                    f"this job and claim {other.id} are both bound to CPU {format_ranges(own)}, "
-                    "so they slow each other down; give mpirun --bind-to none"
-                )
-    return None
 
 
-def _is_bound_to(process: Process, cpus: set[int]) -> bool:
-    with contextlib.suppress(OSError):
-        return bool(proc.is_running(process)) and os.sched_getaffinity(process.pid) == cpus
-    return False
+def _is_one_core(cpus: Collection[int]) -> bool:
+    return len(cpus) <= _MOST_THREADS and len(set(map(_real_core, cpus))) == 1
+
+
+def _has_named_cpus(launcher: Process, environment: Mapping[str, str]) -> bool:
+    """Whether the user has said which CPUs to take, rather than leaving that to Open MPI."""
+    settings = (f"{name}={value}" for name, value in environment.items() if "_MCA_" in name)
+    words = [*proc.read(launcher.pid, "cmdline").split("\0"), *settings]
+    return "OMPI_COMM_WORLD_RANK" not in environment or any(map(_NAMES_CPUS.search, words))
+
+
+def _least_used_core(
+    own: set[int], allowed: set[int], near: Collection[int], taken: Sequence[Collection[int]]
+) -> set[int]:
+    """As many threads of one core as it has now. Among equals, one beside its GPU is best."""
+
+    def cost(cpus: set[int]) -> tuple[int, int, bool, int]:
+        core = _real_core(min(cpus))
+        on_cpus = sum(not cpus.isdisjoint(each) for each in taken)
+        on_core = sum(_real_core(min(each)) == core for each in taken)
+        return on_cpus, on_core, cpus.isdisjoint(near), abs(min(cpus) - min(own))
+
+    cores = _cores(allowed, _real_core) if len(own) > 1 else [[cpu] for cpu in allowed]
+    return min(map(set, cores), key=cost)
 
 
 def bind_caller(

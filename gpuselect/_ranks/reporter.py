@@ -14,7 +14,7 @@ from gpuselect._base.units import format_ranges
 from gpuselect._claims.claimant import Grant
 from gpuselect._claims.launchers import Rank
 from gpuselect._claims.peak import PeakMeter
-from gpuselect._pinning.placement import card_names, numa_nodes_of, shared_core_notice
+from gpuselect._pinning.placement import card_names, numa_nodes_of
 from gpuselect._ranks.rows import RankRow, rank_row, with_other_gpus
 
 # The pause between a rank's reports is this fraction of its age, up to the longest pause. A long
@@ -61,8 +61,6 @@ class Reporter:
         """There is no grant for a rank without a GPU."""
         budgets = grant.record.budgets if grant else None
         nodes = numa_nodes_of(grant.gpus, grant.machine) if grant and self._wants_numa else ()
-        if grant and (notice := shared_core_notice(grant)):
-            self.tell(notice)
         self.send(
             **rank_row(self._rank, self._local_rank, grant.gpus if grant else ()),
             memory_budget=min(budgets) if budgets else None,

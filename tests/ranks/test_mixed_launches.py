@@ -61,14 +61,21 @@ def test_no_rank_is_blamed_for_a_cancellation(ompi):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two processors")
-def test_two_launches_that_open_mpi_binds_to_one_core_are_told(ompi):
-    request = ["gpuselect", "mpirun", "-n", 1, "--bind-to", "hwthread"]
-    first = Job(*request, "sh", "-c", "echo; exec sleep 600")
-    first.line()
-    assert "give mpirun --bind-to none" in cli(*request[1:], "true").stderr
-    assert "--bind-to none" not in cli("mpirun", "-n", 1, "--bind-to", "none", "true").stderr
-    first.process.terminate()
-    first.finish()
+@pytest.mark.parametrize("launcher", ["gpuselect mpirun {}", "mpirun {} gpuselect bind --"])
+def test_two_launches_that_open_mpi_binds_to_one_core_get_different_cores(ompi, launcher):
+    def launch(options):
+        show = "grep Cpus_allowed_list /proc/self/status; exec sleep 600"
+        return Job(*launcher.format(f"-n 1 --bind-to hwthread {options}").split(), "sh", "-c", show)
+
+    launches = [launch(""), launch("")]
+    cpus = [int(each.line().split()[1]) for each in launches]
+    assert cpus[0] != cpus[1]
+    launches.append(by_hand := launch("--cpu-set 0"))
+    assert int(by_hand.line().split()[1]) == min(cpus)
+    by_hand.says("give mpirun --bind-to none")
+    for each in launches:
+        each.process.terminate()
+        each.finish()
 
 
 def test_ranks_beside_one_processor_get_whole_cores(machine):
