@@ -121,6 +121,9 @@ def find_outer(
     fence: Sequence[Gpu] = (),
 ) -> ClaimRecord | None:
     """`fence` is the GPUs that the claimant can see."""
+    if claimant.is_submitted and reservation_id and not _is_live(reservation_id, claims):
+        # A sweep that outlasts its reservation goes on in the machine's queue.
+        reservation_id = None
     if not claims and reservation_id is None:
         return None
     # A claim whose record was deleted has no known owner, but its own job still knows its ID.
@@ -137,6 +140,10 @@ def find_outer(
         around = [claim for claim in around if reservation.id in claim.outer] + [reservation]
     enclosing = {each for claim in around for each in claim.outer}
     return next((claim for claim in around if claim.id not in enclosing), None)
+
+
+def _is_live(typed_id: str, claims: Sequence[ClaimRecord]) -> bool:
+    return any(claim.id.startswith(typed_id.strip().lower()) for claim in claims)
 
 
 def claims_of_ancestors(claimant: Claimant, claims: Sequence[ClaimRecord]) -> list[ClaimRecord]:

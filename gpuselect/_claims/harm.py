@@ -142,7 +142,8 @@ class Guard:
             "trespass",
             f"process {largest.pid} took {format_size(sum(sizes.values()))} on GPU "
             f"{short_name(use.gpu)}, which is claimed by {holders}",
-            f"leave {self._mask} as gpuselect set it, and use only the claimed device",
+            f"use only the claimed device, and leave {self._mask} as gpuselect set it; start "
+            "subprocesses and pools inside the claim, and make that claim on the main thread",
             list(sizes),
         )
 

@@ -181,6 +181,9 @@ def refuse_if_not_own(request: ClaimRecord | Waiter, action: str) -> None:
 # A claim that was released or has expired is over. While its processes keep memory on its GPUs it
 # is a former claim, and those GPUs are given to no exclusive request.
 
+# For its first minute, a process that has spent this part of its time on a processor is busy.
+_LONGEST_START_UP, _BUSY_PART = 60.0, 0.1
+
 
 def with_leftovers(contents: Contents, gpus: Sequence[Gpu] | None) -> Contents:
     """Sort the ended claims by what they have left behind. None means that no GPU was read."""
@@ -221,10 +224,12 @@ def may_go_on(claim: ClaimRecord, others: Sequence[ClaimRecord]) -> bool:
 def leftovers_of(
     claim: ClaimRecord, gpus: Sequence[Gpu], claims: Sequence[ClaimRecord]
 ) -> list[Process]:
-    """Those on its GPUs, and a shell's background jobs. An inner command is another job."""
+    """Those on its GPUs or on their way there. An inner command is another job."""
     found = list(_on_its_gpus(claim, gpus))
     if claim.is_shell:
         found += _background_jobs(claim)
+    elif claim.is_command and claim.gpus and not claim.is_submitted:
+        found += filter(_is_starting_up, _background_jobs(claim))
     inner = Membership(c for c in claims if claim.id in c.outer and c.is_command)
     return [process for process in found if not inner.claims_of(process.pid)]
 
@@ -255,6 +260,17 @@ def _on_its_gpus(claim: ClaimRecord, gpus: Sequence[Gpu]) -> Iterator[Process]:
     if any(memory_used_by(claim.id, gpu, owners) is None for gpu in own):
         # The driver does not say whose memory is whose, as in some containers.
         yield from (each for each in processes_of(claim) if proc.has_loaded_cuda(each.pid))
+
+
+def _is_starting_up(process: Process) -> bool:
+    """A trainer that a launcher has left is busy with its imports. An idle helper is not."""
+    found, ticks = proc.stat(process.pid), os.sysconf("SC_CLK_TCK")
+    age = clock.now().uptime - process.start / ticks
+    if found is None or age > _LONGEST_START_UP:
+        return False
+    is_busy = (found.user_ticks + found.system_ticks) / ticks > _BUSY_PART * age
+    # These states are running, and waiting for a disk or a file server.
+    return is_busy or found.state in "RD"
 
 
 def _background_jobs(claim: ClaimRecord) -> list[Process]:

@@ -5,6 +5,7 @@ claim's lock. Work that a server starts inherits neither, and some programs repl
 What a script does cannot be seen here. Its supervisor ends it if it takes another claim's GPU.
 """
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -15,11 +16,18 @@ from gpuselect._base.errors import UsageError
 _MASK = "CUDA_VISIBLE_DEVICES"
 # AMD's GPUs obey two more variables.
 _ANY_MASK = r"(?:CUDA|HIP|ROCR)_VISIBLE_DEVICES"
-# A mask that is empty, or -1, only hides GPUs. One with `$` is probably made from the claim's.
+# A mask that is empty, or -1, only hides GPUs.
 _OWN_MASK = rf"{_ANY_MASK}=(\d|GPU-|MIG-)[^$`]*"
+# One with `$` can be made from the claim's, but only in a line that has one of these.
+_MAY_READ_MASK = rf"{_ANY_MASK}(?!=)|\b(gpuselect|source|eval)\b|(^|[\s;&(])\. |(\$\(|`)(?!seq )"
 # These start the command that follows their options.
-_WRAPPERS = ("env", "export", "exec", "nohup", "setsid", "nice", "time", "timeout", "stdbuf")
+_WRAPPERS = (
+    *("env", "export", "exec", "nohup", "setsid", "nice", "ionice", "time", "timeout", "stdbuf"),
+    *("taskset", "numactl"),
+)
 _SHELLS = ("sh", "bash", "dash", "zsh")
+_SHELL_OPTION = r"[-+][a-zA-Z]+|--[a-z-]+|pipefail|errexit|nounset|xtrace"
+_CLEARS_MASK = rf"\benv (-i|-|--ignore-environment|(-u |--unset[ =]){_ANY_MASK})( |$)"
 # Beside these, a line's other command is its whole work.
 _NO_WORK = ("", "cd", "source", ".", "conda", "module", "set", "mkdir", "echo", "tee")
 
@@ -67,34 +75,75 @@ def refuse_escape(command: Sequence[str], has_claim: bool = True) -> None:
         raise UsageError(reason)
 
 
-def _commands_of(line: str) -> list[list[str]]:
-    return [each.words for each in commands_in(line) if each.words]
-
-
-def why_it_escapes(commands: Sequence[Sequence[str]], has_claim: bool = True) -> str | None:
-    """For the commands of one job, as in a shell line. The answer includes the form that works."""
-    programs = []
+def why_it_escapes(
+    commands: Sequence[Sequence[str]], has_claim: bool = True, line: str = ""
+) -> str | None:
+    """For the commands of one job, as in that shell line. The answer has the form that works."""
+    programs, may_read_mask = [], bool(re.search(_MAY_READ_MASK, line))
     for command in commands:
         prefix, words = _split_off_wrappers(command)
         name = os.path.basename("".join(words[:1]))
         # To gpuselect a mask is only a fence, inside which it claims.
-        for word in prefix if name != "gpuselect" else ():
-            if re.fullmatch(_OWN_MASK, word):
-                return f"{word} replaces the mask of the job, {_RISK}; leave it out, or use --only"
-        if name in _SHELLS and len(words) > 2 and re.fullmatch(r"-[a-z]*c", words[1]):
-            if reason := why_it_escapes(_commands_of(words[2]), has_claim):
+        if name != "gpuselect" and (reason := _why_mask_is_replaced(prefix, may_read_mask)):
+            return reason
+        if name in _SHELLS and (inner := _line_of_shell(words[1:])):
+            inside = [each.words for each in commands_in(inner) if each.words]
+            if reason := why_it_escapes(inside, has_claim, f"{line}\n{inner}"):
                 return reason
         elif reason := _why_launcher_escapes(name, " ".join(words[1:])):
             return reason
-        programs += [(name, words[1:])] * (name not in _NO_WORK)
+        if has_claim and not may_read_mask and (reason := _why_container_is_clean(name, words)):
+            return reason
+        programs += [(prefix, name, words[1:])] * (name not in _NO_WORK)
     # In `./train && ssh host ./notify`, the work on the GPU is not what leaves.
-    reasons = [_why_work_leaves(name, arguments) for name, arguments in programs]
+    reasons = [
+        _why_mask_is_cleared(prefix) or _why_work_leaves(name, arguments)
+        for prefix, name, arguments in programs
+    ]
     if has_claim and reasons and all(reasons):
         return reasons[0]
     # A container that is given GPUs can use any of them, whatever else the job does.
-    for (name, words), reason in zip(programs, reasons, strict=True):
+    for (_, name, words), reason in zip(programs, reasons, strict=True):
         if reason and name in _ENGINES and re.search(r"--gpus|nvidia\.com/gpu", " ".join(words)):
             return reason
+    return None
+
+
+def _line_of_shell(arguments: Sequence[str]) -> str | None:
+    """What a shell with these arguments is given by -c."""
+    options = list(itertools.takewhile(re.compile(_SHELL_OPTION).fullmatch, arguments))
+    has_line = any(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", each) for each in options)
+    return next(iter(arguments[len(options) :]), None) if has_line else None
+
+
+def _why_mask_is_replaced(prefix: Sequence[str], may_read_mask: bool) -> str | None:
+    for word in prefix:
+        if re.fullmatch(_OWN_MASK, word):
+            return f"{word} replaces the mask of the job, {_RISK}; leave it out, or use --only"
+        if re.match(rf"{_ANY_MASK}=.*\$", word) and not may_read_mask:
+            return (
+                f"{word} replaces the mask of the job, {_RISK}; leave it out, or to give each "
+                "part one of the job's GPUs, write `gpuselect run --` in its place"
+            )
+    return None
+
+
+def _why_mask_is_cleared(prefix: Sequence[str]) -> str | None:
+    cleared = re.search(_CLEARS_MASK, " ".join(prefix))
+    if cleared and not any(re.match(rf"{_ANY_MASK}=", word) for word in prefix):
+        return f"{cleared[0].strip()} removes {_MASK}, {_RISK}; put it before gpuselect instead"
+    return None
+
+
+def _why_container_is_clean(name: str, words: Sequence[str]) -> str | None:
+    options = set(itertools.takewhile(lambda word: not re.search(r"\.sif$|://", word), words))
+    cleans = options & {"--cleanenv", "--containall"}
+    uses_gpus = name in ("apptainer", "singularity") and "--nv" in options
+    if uses_gpus and cleans and "gpuselect" not in words:
+        return (
+            f"{min(cleans)} removes {_MASK}, {_RISK}; leave it out, or pass the mask in: "
+            f"sh -c '{name.upper()}ENV_{_MASK}=${_MASK} {name} ...'"
+        )
     return None
 
 
@@ -103,7 +152,7 @@ def _split_off_wrappers(command: Sequence[str]) -> tuple[Sequence[str], Sequence
     at = 0
     while at < len(command):
         word = command[at]
-        is_option = at > 0 and re.match(r"-|\d", word)
+        is_option = at > 0 and (re.match(r"-|\d", word) or command[at - 1] in ("-u", "--unset"))
         if not (is_assignment(word) or is_option or os.path.basename(word) in _WRAPPERS):
             break
         at += 1

@@ -1,6 +1,7 @@
 """The tests that no worker could run. At the end, a new pytest runs those that need the same."""
 
 import pickle
+import signal
 import subprocess
 import sys
 from collections.abc import Generator, Mapping, Sequence
@@ -10,13 +11,14 @@ from typing import Any, Literal, NamedTuple
 
 import pytest
 
-from gpuselect._base.proc import open_pidfd
+from gpuselect._base.proc import libc, open_pidfd
 from gpuselect._pytest.worker import DeferredTest, Orders, PytestWorker, name_of
 
 ORDERS_VARIABLE = "GPUSELECT_PYTEST_ORDERS"
 # The run chooses the tests and counts their failures, and what it has written must not be erased.
 _OPTIONS = dict.fromkeys(("lf", "stepwise", "cacheclear", "usepdb", "trace", "xmlpath", "basetemp"))
-_OPTIONS |= {"numprocesses": 0, "maxfail": 0, "cov_append": True}
+_OPTIONS |= {"numprocesses": 0, "maxfail": 0, "cov_append": True, "log_file_mode": "a"}
+_PR_SET_PDEATHSIG = 1
 
 
 class Batch(NamedTuple):
@@ -29,6 +31,8 @@ class Batch(NamedTuple):
 class BatchWorker(PytestWorker):
     def __init__(self, config: pytest.Config, batch: Batch) -> None:
         super().__init__(config, batch.orders)
+        # If the run is killed, nobody would read the reports, and its GPUs must become free.
+        libc().prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
         vars(config.known_args_namespace).update(_OPTIONS)
         self._config = config
         self._names = {test.name: test.nodeid for test in batch.tests}

@@ -1,10 +1,12 @@
 """The lines of a list of jobs: reading them, checking them, and running them strictly."""
 
+import bisect
 import codecs
 import itertools
 import os
 import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -103,6 +105,11 @@ _SETS_UP = re.compile(
     r"|(conda|mamba|micromamba) (de)?activate\b.*"
 )
 _SOURCES = re.compile(r"(source|\.) ")
+_MAY_BE_UNFINISHED = re.compile(
+    r"(^|[;&|] *)(for|while|until|if|case|do|done|then|else|fi|esac)\b|[{(|&]$|^[})]|<<|['\"]"
+)
+# Each starts a shell. A list with more kinds of line than this was written by a program.
+_MOST_SYNTAX_CHECKS = 100
 _LOOKED_AT = 1000
 _SYSTEM_FOLDER = re.compile(r"^(/usr)?/bin/")
 _ENDING = r";?(\s+#.*)?$"
@@ -111,12 +118,21 @@ _ENDING = r";?(\s+#.*)?$"
 def check_lines(lines: Sequence[str], numbers: Sequence[int], name: str, has_claim: bool) -> None:
     """Refuse a line that leaves its claim, could fail unnoticed, or is meant for the later ones."""
     shapes: set[str] = set()
+    syntax_checks = 0
     for line, number in zip(lines, numbers, strict=True):
         # A long list is mostly one line with different figures, which is looked at only once.
         if (shape := re.sub(r"[\d.]+", "0", line)) in shapes:
             continue
         shapes.add(shape)
         commands = commands_in(line)
+        if syntax_checks < _MOST_SYNTAX_CHECKS and _MAY_BE_UNFINISHED.search(line):
+            syntax_checks += 1
+            if error := _syntax_error(line):
+                raise UsageError(
+                    f"line {number} of {name} is not a whole command ({error})",
+                    "each line is a job with a shell of its own, so write a loop on one line, "
+                    "or put it in a script",
+                )
         if number != numbers[-1] and _only_sets_up(commands):
             raise UsageError(
                 f"line {number} of {name} has no effect on the others, since each line is a "
@@ -125,8 +141,19 @@ def check_lines(lines: Sequence[str], numbers: Sequence[int], name: str, has_cla
                 + (" (to run a file as a job, write `bash FILE`)" if _SOURCES.match(line) else "")
             )
         words = [each.words for each in commands if each.words]
-        if reason := why_it_escapes(words, has_claim) or why_not_judged(commands):
+        if reason := why_it_escapes(words, has_claim, line) or why_not_judged(commands):
             raise UsageError(f"line {number} of {name}: {reason}")
+
+
+def _syntax_error(line: str) -> str | None:
+    """The body of a loop that spans lines would run as a job, with its variables empty."""
+    shell = shell_for_lines()
+    options = ["-O", "extglob"] if shell.endswith("bash") else []
+    checked = subprocess.run(
+        [shell, *options, "-n"], input=os.fsencode(line), capture_output=True, env={}, check=False
+    )
+    errors = re.findall(r"\d+: (.*)", os.fsdecode(checked.stderr))
+    return errors[0] if errors else None
 
 
 def _only_sets_up(commands: Sequence[ShellCommand]) -> bool:
@@ -168,6 +195,7 @@ _LOADER = f'eval "unset {_SCRIPT_VARIABLE}; ${_SCRIPT_VARIABLE}"'
 _LOADER_AS_SCRIPT = f"""exec "$BASH" <(echo '{_LOADER}')"""
 # A line of only these is one program with its arguments, which `ps` shows in any case.
 _PLAIN = re.compile(r"[\w ./:,+=@%-]+")
+_PIPE_OPERATORS = {"|", "|&"}
 
 # Python exits with 1 or 120 when it is cut off, just as when it crashes. So each writer is given a
 # `cat` to write through, which dies of SIGPIPE, with 141, exactly if the writer was cut off.
@@ -220,9 +248,11 @@ wait() {
 }
 disown() { :; }
 """
-_KILLS = re.compile(r"\b(p?kill|killall)\s")
-# SIGHUP, SIGINT, SIGKILL and SIGTERM.
-_KILLED = "129 | 130 | 137 | 143"
+_KILLS = re.compile(r"\b(p?kill|killall)\b")
+# SIGHUP, SIGINT, SIGPIPE and SIGTERM.
+_KILLED = "129 | 130 | 141 | 143"
+# SIGKILL is also how the kernel ends a training when the host's memory is full.
+_SENDS_SIGKILL = re.compile(r"\b(p?kill|killall) +(-s +|--signal[ =]|-n +|-)(9|(SIG)?KILL)\b", re.I)
 
 # `conda activate` is a shell function, which a new bash lacks. The program prints it on request.
 _HOOKS = {
@@ -261,30 +291,52 @@ def _programs(commands: Sequence[ShellCommand]) -> set[str]:
 
 
 def _for_bash(line: str, commands: Sequence[ShellCommand]) -> str:
-    operators = {each.operator for each in commands}
+    operators, kills = {each.operator for each in commands}, bool(_KILLS.search(line))
     setup = list(map(_hook_loader, dict.fromkeys(_ACTIVATES.findall(line))))
-    if operators & {"|", "|&"}:
+    if operators & _PIPE_OPERATORS:
         setup.append(_PIPES)
     if "&" in operators:
         # What the line itself kills has not failed. Bash forgets what `wait -n` has reported.
-        excused = [_KILLED] * bool(_KILLS.search(line))
+        excused = [_KILLED] * kills + ["137"] * bool(_SENDS_SIGKILL.search(line))
         excused += ["127"] * any(each.words[:2] == ["wait", "-n"] for each in commands)
         setup.append(_BACKGROUND.replace("EXCUSED", " | ".join(["0", *excused])))
     parts, done = [], 0
-    for at, replaced, text in sorted(_edits(commands), key=lambda edit: edit[0]):
+    for at, replaced, text in sorted(_edits(commands, kills), key=lambda edit: edit[0]):
         parts += [line[done:at], text]
         done = at + replaced
     return "".join([*setup, "set -e -o pipefail; ", *parts, line[done:]])
 
 
-def _edits(commands: Sequence[ShellCommand]) -> Iterator[tuple[int, int, str]]:
+def _edits(commands: Sequence[ShellCommand], kills: bool) -> Iterator[tuple[int, int, str]]:
     """Each has its place in the line, how many characters it replaces, and the new text."""
+    by_start = sorted(commands, key=lambda each: each.start)
+    readers = {
+        each.start: reader
+        for each in commands
+        if each.operator in _PIPE_OPERATORS
+        for at in [bisect.bisect(by_start, each.end, key=lambda other: other.start)]
+        for reader in by_start[at : at + 1]
+    }
+    piped = readers.keys() | {each.start for each in readers.values()}
+    has_background = any(each.operator == "&" for each in commands)
     for command in commands:
-        if command.operator in ("|", "|&"):
+        last = command
+        while kills and last.start in readers:
+            last = readers[last.start]
+        # In a further subshell, `jobs` would list nothing, and `kill %1` would miss the command.
+        is_left_alone = command.words[:1] == ["jobs"] or last.operator == "&"
+        is_writer = command.operator in _PIPE_OPERATORS and not is_left_alone
+        if is_writer:
+            yield command.start, 0, _WRITER
+        if has_background and command.start in piped and not command.words:
+            # A loop in a pipeline runs its trap for EXIT only if it stands in parentheses.
+            yield command.start, 0, "( "
+            # At the end of a line, a comment may stand before this place.
+            yield command.end, 0, " )" if command.operator.strip() else "\n)"
+        if is_writer:
             # `tail -f` sees by itself that its reader has gone, which a `cat` would hide from it.
             is_direct = _programs([command]) == {"tail"} and command.operator == "|"
             through = "" if is_direct else f"{command.operator} {_CAT}"
-            yield command.start, 0, _WRITER
             yield command.end, len(command.operator), f"{through} ) |"
         elif command.operator == "&":
             yield command.end, 1, "& __gpuselect_started; "

@@ -1,6 +1,7 @@
 """The supervisor of a submitted job, which also clears up after the job and records its outcome."""
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -111,12 +112,20 @@ class JobSupervisor(Supervisor):
     def _wait_for_leftovers(self) -> None:
         """The job goes on in what its command has started, as when that was only a launcher."""
         attempt, leftovers = self._attempt, self._leftovers
+        tell_at = time.monotonic() + 2 * _SECONDS_WATCHED
         while not was_released(self.folder, self.claim.id):
             left = leftovers.find()
             attempt.judge(leftovers.at_own_work(left))
             if not (leftovers.are_at_work(left) or is_bell_held(self.folder, self.claim.id)):
                 break
-            self.sleep(self.look(), left)
+            if left and time.monotonic() > tell_at:
+                tell_at = math.inf
+                names = (f"{proc.program_name(each.pid)} (pid {each.pid})" for each in left[:5])
+                self.tell(
+                    f"the command is done, but the job goes on while {', '.join(names)} runs; "
+                    "if that is only a helper, kill it, and have the command do so next time"
+                )
+            self.sleep(min(self.look(), _SECONDS_WATCHED), left)
         attempt.keep_up()
 
     def _end_leftovers(self) -> None:

@@ -371,6 +371,25 @@ def test_a_wrong_request_is_a_usage_error(flags, text):
     assert (result.returncode, text in result.stderr) == (4, True)
 
 
+def test_a_deferred_test_adds_to_the_log_file():
+    code = """
+        import logging
+        def test_plain(): logging.error("first")
+        @needs(gpus=2)
+        def test_two(): logging.error("second")
+    """
+    output(suite(code, "--gpuselect", "--log-file=log"))
+    assert [line.split()[-1] for line in lines_of("log")] == ["first", "second"]
+
+
+def test_a_deferred_test_ends_with_its_run():
+    write("@needs(gpus=2)\ndef test_it(): note(); meet('never', 9)")
+    job = Job(*PYTEST, "--gpuselect")
+    until(lambda: lines_of("notes"))
+    job.signal(signal.SIGTERM)
+    holder("-g3")
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_the_run_waits_visibly_and_gives_all_back_however_it_ends(number):
     blocker = holder("-g3")

@@ -30,6 +30,7 @@ from tests.sweeps.helpers import kill
 
 # subprocess closes the claim's files in the child, so nothing but its memory shows that it works.
 PARENT = "import subprocess; print(subprocess.Popen(['sleep', '600']).pid, flush=True); input()"
+BUSY = "'sh', '-c', 'while :; do :; done'"
 
 
 def killed_parent(gpus, *request, size=30 * GIB):
@@ -61,6 +62,16 @@ def test_the_time_limit_reaches_what_a_command_has_left(gpus):
     job = killed_parent(gpus, "--time=3s")
     job.says("time limit of 3s")
     wait_for_exit(job.child)
+
+
+def test_a_child_that_is_still_starting_up_keeps_the_claim(gpus):
+    job = Job("gpuselect", "run", "--", "python", "-c", PARENT.replace("'sleep', '600'", BUSY))
+    child = int(job.line())
+    job.kill()
+    patient = waiter()
+    assert status()["claims"][0]["pid"] == child
+    kill(child)
+    assert patient.line() == "0"
 
 
 def test_a_child_with_only_a_context_keeps_nothing(gpus):

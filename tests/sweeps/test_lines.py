@@ -71,6 +71,9 @@ def run_line(line, **environment):
         "CRASH & trap -- 'rm -f x' TERM 0",
         "trap '[ $? = 3 ] || touch evaluated' EXIT; true & CRASH",
         "sleep 600 & a=$!; CRASH & kill $a",
+        "echo a | while read a; do CRASH & done; wait",
+        "for a in 1; do CRASH & done 2>&1 | tee log",
+        "echo a | while read a; do CRASH & done | cat &",
     ],
 )
 def test_nothing_hides_a_crash(line):
@@ -100,6 +103,13 @@ def test_nothing_hides_a_crash(line):
         "for ((a = 0; a < (1 | 2); a++)); do yes | head -1; done &>ran",
         "sh -c 'sleep 0.1; touch ran' &",
         "sleep 600 & touch ran; kill $!",
+        "sleep 600 & touch ran; kill -9 $!",
+        "sleep 600 & touch ran; jobs -p | xargs kill",
+        "sleep 600 2>&1 | tee log & ASLEEP; touch ran; kill %1",
+        "sleep 600 | cat | tee log & ASLEEP; touch ran; kill $(jobs -p)",
+        "sleep 600 & [ $(jobs -r | wc -l) = 1 ] && touch ran; kill $!",
+        "echo a | while read a; do touch ran & done # a comment",
+        "true & echo a | ((1)) && touch ran",
         "CRASH & wait $! || touch ran",
         "sleep 600 & trap 'kill $!; touch ran' EXIT",
         "trap 'touch ran' EXIT; true & yes | head -1",
@@ -117,8 +127,26 @@ def test_nothing_hides_a_crash(line):
     ],
 )
 def test_a_line_that_rightly_succeeds_in_bash_succeeds(line):
-    result = run_line(line.replace("CRASH", CRASH).replace("SPEW", SPEW))
+    asleep = "until [ $(cat /proc/$(jobs -p)/comm) = sleep ]; do :; done"
+    result = run_line(line.replace("CRASH", CRASH).replace("SPEW", SPEW).replace("ASLEEP", asleep))
     assert (result.returncode, Path("ran").exists()) == (0, True)
+
+
+def test_killing_a_monitor_does_not_excuse_a_training_that_the_kernel_killed():
+    assert run_line("sleep 600 & m=$!; sh -c 'kill -$0 $$' 9 & kill $m").returncode == 137
+
+
+@pytest.mark.parametrize(
+    "text", ["for a in 1 2; do\nrm -r out/$a\ndone", "./a &&\n./b", "cat <<E\nb\nE", "./a 'b\nc'"]
+)
+def test_a_command_that_spans_lines_is_refused(text):
+    with pytest.raises(UsageError, match=r"line 1 of jobs is not a whole command \(.+\); each"):
+        parse_list(text.encode(), "jobs")
+
+
+def test_a_line_that_fails_without_a_word_is_explained(one_gpu):
+    submit(lines=["last=$(ls *.pt 2>/dev/null | head -1); true"])
+    assert "stops at its first failing command" in cli("wait").stderr
 
 
 def test_a_crash_before_tee_is_retried(one_gpu):

@@ -91,20 +91,24 @@ def test_a_refusal_queues_nothing(one_gpu, arguments, exit_status, cause):
     assert states() == []
 
 
-def test_submitted_jobs_wait_in_the_one_queue(one_gpu):
+def test_submitted_jobs_wait_in_the_one_queue(one_gpu, claims_dir):
     blocker = holder()
     submit("--label=sweep", lines=[f"echo {name} >>order" for name in "abc"])
+    (ticket,) = (each.name.partition("-")[0] for each in claims_dir.glob("**/*.wait"))
     later = waiter("--label=run")
     # The next command starts another dispatcher, and the sweep must get its place back.
     os.kill(dispatcher := dispatchers()[0], signal.SIGKILL)
     wait_for_exit(dispatcher)
     submit("--label=urgent", "--priority=1", lines=["echo urgent >>order"])
     waiting = status()["waiting"]
-    assert [each["label"] for each in waiting] == ["urgent", "sweep", "run"]
-    assert waiting[1]["sweep"] in output(cli("status"))
+    assert [each["label"] for each in waiting] == ["urgent", "run", "sweep"]
+    assert list(claims_dir.glob(f"**/{ticket}-{waiting[2]['id']}.wait"))
+    assert waiting[2]["sweep"] in output(cli("status"))
     blocker.finish()
     later.line()
-    assert lines_of("order") == ["urgent", "a", "b", "c"]
+    assert lines_of("order") == ["urgent"]
+    later.finish()
+    until(lambda: lines_of("order") == ["urgent", "a", "b", "c"])
 
 
 def test_no_more_than_the_given_number_run_at_once(machine):
@@ -144,7 +148,7 @@ def test_ctrl_c_and_a_closed_terminal_stop_only_the_watching(one_gpu):
         start_new_session=True,
     )
     shown = b""
-    while b"1 done, 0 failed, 1 running, 1 queued, about" not in shown:
+    while b"1 done, 0 failed, 1 running, 1 queued" not in shown:
         shown += os.read(screen, 4096)
     os.killpg(watching.pid, signal.SIGINT)
     assert watching.wait() == 130
@@ -176,9 +180,8 @@ def test_many_separate_submissions_keep_their_order_with_few_waiters(one_gpu):
     """
     output(python(program))
     assert len(status()["waiting"]) == 16
-    later = waiter()
     blocker.finish()
-    later.line()
+    output(cli("wait"))
     assert lines_of("order") == [str(number) for number in range(20)]
 
 
@@ -216,3 +219,23 @@ def test_a_job_whose_folder_was_deleted_fails_and_runs_nowhere_else(one_gpu):
     until(lambda: states() == ["failed"])
     (log,) = Path("jobs").glob("*/*/*.log")
     assert log.read_text().startswith("gpuselect: cannot enter")
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_run_goes_ahead_of_its_owners_submitted_jobs(one_gpu, count):
+    first = holder()
+    submit(lines=["true"] * count)
+    quick = waiter()
+    first.finish()
+    assert (quick.line(), states()) == ("0", ["queued"] * count)
+
+
+def test_a_sweep_goes_on_when_its_reservation_has_ended(one_gpu):
+    output(cli("reserve", "--for=1h"))
+    reservation = status()["claims"][0]["id"]
+    submit(f"--reservation={reservation}", lines=[UNTIL_GO, "true"])
+    until(lambda: states() == ["running", "queued"])
+    output(cli("release", reservation))
+    Path("go").touch()
+    assert (cli("wait").returncode, states()) == (0, ["done", "done"])
+    assert cli("submit", f"--reservation={reservation}", "true").returncode == 69
