@@ -45,6 +45,7 @@ NEED_A_REAL_GPU = {
     "sweep": sweep.pytorch_sweep,
     "auto": sweep.measured_budgets,
     "mps": mps.small_jobs,
+    "mps-auto": mps.measured_small_jobs,
     "short": mps.short_jobs,
     "ranks": mps.ranks,
     "large": mps.large_jobs,

@@ -24,7 +24,13 @@ def small_jobs() -> Rows:
     yield what, "gpurun", _all_at_once([["gpurun", "--gpus", "0", "-j", str(_JOBS), *job]] * _JOBS)
     with _server_by_hand() as variables:
         yield what, "MPS by hand", _all_at_once([job] * _JOBS, variables)
-    for flags in ("--memory=8G --mps", "--memory=auto --mps"):
+    yield what, "--memory=8G --mps", submit_and_wait([job] * _JOBS, "--memory=8G", "--mps")
+
+
+def measured_small_jobs() -> Rows:
+    what, job = f"{_JOBS} jobs of 4,000 steps", _resnet(4000)
+    _all_at_once([_resnet(1)])
+    for flags in ("--memory=8G --mps", "--memory=auto --mps") * 3:
         yield what, flags, submit_and_wait([job] * _JOBS, *flags.split())
 
 

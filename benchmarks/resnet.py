@@ -15,4 +15,6 @@ for _ in range(steps):
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-print(loss.item())
+    # Most trainings read their loss at each step, and so wait for the GPU.
+    latest = loss.item()
+print(latest)

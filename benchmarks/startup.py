@@ -20,6 +20,7 @@ for index in range(pynvml.nvmlDeviceGetCount()):
 def command_start() -> Rows:
     commands = {
         "floor": [sys.executable, "-c", FLOOR],
+        "floor with filelock": [sys.executable, "-c", f"import filelock{FLOOR}"],
         **beside("run", "--", "true"),
         "nvisel": ["nvisel", "-n", "1"],
         "gpu-gate": ["gpu-gate", "run", "--", "true"],
@@ -27,7 +28,8 @@ def command_start() -> Rows:
     }
     times = median_times(commands, 31)
     for tool, seconds in times.items():
-        yield "start-up", tool, f"{milliseconds(seconds)} ({seconds / times['floor']:.2f} floors)"
+        floors = (f"{seconds / times[name]:.2f}" for name in ("floor", "floor with filelock"))
+        yield "start-up", tool, f"{milliseconds(seconds)} ({' and '.join(floors)} floors)"
 
 
 def claim_and_release() -> Rows:

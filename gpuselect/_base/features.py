@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gpuselect._base import helpers
     from gpuselect._claims import harm, launchers, seats, waiting, wording
+    from gpuselect._commands import shell_lines
     from gpuselect._devices import amd, builds, described, locality, opencl, properties
     from gpuselect._devices.nvidia import backend as nvidia
     from gpuselect._devices.nvidia import cards, nvml
@@ -39,6 +40,7 @@ MODULES = {
     "seats": "_claims.seats",
     "waiting": "_claims.waiting",
     "wording": "_claims.wording",
+    "shell_lines": "_commands.shell_lines",
     "amd": "_devices.amd",
     "builds": "_devices.builds",
     "described": "_devices.described",

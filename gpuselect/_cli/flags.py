@@ -14,7 +14,6 @@ from gpuselect._base.errors import GpuSelectError, UsageError
 from gpuselect._base.messages import nearest
 from gpuselect._base.settings import Settings
 from gpuselect._claims.site import Site
-from gpuselect._scheduling.rank_map import Layout
 from gpuselect._scheduling.request import WORDS, Request, Word, parse_request, with_mps
 
 _LONGEST_REASON = 500
@@ -123,7 +122,7 @@ def read_site(options: argparse.Namespace) -> Site:
     return Site.of(load_usable_settings(options.machine), options.backend)
 
 
-def read_layout(options: argparse.Namespace) -> "Layout":
+def read_layout(options: argparse.Namespace) -> "features.rank_map.Layout":
     return features.rank_map.parse_layout(
         options.gpus_per_rank, options.ranks_per_gpu, options.map, options.mask
     )

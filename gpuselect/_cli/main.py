@@ -22,8 +22,6 @@ _EVALUATED = ("env", "release", "reserve")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    # Imports make many objects and no garbage, so collecting during them only delays the job.
-    gc.set_threshold(50_000)
     if arguments is None:
         # The process need not search its objects for garbage as it ends.
         atexit.register(gc.freeze)

@@ -9,8 +9,8 @@ import itertools
 import os
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from gpuselect._base import features
 from gpuselect._base.errors import UsageError
 
 _MASK = "CUDA_VISIBLE_DEVICES"
@@ -79,7 +79,7 @@ def why_it_escapes(
     commands: Sequence[Sequence[str]], has_claim: bool = True, line: str = ""
 ) -> str | None:
     """For the commands of one job, as in that shell line. The answer has the form that works."""
-    programs, may_read_mask = [], bool(re.search(_MAY_READ_MASK, line))
+    programs, may_read_mask = [], bool(line and re.search(_MAY_READ_MASK, line))
     for command in commands:
         prefix, words = _split_off_wrappers(command)
         name = os.path.basename("".join(words[:1]))
@@ -87,12 +87,13 @@ def why_it_escapes(
         if name != "gpuselect" and (reason := _why_mask_is_replaced(prefix, may_read_mask)):
             return reason
         if name in _SHELLS and (inner := _line_of_shell(words[1:])):
-            inside = [each.words for each in commands_in(inner) if each.words]
+            inside = [each.words for each in features.shell_lines.commands_in(inner) if each.words]
             if reason := why_it_escapes(inside, has_claim, f"{line}\n{inner}"):
                 return reason
         elif reason := _why_launcher_escapes(name, " ".join(words[1:])):
             return reason
-        if has_claim and not may_read_mask and (reason := _why_container_is_clean(name, words)):
+        is_apptainer = name in ("apptainer", "singularity") and has_claim and not may_read_mask
+        if is_apptainer and (reason := _why_container_is_clean(name, words)):
             return reason
         programs += [(prefix, name, words[1:])] * (name not in _NO_WORK)
     # In `./train && ssh host ./notify`, the work on the GPU is not what leaves.
@@ -129,7 +130,7 @@ def _why_mask_is_replaced(prefix: Sequence[str], may_read_mask: bool) -> str | N
 
 
 def _why_mask_is_cleared(prefix: Sequence[str]) -> str | None:
-    cleared = re.search(_CLEARS_MASK, " ".join(prefix))
+    cleared = re.search(_CLEARS_MASK, " ".join(prefix)) if prefix else None
     if cleared and not any(re.match(rf"{_ANY_MASK}=", word) for word in prefix):
         return f"{cleared[0].strip()} removes {_MASK}, {_RISK}; put it before gpuselect instead"
     return None
@@ -138,8 +139,7 @@ def _why_mask_is_cleared(prefix: Sequence[str]) -> str | None:
 def _why_container_is_clean(name: str, words: Sequence[str]) -> str | None:
     options = set(itertools.takewhile(lambda word: not re.search(r"\.sif$|://", word), words))
     cleans = options & {"--cleanenv", "--containall"}
-    uses_gpus = name in ("apptainer", "singularity") and "--nv" in options
-    if uses_gpus and cleans and "gpuselect" not in words:
+    if "--nv" in options and cleans and "gpuselect" not in words:
         return (
             f"{min(cleans)} removes {_MASK}, {_RISK}; leave it out, or pass the mask in: "
             f"sh -c '{name.upper()}ENV_{_MASK}=${_MASK} {name} ...'"
@@ -177,7 +177,7 @@ def _why_work_leaves(name: str, words: Sequence[str]) -> str | None:
             f"get another job's GPU; claim inside it instead: {_SERVERS[name]}"
         )
     # The mask is passed on as `-e NAME`, or as $NAME in a shell.
-    passes_mask = re.search(rf"{_ANY_MASK}(?!=)", arguments)
+    passes_mask = "_VISIBLE_" in arguments and re.search(rf"{_ANY_MASK}(?!=)", arguments)
     action = next((word for word in words if word in ("run", "exec", "up")), None)
     if name in _ENGINES and action:
         is_detached = _is_detached(words[words.index(action) + 1 :])
@@ -208,213 +208,5 @@ def _is_detached(words: Sequence[str]) -> bool:
     return False
 
 
-# Finding the commands in a shell line. This only looks; the shell itself runs the line.
-
-_BLANKS = re.compile(r"(?:[ \t]|\\\n|#[^\n]*)*")
-_OPERATOR = re.compile(r";;&?|;&|&&|\|\||\|&|&(?!>)|[|;\n]")
-_KEYWORD = re.compile(r"(?:[a-z]+|[{}!]|\[\[|\]\])(?![^\s;&|()<>`])")
-_HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*((?:'[^']*'|"[^"]*"|[^\s;&|()<>])+)""")
-_PLAIN = re.compile(r"""[^\s;&|()<>'"`$\\]+""")
-# Those of redirections, and a $ that begins no substitution.
-_SIGN = re.compile(r"<<<|[<>]&|&>|>\||[<>$]")
-_LITERAL = re.compile(r"""\\(.?)|'([^']*)'?|\$'((?:\\.|[^'\\])*)'?""", re.DOTALL)
-_FUNCTION = re.compile(r"(?:function\s+[\w:.-]+(?:\s*\(\s*\))?|[\w:.-]+\s*\(\s*\))\s*")
-# The keyword that ends each compound command.
-_ENDS = {"{": "}", "if": "fi"} | dict.fromkeys(("for", "select", "while", "until"), "done")
-# These stand before a command, and are no part of it.
-_PREFIXES = ("!", "time", "then", "elif", "else", "do")
-
-
-class ShellCommand(NamedTuple):
-    # Without their quotes. A compound command, such as a loop, has none.
-    words: list[str]
-    # Where it begins in the line, and where the operator after it does.
-    start: int
-    end: int
-    # Such as "|" or "&". Empty at the end of a list.
-    operator: str
-    # Whether it stands in parentheses, as in `$(ls | wc -l)`.
-    is_nested: bool
-
-
-def commands_in(line: str) -> list[ShellCommand]:
-    """In the order in which they end."""
-    scanner = _Scanner(line)
-    try:
-        scanner.read_list("")
-    except RecursionError:
-        raise UsageError("a line is nested too deeply", "put that job in a script") from None
-    return scanner.found
-
-
 def is_assignment(word: str) -> bool:
     return bool(re.match(r"[A-Za-z_]\w*\+?=", word))
-
-
-class _Scanner:
-    """It passes over what it cannot make sense of, since bash then reports that itself."""
-
-    def __init__(self, line: str) -> None:
-        self.found: list[ShellCommand] = []
-        self._line = line
-        self._at = 0
-        # What ends each subshell that is open, and each here-document that has yet to begin.
-        self._subshells: list[str] = []
-        self._documents: list[str] = []
-
-    def read_list(self, end: str) -> str:
-        """Read commands up to `end`, or to the end of a case's branch. Returns which it was."""
-        while self._skip_blanks():
-            if end and self._take(end):
-                return end
-            if any(map(self._take, _PREFIXES)):
-                continue
-            start, words = self._at, self._read_command()
-            stop, operator = self._at, self._read_operator()
-            if stop > start:
-                self.found.append(ShellCommand(words, start, stop, operator, bool(self._subshells)))
-            elif not operator:
-                self._at += 1
-            if end == "esac" and operator in (";;", ";;&", ";&"):
-                return operator
-        return ""
-
-    def _read_command(self) -> list[str]:
-        self._match(_FUNCTION)
-        keyword = _KEYWORD.match(self._line, self._at)
-        name = keyword[0] if keyword else ""
-        if self._line.startswith("((", self._at):
-            self._pass_over("(", ")")
-        elif self._take("("):
-            self._read_subshell(")")
-        elif name in ("for", "select"):
-            self._read_words(until="do")
-            self.read_list("done")
-        elif name in _ENDS and self._take(name):
-            self.read_list(_ENDS[name])
-        elif name == "case":
-            self._read_branches()
-        elif name == "[[":
-            self._read_words(until="]]")
-        else:
-            return self._read_words()
-        # These are its redirections.
-        self._read_words()
-        return []
-
-    def _read_branches(self) -> None:
-        self._read_words(until="in")
-        while self._skip_blanks(also="\n") and not self._take("esac"):
-            self._take("(")
-            self._read_words(until=")")
-            if self.read_list("esac") == "esac":
-                return
-
-    def _read_subshell(self, end: str) -> None:
-        self._subshells.append(end)
-        self.read_list(end)
-        self._subshells.pop()
-
-    def _read_words(self, until: str = "") -> list[str]:
-        """Those before the next operator. With `until`, operators count as ordinary characters."""
-        words = []
-        while self._skip_blanks() and not (until and self._take(until)):
-            start, word = self._at, self._read_word()
-            if self._at > start:
-                words.append(word)
-            elif until:
-                self._at += 1
-            else:
-                break
-        return words
-
-    def _read_word(self) -> str:
-        word, start = "", self._at
-        while True:
-            if plain := self._match(_PLAIN):
-                word += plain[0]
-            elif self._sees(" "):
-                return word
-            elif literal := self._match(_LITERAL):
-                word += "".join(filter(None, literal.groups()))
-            elif self._take('"'):
-                word += self._read_quoted()
-            elif self._take("<(") or self._take(">("):
-                self._read_subshell(")")
-                word += "()"
-            elif expansion := self._read_expansion():
-                word += expansion
-            elif document := self._match(_HERE_DOCUMENT):
-                self._documents.append(re.sub(r"""['"\\]""", "", document[1]))
-            elif sign := self._match(_SIGN):
-                word += sign[0]
-            elif self._at > start and self._line[self._at - 1] in "=?*+@!" and self._sees("("):
-                # An array, or a pattern such as @(a|b).
-                word += self._pass_over("(", ")")
-            else:
-                return word
-
-    def _read_quoted(self) -> str:
-        parts = []
-        while self._at < len(self._line) and not self._take('"'):
-            if not (part := self._read_expansion()):
-                part = self._line[self._at : self._at + 1 + self._sees("\\")]
-                self._at += len(part)
-            parts.append(part)
-        return "".join(parts)
-
-    def _read_expansion(self) -> str:
-        """Empty if none begins here."""
-        start = self._at
-        if self._sees("$(("):
-            self._pass_over("(", ")")
-        elif self._sees("${"):
-            self._pass_over("{", "}")
-        elif self._take("$("):
-            self._read_subshell(")")
-        elif self._subshells[-1:] != ["`"] and self._take("`"):
-            self._read_subshell("`")
-        return self._line[start : self._at]
-
-    def _read_operator(self) -> str:
-        operator = self._match(_OPERATOR)
-        while operator and operator[0] == "\n" and self._documents:
-            last_line = re.compile(rf"^\t*{re.escape(self._documents.pop(0))}$", re.MULTILINE)
-            end = last_line.search(self._line, self._at)
-            self._at = end.end() if end else len(self._line)
-        return operator[0] if operator else ""
-
-    def _pass_over(self, opening: str, closing: str) -> str:
-        """Go on to the end of the next pair of brackets."""
-        start, depth = self._at, 0
-        while self._at < len(self._line):
-            character = self._line[self._at]
-            self._at += 1 + (character == "\\")
-            depth += (character == opening) - (character == closing)
-            if character == closing and not depth:
-                break
-        return self._line[start : self._at]
-
-    def _skip_blanks(self, also: str = "") -> bool:
-        """Returns whether anything is left."""
-        self._match(_BLANKS)
-        while also and self._take(also):
-            self._match(_BLANKS)
-        return self._at < len(self._line)
-
-    def _sees(self, text: str) -> bool:
-        return self._line.startswith(text, self._at)
-
-    def _take(self, text: str) -> bool:
-        """A keyword counts only as a whole word."""
-        is_there = self._sees(text)
-        if is_there and _KEYWORD.fullmatch(text):
-            keyword = _KEYWORD.match(self._line, self._at)
-            is_there = keyword is not None and keyword[0] == text
-        self._at += len(text) * is_there
-        return is_there
-
-    def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        match = pattern.match(self._line, self._at)
-        self._at = match.end() if match else self._at
-        return match

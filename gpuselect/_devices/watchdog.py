@@ -34,9 +34,8 @@ SHORT_TIMEOUT = 1.0
 _GRACE = 2.0
 _NOTICE_AFTER = 3.0
 _CHECK_PERIOD = 0.25
-_QUICK_ANSWER = 0.005
 
-# Modules that the caller is about to need. A wait for a slow driver is used to import them.
+# Modules that the caller is about to need. A wait for the driver is used to import them.
 imports_while_waiting: set[str] = set()
 
 
@@ -134,8 +133,6 @@ class Watchdog:
                 self._slowest = max(self._slowest or 0, time.monotonic() - entered)
 
     def _wait(self, finished: _thread.LockType, time_left: Callable[[], float]) -> bool:
-        if finished.acquire(timeout=_QUICK_ANSWER):
-            return True
         for name in imports_while_waiting.copy():
             import_module(name)
         # Short calls are made during clean-up too, which Ctrl-C must not cut short.

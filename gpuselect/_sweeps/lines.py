@@ -12,7 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gpuselect._base.errors import UsageError
 from gpuselect._base.units import KIB, MIB
-from gpuselect._commands.escapes import ShellCommand, commands_in, is_assignment, why_it_escapes
+from gpuselect._commands.escapes import is_assignment, why_it_escapes
+from gpuselect._commands.shell_lines import ShellCommand, commands_in
 
 # Reading a list of jobs: one shell command a line.
 

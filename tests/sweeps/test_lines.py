@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from gpuselect import UsageError
 from gpuselect._base import proc
-from gpuselect._commands.escapes import commands_in
+from gpuselect._commands.shell_lines import commands_in
 from gpuselect._sweeps.lines import command_for, parse_list
 from tests.support import cli, output, run
 from tests.sweeps.helpers import UNTIL_GO, jobs, lines_of, states, submit, until
