@@ -7,7 +7,7 @@ PYTEST_DONT_REWRITE keeps pytest from warning about a plugin's package that is i
 
 import os as _os
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 
 # Without this, torch.cuda.is_available() starts CUDA, and a later claim can hide no GPU.
 _os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpuselect._base import proc
+from gpuselect._base import features, proc
 from gpuselect._base.config import CLAIM_VARIABLE, load_usable_settings
 from gpuselect._base.errors import UsageError
 from gpuselect._base.records import PythonCode
@@ -131,37 +131,16 @@ class PinnedClaim:
 
 
 def change_environment(variables: Changes) -> None:
-    if any(os.environ.get(name) != value for name, value in variables.items()):
-        _retire_fork_server()
+    has_fork_server = "multiprocessing.forkserver" in sys.modules
+    if has_fork_server and values_in(os.environ, variables) != variables:
+        # After an upgrade, the module may no longer fit this process.
+        with contextlib.suppress(ImportError):
+            features.protection.retire_fork_server()
     for name, value in variables.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-
-
-_retired_fork_servers: list[int] = []
-
-
-def _retire_fork_server() -> None:
-    """Its workers get the environment that it was started with, so the next need a new server.
-
-    multiprocessing has no public way to do this. The old server ends with its last worker.
-    """
-    server: Any = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
-    if getattr(server, "_forkserver_pid", None) is None:
-        return
-    with server._lock:
-        _retired_fork_servers.append(server._forkserver_pid)
-        os.close(server._forkserver_alive_fd)
-        server._forkserver_pid = server._forkserver_alive_fd = server._forkserver_address = None
-    _retired_fork_servers[:] = filter(_is_still_running, _retired_fork_servers)
-
-
-def _is_still_running(child: int) -> bool:
-    with contextlib.suppress(ChildProcessError):
-        return os.waitpid(child, os.WNOHANG)[0] == 0
-    return False
 
 
 # Oldest first. The lock also keeps a thread from starting CUDA under a mask that the main thread

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from gpuselect._base.errors import GpuSelectError
 from gpuselect._base.helpers import python_command
@@ -110,3 +111,29 @@ def _holds_much(meter: PeakMeter, gpu: Gpu) -> bool:
 def _is_held_by_another_claim(gpu: Gpu) -> bool:
     live = (held for held in list(registry.active) if held.pid == os.getpid())
     return any(gpu.uuid in held.grant.record.gpus for held in live)
+
+
+# multiprocessing's fork server, which starts its workers by default from Python 3.14.
+
+_retired_fork_servers: list[int] = []
+
+
+def retire_fork_server() -> None:
+    """Its workers get the environment that it was started with, so the next need a new server.
+
+    multiprocessing has no public way to do this. The old server ends with its last worker.
+    """
+    server: Any = getattr(sys.modules["multiprocessing.forkserver"], "_forkserver", None)
+    if getattr(server, "_forkserver_pid", None) is None:
+        return
+    with server._lock:
+        _retired_fork_servers.append(server._forkserver_pid)
+        os.close(server._forkserver_alive_fd)
+        server._forkserver_pid = server._forkserver_alive_fd = server._forkserver_address = None
+    _retired_fork_servers[:] = filter(_is_still_running, _retired_fork_servers)
+
+
+def _is_still_running(child: int) -> bool:
+    with contextlib.suppress(ChildProcessError):
+        return os.waitpid(child, os.WNOHANG)[0] == 0
+    return False
