@@ -26,6 +26,7 @@ from tests.support import (
     run,
     status,
     until,
+    wait_for_exit,
     waiter,
 )
 
@@ -159,3 +160,40 @@ def test_a_job_on_a_gpu_that_another_claim_holds_is_noticed(single_gpu, claims_d
         until(lambda: guard.look(None) or harms)
     print(f"it had been noticed {time.monotonic() - began:.2f} s after its allocation")
     assert f"process {job.pid} took 40" in harms[0].cause
+
+
+def test_shares_borrow_a_gpu_on_which_a_server_keeps_an_exclusive_request_waiting():
+    server, whole = holder("--memory=10G"), waiter()
+    assert (mask_for("--memory=1G"), mask_for("--memory=1G", "--time=1h")) == (75, "0")
+    code = f"{TAKE}; kept = take({2 * GIB}).fill_(1); input('ready\\n'); print(int(kept[-1]))"
+    job = Job("gpuselect", "run", "--memory=8G", "--preemptible", "--", sys.executable, "-c", code)
+    job.line()
+    server.finish()
+    assert whole.line() == "0"
+    job.says("is paused")
+    whole.finish()
+    job.says("has resumed")
+    assert job.finish().stdout == "1\n"
+
+
+def test_a_trainer_that_its_launcher_leaves_keeps_the_gpu_while_it_imports():
+    trainer = f"{TAKE}; kept = take({2 * GIB}); print('trained', flush=True)"
+    launcher = f"import subprocess, sys; subprocess.Popen([sys.executable, '-c', {trainer!r}])"
+    job = Job("gpuselect", "run", "--", sys.executable, "-c", launcher)
+    wait_for_exit(job.pid)
+    next_job = waiter()
+    assert next_job.line() == "0"
+    assert (job.has_spoken(), job.line()) == (True, "trained")
+
+
+def test_a_worker_of_a_fork_server_has_the_budget_of_its_own_claim():
+    code = """
+        import gpuselect, multiprocessing
+        limit = "__import__('torch').zeros(1, device='cuda').numel() * " \\
+            "__import__('torch').cuda.get_per_process_memory_fraction(0)"
+        for memory in ("10%", "50%"):
+            with gpuselect.claim_best_gpu(memory=memory):
+                with multiprocessing.get_context("forkserver").Pool(1) as pool:
+                    print(round(pool.apply(eval, [limit]), 1))
+    """
+    assert output(python(code)).split() == ["0.1", "0.5"]
