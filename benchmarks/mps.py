@@ -28,7 +28,7 @@ def small_jobs() -> Rows:
 
 
 def measured_small_jobs() -> Rows:
-    what, job = f"{_JOBS} jobs of 4,000 steps", _resnet(4000)
+    what, job = f"{_JOBS} jobs that read their loss", _resnet(4000, 128, 32, 1)
     _all_at_once([_resnet(1)])
     for flags in ("--memory=8G --mps", "--memory=auto --mps") * 3:
         yield what, flags, submit_and_wait([job] * _JOBS, *flags.split())

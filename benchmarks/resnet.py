@@ -1,11 +1,15 @@
-"""resnet.py STEPS [BATCH SIDE]: train ResNet-18 on random images, by default 128 of 32 x 32."""
+"""resnet.py STEPS [BATCH SIDE READS]: train ResNet-18 on random images.
+
+By default a batch is 128 of 32 x 32. With READS as 1 it reads the loss at each step, and so waits for the GPU.
+"""
 
 import sys
 
 import torch
 import torchvision
 
-steps, batch, side = map(int, [*sys.argv[1:], 128, 32][:3])
+given = list(map(int, sys.argv[1:]))
+steps, batch, side, reads = given + [0, 128, 32, 0][len(given) :]
 model = torchvision.models.resnet18(num_classes=10).cuda()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 images = torch.randn(batch, 3, side, side, device="cuda")
@@ -15,6 +19,6 @@ for _ in range(steps):
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    # Most trainings read their loss at each step, and so wait for the GPU.
-    latest = loss.item()
-print(latest)
+    if reads:
+        loss.item()
+print(loss.item())

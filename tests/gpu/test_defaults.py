@@ -173,7 +173,8 @@ def test_shares_borrow_a_gpu_on_which_a_server_keeps_an_exclusive_request_waitin
     job.says("is paused")
     whole.finish()
     job.says("has resumed")
-    assert job.finish().stdout == "1\n"
+    job.tell()
+    assert job.line() == "1"
 
 
 def test_a_trainer_that_its_launcher_leaves_keeps_the_gpu_while_it_imports():

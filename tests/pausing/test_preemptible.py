@@ -225,3 +225,15 @@ def test_it_borrows_a_gpu_that_is_held_back_and_gives_way_when_the_server_ends(d
     large.finish()
     job.says("has resumed")
     assert works(job)
+
+
+def test_a_share_borrows_room_beside_the_server_itself(gpu):
+    server, whole = holder("--memory=256M"), waiter()
+    assert (mask_for("--memory=256M"), mask_for("--memory=256M", "--time=1h")) == (75, "0")
+    job = start("--preemptible", "--memory=1500M")
+    server.finish()
+    assert whole.line() == "0"
+    job.says("is paused")
+    whole.finish()
+    job.says("has resumed")
+    assert works(job)
