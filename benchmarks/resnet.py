@@ -1,6 +1,7 @@
 """resnet.py STEPS [BATCH SIDE READS]: train ResNet-18 on random images.
 
-By default a batch is 128 of 32 x 32. With READS as 1 it reads the loss at each step, and so waits for the GPU.
+By default a batch is 128 of 32 x 32. With READS as 1 it reads the loss at each step, and so waits
+for the GPU.
 """
 
 import sys
