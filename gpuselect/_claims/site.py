@@ -275,6 +275,7 @@ def _is_starting_up(process: Process) -> bool:
 
 def _background_jobs(claim: ClaimRecord) -> list[Process]:
     """They count from their start, since a program takes seconds to reach the GPU."""
-    tagged = [p for p in processes_of(claim) if p != claim.process and is_tagged(p.pid, claim.id)]
+    pids = [pid for pid in proc.all_pids() if is_tagged(pid, claim.id)]
+    tagged = [each for each in processes_of(claim, among=pids) if each != claim.process]
     daemons = {each.pid for each in tagged if proc.is_daemon(each.pid)}
     return [each for each in tagged if proc.session(each.pid) not in daemons]

@@ -249,11 +249,11 @@ wait() {
 }
 disown() { :; }
 """
-_KILLS = re.compile(r"\b(p?kill|killall)\b")
+_KILLS = re.compile(r"\b(p?kill|killall)(?![-.\w])")
 # SIGHUP, SIGINT, SIGPIPE and SIGTERM.
 _KILLED = "129 | 130 | 141 | 143"
 # SIGKILL is also how the kernel ends a training when the host's memory is full.
-_SENDS_SIGKILL = re.compile(r"\b(p?kill|killall) +(-s +|--signal[ =]|-n +|-)(9|(SIG)?KILL)\b", re.I)
+_SENDS_SIGKILL = re.compile(rf"{_KILLS.pattern}[^;&|]* (-[sn] +|--signal[ =]|-)(9|(SIG)?KILL)\b")
 
 # `conda activate` is a shell function, which a new bash lacks. The program prints it on request.
 _HOOKS = {

@@ -141,7 +141,10 @@ class Steps:
 
     def forget(self) -> None:
         """Have the next `advance` look at every step that it is given."""
-        for known in (self._dependents, self._versions_seen, self._others, self.polled):
+        self._others = {
+            name: each for name, each in self._others.items() if name in self._dependents
+        }
+        for known in (self._dependents, self._versions_seen, self.polled):
             known.clear()
 
     def advance(self, submissions: Iterable[Submission]) -> list[Submission]:
