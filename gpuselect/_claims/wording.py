@@ -13,7 +13,7 @@ from gpuselect._devices.gpu import Gpu, name_gpus, summarize
 from gpuselect._scheduling.availability import Obstacle
 from gpuselect._scheduling.forecast import circle_of_waits, start_time
 from gpuselect._scheduling.plan import Follow, Plan, Wait
-from gpuselect._scheduling.queue import LONGEST_LOAN, claims_held_by
+from gpuselect._scheduling.queue import LONGEST_LOAN, claims_held_by, is_short
 from gpuselect._store.folder import Folder
 
 _MOST_HOLDERS = 2
@@ -89,9 +89,8 @@ def why_waiting(plan: Plan, waiter: Waiter) -> str:
 def blocking_drains(plan: Plan, waiter: Waiter) -> str | None:
     """None unless they leave it too few GPUs."""
     drains, gpus = plan.queue_of(waiter)[0].drains(waiter), plan.snapshot.gpus()
-    met = {
-        gpus[uuid]: drains[uuid] for uuid in waiter.requires.gpus if uuid in drains.keys() & gpus
-    }
+    here = (uuid for uuid in waiter.requires.gpus if uuid in gpus)
+    met = {gpus[uuid]: drains[uuid] for uuid in here if uuid in drains}
     if not met or len(waiter.requires.gpus) - len(met) >= waiter.requires.gpu_count:
         return None
     return summarize((gpu, explain(Obstacle("drained", drain=each))) for gpu, each in met.items())
@@ -173,8 +172,11 @@ def _remarks_on_loans(plan: Plan, waiter: Waiter) -> Iterator[str]:
             f"preemptible jobs and jobs of up to {LOAN} may use the other GPUs"
         )
     lent = sum(each.can_be_borrowed for each in verdict.obstacles.values())
-    is_long = (waiter.terms.enforced_time or math.inf) > LONGEST_LOAN
-    if is_long and lent + len(verdict.candidates) >= waiter.requires.gpu_count and lent:
+    if (
+        lent
+        and not is_short(waiter)
+        and lent + len(verdict.candidates) >= waiter.requires.gpu_count
+    ):
         yield f"a command with --time {LOAN} or less could start now"
 
 

@@ -148,16 +148,14 @@ def _described_cores(gpus: Sequence[Gpu], machine: Machine) -> dict[int, int]:
 
 def leave_shared_core(grant: Grant, tell: Tell) -> None:
     """Open MPI binds a small job to the first cores, whoever else is bound to them."""
-    rank = detect_rank(grant.environment)
-    if rank is None or rank.launcher.is_scheduler:
+    own, rank = os.sched_getaffinity(0), detect_rank(grant.environment)
+    if rank is None or rank.launcher.is_scheduler or not _is_one_core(own):
         return
-    if (
-        launcher := launcher_process(rank.launcher, proc.this_process(), grant.environment)
-    ) is None:
+    launcher = launcher_process(rank.launcher, proc.this_process(), grant.environment)
+    if launcher is None:
         return
     with contextlib.suppress(OSError, FolderLockedError):
-        own, allowed = os.sched_getaffinity(0), os.sched_getaffinity(launcher.pid)
-        if not _is_one_core(own) or own == allowed:
+        if own == (allowed := os.sched_getaffinity(launcher.pid)):
             return
         # Under the lock, two launches that start together cannot both move to the same core.
         with grant.files.folder.lock():

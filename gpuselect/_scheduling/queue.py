@@ -245,8 +245,11 @@ def may_borrow(waiter: Waiter, hold: Hold, availability: Availability) -> bool:
     # Only an ordinary request has others paused.
     if _will_give_way(waiter, availability) and not hold.waiter.terms.preemptible:
         return True
-    is_short = (waiter.terms.enforced_time or math.inf) <= LONGEST_LOAN
-    return is_short and fit_together(hold.waiter, waiter, availability)
+    return is_short(waiter) and fit_together(hold.waiter, waiter, availability)
+
+
+def is_short(waiter: Waiter) -> bool:
+    return (waiter.terms.enforced_time or math.inf) <= LONGEST_LOAN
 
 
 def _will_give_way(waiter: Waiter, availability: Availability) -> bool:

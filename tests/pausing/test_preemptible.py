@@ -215,25 +215,22 @@ def test_each_job_is_paused_by_its_own_user_for_anyone(public, machine):
     output(job.finish())
 
 
+def check_that_it_gives_way(borrower, server, lender, mask):
+    server.finish()
+    assert lender.line() == mask
+    borrower.says("is paused")
+    lender.finish()
+    borrower.says("has resumed")
+    assert works(borrower)
+
+
 def test_it_borrows_a_gpu_that_is_held_back_and_gives_way_when_the_server_ends(driver):
     driver([Card(total=3 * GIB), Card(total=3 * GIB)], live=True)
     server, large = holder(), waiter("-g2")
-    job = start("--preemptible")
-    server.finish()
-    assert large.line() == "0,1"
-    job.says("is paused")
-    large.finish()
-    job.says("has resumed")
-    assert works(job)
+    check_that_it_gives_way(start("--preemptible"), server, large, "0,1")
 
 
 def test_a_share_borrows_room_beside_the_server_itself(gpu):
     server, whole = holder("--memory=256M"), waiter()
     assert (mask_for("--memory=256M"), mask_for("--memory=256M", "--time=1h")) == (75, "0")
-    job = start("--preemptible", "--memory=1500M")
-    server.finish()
-    assert whole.line() == "0"
-    job.says("is paused")
-    whole.finish()
-    job.says("has resumed")
-    assert works(job)
+    check_that_it_gives_way(start("--preemptible", "--memory=1500M"), server, whole, "0")
