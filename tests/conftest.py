@@ -63,6 +63,8 @@ def claims_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUSELECT_CONFIG", str(config))
     monkeypatch.setenv("GPUSELECT_DIR", str(tmp_path / "claims"))
     monkeypatch.setenv("GPUSELECT_JOBS_DIR", str(tmp_path / "jobs"))
+    # A pytest that a test starts would otherwise spend its time deleting earlier runs' files.
+    monkeypatch.setenv("PYTEST_DEBUG_TEMPROOT", str(tmp_path))
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
     monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
