@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 from gpuselect._base.records import Process
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
+# On the host, this PID is the parent of all the kernel's threads.
+_KTHREADD = 2
 _FORKED_WITHOUT_EXEC = 0x40
 # The number is the same on every processor that has GPUs.
 _SYS_PIDFD_OPEN = 434
@@ -74,7 +76,10 @@ def _numbered(folder: str) -> list[int]:
 
 
 def all_pids() -> list[int]:
-    return _numbered("/proc")
+    """Without the kernel's own threads, of which a large machine has thousands."""
+    pids = _numbered("/proc")
+    of_kernel = {_KTHREADD, *children(_KTHREADD)} if in_host_namespace() else set()
+    return [pid for pid in pids if pid not in of_kernel]
 
 
 def threads(pid: int | str) -> list[int]:

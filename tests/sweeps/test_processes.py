@@ -59,6 +59,13 @@ def test_a_claim_cannot_name_the_process_of_another_user():
     assert processes_of(claim._replace(uid=os.getuid() + 1)) == []
 
 
+def test_a_search_of_all_processes_leaves_out_only_the_kernels_threads():
+    is_kernels = 0x00200000
+    listed = proc.all_pids()
+    assert {1, os.getpid()} <= set(listed)
+    assert not any(each.flags & is_kernels for each in filter(None, map(proc.stat, listed)))
+
+
 def test_a_later_process_with_the_same_pid_is_not_signalled():
     job, claim = start("")
     process = claim.process
