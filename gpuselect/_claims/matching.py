@@ -91,10 +91,10 @@ def match_request(
     if folder:
         environment = without_stale_masks(environment, folder, contents)
     if paused := claimant.resumes:
-        outer, fence, hidden = outer_claim(paused, contents.claims), list(machine.gpus), {}
+        outer, fence = outer_claim(paused, contents.claims), list(machine.gpus)
         request = request._replace(gpu_count=len(paused.gpus), memory=_budget_of(paused, machine))
-        hidden = {gpu.uuid: "the job was not paused on it" for gpu in fence}
-        hidden = {uuid: reason for uuid, reason in hidden.items() if uuid not in paused.gpus}
+        others = (gpu.uuid for gpu in fence if gpu.uuid not in paused.gpus)
+        hidden = dict.fromkeys(others, "the job was not paused on it")
     else:
         fence, hidden = read_fence(claimant, machine, environment)
         outer = find_outer(claimant, request.reservation, contents.claims, fence)
@@ -134,7 +134,7 @@ def match_request(
     waiter = Waiter(
         claimant.id or "",
         os.geteuid(),
-        max((ticket for ticket, _ in contents.queue if ticket < 10**17), default=0) + 1,
+        contents.next_ticket(),
         claimant.process,
         requires,
         _preferences(request, claimant, machine, requires),

@@ -3,12 +3,7 @@
 from collections.abc import Sequence
 
 from gpuselect._base import clock
-from gpuselect._base.records import (
-    ClaimRecord,
-    Gang,
-    Pool,
-    Seat,
-)
+from gpuselect._base.records import ClaimRecord, Gang, Pool, Seat
 from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.granting import Decision, held_by
 from gpuselect._claims.matching import Match
@@ -26,8 +21,6 @@ from gpuselect._scheduling.rank_map import (
 )
 from gpuselect._scheduling.request import Request
 from gpuselect._store.names import new_id
-
-# From the GPUs that the plan grants to the records that make the claim.
 
 
 def seat_ranks_of(
@@ -73,12 +66,7 @@ def map_ranks(
     return seat_ranks(ranks.layout, claimed, match.machine.topology, bindings, request.bind_cpu)
 
 
-def _take_seat(
-    gang: GangClaim,
-    match: Match,
-    ranks: LocalRanks,
-    claimant: Claimant,
-) -> Decision:
+def _take_seat(gang: GangClaim, match: Match, ranks: LocalRanks, claimant: Claimant) -> Decision:
     seat = gang.seat(ranks.position)
     claim = held_by(seat_claim(gang.record, gang.gang.seats, seat), match, claimant)
     claim = claim._replace(outer=(gang.record.id, *gang.record.outer), seat=ranks.position)

@@ -162,7 +162,7 @@ def find_reservation(typed: str, claims: Sequence[ClaimRecord]) -> ClaimRecord:
         problem += (
             f", because that is the ID of a claim held by {features.wording.name_holder(found)}"
         )
-    raise NoSuchGpuError(f"{problem}", "see `gpuselect status` for live ones")
+    raise NoSuchGpuError(problem, "see `gpuselect status` for live ones")
 
 
 def refuse_if_not_own(request: ClaimRecord | Waiter, action: str) -> None:

@@ -112,10 +112,8 @@ class Waiting:
             latest = read_contents(folder, match.machine)
             clear_ended(folder, latest, self.reused)
             missed_a_waiter = self.place.planner.queue.remove_dead(folder)
-            last = max((ticket for ticket, _ in latest.queue if ticket < 10**17), default=0)
-            self.place.enqueue(
-                folder, match.waiter._replace(ticket=max(last + 1, ticket_at(time.time())))
-            )
+            ticket = max(latest.next_ticket(), ticket_at(time.time()))
+            self.place.enqueue(folder, match.waiter._replace(ticket=ticket))
         return latest.queue == contents.queue and not missed_a_waiter
 
     def for_lock(self, folder: Folder) -> None:

@@ -161,16 +161,9 @@ def rewrite_record(folder: Folder, claim: ClaimRecord, suffix: str = names.CLAIM
 def remove_files(folder: Folder, claim: ClaimRecord) -> None:
     if claim.outlasts_reboots and (path := folder.saved_path()):
         remove_copy(path, claim)
-    suffixes = (names.BELL, names.CLAIM, names.PAUSED, names.TOMBSTONE)
-    for suffix in (
-        *suffixes,
-        names.ACTIVITY,
-        names.PAUSE_NOTE,
-        names.NEED,
-        names.ENDING,
-        names.CONTROL,
-        names.WATCH,
-    ):
+    own = (names.BELL, names.CLAIM, names.PAUSED, names.TOMBSTONE)
+    notes = (names.ACTIVITY, names.PAUSE_NOTE, names.NEED, names.ENDING)
+    for suffix in (*own, *notes, names.CONTROL, names.WATCH):
         folder.remove(claim.id + suffix)
     for name in names.reserved_names(claim):
         folder.remove(name)

@@ -48,6 +48,10 @@ class Contents(NamedTuple):
     # Claims that have ended, but whose processes may still keep memory on their GPUs.
     former: tuple[ClaimRecord, ...] = ()
 
+    def next_ticket(self) -> int:
+        """Anyone can make a file with the highest ticket, so absurd ones are passed over."""
+        return max((ticket for ticket, _ in self.queue if ticket < 10**17), default=0) + 1
+
 
 def scan(folder: Folder, uuids: Sequence[str] = ()) -> Contents:
     """A claim whose record is missing is found only if it is on one of these GPUs."""
