@@ -33,7 +33,6 @@ from gpuselect._devices.watchdog import Watchdog
 class AmdBackend(Backend):
     name = "amd"
     mask_names = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-
     mps = Mps("MPS is a part of CUDA, and the backend is amd")
 
     def __init__(self) -> None:
@@ -56,7 +55,6 @@ class AmdBackend(Backend):
         )
 
     def read(self, timeout: float | None = None) -> Machine:
-
         def read_all() -> Machine:
             nodes = self._read_nodes()
             gpus = tuple(read_gpu(index, node) for index, node in enumerate(nodes))
@@ -87,8 +85,14 @@ class AmdBackend(Backend):
     ) -> dict[str, str]:
         return mask_variables(gpus, machine.gpus, ids, environment)
 
-    def query(self) -> "Query":
-        return _query(self.read().gpus, self._nodes, str(self.why_no_gpu()))
+    def query(self) -> Query:
+        gpus = self.read().gpus
+        return Query(
+            gpus=tuple(properties_of(gpu, _answers(self._nodes[gpu.uuid])) for gpu in gpus),
+            # Only a driver that was installed apart from the kernel has a version of its own.
+            driver_version=sysfs.read_text(sysfs.path("sys/module/amdgpu/version")) or None,
+            note=None if gpus else str(self.why_no_gpu()),
+        )
 
     def checks(self, source: Backend) -> Checks:
         return {
@@ -134,6 +138,11 @@ class Node(NamedTuple):
     @property
     def folder(self) -> str:
         return sysfs.path(f"{NODES}/{self.number}")
+
+    def tables(self, kind: str) -> list[dict[str, int]]:
+        """The properties of each of its "mem_banks" or "io_links"."""
+        folder = f"{self.folder}/{kind}"
+        return [sysfs.read_table(f"{folder}/{each}/properties") for each in sysfs.names_in(folder)]
 
     @property
     def gfx_target(self) -> str:
@@ -310,9 +319,7 @@ def _free(gpu: Gpu, node: Node) -> int | None:
 
 
 def _read_size(node: Node) -> int:
-    folder = f"{node.folder}/mem_banks"
-    banks = (sysfs.read_table(f"{folder}/{each}/properties") for each in sysfs.names_in(folder))
-    return sum(bank.get("size_in_bytes", 0) for bank in banks)
+    return sum(bank.get("size_in_bytes", 0) for bank in node.tables("mem_banks"))
 
 
 def _card_figure(node: Node, name: str) -> int | None:
@@ -365,13 +372,9 @@ class AmdTopology(SysfsTopology):
     def _links_of(self, gpu: Gpu) -> dict[int, int]:
         """The number of direct links to each node."""
         if gpu.uuid not in self._links:
-            folder = f"{self._nodes[gpu.uuid].folder}/io_links"
-            links = (
-                sysfs.read_table(f"{folder}/{each}/properties") for each in sysfs.names_in(folder)
-            )
             self._links[gpu.uuid] = {
                 link.get("node_to", -1): max(1, link.get("max_bandwidth", 0) // _ONE_LINK)
-                for link in links
+                for link in self._nodes[gpu.uuid].tables("io_links")
                 if link.get("type") == _XGMI
             }
         return self._links[gpu.uuid]
@@ -513,17 +516,9 @@ def _has_kfd_open() -> bool:
 # The properties of AMD's GPUs that KFD lists.
 
 
-def _query(gpus: Sequence[Gpu], nodes: Mapping[str, Node], no_gpu_message: str) -> Query:
-    return Query(
-        gpus=tuple(properties_of(gpu, _answers(nodes[gpu.uuid].properties)) for gpu in gpus),
-        # Only a driver that was installed apart from the kernel has a version of its own.
-        driver_version=sysfs.read_text(sysfs.path("sys/module/amdgpu/version")) or None,
-        note=None if gpus else no_gpu_message,
-    )
-
-
-def _answers(kfd: Mapping[str, int]) -> dict[str, Any]:
+def _answers(node: Node) -> dict[str, Any]:
     """KFD's figures under their names in GpuProperties. A multiprocessor is a compute unit."""
+    kfd = node.properties
     per_unit = kfd.get("simd_per_cu")
     return {
         "vendor": "AMD",

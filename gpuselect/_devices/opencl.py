@@ -42,7 +42,7 @@ class OpenClBackend(Backend):
         return Problem("no GPU was found through OpenCL", "run `gpuselect doctor --backend opencl`")
 
     def read(self, timeout: float | None = None) -> Machine:
-        cards = read_cards(_vendor_backend(), timeout)
+        cards = read_cards(timeout)
         return Machine(read_devices(cards.gpus), cards.topology, self)
 
     def read_again(self, gpu: Gpu) -> Gpu:
@@ -83,7 +83,7 @@ class OpenClBackend(Backend):
         return {_CONTEXT_VARIABLE: f"{platform}:{devices}"}
 
     def query(self) -> "Query":
-        return _query(read_cards(_vendor_backend()).gpus)
+        return _query(read_cards().gpus)
 
     def checks(self, source: Backend) -> Checks:
         return {"opencl": lambda: _check_devices(source.read())}
@@ -118,16 +118,16 @@ def read_devices(cards: Sequence[Gpu]) -> tuple[Gpu, ...]:
     return tuple(sorted(gpus.values(), key=lambda gpu: (gpu.index, gpu.mig_index or 0)))
 
 
-def read_cards(vendor_backend: Backend, timeout: float | None = None) -> Machine:
+def read_cards(timeout: float | None = None) -> Machine:
     """The cards as their vendor's own driver shows them."""
     try:
-        return vendor_backend.read(timeout)
+        return _vendor_backend().read(timeout)
     except DriverError:
         # Without NVML, an NVIDIA card would get a second identity, and so a second claim.
         devices = (device for platform in cached_platforms() for device in platform["devices"])
         if any(device["vendor_id"] == _NVIDIA for device in devices):
             raise
-        return Machine((), SysfsTopology(), vendor_backend)
+        return Machine((), SysfsTopology(), _vendor_backend())
 
 
 def cached_platforms() -> Platforms:

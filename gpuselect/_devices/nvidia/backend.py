@@ -131,7 +131,7 @@ class NvidiaBackend(Backend):
         return features.nvml.WATCHDOG.call(features.nvml.pause_obstacle)
 
     def query(self) -> "features.properties.Query":
-        return features.nvidia_reports.query(self.read().gpus, str(self.why_no_gpu()))
+        return features.nvidia_reports.query(self.read())
 
     def checks(self, source: Backend) -> Checks:
         reports = features.nvidia_reports
@@ -195,8 +195,8 @@ def mask_variables(
     # Where an index could name another device, UUIDs are used even with --ids index.
     by_uuid = (
         ids == "uuid"
-        or any(_may_be_skipped(gpu) or gpu.mps or gpu.mig_index is not None for gpu in machine.gpus)
-        or mps.may_be_in_use(environment)
+        or any(map(_may_be_skipped, machine.gpus))
+        or _has_mps_or_mig(machine, environment)
     )
     names = (gpu.uuid if by_uuid else str(gpu.index) for gpu in gpus)
     return {MASK: ",".join(names), ORDER: _BUS_ORDER}
@@ -205,6 +205,11 @@ def mask_variables(
 def _may_be_skipped(gpu: Gpu) -> bool:
     """Whether CUDA may leave the GPU out, which gives all later GPUs lower numbers."""
     return bool(gpu.fault) and not gpu._keeps_number
+
+
+def _has_mps_or_mig(machine: Machine, environment: Mapping[str, str]) -> bool:
+    is_shown = any(gpu.mps or gpu.mig_index is not None for gpu in machine.gpus)
+    return is_shown or mps.may_be_in_use(environment)
 
 
 def _by_index(entry: str, machine: Machine) -> list[Gpu]:
@@ -239,8 +244,7 @@ def _numbering_may_differ(
     return (
         (len(models) > 1 and environment.get(ORDER) != _BUS_ORDER)
         or any(_may_be_skipped(gpu) and gpu.index <= highest for gpu in machine.gpus)
-        or any(gpu.mps or gpu.mig_index is not None for gpu in machine.gpus)
-        or mps.may_be_in_use(environment)
+        or _has_mps_or_mig(machine, environment)
     )
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from typing import Any
 
@@ -21,11 +21,12 @@ from gpuselect._devices.properties import GpuProperties, Query, properties_of
 # Everything that NVML and CUDA say about the GPUs, without starting CUDA in the caller.
 
 
-def query(gpus: Sequence[Gpu], no_gpu_message: str) -> Query:
+def query(machine: Machine) -> Query:
+    gpus = machine.gpus
     working = {uuid_key(gpu.uuid): gpu for gpu in gpus if not gpu.fault}
     answer: dict[str, Any] = {}
     found: dict[str, dict[str, Any]] = {}
-    note = None if gpus else no_gpu_message
+    note = None if gpus else str(machine.backend.why_no_gpu())
     try:
         if working:
             answer = _ask_cuda(None)
