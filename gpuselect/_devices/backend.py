@@ -8,7 +8,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from gpuselect._base import features
 from gpuselect._base.config import described_machine
@@ -16,17 +16,12 @@ from gpuselect._base.errors import Finding, Problem, UsageError, fault, ok, warn
 from gpuselect._devices import sysfs
 from gpuselect._devices.gpu import Gpu, Topology, name_gpus, short_name
 
-if TYPE_CHECKING:
-    from gpuselect._devices.properties import Query
-
-# Each name, with what makes the back end, and a folder in sysfs that shows its driver. The first is
-# the default, unless only another's GPUs are present.
-_BACKENDS: dict[str, tuple[Callable[[], "Backend"], str | None]] = {
-    "cuda": (lambda: features.nvidia.NvidiaBackend(), None),
-    "amd": (lambda: features.amd.AmdBackend(), "sys/class/kfd"),
-    "opencl": (lambda: features.opencl.OpenClBackend(), None),
+# Each name, with what makes the back end.
+_BACKENDS: dict[str, Callable[[], "Backend"]] = {
+    "cuda": lambda: features.nvidia.NvidiaBackend(),
+    "amd": lambda: features.amd.AmdBackend(),
+    "opencl": lambda: features.opencl.OpenClBackend(),
 }
-BACKEND_NAMES = tuple(_BACKENDS)
 # The name of the back end of jobs and ranks that need no GPU.
 NO_GPU = "none"
 
@@ -219,7 +214,7 @@ class Backend(ABC):
     # Reports
 
     @abstractmethod
-    def query(self) -> "Query":
+    def query(self) -> "features.properties.Query":
         """Every property of each device, for `gpuselect query`."""
 
     @abstractmethod
@@ -265,18 +260,15 @@ def all_backends() -> list[Backend]:
 
 
 def _choose() -> Backend:
-    # The first is also the default, so it is asked only when another back end is present.
-    first = _load(BACKEND_NAMES[0])
-    signs = ((name, sign) for name, (_, sign) in _BACKENDS.items() if sign)
-    others = (_load(name) for name, sign in signs if os.path.isdir(sysfs.path(sign)))
-    other = next((backend for backend in others if backend.is_present()), None)
-    return first if other is None or first.is_present() else other
+    """NVIDIA's, unless only AMD's GPUs are present."""
+    # The folder of AMD's driver is looked for first, so that others need not import that back end.
+    has_amd = os.path.isdir(sysfs.path("sys/class/kfd")) and _load("amd").is_present()
+    return _load("amd" if has_amd and not _load("cuda").is_present() else "cuda")
 
 
 @functools.cache
 def _load(name: str) -> Backend:
-    make, _ = _BACKENDS[name]
-    return make()
+    return _BACKENDS[name]()
 
 
 # The variables that hide every GPU from CUDA and from HIP.
@@ -322,37 +314,35 @@ def query_gpus(
 # The current device of PyTorch and CuPy. They call it "cuda" on AMD's GPUs too.
 
 
+def _cuda_of(framework: str) -> Any:
+    """None unless it is imported. A module that another thread is still importing has none yet."""
+    return getattr(sys.modules.get(framework), "cuda", None)
+
+
 def tell_frameworks(ordinal: int) -> None:
     """Frameworks that are not imported are left alone."""
-    # A module that another thread is still importing has no `cuda` yet.
-    torch_cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if torch_cuda is not None and torch_cuda.is_available():
+    if (torch_cuda := _cuda_of("torch")) and torch_cuda.is_available():
         torch_cuda.set_device(ordinal)
-    cupy_cuda = getattr(sys.modules.get("cupy"), "cuda", None)
-    if cupy_cuda is not None:
+    if cupy_cuda := _cuda_of("cupy"):
         cupy_cuda.Device(ordinal).use()
+
+
+def ask_frameworks() -> int | None:
+    """This thread's current device. CuPy would start the runtime, so ask only once it runs."""
+    if (torch_cuda := _cuda_of("torch")) and torch_cuda.is_initialized():
+        return int(torch_cuda.current_device())
+    cupy_cuda = _cuda_of("cupy")
+    return None if cupy_cuda is None else int(cupy_cuda.runtime.getDevice())
 
 
 def keep_device_count() -> None:
     """Call it before a late claim sets the mask. PyTorch counts by that, and keeps the count."""
-    if count := _device_counter():
+    if count := getattr(_cuda_of("torch"), "device_count", None):
         count()
 
 
 def forget_device_count() -> None:
     """Call it when the mask has changed in time. Older releases of PyTorch keep any count."""
-    if forget := getattr(_device_counter(), "cache_clear", None):
+    count = getattr(_cuda_of("torch"), "device_count", None)
+    if forget := getattr(count, "cache_clear", None):
         forget()
-
-
-def _device_counter() -> Callable[[], int] | None:
-    return getattr(getattr(sys.modules.get("torch"), "cuda", None), "device_count", None)
-
-
-def ask_frameworks() -> int | None:
-    """This thread's current device. CuPy would start the runtime, so ask only once it runs."""
-    torch_cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if torch_cuda is not None and torch_cuda.is_initialized():
-        return int(torch_cuda.current_device())
-    cupy_cuda = getattr(sys.modules.get("cupy"), "cuda", None)
-    return None if cupy_cuda is None else int(cupy_cuda.runtime.getDevice())
