@@ -125,15 +125,9 @@ def _read_cards(indices: Sequence[int]) -> list[list[Gpu]]:
 def _read_card(index: int) -> list[Gpu]:
     try:
         device = pynvml.nvmlDeviceGetHandleByIndex(index)
-        identity = _identify(index, device)
-        fault, keeps_number, has_had_errors = nvml.judge_health(device)
-        card = with_readings(
-            identity,
-            compute_mode=_COMPUTE_MODES.get(optional("nvmlDeviceGetComputeMode", device)),
-            fault=fault,
-            _keeps_number=bool(fault) and keeps_number,
-            _has_had_errors=has_had_errors,
-        )
+        card = nvml.with_health(device, _identify(index, device))
+        mode = optional("nvmlDeviceGetComputeMode", device)
+        card = with_readings(card, compute_mode=_COMPUTE_MODES.get(mode))
         nvml.handles[card.uuid] = device
         if (optional("nvmlDeviceGetMigMode", device) or [0])[0]:
             fault = card.fault or NO_SLICES
@@ -247,10 +241,10 @@ def _read_processes(device: Any) -> tuple[tuple[GpuProcess, ...] | None, set[int
         if all(each.pid != client.pid for each in processes):
             processes.append(GpuProcess(client.pid, client.usedGpuMemory))
     pids = {process.pid for process in processes}
-    desktop = (GpuProcess(each.pid, each.usedGpuMemory, True) for each in drawing)
-    return (*processes, *(each for each in desktop if each.pid not in pids)), {
-        each.pid for each in clients
-    }
+    processes += [
+        GpuProcess(each.pid, each.usedGpuMemory, True) for each in drawing if each.pid not in pids
+    ]
+    return tuple(processes), {each.pid for each in clients}
 
 
 def _is_mps_server(pid: int) -> bool:

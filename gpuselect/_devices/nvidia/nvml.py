@@ -6,7 +6,6 @@ WATCHDOG.
 """
 
 import contextlib
-import functools
 import importlib.util
 import os
 import time
@@ -17,13 +16,11 @@ from typing import Any, NamedTuple, TypeVar
 from gpuselect._base import features
 from gpuselect._base.errors import DriverError
 from gpuselect._base.messages import plural
-from gpuselect._devices.gpu import FARTHEST, Gpu, Topology
+from gpuselect._devices.gpu import FARTHEST, Gpu, with_readings
 from gpuselect._devices.watchdog import Watchdog
 
 # The latest additions to pynvml that gpuselect cannot do without.
 _NEEDED = ("nvmlMemory_v2", "nvmlDeviceGetMPSComputeRunningProcesses")
-
-
 # The first driver with the checkpoint calls, for each kind of processor.
 _FIRST_TO_PAUSE = {"x86_64": 570, "aarch64": 595}
 
@@ -47,8 +44,6 @@ def _import_pynvml() -> Any:
 
 
 pynvml = _import_pynvml()
-
-
 WATCHDOG = Watchdog("NVIDIA", "nvidia-smi")
 
 _ABSENT = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
@@ -176,19 +171,16 @@ class Ailment(NamedTuple):
     may_hide_card: bool = False
 
 
-class Health(NamedTuple):
-    # Why the card must not be offered.
-    fault: str | None
-    # Whether it has memory errors at most.
-    keeps_number: bool
-    has_had_errors: bool
-
-
-def judge_health(device: Any) -> Health:
+def with_health(device: Any, card: Gpu) -> Gpu:
+    """The card with the reason, if there is one, why it must not be offered."""
     errors = _uncorrected_errors(device)
     ailments = list(_faults(device, errors))
-    reason = ", and ".join(ailment.text for ailment in ailments) or None
-    return Health(reason, not any(each.may_hide_card for each in ailments), errors is not None)
+    return with_readings(
+        card,
+        fault=", and ".join(ailment.text for ailment in ailments) or None,
+        _keeps_number=bool(ailments) and not any(each.may_hide_card for each in ailments),
+        _has_had_errors=errors is not None,
+    )
 
 
 def faults(device: Any) -> Iterator[Ailment]:
@@ -241,11 +233,8 @@ _REMOTE_IS_SWITCH = 2
 _SWITCH_LINKS_FIELD = 147
 _MOST_LINKS = 36
 
-
-# By UUID, what the driver has answered so far. Wiring does not change while a process runs.
-_peers: dict[str, Counter[str]] = {}
-_distances: dict[frozenset[str], int] = {}
-_cpus: dict[str, frozenset[int] | None] = {}
+# By reading and UUIDs, what has been answered so far. Wiring does not change while a process runs.
+_answers: dict[tuple[object, frozenset[str]], Any] = {}
 
 
 class NvmlTopology:
@@ -254,37 +243,28 @@ class NvmlTopology:
         self._deadline = None if timeout is None else time.monotonic() + timeout
 
     def nvlinks(self, a: Gpu, b: Gpu) -> int:
-        for gpu in (a, b):
-            if gpu.uuid not in _peers:
-                _peers[gpu.uuid] = self._ask(functools.partial(_read_peers, gpu))
-        from_a, from_b = _peers[a.uuid], _peers[b.uuid]
+        from_a, from_b = self._ask(_read_peers, a), self._ask(_read_peers, b)
         return from_a[(b.pci_bus_id or "").lower()] + min(from_a[_SWITCH], from_b[_SWITCH])
 
     def pcie_distance(self, a: Gpu, b: Gpu) -> int:
-        pair = frozenset((a.uuid, b.uuid))
-        if pair not in _distances:
-            _distances[pair] = self._ask(lambda: _read_distance(a, b))
-        return _distances[pair]
+        return self._ask(_read_distance, a, b)
 
     def cpus(self, gpu: Gpu) -> frozenset[int] | None:
-        if gpu.uuid not in _cpus:
-            _cpus[gpu.uuid] = self._ask(lambda: _read_cpus(gpu)) or self._sysfs.cpus(gpu)
-        return _cpus[gpu.uuid]
+        return self._ask(_read_cpus, gpu) or features.locality.SysfsTopology().cpus(gpu)
 
     def numa_nodes(self, gpu: Gpu) -> tuple[int, ...]:
-        return self._sysfs.numa_nodes(gpu)
+        return features.locality.SysfsTopology().numa_nodes(gpu)
 
     def nics(self, gpu: Gpu) -> tuple[str, ...]:
-        return self._sysfs.nics(gpu)
+        return features.locality.SysfsTopology().nics(gpu)
 
-    def _ask(self, question: Callable[[], T]) -> T:
-        left = None if self._deadline is None else self._deadline - time.monotonic()
-        return WATCHDOG.call(question, left)
-
-    @functools.cached_property
-    def _sysfs(self) -> Topology:
-        # Most claims never ask, and need not pay for the import.
-        return features.locality.SysfsTopology()
+    def _ask(self, read: Callable[..., T], *gpus: Gpu) -> T:
+        key = (read, frozenset(gpu.uuid for gpu in gpus))
+        if key not in _answers:
+            left = None if self._deadline is None else self._deadline - time.monotonic()
+            _answers[key] = WATCHDOG.call(lambda: read(*gpus), left)
+        answer: T = _answers[key]
+        return answer
 
 
 def _read_peers(gpu: Gpu) -> Counter[str]:

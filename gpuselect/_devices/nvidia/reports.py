@@ -1,5 +1,6 @@
 """What `gpuselect query` and `gpuselect doctor` say about NVIDIA's GPUs."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -15,7 +16,7 @@ from gpuselect._devices.gpu import FORBIDDEN, NO_SLICES, Gpu, name_gpus, short_n
 from gpuselect._devices.nvidia import cuda, nvml
 from gpuselect._devices.nvidia.backend import ORDER, visible_gpus
 from gpuselect._devices.nvidia.cuda import MASK
-from gpuselect._devices.nvidia.nvml import pynvml
+from gpuselect._devices.nvidia.nvml import Ailment, pynvml
 from gpuselect._devices.properties import GpuProperties, Query, properties_of
 
 # Everything that NVML and CUDA say about the GPUs, without starting CUDA in the caller.
@@ -143,7 +144,6 @@ _IN_A_CONTAINER = "in a container, start it with --gpus all"
 
 def check_driver(machine: Machine) -> Iterator[Finding]:
     count = plural(len(machine.gpus), "GPU")
-
     version = nvml.WATCHDOG.call(nvml.driver_version)
     if machine.gpus:
         yield ok(f"NVIDIA driver {version or 'of unknown version'}, {count}")
@@ -205,15 +205,17 @@ def check_gpus(machine: Machine) -> Iterator[Finding]:
 
 
 def _check_gpu(gpu: Gpu, is_real: bool) -> Iterator[Finding]:
-    faults, repairs = _read_ailments(gpu) if is_real else ([], [])
+    faults, repairs = nvml.WATCHDOG.call(lambda: _read_ailments(gpu)) if is_real else ([], [])
     if gpu.fault == FORBIDDEN:
         yield warning(gpu.fault, "unless a scheduler means it so, check access to /dev/nvidia*")
     elif gpu.fault == NO_SLICES:
         yield warning(gpu.fault, "make slices with `nvidia-smi mig -cgi`, or turn MIG off")
     elif gpu.fault:
         unknown = "look in `dmesg` for Xid errors, then reset the GPU or reboot"
-        yield fault(gpu.fault, ", and ".join(dict.fromkeys(faults)) or unknown)
-    yield from repairs
+        remedies = dict.fromkeys(each.remedy.format(index=gpu.index) for each in faults)
+        yield fault(gpu.fault, ", and ".join(remedies) or unknown)
+    for each in repairs:
+        yield warning(each.text, each.remedy.format(index=gpu.index))
     if gpu.compute_mode == "prohibited":
         yield warning(
             "its compute mode is prohibited, so it is never chosen",
@@ -221,25 +223,13 @@ def _check_gpu(gpu: Gpu, is_real: bool) -> Iterator[Finding]:
         )
 
 
-def _read_ailments(gpu: Gpu) -> tuple[list[str], list[Finding]]:
-    """The remedies for the card's faults, and a warning for each repair that is pending."""
-
-    def read() -> tuple[list[str], list[Finding]]:
-        card = nvml.handle(gpu.mig_path.partition("/")[0] if gpu.mig_path else gpu.uuid)
-        if card is None:
-            return [], []
-        return (
-            [each.remedy.format(index=gpu.index) for each in nvml.faults(card)],
-            [
-                warning(each.text, each.remedy.format(index=gpu.index))
-                for each in nvml.pending_repairs(card)
-            ],
-        )
-
-    try:
-        return nvml.WATCHDOG.call(read)
-    except pynvml.NVMLError:
-        return [], []
+def _read_ailments(gpu: Gpu) -> tuple[list[Ailment], list[Ailment]]:
+    """The card's faults, and the repairs that are pending."""
+    card = nvml.handle(gpu.mig_path.partition("/")[0] if gpu.mig_path else gpu.uuid)
+    if card is not None:
+        with contextlib.suppress(pynvml.NVMLError):
+            return list(nvml.faults(card)), list(nvml.pending_repairs(card))
+    return [], []
 
 
 def check_mask(backend: Backend) -> Iterator[Finding]:
