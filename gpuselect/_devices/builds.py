@@ -73,7 +73,7 @@ class Build:
             return any(
                 re.fullmatch(_GFX_FAMILIES.get(each, each), chip[1]) for each in self._gfx_targets
             )
-        wanted = _as_capability(capability)
+        wanted = parse_capability(capability)
         return any(target.runs_on(wanted) for target in self.targets)
 
     def has(
@@ -87,8 +87,8 @@ class Build:
         """Whether it holds a "cubin", "ptx" or (by default) either, within all the given bounds."""
         if kind not in ("cubin", "ptx", None):
             raise UsageError(f"{kind!r} is not a kind of code", "choose 'cubin' or 'ptx'")
-        lowest = [_as_capability(bound) for bound in (at, at_least) if bound is not None]
-        highest = [_as_capability(bound) for bound in (at, at_most) if bound is not None]
+        lowest = [parse_capability(bound) for bound in (at, at_least) if bound is not None]
+        highest = [parse_capability(bound) for bound in (at, at_most) if bound is not None]
         return any(
             kind in (target.kind, None)
             and all(target.capability >= bound for bound in lowest)
@@ -112,10 +112,6 @@ class Build:
 def runs_on(arch_list: str | Iterable[str] | Build, capability: CapabilityLike | None) -> bool:
     """Whether a program built for these architectures runs on a GPU of this capability."""
     return Build(arch_list).runs_on(capability)
-
-
-def _as_capability(value: CapabilityLike) -> Capability:
-    return value if isinstance(value, Capability) else parse_capability(value)
 
 
 def _parse(entry: str) -> list[Target]:

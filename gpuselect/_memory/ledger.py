@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,7 +59,7 @@ class MemoryLedger:
     ) -> None:
         if not isinstance(limits, Mapping | None):
             raise UsageError(f"{limits!r} is not a table of limits", "write it like {0: '1GiB'}")
-        self._accounts: dict[str, _Account] = {}
+        self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
         self._largest_buffer: int | None = None
         self._read_environment()
         for where, size in (limits or {}).items():
@@ -108,13 +109,13 @@ class MemoryLedger:
     def limit(self, where: Where = None) -> int | None:
         place = _place(where)
         with BOOKS_LOCK:
-            return self._account(place).limit
+            return self._accounts[place].limit
 
     def set_limit(self, where: Where, size: int | str | None) -> None:
         """If more than the new limit is in use already, it stays, but every `add` is refused."""
         place, limit = _place(where), _parse_limit(size)
         with BOOKS_LOCK:
-            self._account(place).limit = limit
+            self._accounts[place].limit = limit
 
     @property
     def largest_buffer(self) -> int | None:
@@ -148,13 +149,8 @@ class MemoryLedger:
         except UsageError as error:
             raise UsageError(f"in {variable}, {error.cause}", error.remedy) from None
 
-    def _account(self, place: str) -> _Account:
-        if place not in self._accounts:
-            self._accounts[place] = _Account()
-        return self._accounts[place]
-
     def _count(self, place: str, tag: str | None) -> _Count:
-        account = self._account(place)
+        account = self._accounts[place]
         return account if tag is None else account.tags.get(tag, _Count())
 
     def _refusal(self, places: tuple[str, ...], amount: int) -> str | None:
@@ -164,7 +160,7 @@ class MemoryLedger:
                 f"{format_size(self._largest_buffer)}; split it, or raise largest_buffer"
             )
         for place in places:
-            account = self._account(place)
+            account = self._accounts[place]
             if amount and account.limit and account.used + amount > account.limit:
                 return (
                     f"{format_size(amount)} does not fit on {_title(place)}, with "
@@ -175,7 +171,7 @@ class MemoryLedger:
 
     def _book(self, places: tuple[str, ...], amount: int, tag: str) -> None:
         for place in places:
-            account = self._account(place)
+            account = self._accounts[place]
             account.tags.setdefault(tag, _Count()).change(amount)
             account.change(amount)
 
