@@ -24,8 +24,8 @@ from gpuselect._base.records import (
     Waiter,
 )
 from gpuselect._claims.site import Site
+from gpuselect._cli.metrics import exposition
 from gpuselect._cli.overview import Holding, Queued, read_overview
-from gpuselect._cli.prometheus import exposition
 from gpuselect._cli.status_json import status_document
 from gpuselect._cli.status_text import Section, StatusText, lay_out
 from gpuselect._cli.tables import Column, console
