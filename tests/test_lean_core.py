@@ -23,7 +23,7 @@ SLOW_OR_OPTIONAL = """
     matplotlib.figure prometheus_client prometheus_client.core pynvml pyopencl rich.console
     rich.progress rich.table rich.text shtab shutil subprocess tomllib
     gpuselect._cli.hosts gpuselect._cli.jobs gpuselect._cli.main gpuselect._cli.shell
-    gpuselect._cli.status_text gpuselect._cli.watch gpuselect._commands.hook gpuselect._hosts.agents
+    gpuselect._cli.status_text gpuselect._commands.hook gpuselect._hosts.agents
     gpuselect._hosts.scheduler gpuselect._hosts.tasks gpuselect._ranks.dry_run
     gpuselect._ranks.no_gpu gpuselect._supervisor.loop gpuselect._sweeps.wake
 """
