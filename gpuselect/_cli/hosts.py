@@ -11,13 +11,11 @@ from collections.abc import Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
-from rich.text import Text
-
 from gpuselect import __version__
 from gpuselect._base import proc
 from gpuselect._base.config import load_settings, load_usable_settings
 from gpuselect._base.errors import GpuBusyError, GpuSelectError, NoSuchGpuError, UsageError
-from gpuselect._base.messages import plural, printable
+from gpuselect._base.messages import printable
 from gpuselect._base.proc import user_name
 from gpuselect._base.records import Command
 from gpuselect._base.settings import Settings
@@ -29,8 +27,7 @@ from gpuselect._cli import flags, tables
 from gpuselect._cli.flags import flag, read_user
 from gpuselect._cli.overview import Overview, read_overview
 from gpuselect._cli.status_json import status_document
-from gpuselect._cli.status_text import FREE, state_of
-from gpuselect._cli.tables import Column, print_table
+from gpuselect._cli.tables import Cell, Column, print_table
 from gpuselect._devices.gpu import Gpu, name_gpus, short_name
 from gpuselect._hosts.ssh import (
     ANSWER,
@@ -85,15 +82,12 @@ def show_hosts(options: argparse.Namespace) -> int:
     return 0
 
 
-def _status_row(number: str, name: str, *rest: str) -> list[str | Text]:
+def _status_row(number: str, name: str, *rest: str) -> list[Cell]:
+    from rich.text import Text
+
     *figures, state, style, users = rest
-    return [
-        number,
-        tables.clipped(name),
-        *figures,
-        Text(printable(state), style),
-        tables.clipped(users),
-    ]
+    styled_state = Text(printable(state), style)
+    return [number, tables.clipped(name), *figures, styled_state, tables.clipped(users)]
 
 
 def describe_this_host(question: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,10 +97,10 @@ def describe_this_host(question: Mapping[str, Any]) -> dict[str, Any]:
     rows = [
         [
             short_name(load.gpu),
-            load.gpu.name.removeprefix("NVIDIA ").removeprefix("GeForce "),
+            tables.model(load.gpu),
             *map(tables.gibibytes, (load.gpu.memory_free, load.gpu.memory_total)),
-            tables.UNKNOWN if load.gpu.utilization is None else f"{load.gpu.utilization}%",
-            *state_of(load, overview),
+            tables.percent(load.gpu.utilization),
+            *overview.state_of(load),
             ", ".join(dict.fromkeys(_users_of(load.gpu, overview))),
         ]
         for load in overview.loads
@@ -125,15 +119,11 @@ def _users_of(gpu: Gpu, overview: Overview) -> Iterator[str]:
 
 
 def _summary(overview: Overview) -> Iterator[str]:
-    free = sum(state_of(load, overview)[0] == FREE for load in overview.loads)
     users = ", ".join(dict.fromkeys(user_name(each.record.uid) for each in overview.queue))
-    counts = (
-        f"{plural(len(overview.loads), 'GPU')}, {free} free; {overview.waiting_count()} waiting"
-    )
+    counts = f"{overview.count_gpus()}; {overview.waiting_count()} waiting"
     yield counts + f" ({users})" * bool(users)
     for record, drain in overview.drains():
-        gpus = tables.gpu_list(record.gpus, overview.plan.snapshot.gpus())
-        yield f"GPU {gpus} is drained {describe_drain(drain)}"
+        yield f"GPU {overview.gpu_list(record.gpus)} is drained {describe_drain(drain)}"
 
 
 # `pick --hosts`.

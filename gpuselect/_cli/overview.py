@@ -3,11 +3,12 @@
 import functools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpuselect._base import proc
 from gpuselect._base.config import limits_of
+from gpuselect._base.messages import plural
 from gpuselect._base.records import Activity, ClaimRecord, Drain, Moment, Process, Unknown, Waiter
 from gpuselect._base.settings import Limits
 from gpuselect._base.units import format_duration
@@ -15,6 +16,7 @@ from gpuselect._claims.harm import Stranger, find_strangers
 from gpuselect._claims.job_processes import processes_of
 from gpuselect._claims.site import Site, read_plan
 from gpuselect._claims.wording import why_waiting
+from gpuselect._cli import tables
 from gpuselect._devices.backend import Machine
 from gpuselect._devices.gpu import Gpu
 from gpuselect._scheduling.availability import Availability, drains_within
@@ -131,6 +133,36 @@ class Overview(NamedTuple):
 
     def is_drained(self, gpu: Gpu) -> bool:
         return gpu.uuid in drains_within(self.plan.snapshot, 0.0)
+
+    def state_of(self, load: Load) -> tuple[str, str]:
+        """A few words, and their style."""
+        gpu = load.gpu
+        if gpu.fault:
+            return "fault", "bold red"
+        if self.is_drained(gpu):
+            return "draining" if load.rivals else "drained", "magenta"
+        if load.is_held_whole():
+            reserved = any(rival.is_reservation for rival in load.rivals)
+            return "reserved" if reserved else "held", ""
+        if load.rivals:
+            return f"shared, {tables.gibibytes(load.room and max(0, load.room))} left", ""
+        if gpu in self.never_offered:
+            return "never offered", "dim"
+        if gpu.compute_mode == "prohibited":
+            return "prohibited", "dim"
+        if load.has_strangers or load.has_hidden_user():
+            return "unclaimed use", "yellow"
+        if gpu.uuid in self.held_back:
+            return "held back", "magenta"
+        return "free", "bold green"
+
+    def count_gpus(self) -> str:
+        """Such as "8 GPUs, 3 free"."""
+        states = [self.state_of(load)[0] for load in self.loads]
+        return f"{plural(len(states), 'GPU')}, {states.count('free')} free"
+
+    def gpu_list(self, uuids: Iterable[str]) -> str:
+        return tables.gpu_list(uuids, self.plan.snapshot.gpus())
 
     def waiting_count(self) -> int:
         """With the queued jobs of sweeps that stand back from the queue for now."""
@@ -309,10 +341,9 @@ _SLACK = 1.0
 
 def limits_for(claim: ClaimRecord, snapshot: Snapshot) -> Limits:
     """No limits for a claim that makes way for others, or whose owner is not known."""
-    is_free = claim.is_member or not counts_towards_limits(claim)
-    return (
-        Limits() if is_free or claim.uid is None else limits_of(claim.uid, snapshot.settings.rules)
-    )
+    if claim.is_member or not counts_towards_limits(claim) or claim.uid is None:
+        return Limits()
+    return limits_of(claim.uid, snapshot.settings.rules)
 
 
 def seconds_overdue(claim: ClaimRecord, limits: Limits, now: Moment) -> float:

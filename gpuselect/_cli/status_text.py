@@ -13,6 +13,7 @@ from gpuselect._base.messages import plural, printable
 from gpuselect._base.proc import user_name
 from gpuselect._base.records import ClaimRecord, Requirements
 from gpuselect._base.units import format_ranges, format_size
+from gpuselect._claims.harm import Stranger
 from gpuselect._claims.wording import clock_time, describe_drain, lost_record_warning, pause_trouble
 from gpuselect._cli import tables
 from gpuselect._cli.overview import Holding, Overview, Queued
@@ -60,11 +61,10 @@ class StatusText:
 
     def _summary(self) -> str:
         overview = self.overview
-        free = sum(state_of(load, overview)[0] == FREE for load in overview.loads)
         whose = "" if overview.uid is None else f"{user_name(overview.uid)} has "
         described = overview.machine.description
         return (
-            f"{plural(len(overview.loads), 'GPU')}, {free} free; {whose}"
+            f"{overview.count_gpus()}; {whose}"
             f"{plural(len(overview.holdings), 'claim')}, {overview.waiting_count()} waiting"
             + (f" (described machine {described.rpartition('/')[2]})" if described else "")
         )
@@ -130,7 +130,6 @@ def _share_out(wanted: Sequence[int], room: int) -> list[int]:
 
 # The status table of GPUs, with their memory bars.
 
-FREE = "free"
 _BAR_WIDTH = 16
 _GPU_COLUMNS = (
     Column("GPU", right=True),
@@ -139,19 +138,12 @@ _GPU_COLUMNS = (
     *(Column(heading, right=True) for heading in ("Used", "Total", "Util")),
     Column("State"),
 )
-
-
-class _Shades(NamedTuple):
-    used: str
-    claimed: str
-    free: str
-
-
-_STYLES = _Shades("green", "cyan", "dim")
+# Of the parts of a bar: in use, claimed, and free.
+_STYLES = ("green", "cyan", "dim")
 
 
 def gpu_section(overview: Overview, ascii_only: bool) -> Section:
-    shades = _Shades(*("#=." if ascii_only else "█▒·"))
+    shades = "#=." if ascii_only else "█▒·"
     meanings = ("in use", "claimed, not in use", "free")
     key = zip(shades, _STYLES, meanings, strict=True)
     parts = [part for shade, style, text in key for part in ((shade, style), f" {text}   ")]
@@ -159,62 +151,37 @@ def gpu_section(overview: Overview, ascii_only: bool) -> Section:
     faulty = (gpu for gpu in overview.machine.gpus if gpu.fault)
     remarks += (remark(f"GPU {short_name(gpu)}: {gpu.fault}", "red") for gpu in faulty)
     for record, drain in overview.drains():
-        gpus = tables.gpu_list(record.gpus, overview.plan.snapshot.gpus())
+        gpus = overview.gpu_list(record.gpus)
         remarks.append(remark(f"Drain {record.id}: GPU {gpus} {describe_drain(drain)}", "magenta"))
     rows = [_gpu_row(load, overview, shades) for load in overview.loads]
     return Section("GPUs", None, _GPU_COLUMNS, rows, remarks)
 
 
-def state_of(load: Load, overview: Overview) -> tuple[str, str]:
-    """A few words, and their style."""
-    gpu = load.gpu
-    if gpu.fault:
-        return "fault", "bold red"
-    if overview.is_drained(gpu):
-        return "draining" if load.rivals else "drained", "magenta"
-    if load.is_held_whole():
-        reserved = any(rival.is_reservation for rival in load.rivals)
-        return "reserved" if reserved else "held", ""
-    if load.rivals:
-        return f"shared, {tables.gibibytes(load.room and max(0, load.room))} left", ""
-    if gpu in overview.never_offered:
-        return "never offered", "dim"
-    if gpu.compute_mode == "prohibited":
-        return "prohibited", "dim"
-    if load.has_strangers or load.has_hidden_user():
-        return "unclaimed use", "yellow"
-    if gpu.uuid in overview.held_back:
-        return "held back", "magenta"
-    return FREE, "bold green"
-
-
-def _gpu_row(load: Load, overview: Overview, shades: _Shades) -> list[Cell]:
+def _gpu_row(load: Load, overview: Overview, shades: str) -> list[Cell]:
     gpu = load.gpu
     whole = cuda_total(gpu)
     used = None if whole is None or gpu.memory_free is None else max(0, whole - gpu.memory_free)
     return [
         short_name(gpu),
-        tables.clipped(gpu.name.removeprefix("NVIDIA ").removeprefix("GeForce ")),
+        tables.clipped(tables.model(gpu)),
         _bar(load, used, whole, shades) if whole and used is not None else tables.UNKNOWN,
         tables.gibibytes(used),
         tables.gibibytes(gpu.memory_total),
-        tables.UNKNOWN if gpu.utilization is None else f"{gpu.utilization}%",
-        Text(*state_of(load, overview)),
+        tables.percent(gpu.utilization),
+        Text(*overview.state_of(load)),
     ]
 
 
-def _bar(load: Load, used: int, whole: int, shades: _Shades) -> Text:
+def _bar(load: Load, used: int, whole: int, shades: str) -> Text:
     if load.is_held_whole():
         taken = whole
     else:
         taken = whole - max(0, load.room or 0) if load.rivals else used
     used_end = min(_BAR_WIDTH, round(_BAR_WIDTH * used / whole))
     taken_end = max(used_end, round(_BAR_WIDTH * taken / whole))
-    return Text.assemble(
-        (shades.used * used_end, _STYLES.used),
-        (shades.claimed * (taken_end - used_end), _STYLES.claimed),
-        (shades.free * (_BAR_WIDTH - taken_end), _STYLES.free),
-    )
+    widths = (used_end, taken_end - used_end, _BAR_WIDTH - taken_end)
+    parts = zip(shades, widths, _STYLES, strict=True)
+    return Text.assemble(*((shade * width, style) for shade, width, style in parts))
 
 
 # The status tables of claims, and of the processes that compute without one.
@@ -295,7 +262,7 @@ class ClaimsTable:
         budgets = [size for record in records if (size := record.largest_budget()) is not None]
         return [
             *(branch + claim_id, user, pid),
-            tables.gpu_list(uuids, self.overview.plan.snapshot.gpus()),
+            self.overview.gpu_list(uuids),
             self._since(first.record.started),
             tables.gibibytes(max(used, default=None)),
             tables.budget(max(budgets, default=None)),
@@ -330,10 +297,8 @@ class ClaimsTable:
             return
         if holding.is_paused:
             size = record.pause and record.pause.host_memory
-            yield (
-                f"paused, {tables.gibibytes(size)} in host memory" if size else "paused",
-                "magenta",
-            )
+            where = f", {tables.gibibytes(size)} in host memory" if size else ""
+            yield f"paused{where}", "magenta"
             return
         if holding.is_on_lost_gpu:
             yield "GPU lost", "bold red"
@@ -391,42 +356,36 @@ def _with_ranks_together(holdings: Sequence[Holding]) -> list[Holding]:
 
 
 def strangers_section(overview: Overview) -> Section:
-    rows: list[list[Cell]] = []
-    remarks = []
-    for stranger in overview.strangers:
-        gpu, claim = short_name(stranger.gpu), stranger.claim
-        rows.append(
-            [
-                gpu,
-                stranger.user() or tables.UNKNOWN,
-                str(stranger.pid),
-                tables.gibibytes(stranger.memory),
-                tables.clipped(
-                    stranger.program or tables.UNKNOWN,
-                    [(f"of claim {claim.id}", "bold red")] if claim else [],
-                ),
-            ]
-        )
-        if claim:
-            label = f" ({claim.label})" if claim.label else ""
-            claimed = tables.gpu_list(claim.gpus, overview.plan.snapshot.gpus())
-            who, remedy = (
-                f"Claim {claim.id}",
-                f"leave {overview.machine.backend.mask_names[0]} as gpuselect set it",
-            )
-            if claim.seat is not None:
-                who, remedy = (
-                    f"Rank {_rank_number(claim)}, claim {claim.id}",
-                    "use only its own device",
-                )
-                label += ","
-            text = (
-                f"{who}{label} holds GPU {claimed}, but its process {stranger.pid} "
-                f"computes on GPU {gpu}; it should {remedy}."
-            )
-            remarks.append(remark(text, "red"))
+    rows = [_stranger_row(stranger) for stranger in overview.strangers]
+    remarks = [_trespass(each, each.claim, overview) for each in overview.strangers if each.claim]
     heading = title("Without a claim on that GPU", "GiB")
     return Section("processes", heading, _STRANGER_COLUMNS, rows, remarks)
+
+
+def _stranger_row(stranger: Stranger) -> list[Cell]:
+    notes = [(f"of claim {stranger.claim.id}", "bold red")] if stranger.claim else []
+    return [
+        short_name(stranger.gpu),
+        stranger.user() or tables.UNKNOWN,
+        str(stranger.pid),
+        tables.gibibytes(stranger.memory),
+        tables.clipped(stranger.program or tables.UNKNOWN, notes),
+    ]
+
+
+def _trespass(stranger: Stranger, claim: ClaimRecord, overview: Overview) -> Text:
+    label = f" ({claim.label})" if claim.label else ""
+    if claim.seat is None:
+        who = f"Claim {claim.id}{label}"
+        remedy = f"leave {overview.machine.backend.mask_names[0]} as gpuselect set it"
+    else:
+        who = f"Rank {_rank_number(claim)}, claim {claim.id}{label},"
+        remedy = "use only its own device"
+    return remark(
+        f"{who} holds GPU {overview.gpu_list(claim.gpus)}, but its process {stranger.pid} "
+        f"computes on GPU {short_name(stranger.gpu)}; it should {remedy}.",
+        "red",
+    )
 
 
 def _rank_number(record: ClaimRecord) -> int:
@@ -450,14 +409,14 @@ _QUEUE_COLUMNS = (
 
 
 def queue_section(overview: Overview, duration: Callable[[float | None], str]) -> Section:
-    now, gpus = time.time(), overview.plan.snapshot.gpus()
+    now = time.time()
     rows: list[list[Cell]] = [
         [
             str(queued.place),
             *_who(queued),
             duration(queued.record.requested and now - queued.record.requested),
             _wants(queued.record.requires),
-            tables.gpu_list(queued.held_back, gpus) or "-",
+            overview.gpu_list(queued.held_back) or "-",
             _short_time(queued.starts_by, now),
             tables.clipped(queued.record.label or queued.record.program, _notes(queued)),
         ]

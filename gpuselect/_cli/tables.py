@@ -125,6 +125,14 @@ def duration(seconds: float | None) -> str:
     return UNKNOWN if seconds is None else format_duration(seconds)
 
 
+def percent(value: int | None) -> str:
+    return UNKNOWN if value is None else f"{value}%"
+
+
+def model(gpu: Gpu) -> str:
+    return gpu.name.removeprefix("NVIDIA ").removeprefix("GeForce ")
+
+
 def gpu_list(uuids: Iterable[str], gpus: Mapping[str, Gpu]) -> str:
     """Indices, and the start of the UUID for a GPU that is not here."""
     uuids = list(uuids)
