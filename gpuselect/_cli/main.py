@@ -99,66 +99,49 @@ def _resume_submitted_jobs() -> None:
         revive_dispatchers()
 
 
-# The commands with their lines in --help, grouped by what people want to do.
-_GROUPS: dict[str, dict[str, str]] = {
+# The commands, grouped by what people want to do. Each has the module here that holds it, and its
+# line in --help. Only the module of the command that is run gets imported.
+_GROUPS: dict[str, dict[str, tuple[str, str]]] = {
     "run something on a GPU": {
-        "run": "wait for GPUs, then run a command on them",
-        "pick": "show which GPUs a request would get, and why",
+        "run": ("run", "wait for GPUs, then run a command on them"),
+        "pick": ("pick", "show which GPUs a request would get, and why"),
     },
     "run a sweep in the background": {
-        "submit": "queue a command, or a list of them, with logs and retries",
-        "jobs": "list your submitted jobs",
-        "logs": "print a submitted job's output",
-        "wait": "wait for submitted jobs, with a progress bar",
-        "retry": "queue ended jobs again",
-        "update": "change submitted jobs, or hold them",
-        "clean": "delete ended jobs, with their logs",
+        "submit": ("submit", "queue a command, or a list of them, with logs and retries"),
+        "jobs": ("jobs", "list your submitted jobs"),
+        "logs": ("jobs", "print a submitted job's output"),
+        "wait": ("jobs", "wait for submitted jobs, with a progress bar"),
+        "retry": ("submit", "queue ended jobs again"),
+        "update": ("submit", "change submitted jobs, or hold them"),
+        "clean": ("submit", "delete ended jobs, with their logs"),
     },
     "hold GPUs for a shell, or for later": {
-        "env": "claim GPUs for as long as this shell lives",
-        "reserve": "claim GPUs for a stated time",
-        "release": "give back a claim or a reservation, or end a drain",
+        "env": ("shell", "claim GPUs for as long as this shell lives"),
+        "reserve": ("shell", "claim GPUs for a stated time"),
+        "release": ("shell", "give back a claim or a reservation, or end a drain"),
     },
     "stop or pause a job": {
-        "cancel": "withdraw requests, and end jobs with all their processes",
-        "pause": "move a job off its GPUs, with no work lost",
-        "resume": "bring a paused job back",
+        "cancel": ("stopping", "withdraw requests, and end jobs with all their processes"),
+        "pause": ("stopping", "move a job off its GPUs, with no work lost"),
+        "resume": ("stopping", "bring a paused job back"),
     },
     "give each rank of a parallel job its GPU": {
-        "mpirun": "start an MPI job, and report each rank's memory",
-        "bind": "pin one rank under any launcher, such as srun",
+        "mpirun": ("mpirun", "start an MPI job, and report each rank's memory"),
+        "bind": ("bind", "pin one rank under any launcher, such as srun"),
     },
     "see what is going on": {
-        "status": "who holds each GPU, and who waits",
-        "history": "past claims, and GPU-hours by user",
-        "query": "every property of each GPU",
+        "status": ("status", "who holds each GPU, and who waits"),
+        "history": ("history", "past claims, and GPU-hours by user"),
+        "query": ("pick", "every property of each GPU"),
     },
     "set up and look after the machine": {
-        "doctor": "check the driver, the GPUs and the settings",
-        "drain": "take GPUs out of service, now or later",
-        "metrics": "print metrics for Prometheus",
-        "completion": "print the completion script for a shell",
+        "doctor": ("doctor", "check the driver, the GPUs and the settings"),
+        "drain": ("drain", "take GPUs out of service, now or later"),
+        "metrics": ("metrics", "print metrics for Prometheus"),
+        "completion": ("main", "print the completion script for a shell"),
     },
 }
-COMMANDS = {name: summary for group in _GROUPS.values() for name, summary in group.items()}
-
-# The module here that holds each command. Only the one that is run gets imported.
-_MODULES = {
-    "run": "run",
-    "pick": "pick query",
-    "submit": "submit retry update clean",
-    "jobs": "jobs logs wait",
-    "shell": "env reserve release",
-    "stopping": "cancel pause resume",
-    "mpirun": "mpirun",
-    "bind": "bind",
-    "status": "status",
-    "history": "history",
-    "doctor": "doctor",
-    "drain": "drain",
-    "metrics": "metrics",
-    "main": "completion",
-}
+COMMANDS = {name: row for group in _GROUPS.values() for name, row in group.items()}
 
 # What other tools call each command.
 _SYNONYMS = {
@@ -197,9 +180,9 @@ class _TopParser(Parser):
         """argparse would list the commands in one long column."""
         width = max(map(len, COMMANDS))
         parts = ["usage: gpuselect [-h] [-V] COMMAND ...", str(self.description)]
-        for purpose, names in _GROUPS.items():
-            if rows := [f"    {name:{width}}  {COMMANDS[name]}" for name in names]:
-                parts.append("\n".join([f"{purpose}:", *rows]))
+        for purpose, group in _GROUPS.items():
+            rows = (f"    {name:{width}}  {summary}" for name, (_, summary) in group.items())
+            parts.append("\n".join([f"{purpose}:", *rows]))
         return "\n\n".join([*parts, _EXAMPLES]) + "\n"
 
 
@@ -209,7 +192,7 @@ def command_meant_by(word: str) -> str | None:
 
 
 def load(name: str) -> Subcommand:
-    module = next(module for module, names in _MODULES.items() if name in names.split())
+    module, _ = COMMANDS[name]
     command: Subcommand = import_module(f"gpuselect._cli.{module}").SUBCOMMANDS[name]
     return command
 
@@ -226,8 +209,8 @@ def top_parser() -> Parser:
     )
     parser.add_argument("-V", "--version", action="version", version=f"gpuselect {__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", prog="gpuselect", parser_class=Parser)
-    for name in COMMANDS:
-        _fill(subparsers.add_parser(name, help=COMMANDS[name]), name)
+    for name, (_, summary) in COMMANDS.items():
+        _fill(subparsers.add_parser(name, help=summary), name)
     return parser
 
 
