@@ -294,8 +294,10 @@ def check_folder(backend: Backend) -> Iterator[Finding]:
     with explain_failures(path):
         yield from _check_sharing(path)
         if os.path.lexists(path):
-            yield _check_use(path)
-            yield from _check_records(path)
+            with Folder(path) as folder:
+                yield _check_use(folder, path)
+                for record in lost_records(folder, scan(folder)):
+                    yield warning(*lost_record_warning(record))
         else:
             yield _check_creation(path)
 
@@ -308,12 +310,6 @@ def _check_privacy(path: str) -> Iterator[Finding]:
     else:
         if notice := container_notice(path):
             yield warning(*notice)
-
-
-def _check_records(path: str) -> Iterator[Finding]:
-    with Folder(path) as folder:
-        for record in lost_records(folder, scan(folder)):
-            yield warning(*lost_record_warning(record))
 
 
 def _check_sharing(path: str) -> Iterator[Finding]:
@@ -350,19 +346,18 @@ def _check_creation(path: str) -> Finding:
     )
 
 
-def _check_use(path: str) -> Finding:
-    with Folder(path) as folder:
-        name = f"doctor-{os.urandom(4).hex()}"
-        try:
-            with open(folder.create(name), "wb") as trial:
-                trial.write(b"\n")
-        finally:
-            folder.remove(name)
-        try:
-            with folder.lock(_LOCK_PATIENCE):
-                return ok(f"{path} can be written and locked")
-        except FolderLockedError:
-            return _locked(path, folder.lock_holder())
+def _check_use(folder: Folder, path: str) -> Finding:
+    name = f"doctor-{os.urandom(4).hex()}"
+    try:
+        with open(folder.create(name), "wb") as trial:
+            trial.write(b"\n")
+    finally:
+        folder.remove(name)
+    try:
+        with folder.lock(_LOCK_PATIENCE):
+            return ok(f"{path} can be written and locked")
+    except FolderLockedError:
+        return _locked(path, folder.lock_holder())
 
 
 def _locked(path: str, holder: Process | None) -> Finding:
@@ -447,7 +442,7 @@ def check_claims(backend: Backend) -> Iterator[Finding]:
             )
 
 
-# The check of paused jobs.
+# Checks of paused and submitted jobs.
 
 
 def check_paused_jobs(backend: Backend) -> Iterator[Finding]:
@@ -457,9 +452,6 @@ def check_paused_jobs(backend: Backend) -> Iterator[Finding]:
                 level = fault if claim.pause and claim.pause.step else warning
                 text = f"claim {claim.id} of {name_holder(claim)}: {trouble.cause}"
                 yield level(text, f"its owner should run `{trouble.remedy}`")
-
-
-# Checks of what submitted jobs need.
 
 
 def check_submitted_jobs() -> Iterator[Finding]:

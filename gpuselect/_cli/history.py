@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from gpuselect._base import proc
 from gpuselect._base.errors import DriverError, UsageError
 from gpuselect._base.messages import plural, printable, say
 from gpuselect._base.proc import user_name
@@ -78,13 +77,6 @@ def _history_command(options: argparse.Namespace) -> int:
     else:
         _print_text(report, last, has_any)
     return 0
-
-
-def _print_text(report: Report, last: int | None, has_any: bool) -> None:
-    if not report.ended:
-        whose = "" if report.uid is None else " of that user"
-        print(f"No claim{whose} has ended {'in that time' if has_any else 'yet'}.")
-    print_history(report, last)
 
 
 def _read_gpus(backend: Backend) -> Sequence[Gpu]:
@@ -197,7 +189,10 @@ _WASTE_COLUMNS = (Column("Idle", right=True), Column("Mean wait", right=True))
 _MOST_FITTED_ROWS = 200
 
 
-def print_history(report: Report, last: int | None) -> None:
+def _print_text(report: Report, last: int | None, has_any: bool) -> None:
+    if not report.ended:
+        whose = "" if report.uid is None else " of that user"
+        print(f"No claim{whose} has ended {'in that time' if has_any else 'yet'}.")
     every_row = fold(report.ended)
     if shown := latest(every_row, last):
         show = print_table if len(shown) <= _MOST_FITTED_ROWS else print_long_table
@@ -205,15 +200,7 @@ def print_history(report: Report, last: int | None) -> None:
         show(_CLAIM_COLUMNS, rows, "Past claims (GiB on each GPU; ? was not observed)")
     if report.by_user:
         most_first = sorted(report.by_user.items(), key=lambda item: -item[1].gpu_seconds)
-        users = (
-            [
-                user_name(uid),
-                *_total_cells(total),
-                _hours(total.idle()),
-                tables.duration(total.mean_wait()),
-            ]
-            for uid, total in most_first
-        )
+        users = (_user_row(uid, total) for uid, total in most_first)
         print()
         print_table([Column("User"), *_TOTAL_COLUMNS, *_WASTE_COLUMNS], users, "GPU time by user")
 
@@ -277,6 +264,11 @@ def _moment(seconds: float | None) -> str:
         return tables.UNKNOWN
 
 
+def _user_row(uid: int, total: Total) -> list[str]:
+    idle, mean_wait = _hours(total.idle()), tables.duration(total.mean_wait())
+    return [user_name(uid), *_total_cells(total), idle, mean_wait]
+
+
 def _total_cells(total: Total) -> list[str]:
     observed = total.untimed < total.claims or total.gpu_seconds > 0
     times = (total.exclusive_seconds, total.shared_seconds)
@@ -294,7 +286,7 @@ _CSV_COLUMNS = (
     *("id", "user", "kind", "gpus", "label", "requested", "started", "ended", "waited", "ran"),
     *("memory", "memory_peak", "outer", "gpu_seconds", "launch", "end_reason", "idle_seconds"),
 )
-_user_name = functools.cache(proc.user_name)
+_user_name = functools.cache(user_name)
 
 
 def _fields(claim: PastClaim, period: Period) -> dict[str, Any]:

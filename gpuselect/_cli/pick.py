@@ -38,6 +38,13 @@ examples:
   gpuselect pick --hosts a,b,c -g 4
 """
 
+_COLUMNS = (
+    Column("GPU", right=True),
+    Column("Name", shrinks=True),
+    *(Column(heading, right=True) for heading in ("CC", "Free", "Total")),
+    Column("Verdict", shrinks=True),
+)
+
 
 def _add_pick_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_request_flags(parser)
@@ -78,12 +85,6 @@ def _pick_command(options: argparse.Namespace) -> int:
 
 
 def _print_ranking(reasons: dict[Gpu, str | None], chosen: list[Gpu]) -> None:
-    columns = [Column("GPU", right=True), Column("Name", shrinks=True), Column("CC", right=True)]
-    columns += [
-        Column("Free", right=True),
-        Column("Total", right=True),
-        Column("Verdict", shrinks=True),
-    ]
     rows = (
         [
             short_name(gpu),
@@ -95,7 +96,7 @@ def _print_ranking(reasons: dict[Gpu, str | None], chosen: list[Gpu]) -> None:
         ]
         for gpu, reason in reasons.items()
     )
-    print_table(columns, rows)
+    print_table(_COLUMNS, rows)
 
 
 # gpuselect query
@@ -130,12 +131,12 @@ def _query_command(options: argparse.Namespace) -> int:
     return 0
 
 
-def _title(gpu: "GpuProperties") -> str:
+def _title(gpu: GpuProperties) -> str:
     part = "" if gpu.mig_index is None else f":{gpu.mig_index}"
     return f"GPU {gpu.index}{part}: {gpu.name}"
 
 
-def _summary(gpu: "GpuProperties") -> str:
+def _summary(gpu: GpuProperties) -> str:
     memory = gpu.memory_total or gpu.global_memory
     unit = "SM" if gpu.compute_capability and not gpu.opencl_id else "compute unit"
     parts = [
@@ -151,13 +152,13 @@ def _summary(gpu: "GpuProperties") -> str:
     return ", ".join(str(part) for part in parts if part)
 
 
-def _generation(gpu: "GpuProperties") -> str | None:
+def _generation(gpu: GpuProperties) -> str | None:
     if gpu.compute_capability:
         return f"{gpu.compute_capability} ({gpu.architecture})"
     return None if gpu.architecture == "unknown" else gpu.architecture
 
 
-def _report(query: "Query") -> Iterator[str]:
+def _report(query: Query) -> Iterator[str]:
     if query.driver_version:
         yield (
             f"Driver {query.driver_version}, "

@@ -286,11 +286,11 @@ def build_report(
     period: Period,
     uid: int | None,
 ) -> Report:
-    sizes = {gpu.uuid: capacity(gpu) for gpu in gpus}
+    known = {gpu.uuid: gpu for gpu in gpus}
 
     def chosen(claims: Sequence[PastClaim]) -> list[PastClaim]:
         wanted = (each for each in claims if uid in (None, each.uid) and period.includes(each))
-        return [_with_fraction(claim, sizes) for claim in wanted]
+        return [_with_fraction(claim, known) for claim in wanted]
 
     # A claim that ended while the folder was being read would otherwise count twice.
     live_keys = {claim.key() for claim in live}
@@ -298,14 +298,13 @@ def build_report(
     live = chosen(live)
     older = {owner: totals for owner, totals in past.older.items() if uid in (None, owner)}
     by_user, gpu_totals = _add_up([*ended, *live], older, period)
-    known = {gpu.uuid: gpu for gpu in gpus}
     return Report(period, uid, known, ended, live, by_user, gpu_totals, older)
 
 
-def _with_fraction(claim: PastClaim, sizes: Mapping[str, int | None]) -> PastClaim:
+def _with_fraction(claim: PastClaim, gpus: Mapping[str, Gpu]) -> PastClaim:
     """Release 0.1 recorded a share's budget, but not how much of the GPU that was."""
     if claim.fraction is None and claim.memory is not None:
-        size = max((sizes.get(uuid) or 0 for uuid in claim.gpus), default=0)
+        size = max((capacity(gpus[uuid]) or 0 for uuid in claim.gpus if uuid in gpus), default=0)
         if size:
             return claim._replace(fraction=min(1.0, claim.memory / size))
     return claim

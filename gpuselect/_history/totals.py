@@ -69,11 +69,6 @@ class Stretch(NamedTuple):
     exclusive: bool
     fraction: float
 
-    def within(self, period: Period) -> Total:
-        seconds = period.overlap(self.start, self.end)
-        exclusive = seconds if self.exclusive else 0.0
-        return Total(0, exclusive, seconds - exclusive, 0, seconds * self.fraction)
-
 
 def count_of(claims: Sequence[PastClaim]) -> Total:
     untimed = sum(claim.started is None or claim.ended is None for claim in claims)
@@ -118,9 +113,13 @@ def by_gpu(claims: Iterable[PastClaim]) -> dict[str, list[PastClaim]]:
 
 
 def time_on_one_gpu(claims: Iterable[PastClaim], period: Period) -> Total:
+    return _time_within(stretches(claims), period)
+
+
+def _time_within(held: Iterable[Stretch], period: Period) -> Total:
     exclusive = shared = charged = 0.0
     since, until = period
-    for start, end, is_exclusive, fraction in stretches(claims):
+    for start, end, is_exclusive, fraction in held:
         seconds = end - start if since <= start and end <= until else period.overlap(start, end)
         charged += seconds * fraction
         if is_exclusive:
@@ -217,10 +216,10 @@ class HourlyTotals(NamedTuple):
         outermost = {None, *(claim.id for claim in claims if claim.outer is None)}
         for uuid, group in by_gpu(claim for claim in claims if claim.outer in outermost).items():
             for stretch in stretches(group):
-                expired += stretch.within(Period(until=kept.since)).gpu_seconds
+                expired += _time_within([stretch], Period(until=kept.since)).gpu_seconds
                 first, last = max(stretch.start, kept.since), min(stretch.end, kept.until)
                 for hour in range(_hour_of(first), math.ceil(last), _HOUR):
-                    add(hour, uuid, stretch.within(Period(hour, hour + _HOUR)))
+                    add(hour, uuid, _time_within([stretch], Period(hour, hour + _HOUR)))
         return self._replace(
             hours=hours,
             rows_dropped_until=latest,
