@@ -13,7 +13,6 @@ from gpuselect._base.records import Command
 from gpuselect._base.units import parse_ranges
 from gpuselect._claims.launchers import detect_rank, identify
 from gpuselect._cli import flags
-from gpuselect._cli.flags import Subcommand
 from gpuselect._commands.escapes import refuse_escape
 from gpuselect._commands.job import run_job
 from gpuselect._devices.backend import find_backend
@@ -118,4 +117,4 @@ def _without_local_rank() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name != "LOCAL_RANK"}
 
 
-SUBCOMMANDS = {"bind": Subcommand(_BIND_HELP, _add_bind_arguments, _bind_command)}
+SUBCOMMANDS = {"bind": flags.Subcommand(_BIND_HELP, _add_bind_arguments, _bind_command)}

@@ -18,13 +18,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from gpuselect._base import proc
-from gpuselect._base.config import (
-    config_file,
-    described_machine,
-    load_settings,
-    unknown_key_warnings,
-)
+from gpuselect._base import config, proc
 from gpuselect._base.errors import (
     DriverError,
     Finding,
@@ -39,15 +33,9 @@ from gpuselect._base.messages import plural, printable
 from gpuselect._base.records import Process
 from gpuselect._base.settings import Limits, Settings
 from gpuselect._base.units import format_duration, format_size
-from gpuselect._claims import fence
+from gpuselect._claims import fence, wording
 from gpuselect._claims.launchers import detect_rank
 from gpuselect._claims.site import Site
-from gpuselect._claims.wording import (
-    describe_drain,
-    lost_record_warning,
-    name_holder,
-    pause_trouble,
-)
 from gpuselect._cli.flags import Subcommand
 from gpuselect._cli.overview import read_overview
 from gpuselect._cli.tables import console, render
@@ -81,7 +69,7 @@ def _add_doctor_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _doctor_command(options: argparse.Namespace) -> int:
-    machine = described_machine() if options.machine is None else options.machine
+    machine = config.described_machine() if options.machine is None else options.machine
     found: dict[Finding, str] = {}
     for topic, finding in _findings(find_backend(options.backend, machine)):
         # If the driver is broken, several checks report the same fault. Show it only once.
@@ -238,13 +226,13 @@ _LOCK_PATIENCE = 1.0
 
 
 def check_configuration() -> Iterator[Finding]:
-    settings, path = load_settings(), config_file()
+    settings, path = config.load_settings(), config.config_file()
     exists = os.path.exists(path)
     source = path if exists else f"there is no {path}"
     threshold = format_size(settings.threshold)
     yield ok(f"{source}: policy {settings.policy}, threshold {threshold}, queue {settings.queue}")
     yield from check_limits()
-    for unknown in unknown_key_warnings():
+    for unknown in config.unknown_key_warnings():
         yield warning(*unknown)
     if exists and not os.stat(path).st_mode & stat.S_IROTH:
         yield warning(f"other users cannot read {path}", f"run `chmod 644 {shlex.quote(path)}`")
@@ -253,7 +241,7 @@ def check_configuration() -> Iterator[Finding]:
 def check_stale_mask(backend: Backend) -> Iterator[Finding]:
     if fence.VARIABLE not in os.environ:
         return
-    with Site(load_settings(), backend).visit() as (folder, contents):
+    with Site(config.load_settings(), backend).visit() as (folder, contents):
         meant = fence.without_stale_masks(os.environ, folder, contents) if folder else os.environ
     stale = sorted(fence.differences(os.environ, meant).keys() - {fence.VARIABLE})
     if stale:
@@ -265,13 +253,13 @@ def check_stale_mask(backend: Backend) -> Iterator[Finding]:
 
 
 def check_exclusions(backend: Backend) -> Iterator[Finding]:
-    words = never_offered(load_settings())
+    words = never_offered(config.load_settings())
     gpus = backend.read().gpus if words else ()
     if unmatched := [word for word in words if not any(selects(word, gpu) for gpu in gpus)]:
         # The GPU that the administrator meant to keep out of use is being handed out.
         yield fault(
             f"exclude names {','.join(unmatched)}, which is no GPU here",
-            f"in {config_file()}, give indices or UUIDs from `nvidia-smi -L`",
+            f"in {config.config_file()}, give indices or UUIDs from `nvidia-smi -L`",
         )
     elif words:
         yield ok(f"never offered: GPU {','.join(words)}")
@@ -279,7 +267,7 @@ def check_exclusions(backend: Backend) -> Iterator[Finding]:
 
 def check_folder(backend: Backend) -> Iterator[Finding]:
     try:
-        settings = load_settings()
+        settings = config.load_settings()
     except UsageError:
         # The configuration's own check reports that.
         settings = Settings(os.environ.get(_DIR_VARIABLE) or Settings().dir)
@@ -287,7 +275,7 @@ def check_folder(backend: Backend) -> Iterator[Finding]:
     if (kind := mount_of(path).kind).startswith(_NETWORK_FILE_SYSTEMS):
         yield fault(
             f"{path} is on {kind}, where locks are unreliable and other machines' claims mix in",
-            f'set dir to a local folder, such as "/var/tmp/gpuselect", in {config_file()}',
+            f'set dir to a local folder, such as "/var/tmp/gpuselect", in {config.config_file()}',
         )
     if backend.is_real:
         yield from _check_privacy(path)
@@ -297,7 +285,7 @@ def check_folder(backend: Backend) -> Iterator[Finding]:
             with Folder(path) as folder:
                 yield _check_use(folder, path)
                 for record in lost_records(folder, scan(folder)):
-                    yield warning(*lost_record_warning(record))
+                    yield warning(*wording.lost_record_warning(record))
         else:
             yield _check_creation(path)
 
@@ -380,7 +368,7 @@ def _locked(path: str, holder: Process | None) -> Finding:
 
 
 def check_limits() -> Iterator[Finding]:
-    settings = load_settings()
+    settings = config.load_settings()
     rules, unset = settings.rules, Limits()._asdict()
     everyone = {key: each for key, each in rules.everyone._asdict().items() if each != unset[key]}
     if everyone:
@@ -423,10 +411,10 @@ def _exists(name: str, look_up: Callable[[str], object]) -> bool:
 
 
 def check_claims(backend: Backend) -> Iterator[Finding]:
-    overview = read_overview(Site(load_settings(), backend))
+    overview = read_overview(Site(config.load_settings(), backend))
     for record, drain in overview.drains():
         gpus = name_gpus(gpu for gpu in overview.machine.gpus if gpu.uuid in record.gpus)
-        yield ok(f"drain {record.id}: GPU {gpus} {describe_drain(drain)}")
+        yield ok(f"drain {record.id}: GPU {gpus} {wording.describe_drain(drain)}")
     for holding in overview.holdings:
         record = holding.record
         faults = [f"over the site's limit ({each})" for each in holding.broken_limits]
@@ -437,7 +425,7 @@ def check_claims(backend: Backend) -> Iterator[Finding]:
             faults.append(f"over its budget of {budget} with {used}")
         if faults:
             yield warning(
-                f"claim {record.id} of {name_holder(record)} is {' and '.join(faults)}",
+                f"claim {record.id} of {wording.name_holder(record)} is {' and '.join(faults)}",
                 f"ask its owner, or as root run `gpuselect cancel {record.id} --reason TEXT`",
             )
 
@@ -446,11 +434,11 @@ def check_claims(backend: Backend) -> Iterator[Finding]:
 
 
 def check_paused_jobs(backend: Backend) -> Iterator[Finding]:
-    with Site(load_settings(), backend).visit() as (_, contents):
+    with Site(config.load_settings(), backend).visit() as (_, contents):
         for claim in (*contents.claims, *contents.paused):
-            if trouble := pause_trouble(claim):
+            if trouble := wording.pause_trouble(claim):
                 level = fault if claim.pause and claim.pause.step else warning
-                text = f"claim {claim.id} of {name_holder(claim)}: {trouble.cause}"
+                text = f"claim {claim.id} of {wording.name_holder(claim)}: {trouble.cause}"
                 yield level(text, f"its owner should run `{trouble.remedy}`")
 
 

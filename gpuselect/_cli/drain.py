@@ -15,7 +15,6 @@ from gpuselect._claims.changes import add_drain
 from gpuselect._claims.site import read_contents
 from gpuselect._claims.wording import describe_drain, name_holders
 from gpuselect._cli import flags
-from gpuselect._cli.flags import Subcommand
 from gpuselect._devices.backend import Machine
 from gpuselect._devices.gpu import Gpu, name_gpus
 from gpuselect._scheduling.load import claims_inside
@@ -179,4 +178,4 @@ def _time_of_day(words: list[str]) -> time:
     raise ValueError(words)
 
 
-SUBCOMMANDS = {"drain": Subcommand(_DRAIN_HELP, _add_drain_arguments, _drain_command)}
+SUBCOMMANDS = {"drain": flags.Subcommand(_DRAIN_HELP, _add_drain_arguments, _drain_command)}

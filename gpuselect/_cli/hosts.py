@@ -16,7 +16,6 @@ from gpuselect._base import proc
 from gpuselect._base.config import load_settings, load_usable_settings
 from gpuselect._base.errors import GpuBusyError, GpuSelectError, NoSuchGpuError, UsageError
 from gpuselect._base.messages import printable
-from gpuselect._base.proc import user_name
 from gpuselect._base.records import Command
 from gpuselect._base.settings import Settings
 from gpuselect._claims.claimant import Claimant
@@ -24,20 +23,11 @@ from gpuselect._claims.matching import preview, refuse_if_hopeless
 from gpuselect._claims.site import Site
 from gpuselect._claims.wording import clock_time, describe_drain, why_waiting
 from gpuselect._cli import flags, tables
-from gpuselect._cli.flags import flag, read_user
 from gpuselect._cli.overview import Overview, read_overview
 from gpuselect._cli.status_json import status_document
 from gpuselect._cli.tables import Cell, Column, print_table
 from gpuselect._devices.gpu import Gpu, name_gpus, short_name
-from gpuselect._hosts.ssh import (
-    ANSWER,
-    HostError,
-    MissingFolderError,
-    ask_all,
-    check_this_host,
-    parse_hosts,
-    require_versions,
-)
+from gpuselect._hosts import ssh
 from gpuselect._scheduling.forecast import start_time
 from gpuselect._scheduling.plan import Start
 from gpuselect._scheduling.request import parse_request
@@ -54,16 +44,16 @@ _STATUS_COLUMNS = (
 
 
 def show_hosts(options: argparse.Namespace) -> int:
-    refuse_words_of_one_host(vars(options), flag)
+    refuse_words_of_one_host(vars(options), flags.flag)
     if options.watch:
         raise UsageError("--watch cannot work across hosts", "put `watch` before this command")
     question = {"task": "status", "user": options.user, "backend": options.backend}
-    answers = ask_all(parse_hosts(options.hosts), question)
-    answered = {host: each for host, each in answers.items() if not isinstance(each, HostError)}
+    answers = ssh.ask_all(ssh.parse_hosts(options.hosts), question)
+    answered = {host: each for host, each in answers.items() if not isinstance(each, ssh.HostError)}
     if options.json:
         hosts = [
             {"host": host, "error": str(each), "status": None}
-            if isinstance(each, HostError)
+            if isinstance(each, ssh.HostError)
             else {"host": host, "error": None, "status": each["status"]}
             for host, each in answers.items()
         ]
@@ -75,7 +65,7 @@ def show_hosts(options: argparse.Namespace) -> int:
             print_table(_STATUS_COLUMNS, rows, "GPUs (memory in GiB)")
             print()
         for host, each in answers.items():
-            for line in [str(each)] if isinstance(each, HostError) else each["summary"]:
+            for line in [str(each)] if isinstance(each, ssh.HostError) else each["summary"]:
                 print(printable(f"{host}: {line}"))
     if not answered:
         raise GpuSelectError("no host has answered")
@@ -92,7 +82,7 @@ def _status_row(number: str, name: str, *rest: str) -> list[Cell]:
 
 def describe_this_host(question: Mapping[str, Any]) -> dict[str, Any]:
     overview = read_overview(Site.of(load_usable_settings(), question["backend"]))
-    if (uid := read_user(argparse.Namespace(user=question["user"]))) is not None:
+    if (uid := flags.read_user(argparse.Namespace(user=question["user"]))) is not None:
         overview = overview.of_user(uid)
     rows = [
         [
@@ -112,14 +102,14 @@ def _users_of(gpu: Gpu, overview: Overview) -> Iterator[str]:
     for holding in overview.holdings:
         claim = holding.record
         if gpu.uuid in claim.gpus and not (holding.is_paused or holding.outer):
-            name = tables.UNKNOWN if claim.uid is None else user_name(claim.uid)
+            name = tables.UNKNOWN if claim.uid is None else proc.user_name(claim.uid)
             yield f"{name} ({claim.label})" if claim.label else name
     for stranger in (each for each in overview.strangers if each.gpu == gpu):
         yield f"{stranger.user() or tables.UNKNOWN} (no claim)"
 
 
 def _summary(overview: Overview) -> Iterator[str]:
-    users = ", ".join(dict.fromkeys(user_name(each.record.uid) for each in overview.queue))
+    users = ", ".join(dict.fromkeys(proc.user_name(each.record.uid) for each in overview.queue))
     counts = f"{overview.count_gpus()}; {overview.waiting_count()} waiting"
     yield counts + f" ({users})" * bool(users)
     for record, drain in overview.drains():
@@ -138,9 +128,9 @@ def pick_host(options: argparse.Namespace) -> int:
     question = {"task": "pick", "gpus": options.gpus, "words": flags.request_words(options)}
     entries = [
         {"host": host, "error": str(each), "reason": None, **_UNUSABLE}
-        if isinstance(each, HostError)
+        if isinstance(each, ssh.HostError)
         else {"host": host, "error": None, **each}
-        for host, each in ask_all(parse_hosts(options.hosts), question).items()
+        for host, each in ssh.ask_all(ssh.parse_hosts(options.hosts), question).items()
     ]
     entries.sort(key=_soonest_first)
     best = None if entries[0]["error"] else entries[0]
@@ -196,7 +186,7 @@ def pick_on_this_host(question: Mapping[str, Any]) -> dict[str, Any]:
 # The hidden command that ssh runs on a host. It reads one question from stdin, as JSON.
 
 # The function that answers each question.
-_QUESTIONS = {"status": describe_this_host, "pick": pick_on_this_host, "check": check_this_host}
+_QUESTIONS = {"status": describe_this_host, "pick": pick_on_this_host, "check": ssh.check_this_host}
 # It carries the question over when the agent starts itself again.
 _QUESTION_VARIABLE = "GPUSELECT_AGENT_QUESTION"
 
@@ -219,7 +209,7 @@ def run_agent() -> int:
                 _leave_a_session_that_is_killed(question)
             _serve(question)
     except GpuSelectError as error:
-        lacks_folder = isinstance(error, MissingFolderError)
+        lacks_folder = isinstance(error, ssh.MissingFolderError)
         _answer({"error": error.cause, "remedy": error.remedy, "lacks_folder": lacks_folder})
     return 0
 
@@ -231,12 +221,12 @@ def _leave_a_session_that_is_killed(question: dict[str, Any]) -> None:
 
 
 def _serve(question: dict[str, Any]) -> None:
-    require_versions(question["versions"])
+    ssh.require_versions(question["versions"])
     # Dask would keep the driver open, and might be inside it while a supervisor is forked.
     import_module("dask").config.set({"distributed.diagnostics.nvml": False})
     from gpuselect._hosts.agents import serve
 
-    print(ANSWER, file=sys.stderr, flush=True)
+    print(ssh.ANSWER, file=sys.stderr, flush=True)
     if question["starts_jobs"]:
         from gpuselect._hosts.tasks import prepare
 
@@ -246,4 +236,4 @@ def _serve(question: dict[str, Any]) -> None:
 
 
 def _answer(fields: dict[str, Any]) -> None:
-    print(f"\n{ANSWER}{json.dumps(fields)}", flush=True)
+    print(f"\n{ssh.ANSWER}{json.dumps(fields)}", flush=True)

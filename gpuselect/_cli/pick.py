@@ -17,7 +17,6 @@ from gpuselect._claims.claimant import Claimant
 from gpuselect._claims.matching import preview, refuse_if_hopeless
 from gpuselect._claims.wording import busy_reasons
 from gpuselect._cli import flags
-from gpuselect._cli.flags import Subcommand
 from gpuselect._cli.tables import Column, print_table
 from gpuselect._devices.backend import query_gpus
 from gpuselect._devices.described import describe
@@ -198,6 +197,6 @@ def _format(value: Any, unit: str) -> str:
 
 
 SUBCOMMANDS = {
-    "pick": Subcommand(_PICK_HELP, _add_pick_arguments, _pick_command),
-    "query": Subcommand(_QUERY_HELP, _add_query_arguments, _query_command),
+    "pick": flags.Subcommand(_PICK_HELP, _add_pick_arguments, _pick_command),
+    "query": flags.Subcommand(_QUERY_HELP, _add_query_arguments, _query_command),
 }

@@ -8,7 +8,6 @@ from gpuselect._base.config import load_settings
 from gpuselect._base.records import Command
 from gpuselect._claims.claimant import find_claimant
 from gpuselect._cli import flags
-from gpuselect._cli.flags import Subcommand
 from gpuselect._commands.escapes import refuse_escape
 from gpuselect._commands.job import run_job
 
@@ -40,4 +39,4 @@ def _run_command(options: argparse.Namespace) -> int:
     run_job(request, claimant, settings, command)
 
 
-SUBCOMMANDS = {"run": Subcommand(_RUN_HELP, _add_run_arguments, _run_command)}
+SUBCOMMANDS = {"run": flags.Subcommand(_RUN_HELP, _add_run_arguments, _run_command)}

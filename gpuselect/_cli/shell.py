@@ -12,7 +12,6 @@ from gpuselect._base import clock, proc
 from gpuselect._base.config import load_settings
 from gpuselect._base.errors import UsageError
 from gpuselect._base.messages import plural, say
-from gpuselect._base.proc import user_name
 from gpuselect._base.records import (
     ClaimRecord,
     Ending,
@@ -30,9 +29,7 @@ from gpuselect._claims.claimant import Claimant, find_claimant
 from gpuselect._claims.job_processes import tag_process
 from gpuselect._claims.site import Site, find_by_id, read_waiters, refuse_if_not_own
 from gpuselect._cli import flags
-from gpuselect._cli.flags import Subcommand, read_site
 from gpuselect._commands import hook
-from gpuselect._commands.hook import assignments, evaluating_shell, how_to_evaluate, parse_shell
 from gpuselect._commands.job import context_variables
 from gpuselect._devices.gpu import name_gpus
 from gpuselect._pinning.placement import bind_shell, placement_of
@@ -73,7 +70,7 @@ def _env_command(options: argparse.Namespace) -> int:
         raise UsageError(
             "nothing was claimed, since env can set this shell's mask only if the shell reads its "
             "output",
-            f"write {how_to_evaluate(sys.argv[1:], syntax)}",
+            f"write {hook.how_to_evaluate(sys.argv[1:], syntax)}",
         )
     first, undo = _claim_to_replace(shell, settings), hook.read_undo(shell)
     site = Site.of(settings, request.backend)
@@ -88,7 +85,7 @@ def _env_command(options: argparse.Namespace) -> int:
         if undo and not _own_hook(shell, settings):
             # The first claim was given up to wait, so the shell must not go on using its GPUs.
             hook.restore_cpus(undo, shell)
-            print(assignments(undo.variables, syntax), end="")
+            print(hook.assignments(undo.variables, syntax), end="")
         raise
     try:
         hook.restore_cpus(undo, shell)
@@ -100,7 +97,7 @@ def _env_command(options: argparse.Namespace) -> int:
         supervisor.supervise(grant)
         tag_process(shell.pid, grant.record)
         exports = hook.entering(variables, grant.record, shell, undo, cpus)
-        print(assignments(exports, syntax), end="", flush=True)
+        print(hook.assignments(exports, syntax), end="", flush=True)
     except BaseException:
         grant.files.release()
         raise
@@ -182,7 +179,7 @@ def _reserve_command(options: argparse.Namespace) -> int:
         if supervisor:
             supervisor.supervise(grant, shell)
         exports = hook.entering(variables, grant.record, shell, undo)
-        print(assignments(exports, syntax), end="", flush=True)
+        print(hook.assignments(exports, syntax), end="", flush=True)
     except BaseException:
         grant.files.release()
         raise
@@ -254,7 +251,7 @@ def _add_release_arguments(parser: argparse.ArgumentParser) -> None:
 def _release_command(options: argparse.Namespace) -> int:
     shell, syntax = read_shell(options)
     undo = hook.read_undo(shell)
-    with read_site(options).visit() as (folder, contents):
+    with flags.read_site(options).visit() as (folder, contents):
         found: ClaimRecord | Waiter | None
         if options.id is None:
             entered = (each for each in contents.claims if undo and each.id == undo.claim_id)
@@ -279,10 +276,10 @@ def _release_command(options: argparse.Namespace) -> int:
         if sys.stdout.isatty():
             say(
                 "this shell has left its claim, but still has its mask, and would use those GPUs "
-                f"without a claim; to undo that, run {how_to_evaluate(['release'], syntax)}"
+                f"without a claim; to undo that, run {hook.how_to_evaluate(['release'], syntax)}"
             )
         else:
-            print(assignments(undo.variables, syntax), end="")
+            print(hook.assignments(undo.variables, syntax), end="")
     elif found is None:
         say("this shell holds no claim; to end another, give its ID from `gpuselect status`")
     return 0
@@ -291,7 +288,7 @@ def _release_command(options: argparse.Namespace) -> int:
 def _release(folder: Folder, contents: Contents, claim: ClaimRecord) -> None:
     reason = "released"
     if claim.uid not in (None, os.geteuid()):
-        reason += f" by {user_name(os.geteuid())}"
+        reason += f" by {proc.user_name(os.geteuid())}"
         announce(folder, [claim], (), Ending(reason, released_message(claim, reason)))
     release(folder, contents, claim, reason)
 
@@ -327,7 +324,7 @@ def add_shell_flags(parser: argparse.ArgumentParser) -> None:
 
 def read_shell(options: argparse.Namespace) -> tuple[Process, str]:
     """The shell's process, and the syntax to write for it."""
-    pid = evaluating_shell() if options.pid is None else options.pid
+    pid = hook.evaluating_shell() if options.pid is None else options.pid
     process = proc.find(pid)
     if process is None:
         raise UsageError(
@@ -337,7 +334,7 @@ def read_shell(options: argparse.Namespace) -> tuple[Process, str]:
     owner, ancestors = proc.owner(pid), proc.lineage(os.getpid())
     if os.geteuid() not in (0, owner) and process not in ancestors:
         raise UsageError(f"process {pid} is another user's", "give --pid one of your own")
-    return process, parse_shell(options.shell, pid)
+    return process, hook.parse_shell(options.shell, pid)
 
 
 def syntax_in(arguments: Sequence[str]) -> str:
@@ -345,12 +342,12 @@ def syntax_in(arguments: Sequence[str]) -> str:
     words = [part for each in arguments for part in each.split("=", 1)]
     named = next((after for word, after in itertools.pairwise(words) if word == "--shell"), None)
     with contextlib.suppress(UsageError):
-        return parse_shell(named, evaluating_shell())
-    return parse_shell(None, evaluating_shell())
+        return hook.parse_shell(named, hook.evaluating_shell())
+    return hook.parse_shell(None, hook.evaluating_shell())
 
 
 SUBCOMMANDS = {
-    "env": Subcommand(_ENV_HELP, _add_env_arguments, _env_command),
-    "reserve": Subcommand(_RESERVE_HELP, _add_reserve_arguments, _reserve_command),
-    "release": Subcommand(_RELEASE_HELP, _add_release_arguments, _release_command),
+    "env": flags.Subcommand(_ENV_HELP, _add_env_arguments, _env_command),
+    "reserve": flags.Subcommand(_RESERVE_HELP, _add_reserve_arguments, _reserve_command),
+    "release": flags.Subcommand(_RELEASE_HELP, _add_release_arguments, _release_command),
 }

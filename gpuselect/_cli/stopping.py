@@ -14,7 +14,6 @@ from gpuselect._base.units import format_size, parse_duration
 from gpuselect._claims.site import Site, matching_id, read_waiters, refuse_if_not_own
 from gpuselect._claims.wording import name_holder
 from gpuselect._cli import flags
-from gpuselect._cli.flags import Subcommand, read_site, read_user
 from gpuselect._pausing.job import CannotPauseError, PausableJob, RestoreFailedError, open_job
 from gpuselect._pausing.steps import bring_back, pause, resume, take_over
 from gpuselect._supervisor.start import supervised
@@ -95,7 +94,7 @@ def _cancel_command(options: argparse.Namespace) -> int:
 
 
 def _read_user(options: argparse.Namespace) -> int:
-    uid = read_user(options)
+    uid = flags.read_user(options)
     if uid is None:
         return os.geteuid()
     if options.ids:
@@ -167,7 +166,7 @@ def _add_pause_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _pause_command(options: argparse.Namespace) -> int:
-    site = read_site(options)
+    site = flags.read_site(options)
     claim = find_own_claim(options.id, "pause", site)
     with open_job(claim, site) as job, supervised(claim, site), take_over(job):
         if job.note.step == "failed":
@@ -220,7 +219,7 @@ def _add_resume_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _resume_command(options: argparse.Namespace) -> int:
-    site = read_site(options)
+    site = flags.read_site(options)
     timeout = None if options.timeout is None else parse_duration(options.timeout)
     claim = find_own_claim(options.id, "resume", site)
     with open_job(claim, site) as job, supervised(claim, site), take_over(job, timeout):
@@ -272,7 +271,7 @@ def _why_not_found(typed: str, action: str) -> str:
 
 
 SUBCOMMANDS = {
-    "cancel": Subcommand(_CANCEL_HELP, _add_cancel_arguments, _cancel_command),
-    "pause": Subcommand(_PAUSE_HELP, _add_pause_arguments, _pause_command),
-    "resume": Subcommand(_RESUME_HELP, _add_resume_arguments, _resume_command),
+    "cancel": flags.Subcommand(_CANCEL_HELP, _add_cancel_arguments, _cancel_command),
+    "pause": flags.Subcommand(_PAUSE_HELP, _add_pause_arguments, _pause_command),
+    "resume": flags.Subcommand(_RESUME_HELP, _add_resume_arguments, _resume_command),
 }
