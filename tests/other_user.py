@@ -9,7 +9,7 @@ import pkgutil
 import sys
 
 # These need large libraries, and no test uses them under another account.
-_SKIPPED = ("__main__", ".dask", ".prometheus", "_hosts.agents", "_hosts.cluster")
+_SKIPPED = ("__main__", ".dask", "_hosts.agents", "_hosts.cluster")
 _SKIPPED += ("_hosts.dispatcher", "_hosts.scheduler", "_hosts.tasks", "_hosts.turns")
 _IMPORTED_LATE = ("difflib", "hashlib", "pwd", "tomllib", "encodings.utf_8_sig")
 

@@ -66,6 +66,7 @@ def test_a_plain_claim_imports_only_the_core_and_locks_through_filelock(driver):
 def test_a_command_that_draws_no_table_does_not_import_rich(one_gpu):
     code = """
         import sys
+        from gpuselect._cli import hosts
         from gpuselect._cli.main import main
         print(main(["jobs", "--json"]), main(["status", "--json"]), "rich" in sys.modules)
     """

@@ -104,6 +104,13 @@ def test_an_old_pynvml_is_named_in_one_line(driver, tmp_path, source):
     assert str(tmp_path / "pynvml.py") in line and "nvidia-ml-py" in line
 
 
+def test_a_described_machine_needs_no_working_pynvml(tmp_path):
+    (tmp_path / "pynvml.py").write_text("def nvmlInit(): pass")
+    result = cli("run", "--machine=dgx-a100", "--", "true", PYTHONPATH=tmp_path)
+    assert result.returncode == 0
+    assert "sees none of the real GPUs" in result.stderr
+
+
 def test_cuda_without_nvml_is_not_taken_for_no_gpu(driver, standin_libraries, tmp_path):
     driver([Card()])
     Path(tmp_path, "libcuda.so.1").symlink_to(standin_libraries / "libcuda.so.1")

@@ -1,5 +1,6 @@
 """The back end for NVIDIA's GPUs. NVML is slow to import, so that waits until a GPU is read."""
 
+import contextlib
 import functools
 import os
 import re
@@ -114,7 +115,9 @@ class NvidiaBackend(Backend):
         return cuda.probe(gpu)
 
     def close(self) -> None:
-        features.nvml.close()
+        # If pynvml cannot be imported, nothing is open.
+        with contextlib.suppress(DriverError):
+            features.nvml.close()
 
     def needs_reset(self) -> bool:
         return features.nvml.WATCHDOG.poll(features.cards.any_needs_reset)
