@@ -5,22 +5,20 @@ import functools
 import itertools
 import os
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpuselect._base import clock, proc
-from gpuselect._base.config import MACHINE_VARIABLE, refreshed
+from gpuselect._base.config import refreshed
 from gpuselect._base.errors import GpuSelectError
-from gpuselect._base.helpers import python_command
 from gpuselect._base.records import ClaimRecord, PauseNote, Process, Step
 from gpuselect._base.settings import Settings
 from gpuselect._claims.job_processes import TMUX_SERVER, processes_of
 from gpuselect._claims.site import Site, read_plan, uuids_of
 from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu
-from gpuselect._pausing.transfer import Checkpointer, Transfer, stop_processes
+from gpuselect._pausing.transfer import Transfer, start_cuda, stop_processes
 from gpuselect._scheduling.plan import Plan
 from gpuselect._store import names
 from gpuselect._store.folder import Folder, FolderLockedError
@@ -58,6 +56,7 @@ class PausableJob:
         self.inner: list[ClaimRecord] = []
         # All other claims on the machine.
         self.others: list[ClaimRecord] = []
+        self._has_started_cuda = False
 
     def refresh(self) -> None:
         """Read the folder again. Raises JobEndedError if the claim is gone."""
@@ -201,24 +200,6 @@ class PausableJob:
         machine = self.backend.read()
         return read_plan(machine, self.settings, self.folder, scan(self.folder, uuids_of(machine)))
 
-    def start_python(
-        self, module: str, arguments: list[str], stderr: int | None = None
-    ) -> "subprocess.Popen[str]":
-        """Start another Python that sees the same claims. Ctrl-C does not reach it by itself."""
-        claims = {
-            "GPUSELECT_DIR": self.settings.dir,
-            MACHINE_VARIABLE: self.backend.description or "",
-        }
-        return subprocess.Popen(
-            python_command(module, [*arguments, "--backend", self.backend.name]),
-            env=os.environ | claims,
-            stdin=subprocess.DEVNULL,
-            stderr=stderr,
-            text=True,
-            errors="replace",
-            start_new_session=True,
-        )
-
     # Its processes
 
     def processes(self) -> list[Process]:
@@ -248,11 +229,10 @@ class PausableJob:
         return [self.backend.read_again(gpu) for gpu in self.gpus]
 
     def transfer(self, process: Process) -> Transfer:
-        return Transfer(self._checkpointer, process, process in self.unstopped())
-
-    @functools.cached_property
-    def _checkpointer(self) -> Checkpointer:
-        return Checkpointer(self.gpus)
+        if not self._has_started_cuda:
+            start_cuda(self.gpus)
+            self._has_started_cuda = True
+        return Transfer(process, process in self.unstopped())
 
 
 @contextlib.contextmanager

@@ -13,10 +13,8 @@ from collections.abc import Callable
 from gpuselect._base import proc
 from gpuselect._base.errors import GpuSelectError, WithdrawnError
 from gpuselect._base.features import preload
-from gpuselect._base.records import ClaimRecord, Process, Waiter
-from gpuselect._base.settings import Settings
+from gpuselect._base.records import Process, Waiter
 from gpuselect._claims.wording import cannot_be_paused, name_holder
-from gpuselect._devices.backend import Backend
 from gpuselect._pausing.job import (
     BusyError,
     CannotPauseError,
@@ -29,7 +27,7 @@ from gpuselect._pausing.safety import obstacle_at_start, survey
 from gpuselect._pausing.steps import POLL_PERIOD, needs_attention, pause, resume, stop_again
 from gpuselect._pausing.transfer import carry_on
 from gpuselect._store import names
-from gpuselect._store.folder import Folder, FolderLockedError
+from gpuselect._store.folder import FolderLockedError
 from gpuselect._store.waiters import Doorbell, Wakeup
 
 # Seconds between checks: while the job runs, and while it is up to another process to resume it.
@@ -41,19 +39,11 @@ _LEAST_QUIET, _MOST_QUIET = 1.0, 60.0
 
 
 class Keeper:
-    def __init__(
-        self,
-        claim: ClaimRecord,
-        folder: Folder,
-        backend: Backend,
-        settings: Settings,
-        tell: Callable[[str], None],
-        may_requeue: bool = False,
-    ) -> None:
+    def __init__(self, job: PausableJob, tell: Callable[[str], None], may_requeue: bool) -> None:
         # Whose waiter the job has to be ended for.
         self.in_the_way_of: str | None = None
         self._may_requeue = may_requeue
-        self._job = PausableJob(claim, folder, backend, settings)
+        self._job = job
         self._tell_job = tell
         self._last_told: str | None = None
         # Waiters ring this when the plan says that the job is to be paused.

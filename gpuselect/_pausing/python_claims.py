@@ -16,16 +16,17 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
+from gpuselect._base.config import MACHINE_VARIABLE
 from gpuselect._base.errors import UsageError
-from gpuselect._base.interrupts import interruptible, uninterrupted
+from gpuselect._base.helpers import python_command
+from gpuselect._base.interrupts import interruptible, raise_held_off_interrupt, uninterrupted
 from gpuselect._base.messages import say, write_stderr
 from gpuselect._base.proc import send_signal
 from gpuselect._base.settings import Settings
-from gpuselect._claims.peak import PeakMeter
 from gpuselect._claims.site import Site
 from gpuselect._claims.wording import cannot_be_paused
 from gpuselect._pausing.job import BusyError, JobEndedError, PausableJob, open_job, raise_busy
-from gpuselect._pinning.pinned_claims import PinnedClaim, active
+from gpuselect._pinning.pinned_claims import PinnedClaim, active, on_main_thread
 from gpuselect._scheduling.request import Request
 from gpuselect._store import names
 from gpuselect._store.waiters import ring_doorbell
@@ -54,7 +55,7 @@ def make_preemptible(held: PinnedClaim, request: Request, settings: Settings, _:
         if job.note.keeper:
             let_hold_threads(job.note.keeper.pid)
         if job.note.keeper and request.pause_idle is not None and not request.preemptible:
-            watch = IdleWatch(job, request.pause_idle, lambda: [each.meter for each in active])
+            watch = IdleWatch(job, request.pause_idle)
             watch.start()
             undo.callback(watch.stop)
         held.undo.append(undo.pop_all().close)
@@ -87,12 +88,9 @@ def find_shell() -> Any:
 
 
 class IdleWatch:
-    def __init__(
-        self, job: PausableJob, idle_time: float, meters: Callable[[], list[PeakMeter]]
-    ) -> None:
+    def __init__(self, job: PausableJob, idle_time: float) -> None:
         self._job = job
         self._idle_time = idle_time
-        self._meters = meters
         self._shell = find_shell()
         self._pid = os.getpid()
         self._lock = threading.Lock()
@@ -155,8 +153,8 @@ class IdleWatch:
                 # Collecting a tensor can call CUDA, which would freeze a paused kernel.
                 self._collected_garbage = gc.isenabled()
                 gc.disable()
-                for meter in self._meters():
-                    meter.suspend()
+                for held in list(active):
+                    held.meter.suspend()
             try:
                 with self._job.control(raise_busy):
                     self._job.write(is_in_use=False)
@@ -186,25 +184,30 @@ class IdleWatch:
                 if self._job.note.step not in (None, "failed"):
                     return
         self._may_be_paused = False
-        for meter in self._meters():
-            meter.carry_on()
+        for held in list(active):
+            held.meter.carry_on()
         if self._collected_garbage:
             gc.enable()
 
     def _forbid_pausing(self) -> bool:
         """Returns whether it is paused already. A pause that is under way is first finished."""
-
-        def allow_ctrl_c() -> None:
-            with interruptible():
-                pass
-
-        with self._job.control(while_busy=allow_ctrl_c):
+        with self._job.control(while_busy=raise_held_off_interrupt):
             self._job.write(is_in_use=True)
             return self._job.note.step is not None
 
     def _resume(self) -> None:
-        command = self._job.start_python(
-            "gpuselect._cli.main", ["resume", self._job.claim.id], stderr=subprocess.PIPE
+        job, backend = self._job, self._job.backend
+        arguments = ["resume", job.claim.id, "--backend", backend.name]
+        claims = {"GPUSELECT_DIR": job.settings.dir, MACHINE_VARIABLE: backend.description or ""}
+        command = subprocess.Popen(
+            python_command("gpuselect._cli.main", arguments),
+            env=os.environ | claims,
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            # Ctrl-C must not reach it by itself.
+            start_new_session=True,
         )
         try:
             with interruptible():
@@ -290,7 +293,7 @@ def _frames(loop: asyncio.AbstractEventLoop | None) -> Iterator[FrameType]:
 @contextlib.contextmanager
 def _ctrl_c_raises() -> Iterator[None]:
     """For a cell with `await`, the kernel's own handler would only act once the cell has begun."""
-    if threading.current_thread() is not threading.main_thread():
+    if not on_main_thread():
         yield
         return
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)

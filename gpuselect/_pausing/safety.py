@@ -27,6 +27,7 @@ class GpuUse(NamedTuple):
 
 
 _NO_USE = GpuUse(frozenset(), {}, None)
+_SHARING = "memory that they share by IPC could not be brought back"
 
 
 def obstacle_at_start(claim: ClaimRecord, gpus: Sequence[Gpu], backend: Backend) -> str | None:
@@ -61,11 +62,13 @@ def survey(job: PausableJob, is_pausing: bool = False) -> GpuUse:
         job.write(seen_together=tuple(sorted(use.processes)))
     elif use.processes.intersection(job.note.seen_together):
         # What it imported from a process that has since ended could not be restored either.
-        raise CannotPauseError(job.claim, ONCE_SEVERAL_PROCESSES)
+        obstacle = f"several of its processes have used CUDA together, and {_SHARING}"
+        raise CannotPauseError(job.claim, obstacle)
     if obstacle := use.obstacle or _outer_obstacle(job, use, gpus):
         raise CannotPauseError(job.claim, obstacle)
     if any(map(_uses_nccl, processes)):
-        raise CannotPauseError(job.claim, USES_NCCL)
+        obstacle = "it has an NCCL process group, whose watchdog would take a pause for a time-out"
+        raise CannotPauseError(job.claim, obstacle)
     if obstacle := next(filter(None, map(tmux_obstacle, use.processes - job.unstopped())), None):
         raise CannotPauseError(job.claim, obstacle)
     refuse_if_host_is_full(job, use)
@@ -108,9 +111,8 @@ def _outer_obstacle(job: PausableJob, use: GpuUse, gpus: Sequence[Gpu]) -> str |
 def _uses_nccl(process: Process) -> bool:
     """Each communicator has a Unix socket with such a name, whichever framework has made it."""
     sockets = re.findall(r" (\d+) \S*/nccl-socket-", proc.read(process.pid, "net/unix"))
-    if sockets and {f"socket:[{each}]" for each in sockets} & {
-        *proc.open_files(process.pid).values()
-    }:
+    files = set(proc.open_files(process.pid).values()) if sockets else set()
+    if any(f"socket:[{each}]" in files for each in sockets):
         return True
     # Up to PyTorch 2.14, a process group also shows before its first collective has made one.
     names = map(proc.program_name, proc.threads(process.pid))
@@ -130,10 +132,6 @@ def _may_use_cuda(process: Process) -> bool:
 _GPU_MARGIN = 512 * MIB
 _HOST_MARGIN = GIB // 2
 _HOST_MARGIN_SHARE = 0.05
-
-_SHARING = "memory that they share by IPC could not be brought back"
-ONCE_SEVERAL_PROCESSES = f"several of its processes have used CUDA together, and {_SHARING}"
-USES_NCCL = "it has an NCCL process group, whose watchdog would take a pause for a time-out"
 
 
 def judge_gpu_use(

@@ -39,7 +39,7 @@ from gpuselect._store.scan import scan
 from gpuselect._store.waiters import withdraw
 from gpuselect._supervisor.ending import CANCEL_GRACE, has_program
 
-# The steps of a pause. `resume.bring_back` can undo them from any point.
+# The steps of a pause. `bring_back` can undo them from any point.
 
 # How long the driver may go on listing a process after its checkpoint.
 _FREEING_TIME = 5.0
@@ -114,7 +114,7 @@ def _explain(job: PausableJob, error: CudaError) -> CannotPauseError:
 
 # Bringing a job back, from a finished pause or from any step at which one was cut off.
 
-_POLL_PERIOD = 0.25
+_SECONDS_BETWEEN_ROOM_CHECKS = 0.25
 
 
 def resume(
@@ -231,7 +231,7 @@ def _wait_for_room(job: PausableJob, deadline: float) -> None:
                     f"{shortage}", "it stays paused, so resume it when there is room"
                 )
             with interruptible():
-                time.sleep(_POLL_PERIOD)
+                time.sleep(_SECONDS_BETWEEN_ROOM_CHECKS)
     job.refresh()
 
 

@@ -1,4 +1,9 @@
-"""The CUDA driver's checkpoint calls."""
+"""Moving one process's GPU memory out and back, with its threads kept from the paused GPU.
+
+The CUDA driver's steps are lock, checkpoint, restore and unlock, and any process may take each of
+them. The work is done by a thread of the driver inside the target process, so every call but the
+one that names that thread hangs while that thread is stopped.
+"""
 
 import contextlib
 import ctypes
@@ -8,7 +13,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from threading import Thread
 from typing import Literal, TypeVar
 
 from gpuselect._base import proc
@@ -23,66 +27,6 @@ from gpuselect._devices.nvidia.cuda import MASK
 ProcessState = Literal["running", "locked", "checkpointed", "failed"]
 _STATES: dict[int, ProcessState] = {0: "running", 1: "locked", 2: "checkpointed", 3: "failed"}
 
-
-class Checkpointer:
-    """The steps are lock, checkpoint, restore and unlock, and any process may take each of them.
-
-    A step that the driver refuses raises CudaError. The work is done by a thread of the driver
-    inside the target process, so every call but `driver_thread` hangs while that thread is stopped.
-    This starts CUDA in the calling process, but makes no context and so takes no GPU memory.
-    """
-
-    def __init__(self, gpus: Sequence[Gpu]) -> None:
-        # cuda-bindings 13.0.1 can checkpoint a process, but lacks the call that brings it back.
-        if not hasattr(cuda.driver(), "cuCheckpointProcessRestore"):
-            raise CudaError(
-                "this version of cuda-bindings cannot restore a job",
-                "upgrade it with `pip install -U cuda-bindings`",
-            )
-        # Without persistence mode, a restore needs its caller to have the job's GPUs open.
-        os.environ[MASK] = ",".join(gpu.uuid for gpu in gpus)
-        cuda.call("cuInit", 0)
-
-    def driver_thread(self, pid: int) -> int | None:
-        """The ID of that thread, or None if the driver does not tell."""
-        try:
-            return int(cuda.call("cuCheckpointProcessGetRestoreThreadId", pid))
-        except CudaError:
-            return None
-
-    def state(self, pid: int) -> ProcessState | None:
-        """None if the driver does not tell.
-
-        It waits for a step that is under way, even if the process that began it has died.
-        """
-        try:
-            # Driver 580 answers once a step is over. Later ones have states for a step under way.
-            while (state := int(cuda.call("cuCheckpointProcessGetState", pid))) not in _STATES:
-                time.sleep(0.05)
-        except CudaError as error:
-            if error.name in ("CUDA_ERROR_NOT_FOUND", "CUDA_ERROR_NOT_SUPPORTED"):
-                return None
-            raise
-        return _STATES[state]
-
-    def lock(self, pid: int, timeout: float) -> None:
-        options = cuda.driver().CUcheckpointLockArgs()
-        options.timeoutMs = int(1000 * timeout)
-        cuda.call("cuCheckpointProcessLock", pid, options)
-
-    def checkpoint(self, pid: int) -> None:
-        cuda.call("cuCheckpointProcessCheckpoint", pid, None)
-
-    def restore(self, pid: int) -> None:
-        """Without room on the GPU this fails, and the process can then never be restored."""
-        cuda.call("cuCheckpointProcessRestore", pid, None)
-
-    def unlock(self, pid: int) -> None:
-        cuda.call("cuCheckpointProcessUnlock", pid, None)
-
-
-# Moving one process's GPU memory out and back, with its threads kept from the paused GPU.
-
 _T = TypeVar("_T")
 
 # How long the job's work on the GPU, such as one long kernel, may take to reach its end.
@@ -93,24 +37,38 @@ _LONGEST_STANDSTILL = 3.0
 _WATCH_PERIOD = 0.1
 
 
+def start_cuda(gpus: Sequence[Gpu]) -> None:
+    """A `Transfer` needs this first. It makes no context, and so takes no GPU memory."""
+    # cuda-bindings 13.0.1 can checkpoint a process, but lacks the call that brings it back.
+    if not hasattr(cuda.driver(), "cuCheckpointProcessRestore"):
+        raise CudaError(
+            "this version of cuda-bindings cannot restore a job",
+            "upgrade it with `pip install -U cuda-bindings`",
+        )
+    # Without persistence mode, a restore needs its caller to have the job's GPUs open.
+    os.environ[MASK] = ",".join(gpu.uuid for gpu in gpus)
+    cuda.call("cuInit", 0)
+
+
 class Transfer:
     """The driver's steps for one process. Each raises CudaError if the driver refuses."""
 
-    def __init__(self, driver: Checkpointer, process: Process, keeps_running: bool) -> None:
-        self._driver = driver
+    def __init__(self, process: Process, keeps_running: bool) -> None:
         self._process = process
         # A notebook's kernel is never stopped, because it must receive the next cell.
         self._keeps_running = keeps_running
-        self._hold: ThreadHold | None = None
+        # Closing this lets the process's threads go, if they are held.
+        self._hold = contextlib.ExitStack()
 
     def move_out(self, when_locked: Callable[[], None]) -> None:
         """Leaves the process stopped. If this raises, `move_back` undoes what was done."""
-        pid = self._process.pid
+        options = cuda.driver().CUcheckpointLockArgs()
+        options.timeoutMs = int(1000 * LOCK_TIMEOUT)
         # The lock waits for the threads to leave their CUDA calls, so they still run here.
-        self._ask(lambda: self._driver.lock(pid, LOCK_TIMEOUT))
+        self._take_step("cuCheckpointProcessLock", options)
         when_locked()
         with self._threads_held():
-            self._ask(lambda: self._driver.checkpoint(pid))
+            self._take_step("cuCheckpointProcessCheckpoint")
             self._stop()
 
     def move_back(
@@ -121,7 +79,6 @@ class Transfer:
         That is "running", or "checkpointed" without room, or "failed". `has_room` is asked at the
         last moment, to leave other programs the least time to take that room.
         """
-        pid = self._process.pid
         state: ProcessState | None = None
         with self._threads_held():
             send_signal(self._process, signal.SIGCONT)
@@ -130,7 +87,7 @@ class Transfer:
                 if state == "checkpointed" and has_room():
                     state = self._restore()
                 if state == "locked":
-                    self._ask(lambda: self._driver.unlock(pid))
+                    self._take_step("cuCheckpointProcessUnlock")
                     state = "running"
             finally:
                 # After an error too, the threads must not run on without their GPU.
@@ -139,8 +96,9 @@ class Transfer:
         return state
 
     def _restore(self) -> ProcessState:
+        """Without room on the GPU this fails, and the process can then never be restored."""
         try:
-            self._ask(lambda: self._driver.restore(self._process.pid))
+            self._take_step("cuCheckpointProcessRestore")
         except CudaError:
             # Whatever the driver now says of the process, a second restore fails too.
             return "failed"
@@ -151,30 +109,25 @@ class Transfer:
             stop_processes(lambda: [self._process])
 
     def _state(self, is_on_gpu: Callable[[], bool]) -> ProcessState:
-        pid = self._process.pid
-        if state := self._ask(lambda: self._driver.state(pid)):
+        if state := self._ask(lambda: _read_state(self._process.pid)):
             return state
         # The driver does not tell. But only a locked process can be unlocked, and of the other
         # two states, only a running one is listed on its GPU.
         with contextlib.suppress(CudaError):
-            self._ask(lambda: self._driver.unlock(pid))
+            self._take_step("cuCheckpointProcessUnlock")
             return "running"
         return "running" if is_on_gpu() else "checkpointed"
 
     @contextlib.contextmanager
     def _threads_held(self) -> Iterator[None]:
         pid = self._process.pid
-        thread = None if self._keeps_running else self._driver.driver_thread(pid)
-        self._hold = ThreadHold(pid, thread) if thread else None
-        try:
+        with self._hold:
+            if not self._keeps_running and (thread := _driver_thread(pid)):
+                self._hold.enter_context(_holding_threads(pid, except_thread=thread))
             yield
-        finally:
-            self._release_threads()
 
-    def _release_threads(self) -> None:
-        if self._hold:
-            self._hold.release()
-            self._hold = None
+    def _take_step(self, function: str, options: object = None) -> None:
+        self._ask(lambda: cuda.call(function, self._process.pid, options))
 
     def _ask(self, call: Callable[[], _T]) -> _T:
         """Make a call to the driver, and remove whatever would make it hang."""
@@ -186,13 +139,13 @@ class Transfer:
             except Exception as error:
                 answer.set_exception(error)
 
-        Thread(target=ask, daemon=True).start()
+        threading.Thread(target=ask, daemon=True).start()
         pid = self._process.pid
         ticks, last_progress = cpu_ticks(pid), time.monotonic()
         while not wait([answer], _WATCH_PERIOD).done:
             if not proc.is_running(self._process) or thread_state(pid, pid) == "Z":
                 # Its dead threads remain until their tracer lets them go.
-                self._release_threads()
+                self._hold.close()
             if not proc.is_running(self._process):
                 raise CudaError(f"process {pid} has ended", "start the job again")
             if has_stopped_thread(pid):
@@ -201,8 +154,31 @@ class Transfer:
             if ticks != (ticks := cpu_ticks(pid)):
                 last_progress = time.monotonic()
             elif time.monotonic() - last_progress > _LONGEST_STANDSTILL:
-                self._release_threads()
+                self._hold.close()
         return answer.result()
+
+
+def _driver_thread(pid: int) -> int | None:
+    """The ID of the driver's thread in this process, or None if the driver does not tell."""
+    with contextlib.suppress(CudaError):
+        return int(cuda.call("cuCheckpointProcessGetRestoreThreadId", pid))
+    return None
+
+
+def _read_state(pid: int) -> ProcessState | None:
+    """None if the driver does not tell.
+
+    It waits for a step that is under way, even if the process that began it has died.
+    """
+    try:
+        # Driver 580 answers once a step is over. Later ones have states for a step under way.
+        while (state := int(cuda.call("cuCheckpointProcessGetState", pid))) not in _STATES:
+            time.sleep(0.05)
+    except CudaError as error:
+        if error.name in ("CUDA_ERROR_NOT_FOUND", "CUDA_ERROR_NOT_SUPPORTED"):
+            return None
+        raise
+    return _STATES[state]
 
 
 # Keeping a job's CPU threads still while its GPU memory is away.
@@ -233,32 +209,31 @@ def carry_on(processes: list[Process]) -> None:
         send_signal(process, signal.SIGCONT)
 
 
-class ThreadHold:
+@contextlib.contextmanager
+def _holding_threads(pid: int, except_thread: int) -> Iterator[None]:
     """Holds every thread of a process but one, as far as the system allows ptrace.
 
     The kernel lets a tracer's threads go when the tracer ends. So the tracer is a thread that does
     nothing else, and no kill or error can leave the job held.
     """
+    is_held, is_over = threading.Event(), threading.Event()
 
-    def __init__(self, pid: int, except_thread: int) -> None:
-        self._is_over = threading.Event()
-        is_held = threading.Event()
+    def trace() -> None:
+        try:
+            _seize(pid, except_thread)
+        finally:
+            is_held.set()
+        is_over.wait()
 
-        def trace() -> None:
-            try:
-                _seize(pid, except_thread)
-            finally:
-                is_held.set()
-            self._is_over.wait()
-
-        self._tracer = threading.Thread(target=trace, daemon=True)
-        self._tracer.start()
-        is_held.wait()
-
-    def release(self) -> None:
-        self._is_over.set()
+    tracer = threading.Thread(target=trace, daemon=True)
+    tracer.start()
+    is_held.wait()
+    try:
+        yield
+    finally:
+        is_over.set()
         # Thread.join returns a moment before the kernel has ended the thread.
-        while self._tracer.native_id in proc.threads("self"):
+        while tracer.native_id in proc.threads("self"):
             time.sleep(0.001)
 
 

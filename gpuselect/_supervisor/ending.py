@@ -32,14 +32,12 @@ CANCEL_GRACE = 10.0
 _KILL_PATIENCE = 30.0
 # A process that reads the job's output gets this long to write out the rest.
 _FLUSH_TIME = 1.0
-LAUNCHER, TASKS = "srun", "SLURM_STEP_NUM_TASKS"
-
-
 # These handle SIGTERM, but save nothing: PyTorch's loader workers die of it, `timeout` would pass
 # it to all the helpers at once, and `srun` would kill its tasks.
-_NOT_PROGRAMS = ("pt_data_worker", "timeout", LAUNCHER)
+_NOT_PROGRAMS = ("pt_data_worker", "timeout", "srun")
+_SRUN_TASKS = "SLURM_STEP_NUM_TASKS"
 # How many ranks torchrun, DeepSpeed, Open MPI, MPICH and srun would signal, as they tell each rank.
-_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", TASKS)
+_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", _SRUN_TASKS)
 
 
 def end_jobs(
@@ -61,9 +59,8 @@ def end_jobs(
     nap = 0.002
     while any(found.values()):
         for key, ending in endings.items():
-            if found[key] and not ending.advance(found[key]):
+            if found.get(key) and not ending.advance(found[key]):
                 survivors.update(found.pop(key))
-        endings = {key: each for key, each in endings.items() if key in found}
         time.sleep(nap)
         began = time.monotonic()
         # Those that were found before are kept, as they may have been known only by a parent.
@@ -235,7 +232,7 @@ def signal_distant_tasks(processes: Sequence[Process], ranks: Collection[Process
 
     `ranks` are those of the launches that are wholly here.
     """
-    launchers = [each for each in processes if proc.program_name(each.pid) == LAUNCHER]
+    launchers = [each for each in processes if proc.program_name(each.pid) == "srun"]
     if not launchers:
         return []
     environments = (proc.environment(each.pid) for each in ranks)

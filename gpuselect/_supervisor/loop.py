@@ -24,8 +24,8 @@ from gpuselect._claims.granting import finish
 from gpuselect._claims.harm import Guard, Harm, excess_of_process
 from gpuselect._claims.job_processes import SUPERVISOR_NAME, kept_by_spared, processes_of
 from gpuselect._claims.peak import Excess, PeakMeter
-from gpuselect._claims.site import keeps_memory, leftovers_of, may_go_on
-from gpuselect._devices.backend import Backend, find_backend
+from gpuselect._claims.site import Site, keeps_memory, leftovers_of, may_go_on
+from gpuselect._devices.backend import Backend
 from gpuselect._devices.gpu import Gpu, GpuProcess
 from gpuselect._mps.control import stop_abandoned
 from gpuselect._store import history, marks, names
@@ -36,7 +36,7 @@ from gpuselect._store.claim_files import (
     ring_bell,
     was_released,
 )
-from gpuselect._store.folder import Folder, FolderLockedError, folder_path, try_flock, wait_for_lock
+from gpuselect._store.folder import Folder, FolderLockedError, try_flock, wait_for_lock
 from gpuselect._store.format import decode_claim
 from gpuselect._store.notes import read_ending, write_ending
 from gpuselect._store.scan import is_alive, read_record, scan, with_pauses
@@ -296,9 +296,10 @@ class Supervisor:
         )
 
     def _load_keeper(self) -> "features.keeper.Keeper":
-        self._keeper = self._keeper or features.keeper.Keeper(
-            self.claim, self.folder, self.backend, self._settings, self.tell, self.may_requeue
-        )
+        if self._keeper is None:
+            where = (self.folder, self.backend, self._settings)
+            job = features.pausable_job.PausableJob(self.claim, *where)
+            self._keeper = features.keeper.Keeper(job, self.tell, self.may_requeue)
         return self._keeper
 
     def _is_locked(self) -> bool:
@@ -339,7 +340,7 @@ _LARGEST_BRIEF = 2**17
 
 
 def follow_running_job(
-    connection: socket, settings: Settings, reporter: "features.reporter.Reporter | None"
+    connection: socket, site: Site, reporter: "features.reporter.Reporter | None"
 ) -> None:
     message, attachments, _, _ = connection.recvmsg(_LARGEST_BRIEF, CMSG_LEN(64))
     if not message:
@@ -356,10 +357,9 @@ def follow_running_job(
         descriptors.pop() if brief["has_stderr"] else None, claim, listener, brief["speaks"]
     )
     kept = KeptFiles(descriptors[: brief["marks"]], *descriptors[brief["marks"] :])
-    backend = find_backend(*brief["backend"])
-    path = folder_path(settings, backend.subfolder)
-    folder = Folder(f"/proc/self/fd/{kept.marked[0]}/." if kept.marked else path)
-    folder.path = path
+    settings, backend = site
+    folder = Folder(f"/proc/self/fd/{kept.marked[0]}/." if kept.marked else site.path)
+    folder.path = site.path
     gpus = [
         Gpu(uuid=uuid, index=at, mig_index=mig, name="", processes=_as_processes(listed))
         for uuid, at, mig, listed in brief["gpus"]

@@ -18,7 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from gpuselect._base import features, proc
 from gpuselect._base.config import load_usable_settings
 from gpuselect._base.helpers import detach, reap
-from gpuselect._base.records import ClaimRecord, Process
+from gpuselect._base.records import ClaimRecord, PauseNote, Process
 from gpuselect._claims.claimant import Grant
 from gpuselect._claims.job_processes import SUPERVISOR_NAME
 from gpuselect._claims.site import Site
@@ -52,7 +52,7 @@ class NewSupervisor:
             os.environ["GPUSELECT_DIR"] = settings.dir
             from gpuselect._supervisor.loop import follow_running_job
 
-            follow_running_job(theirs, settings, reporter)
+            follow_running_job(theirs, Site(settings, backend), reporter)
 
         keep = [theirs.fileno(), *([reporter.descriptor] if reporter else [])]
         self._child: int | None = None
@@ -82,13 +82,11 @@ class NewSupervisor:
         if pid := self._send(claim, grant.machine.gpus, kept, brief, speaks or not _is_own_pipe(2)):
             let_hold_threads(pid)
 
-    def attach(self, claim: ClaimRecord, is_own: bool, is_new: bool) -> None:
-        """Hand over a running claim. `is_new` means one that Python code has made to be paused.
-
-        `is_own` means that the caller's stderr is the job's.
-        """
-        pauses = is_new or bool(claim.pause and claim.pause.keeper)
-        is_in_use = not claim.preemptible if is_new else bool(claim.pause and claim.pause.is_in_use)
+    def attach(self, claim: ClaimRecord, purpose: str) -> None:
+        """Hand over a running claim. `purpose` is a `Purpose`."""
+        is_own, note = purpose in OWN_PURPOSES, claim.pause or PauseNote()
+        pauses = purpose == "pausing" or note.keeper is not None
+        is_in_use = not claim.preemptible if purpose == "pausing" else note.is_in_use
         gpus = self._backend.read().gpus
         brief = {"marks": 0, "pauses": pauses, "in_use": is_in_use, "listener": claim.process}
         self._send(claim, gpus, [], brief | {"speaks": is_own}, has_stderr=is_own)
@@ -112,7 +110,6 @@ class NewSupervisor:
                 for gpu in gpus
                 if gpu.uuid in claim.gpus or not gpu.fault
             ],
-            "backend": [self._backend.name, self._backend.description],
             "has_stderr": bool(stderr),
         }
         files = [(SOL_SOCKET, SCM_RIGHTS, array.array("i", kept + stderr))]
@@ -161,8 +158,7 @@ def main(arguments: list[str]) -> None:
         claim, doorbell = read_record(folder, claim_id)[0], claim_id + names.WATCH
         if claim is None or (purpose == "replacing" and not _take_away(folder, doorbell)):
             return
-        is_own = purpose in OWN_PURPOSES
-        supervisor.attach(with_pauses(folder, claim), is_own, is_new=purpose == "pausing")
+        supervisor.attach(with_pauses(folder, claim), purpose)
 
 
 def _take_away(folder: Folder, doorbell: str) -> bool:
