@@ -59,16 +59,9 @@ def entering(
 ) -> dict[str, str | None]:
     """The variables that put the shell inside a claim, and undo what `earlier` had set."""
     before = values_in(environment_without(earlier), [*variables, _UNDO_VARIABLE])
-    undo = json.dumps(
-        [
-            shell.pid,
-            claim.id,
-            claim.is_shell,
-            before,
-            sorted(cpus) if cpus else None,
-        ]
-    )
-    return {**(earlier.variables if earlier else {}), **variables, _UNDO_VARIABLE: undo}
+    undo = Undo(claim.id, claim.is_shell, before, sorted(cpus) if cpus else None)
+    stored = json.dumps([shell.pid, *undo])
+    return {**(earlier.variables if earlier else {}), **variables, _UNDO_VARIABLE: stored}
 
 
 def restore_cpus(undo: Undo | None, shell: Process) -> None:

@@ -55,15 +55,20 @@ def run_job(
     site = Site.of(settings, request.backend)
     supervisor = features.supervisor_start.NewSupervisor(site, reporter)
     grant = acquire(request, claimant, settings)
+    tell = reporter.tell if reporter else say
     try:
         environment = changed(environment, stale_variables(grant, claimant))
         environment |= context_variables(site)
         to_server = _join_server(grant, claimant, reporter) if request.mps else {}
         environment |= pin_variables(grant, request, claimant, command, to_server)
         if claimant.is_rank:
-            features.placement.leave_shared_core(grant, reporter.tell if reporter else say)
+            features.placement.leave_shared_core(grant, tell)
         if reporter or request.asks_for_placement():
-            environment |= _place(grant, request, reporter)
+            placement = features.placement.placement_of(grant, request, tell=tell)
+            features.placement.bind_caller(placement, tell=tell)
+            environment |= placement.variables
+            if reporter:
+                reporter.send_start(grant, placement.nics)
         supervisor.supervise(grant)
         tag_process(os.getpid(), grant.record)
         become(path, command, environment, grant.files.descriptors())
@@ -83,17 +88,6 @@ def _join_server(
 
     group = (grant.gang.record if grant.gang else grant.record).id
     return features.mps_server.join_server(grant, group, gpus_to_show(grant, claimant), tell)
-
-
-def _place(
-    grant: Grant, request: Request, reporter: "features.reporter.Reporter | None"
-) -> Mapping[str, str]:
-    tell = reporter.tell if reporter else say
-    placement = features.placement.placement_of(grant, request, tell=tell)
-    features.placement.bind_caller(placement, tell=tell)
-    if reporter:
-        reporter.send_start(grant, placement.nics)
-    return placement.variables
 
 
 # Replacing this process with the job's command, through exec.

@@ -181,9 +181,8 @@ def _torch_variables(
     # A shell's variables are put back when its claim ends. That would undo whatever its user had
     # added to PYTHONPATH in the meantime, so a shell's is left alone.
     if not _is_shell(command):
-        folders = (
-            environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
-        )
+        path = environment.get("PYTHONPATH")
+        folders = path.split(os.pathsep) if path else []
         others = [folder for folder in folders if folder != _gpuselect_torch.FOLDER]
         variables["PYTHONPATH"] = os.pathsep.join([_gpuselect_torch.FOLDER, *others])
     return variables
@@ -311,7 +310,7 @@ def enforce_in_process(held: PinnedClaim, request: Request, *_: object) -> None:
     with registry.lock:
         held.enforced = is_enforced(held.grant, request)
         # A thread's claim sets no other variable.
-        held.set_variables({**TENSORFLOW_GROWTH})
+        held.set_variables(TENSORFLOW_GROWTH)
         held.after_unpinning.append(_enforce_budgets)
         _enforce_budgets()
     held.meter.on_sample = _excess_reporter(held)

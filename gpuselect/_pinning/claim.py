@@ -233,14 +233,8 @@ def claim_best_gpu(
             "claim_best_gpu takes keywords only",
             "write @claim_best_gpu(), or claim_gpus(2) for two",
         )
-    return _claim(
-        None,
-        request,
-        functools.partial(find_claimant, is_alone=False),
-        _first,
-        optional,
-        allow_late,
-    )
+    identify = functools.partial(find_claimant, is_alone=False)
+    return _claim(None, request, identify, _first, optional, allow_late)
 
 
 def claim_gpus(
@@ -252,9 +246,8 @@ def claim_gpus(
     **request: Unpack[RequestOptions],
 ) -> Claim[Sequence[ClaimedGpu]]:
     """Claim several GPUs, all or none."""
-    return _claim(
-        count, request, functools.partial(find_claimant, is_alone=True), tuple, optional, allow_late
-    )
+    identify = functools.partial(find_claimant, is_alone=True)
+    return _claim(count, request, identify, tuple, optional, allow_late)
 
 
 def claim_for_worker(

@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,7 +15,7 @@ from gpuselect._base.config import CLAIM_VARIABLE, load_usable_settings
 from gpuselect._base.errors import UsageError
 from gpuselect._base.records import PythonCode
 from gpuselect._claims.claimant import Claimant, Grant, find_outer
-from gpuselect._claims.fence import Changes, changed, values_in
+from gpuselect._claims.fence import changed, values_in
 from gpuselect._claims.peak import PeakMeter
 from gpuselect._claims.site import Site
 from gpuselect._devices.backend import all_backends, find_backend
@@ -124,13 +124,13 @@ class PinnedClaim:
         self.undo: list[Callable[[], object]] = []
         self.after_unpinning: list[Callable[[], object]] = []
 
-    def set_variables(self, variables: Changes) -> None:
+    def set_variables(self, variables: Mapping[str, str | None]) -> None:
         """Change the environment until the claim ends. Call it with `lock`."""
         self.previous_variables = values_in(os.environ, variables) | self.previous_variables
         change_environment(variables)
 
 
-def change_environment(variables: Changes) -> None:
+def change_environment(variables: Mapping[str, str | None]) -> None:
     has_fork_server = "multiprocessing.forkserver" in sys.modules
     if has_fork_server and values_in(os.environ, variables) != variables:
         # After an upgrade, the module may no longer fit this process.

@@ -339,7 +339,7 @@ def card_names(nics: Sequence[str], separator: str = ",") -> str:
 
 def place_in_process(held: PinnedClaim, request: Request, _: Settings, seat: Seat | None) -> None:
     """The main thread's claim places the whole process, and another thread's only that thread."""
-    is_main = threading.current_thread() is threading.main_thread()
+    is_main = held.caller.is_on_main_thread
     placement = placement_of(held.grant, request, seat)
     held.undo.append(bind_caller(placement, all_threads=is_main))
     if not placement.variables:
@@ -355,7 +355,7 @@ def place_in_process(held: PinnedClaim, request: Request, _: Settings, seat: Sea
         )
     else:
         with registry.lock:
-            held.set_variables({**placement.variables})
+            held.set_variables(placement.variables)
 
 
 def _has_mpi_started() -> bool:

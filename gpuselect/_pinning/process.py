@@ -191,9 +191,8 @@ def _pin(
     if is_main and is_one_of_several and not held.hides_from_tasks:
         if seen is None and backend.has_ordinals:
             shown = _mask_for_several_tasks(grant, must_hide)
-            held.set_variables(
-                {**backend.mask_variables(shown, grant.machine, request.ids, os.environ)}
-            )
+            masks = backend.mask_variables(shown, grant.machine, request.ids, os.environ)
+            held.set_variables(masks)
     elif is_main:
         shown = gpus_to_show(grant, claimant)
         held.undo.append(tag_process(os.getpid(), grant.record))
