@@ -61,9 +61,13 @@ class JobStderr:
                 tell_process(listener, os.geteuid(), message)
             return
         # A pipe that nobody reads must not keep the job from being ended.
-        with contextlib.suppress(RuntimeError):
-            writer = threading.Thread(target=write, args=[copy], daemon=True)
+        writer = threading.Thread(target=write, args=[copy], daemon=True)
+        try:
             writer.start()
+        except RuntimeError:
+            # There is no new thread at the limit of processes.
+            os.close(copy)
+        else:
             writer.join(_WRITE_PATIENCE)
 
     def close(self) -> None:

@@ -4,11 +4,15 @@ import os
 import shlex
 import signal
 import sys
+import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from gpuselect._base import proc
+from gpuselect._supervisor.ending import as_job
+from gpuselect._supervisor.job_stderr import JobStderr
 from tests.supervisor.helpers import SAVER, Held, use
 from tests.support import GIB, Job, cli, holder, output, status, waiter
 from tests.sweeps.helpers import UNTIL_GO, jobs, lines_of, states, stored, submit, until
@@ -116,3 +120,15 @@ def test_a_hook_script_that_is_cancelled_hands_over():
     job, next_job = Held("hook"), waiter()
     output(cli("cancel", job.claim()["id"]))
     assert next_job.line() == "0"
+
+
+def test_a_supervisor_that_can_start_no_thread_still_closes_the_jobs_stderr(monkeypatch):
+    reading, writing = os.pipe2(os.O_NONBLOCK)
+    process = proc.this_process()
+    stderr = JobStderr(writing, as_job(process), process, is_kept=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError))
+        stderr.tell("time is up")
+    stderr.close()
+    with open(reading, "rb", buffering=0) as pipe:
+        assert pipe.read() == b""
