@@ -3,7 +3,7 @@
 import functools
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from gpuselect._base import proc
@@ -12,7 +12,7 @@ from gpuselect._base.errors import GpuBusyError, GpuSelectError, NoSuchGpuError,
 from gpuselect._base.records import ClaimRecord, PythonCode
 from gpuselect._base.settings import Settings
 from gpuselect._claims.claimant import Claimant
-from gpuselect._claims.harm import OtherGpus, UseElsewhere
+from gpuselect._claims.harm import OtherGpus
 from gpuselect._claims.launchers import as_only_rank, binding, identify
 from gpuselect._claims.matching import NoGpuVisibleError, read_fence
 from gpuselect._claims.peak import PeakMeter
@@ -21,7 +21,7 @@ from gpuselect._devices.backend import Machine, find_backend
 from gpuselect._pinning import pinned_claims as registry
 from gpuselect._pinning.pinned_claims import PinnedClaim
 from gpuselect._pinning.process import from_this_thread, hold, let_go
-from gpuselect._ranks.monitor import print_rank_table
+from gpuselect._ranks.monitor import print_present_table
 from gpuselect._ranks.rows import RankRow, rank_row, with_other_gpus
 from gpuselect._scheduling.rank_map import Layout, LocalRanks
 from gpuselect._scheduling.request import Request, parse_request
@@ -46,7 +46,9 @@ class _Introduction(NamedTuple):
 def hold_collectively(
     comm: "Comm", read_layout: Callable[[], Layout], options: Mapping[str, object], optional: bool
 ) -> PinnedClaim:
-    return _Collective(comm, read_layout, options, optional).run()
+    collective = _Collective(comm, optional)
+    members = together(comm, lambda: collective.prepare(read_layout, options))
+    return collective.claim(members)
 
 
 class _Collective:
@@ -55,34 +57,13 @@ class _Collective:
     _layout: Layout
     _claimant: Claimant
 
-    def __init__(
-        self,
-        comm: "Comm",
-        read_layout: Callable[[], Layout],
-        options: Mapping[str, object],
-        optional: bool,
-    ) -> None:
+    def __init__(self, comm: "Comm", optional: bool) -> None:
         self._comm = comm
         self._optional = optional
         self._held: PinnedClaim | None = None
         self._absence: NoGpuVisibleError | None = None
-        members = together(comm, lambda: self._prepare(read_layout, options))
-        own = members[comm.rank].site
-        group = [rank for rank, member in enumerate(members) if member.site == own]
-        self._sites = [member.site for member in members]
-        self._leads = comm.rank == group[0]
-        ranks = LocalRanks(
-            members[group[0]].token,
-            len(group),
-            group.index(comm.rank),
-            self._layout,
-            self._claimant.process,
-            lambda: [members[rank].binding for rank in group],
-        )
-        alone = as_only_rank(self._claimant, self._layout)
-        self._claimant = self._claimant._replace(ranks=ranks) if len(group) > 1 else alone
 
-    def _prepare(
+    def prepare(
         self, read_layout: Callable[[], Layout], options: Mapping[str, object]
     ) -> _Introduction:
         self._settings = load_settings()
@@ -100,9 +81,21 @@ class _Collective:
             (node, *sorted(gpu.uuid for gpu in fence)), binding(0), os.urandom(8).hex()
         )
 
-    def run(self) -> PinnedClaim:
+    def claim(self, members: Sequence[_Introduction]) -> PinnedClaim:
+        sites, own = [member.site for member in members], self._comm.rank
+        group = [rank for rank, site in enumerate(sites) if site == sites[own]]
+        ranks = LocalRanks(
+            members[group[0]].token,
+            len(group),
+            group.index(own),
+            self._layout,
+            self._claimant.process,
+            lambda: [members[rank].binding for rank in group],
+        )
+        alone = as_only_rank(self._claimant, self._layout)
+        self._claimant = self._claimant._replace(ranks=ranks) if len(group) > 1 else alone
         try:
-            self._claim_every_site()
+            self._claim_every_site(sites, leads=own == group[0])
             together(self._comm, lambda: self._take(self._request.timeout))
         except BaseException:
             self._give_back()
@@ -111,28 +104,28 @@ class _Collective:
             raise NoGpuVisibleError(str(self._absence))
         return self._held
 
-    def _claim_every_site(self) -> None:
+    def _claim_every_site(self, sites: Sequence[tuple[str, ...]], leads: bool) -> None:
         """Have the first rank of each site claim for that site.
 
         Sites are sorted, and a job that must wait for one gives back all that come after it. So
         two jobs never wait for each other.
         """
-        timeout, own = self._request.timeout, self._sites[self._comm.rank]
+        timeout, own = self._request.timeout, sites[self._comm.rank]
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
-            served = together(self._comm, self._try_to_lead)
-            busy = [site for site, done in zip(self._sites, served, strict=True) if not done]
+            served = together(self._comm, lambda: not leads or self._take_if_free())
+            busy = [site for site, done in zip(sites, served, strict=True) if not done]
             if not busy:
                 return
             if own > min(busy):
                 self._give_back()
             left = None if deadline is None else max(0.0, deadline - time.monotonic())
-            waits = self._leads and own == min(busy)
+            waits = leads and own == min(busy)
             together(self._comm, functools.partial(self._take, left) if waits else bool)
 
-    def _try_to_lead(self) -> bool:
+    def _take_if_free(self) -> bool:
         try:
-            return not self._leads or self._take(0)
+            return self._take(0)
         except GpuBusyError:
             return False
 
@@ -186,23 +179,22 @@ def together(comm: "Comm", step: Callable[[], _T]) -> list[_T]:
 
 def memory_report(comm: "Comm") -> list[RankRow]:
     """Collective: print every rank's GPU memory on rank 0's stderr, and return the rows."""
-
-    def own_row() -> RankRow:
-        held = registry.innermost()
-        if held is None:
-            return _inherited_row(comm.rank)
-        held.meter.sample()
-        machine = held.grant.machine
-        gpus = [machine.backend.read_again(gpu) for gpu in held.gpus]
-        row = rank_row(comm.rank, 0, gpus, held.meter)
-        return with_other_gpus(row, _uses_elsewhere(held.grant.record, machine))
-
-    rows = together(comm, own_row)
+    rows = together(comm, lambda: _own_row(comm.rank))
     for rank, row in enumerate(rows):
         row["local_rank"] = sum(earlier["host"] == row["host"] for earlier in rows[:rank])
     if comm.rank == 0:
-        print_rank_table(rows, "memory now", ("memory_used", "memory_peak"))
+        print_present_table(rows)
     return rows
+
+
+def _own_row(rank: int) -> RankRow:
+    held = registry.innermost()
+    if held is None:
+        return _inherited_row(rank)
+    held.meter.sample()
+    machine = held.grant.machine
+    gpus = [machine.backend.read_again(gpu) for gpu in held.gpus]
+    return _with_uses_elsewhere(rank_row(rank, 0, gpus, held.meter), held.grant.record, machine)
 
 
 def _inherited_row(rank: int) -> RankRow:
@@ -214,13 +206,11 @@ def _inherited_row(rank: int) -> RankRow:
     )
     meter = PeakMeter(this_process, gpus, backend)
     meter.sample()
-    row = with_other_gpus(
-        rank_row(rank, 0, gpus, meter), _uses_elsewhere(this_process, backend.read())
-    )
+    row = _with_uses_elsewhere(rank_row(rank, 0, gpus, meter), this_process, backend.read())
     return row | {"memory_peak": None}
 
 
-def _uses_elsewhere(claim: ClaimRecord, machine: Machine) -> Iterable[UseElsewhere]:
+def _with_uses_elsewhere(row: RankRow, claim: ClaimRecord, machine: Machine) -> RankRow:
     others = OtherGpus(claim, machine.gpus if machine.backend.is_real else (), machine.backend)
     others.look()
-    return others.uses.values()
+    return with_other_gpus(row, others.uses.values())

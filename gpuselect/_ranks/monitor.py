@@ -1,15 +1,15 @@
 """What the wrapper knows of its ranks while the job runs, and what it says about them."""
 
 import contextlib
+import functools
 import locale
 import os
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 from gpuselect._base.errors import UsageError
-from gpuselect._base.messages import in_columns, plural, printable, say, write_stderr
+from gpuselect._base.messages import in_columns, plural, printable, say, say_once, write_stderr
 from gpuselect._base.units import (
     MIB,
     Percent,
@@ -42,7 +42,6 @@ class Monitor:
         # The timeline goes by the wrapper's clock, since the nodes' clocks may differ.
         self._launched = time.monotonic()
         self._step_ends = self._launched + self.timeline.step
-        self._notices: set[str] = set()
         self._was_interrupted = False
 
     def rows(self) -> list[RankRow]:
@@ -89,9 +88,7 @@ class Monitor:
     def _note_start(self, row: RankRow) -> None:
         world_size = row.pop("world_size")
         for notice in row.pop("notices", ()):
-            if notice not in self._notices:
-                self._notices.add(notice)
-                say(notice)
+            say_once(notice)
         row["cpus"] = parse_ranges(row["cpus"])
         self._rows[row["rank"]] = row | {
             "other_gpus": {},
@@ -205,26 +202,23 @@ _HEADINGS = {
     "memory_used": "Used",
     "memory_peak": "Peak",
 }
+_RIGHT_ALIGNED = ("Rank", "GPU", *_HEADINGS.values())
+
+# By its heading, the function that gives a column's cell for a row.
+_Columns = dict[str, Callable[[RankRow], str]]
 
 
-class _RankColumn(NamedTuple):
-    heading: str
-    cell: Callable[[RankRow], str]
-    right: bool = False
-
-
-def print_rank_table(rows: Sequence[RankRow], title: str, sizes: Sequence[str]) -> None:
-    """`sizes` are the keys to show after free and total memory."""
-    _print(rows, title, [*map(_size_column, sizes)], sizes[0])
+def print_present_table(rows: Sequence[RankRow]) -> None:
+    _print(rows, "memory now", _size_columns("memory_used", "memory_peak"), "memory_used")
 
 
 def print_first_table(rows: Sequence[RankRow], shows_placement: bool) -> None:
-    placement = [
-        _RankColumn("CPUs", lambda row: format_ranges(row["cpus"])),
-        _RankColumn("NUMA", lambda row: format_ranges(row["numa_nodes"] or ()) or "unknown"),
-        _RankColumn("NIC", lambda row: row["nic"] or ""),
-    ]
-    _print(rows, "memory at the start", placement if shows_placement else [], "memory_free")
+    placement: _Columns = {
+        "CPUs": lambda row: format_ranges(row["cpus"]),
+        "NUMA": lambda row: format_ranges(row["numa_nodes"] or ()) or "unknown",
+        "NIC": lambda row: row["nic"] or "",
+    }
+    _print(rows, "memory at the start", placement if shows_placement else {}, "memory_free")
 
 
 def print_last_table(rows: Sequence[RankRow], timeline: Timeline) -> None:
@@ -232,11 +226,11 @@ def print_last_table(rows: Sequence[RankRow], timeline: Timeline) -> None:
     # All ranks share one scale, so that the one that grew stands out.
     top = highest(map(highest, by_rank.values())) or 1
     bars = _BARS if locale.getencoding().lower().startswith("utf") else _ASCII_BARS
-    over_time = _RankColumn(
-        f"Use over {format_duration(max(1, timeline.duration()))}",
-        lambda row: sparkline(by_rank.get(row["rank"], []), top, bars),
-    )
-    columns = [over_time, _size_column("memory_peak")]
+    duration = format_duration(max(1, timeline.duration()))
+    columns: _Columns = {
+        f"Use over {duration}": lambda row: sparkline(by_rank.get(row["rank"], []), top, bars),
+        **_size_columns("memory_peak"),
+    }
     _print(rows, "memory at the start, and peak use", columns, "memory_peak")
 
 
@@ -249,37 +243,37 @@ def sparkline(series: Series, top: int, bars: str = _BARS) -> str:
     return "".join(" " if n is None else bars[round(n / top * (len(bars) - 1))] for n in sizes)
 
 
-def _size_column(key: str) -> _RankColumn:
-    def cell(row: RankRow) -> str:
-        if not row["indices"]:
-            return "-"
-        if key == "memory_peak" and row[key] is None and row["device_memory_peak"]:
-            return f"unknown (device: {format_size(row['device_memory_peak'])})"
-        return format_size(row[key])
-
-    return _RankColumn(_HEADINGS[key], cell, right=True)
+def _size_columns(*keys: str) -> _Columns:
+    return {_HEADINGS[key]: functools.partial(_size_cell, key) for key in keys}
 
 
-def _print(rows: Sequence[RankRow], title: str, extra: Sequence[_RankColumn], key: str) -> None:
+def _size_cell(key: str, row: RankRow) -> str:
+    if not row["indices"]:
+        return "-"
+    if key == "memory_peak" and row[key] is None and row["device_memory_peak"]:
+        return f"unknown (device: {format_size(row['device_memory_peak'])})"
+    return format_size(row[key])
+
+
+def _print(rows: Sequence[RankRow], title: str, extra: _Columns, key: str) -> None:
     """Of a large job, only the ranks that stand out by their value for `key` are shown."""
     notes = {row["rank"]: _marks(row, rows) for row in rows}
     footer: list[str] = []
     if len(rows) > MOST_ROWS:
         rows, footer = _summarise(rows, key, notes)
-    columns = [
-        _RankColumn("Host", lambda row: row["host"]),
-        _RankColumn("Rank", lambda row: str(row["rank"]), right=True),
-        _RankColumn("GPU", lambda row: ",".join(row["indices"]) or "none", right=True),
-        _RankColumn("Name", lambda row: row["name"] or ""),
-        _size_column("memory_free"),
-        _size_column("memory_total"),
-        *extra,
-        _RankColumn("Note", lambda row: ", ".join(notes[row["rank"]])),
-    ]
+    columns: _Columns = {
+        "Host": lambda row: row["host"],
+        "Rank": lambda row: str(row["rank"]),
+        "GPU": lambda row: ",".join(row["indices"]) or "none",
+        "Name": lambda row: row["name"] or "",
+        **_size_columns("memory_free", "memory_total"),
+        **extra,
+        "Note": lambda row: ", ".join(notes[row["rank"]]),
+    }
     lines = _lay_out(columns, rows)
     for heading in _DROPPED_IF_NARROW:
         if max(map(len, lines)) > _terminal_width():
-            columns = [column for column in columns if column.heading != heading]
+            del columns[heading]
             lines = _lay_out(columns, rows)
     write_stderr("".join(f"{line}\n" for line in (f"gpuselect: {title}", *lines, *footer)))
 
@@ -341,12 +335,11 @@ def _outliers(ordered: Sequence[RankRow], key: str) -> list[RankRow]:
     return sorted(far, key=lambda row: -abs(row[key] - median))
 
 
-def _lay_out(columns: Sequence[_RankColumn], rows: Sequence[RankRow]) -> list[str]:
+def _lay_out(columns: _Columns, rows: Sequence[RankRow]) -> list[str]:
     """Columns with nothing in them are left out."""
-    shown = [(heading, cell, right) for heading, cell, right in columns if any(map(cell, rows))]
-    lines = [[heading for heading, _, _ in shown]]
-    lines += ([printable(cell(row)) for _, cell, _ in shown] for row in rows)
-    return list(in_columns(lines, [right for _, _, right in shown]))
+    shown = [heading for heading, cell in columns.items() if any(map(cell, rows))]
+    cells = [[printable(columns[heading](row)) for heading in shown] for row in rows]
+    return list(in_columns([shown, *cells], [heading in _RIGHT_ALIGNED for heading in shown]))
 
 
 def _terminal_width() -> int:

@@ -5,9 +5,8 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
-from itertools import islice
 from typing import NoReturn
 
 from gpuselect._base import proc
@@ -111,7 +110,13 @@ def _collect(address: str, size: int, needs_gpu: bool) -> list[int]:
         listener.settimeout(_PATIENCE)
         listener.bind(address)
         listener.listen(size)
-        callers = list(map(opened.enter_context, islice(_own_callers(listener), size - 1)))
+        callers: list[socket.socket] = []
+        while len(callers) < size - 1:
+            caller = listener.accept()[0]
+            if _is_own(caller):
+                callers.append(opened.enter_context(caller))
+            else:
+                caller.close()
         reports = [[0, needs_gpu], *(json.loads(caller.recv(64)) for caller in callers)]
         ranks = sorted(local_rank for local_rank, has_gpu in reports if has_gpu)
         for caller in callers:
@@ -130,15 +135,6 @@ def _report(address: str, local_rank: int, needs_gpu: bool) -> list[int]:
             raise PermissionError("another user answers in place of local rank 0")
         first.send(json.dumps([local_rank, needs_gpu]).encode())
         return list(json.loads(first.recv(2**16)))
-
-
-def _own_callers(listener: socket.socket) -> Iterator[socket.socket]:
-    while True:
-        caller = listener.accept()[0]
-        if _is_own(caller):
-            yield caller
-        else:
-            caller.close()
 
 
 def _is_own(connection: socket.socket) -> bool:
