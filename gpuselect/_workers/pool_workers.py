@@ -112,10 +112,8 @@ class PoolClaim:
         # own only if several workers divide that budget.
         inherited = request.memory is None and share == record.budget(seat.gpus[0])
         plain = self.assign([gpu for gpu in self.grant.gpus if gpu.uuid in seat.gpus])
-        own, variables = (
-            plain.request._replace(memory=None if inherited else share),
-            plain.to_server,
-        )
+        own = plain.request._replace(memory=None if inherited else share)
+        variables = plain.to_server
         if variables and share and request.enforce:
             mps = self.grant.machine.backend.mps
             variables = {**variables, **mps.limit_variables({seat.gpus[0]: share})}
@@ -212,16 +210,13 @@ class WorkerProcess:
             result: _T = self._receive("while it ran this task; a new worker takes its place")
             return result
         except Exception as error:
-            if self._assignment.to_server and self._has_lost_context(error):
+            # After a fault of its MPS server, every later task of this process would fail too.
+            if self._assignment.to_server and features.mps_control.shows_shared_fault(str(error)):
                 self._stop()
             raise
         finally:
             if self._tasks == self._most_tasks:
                 self._stop()
-
-    def _has_lost_context(self, error: Exception) -> bool:
-        """After a fault of its MPS server, every later task of this process would fail too."""
-        return features.mps_control.shows_shared_fault(str(error))
 
     def dismiss(self) -> None:
         if self._process:

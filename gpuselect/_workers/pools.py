@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from multiprocessing.context import BaseContext
-from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack
+from typing import Any, ParamSpec, Self, TypeAlias, TypeVar, Unpack
 
 from gpuselect._base.errors import UsageError
 from gpuselect._base.interrupts import (
@@ -33,19 +33,14 @@ from gpuselect._workers.pool_workers import (
 
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
-
-
-class Worker(Protocol):
-    def run(self, task: Callable[[], _T]) -> _T: ...
-    def dismiss(self) -> None: ...
-    def wait(self) -> object: ...
+_Worker: TypeAlias = "WorkerProcess | _WorkerThread"
 
 
 class _GpuPool(Executor):
     """The object that users hold. If they drop it, the pool closes once its tasks have ended."""
 
     def __init__(
-        self, take_claim: Callable[[], PoolClaim], make_worker: Callable[[Assignment], Worker]
+        self, take_claim: Callable[[], PoolClaim], make_worker: Callable[[Assignment], _Worker]
     ) -> None:
         pool = None
         try:
@@ -202,7 +197,7 @@ _CLOSING_GRACE = 1.0
 
 
 class RunningPool:
-    def __init__(self, claim: PoolClaim, make_worker: Callable[[Assignment], Worker]) -> None:
+    def __init__(self, claim: PoolClaim, make_worker: Callable[[Assignment], _Worker]) -> None:
         self._claim = claim
         self._owner = os.getpid()
         self._workers = [make_worker(assignment) for assignment in claim.assignments()]
@@ -278,7 +273,7 @@ class RunningPool:
                 pass
 
     def _run(self, task: Callable[[], _T]) -> _T:
-        worker: Worker = self._here.worker
+        worker: _Worker = self._here.worker
         return worker.run(task)
 
     def _close(self) -> None:
