@@ -8,16 +8,17 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pytest
 
 from gpuselect._base.config import load_settings
 from gpuselect._base.errors import GpuSelectError, NoSuchGpuError
-from gpuselect._base.proc import this_process
+from gpuselect._base.proc import open_pidfd, this_process
 from gpuselect._base.records import Pool
 from gpuselect._base.units import GIB, Percent, Size, format_size
 from gpuselect._claims.claimant import Claimant
@@ -26,13 +27,13 @@ from gpuselect._devices.gpu import Gpu, capacity, name_gpus, takes_one_process
 from gpuselect._pinning import pinned_claims
 from gpuselect._pinning.process import let_go
 from gpuselect._pytest import worker
-from gpuselect._pytest.deferred import ORDERS_VARIABLE, Batch, BatchWorker, report_unrun, run_batch
-from gpuselect._pytest.worker import DeferredTest, Orders, PytestWorker
+from gpuselect._pytest.worker import Batch, BatchWorker, DeferredTest, Orders, PytestWorker
 from gpuselect._scheduling.availability import least_room
 from gpuselect._scheduling.load import BARE_CONTEXT
 from gpuselect._scheduling.request import parse_selectors, selected
 from gpuselect._workers.pool_workers import PoolClaim
 
+ORDERS_VARIABLE = "GPUSELECT_PYTEST_ORDERS"
 # With these options pytest runs no test.
 _LISTINGS = ("help", "version", "markers", "showfixtures", "collectonly", "cacheshow")
 # Without --memory, `-n auto` leaves each worker at least this much.
@@ -46,10 +47,8 @@ def start(config: pytest.Config, request: str) -> None:
         # A test may start a pytest of its own, which must not take these orders.
         if path := os.environ.pop(ORDERS_VARIABLE, None):
             orders = pickle.loads(Path(path).read_bytes())
-            is_batch = isinstance(orders, Batch)
-            config.pluginmanager.register(
-                (BatchWorker if is_batch else PytestWorker)(config, orders)
-            )
+            kind = BatchWorker if isinstance(orders, Batch) else PytestWorker
+            config.pluginmanager.register(kind(config, orders))
         elif not any(getattr(config.known_args_namespace, each, None) for each in _LISTINGS):
             config.pluginmanager.register(Run(config, shlex.split(request)))
     except (GpuSelectError, ValueError) as error:
@@ -178,9 +177,8 @@ class Run:
             self._claims.close()
         for tests in outside:
             if error := self._run(session, tests, self._claimant):
-                is_hopeless = isinstance(error, NoSuchGpuError)
-                outcome: Any = "skipped" if is_hopeless else "failed"
-                report_unrun(self._config, tests, outcome, f"gpuselect: {error}")
+                outcome: Any = "skipped" if isinstance(error, NoSuchGpuError) else "failed"
+                _report_unrun(self._config, tests, outcome, f"gpuselect: {error}")
         return result
 
     def _run(
@@ -200,7 +198,7 @@ class Run:
             return error
         try:
             orders = self._orders(pool, pool.grant.gpus, request.memory)
-            run_batch(session, orders, tests, self._environment)
+            _run_batch(session, orders, tests, self._environment)
         finally:
             pool.release()
         return None
@@ -226,7 +224,84 @@ def _end_worker(node: Any) -> None:
     process.kill()
 
 
+# The tests that no worker could run. At the end, a new pytest runs those that need the same.
+
+
 def _read_all(path: Path) -> Iterator[DeferredTest]:
     with path.open("rb") as file:
         while file.peek():
             yield pickle.load(file)
+
+
+def _run_batch(
+    session: pytest.Session,
+    orders: Orders,
+    tests: Sequence[DeferredTest],
+    environment: Mapping[str, str],
+) -> None:
+    """After a test that ends its process, a new process takes the rest."""
+    config, left = session.config, {test.nodeid: test for test in tests}
+    orders_path, log = (Path(orders.deferred_path).with_name(name) for name in ("batch", "log"))
+    program = f"import sys; sys.path[:] = {sys.path!r}; import pytest; sys.exit(pytest.main())"
+    while left and not session.shouldfail:
+        ours, theirs = Pipe(duplex=False)
+        orders_path.write_bytes(pickle.dumps(Batch(orders, [*left.values()], theirs.fileno())))
+        count = len(left)
+        with ours, theirs, log.open("wb") as output:
+            child = subprocess.Popen(
+                [sys.executable, "-c", program, *map(str, config.invocation_params.args)],
+                cwd=config.invocation_params.dir,
+                env={**environment, ORDERS_VARIABLE: str(orders_path)},
+                stdin=subprocess.DEVNULL,
+                stdout=None if config.option.capture == "no" else output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+            )
+            with child, open(open_pidfd(child.pid)) as end, ours:
+                running = _relay_reports(session, ours, end.fileno(), left)
+        lost = [running] if running else []
+        if not running and len(left) == count:
+            lost, left = [*left.values()], {}
+        last_words = log.read_text(errors="replace")[-4000:]
+        reason = f"its pytest process ended with status {child.returncode}:\n{last_words}"
+        _report_unrun(config, lost, "failed", reason)
+
+
+def _relay_reports(
+    session: pytest.Session, pipe: Connection, end: int, left: dict[str, DeferredTest]
+) -> DeferredTest | None:
+    """Takes each test that starts out of `left`. Returns the one that its process did not finish.
+
+    `end` becomes readable when that process has ended.
+    """
+    config, by_id, running = session.config, dict(left), None
+    while pipe in wait([pipe, end]) and (running or not session.shouldfail):
+        if isinstance(data := pipe.recv(), str):
+            running = by_id[data]
+            left.pop(data, None)
+            config.hook.pytest_runtest_logstart(nodeid=data, location=running.location)
+            continue
+        report = config.hook.pytest_report_from_serializable(config=config, data=data)
+        config.hook.pytest_runtest_logreport(report=report)
+        if report.when == "teardown":
+            running = None
+            config.hook.pytest_runtest_logfinish(nodeid=report.nodeid, location=report.location)
+    return running
+
+
+def _report_unrun(
+    config: pytest.Config,
+    tests: Sequence[DeferredTest],
+    outcome: Literal["failed", "skipped"],
+    reason: str,
+) -> None:
+    for _, nodeid, location, _ in tests:
+        path = str(config.rootpath / location[0])
+        text = (path, (location[1] or 0) + 1, reason) if outcome == "skipped" else reason
+        config.hook.pytest_runtest_logstart(nodeid=nodeid, location=location)
+        for report in (
+            pytest.TestReport(nodeid, location, {}, outcome, text, "call"),
+            pytest.TestReport(nodeid, location, {}, "passed", None, "teardown"),
+        ):
+            config.hook.pytest_runtest_logreport(report=report)
+        config.hook.pytest_runtest_logfinish(nodeid=nodeid, location=location)

@@ -5,15 +5,17 @@ import gc
 import io
 import os
 import pickle
+import signal
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import pytest
 
 from gpuselect._base.errors import GpuBusyError, NoSuchGpuError, UsageError
 from gpuselect._base.interrupts import uninterrupted
-from gpuselect._base.proc import this_process
+from gpuselect._base.proc import libc, this_process
 from gpuselect._base.records import PythonCode
 from gpuselect._base.settings import Settings
 from gpuselect._base.units import Size, format_size, size_in_bytes
@@ -241,3 +243,50 @@ class PytestWorker:
                 "a fresh worker takes the rest"
             )
         return f"the test {what}"
+
+
+# A batch of the tests that no worker could run. At the end, a new pytest runs each batch.
+
+# The run chooses the tests and counts their failures, and what it has written must not be erased.
+_OPTIONS = dict.fromkeys(("lf", "stepwise", "cacheclear", "usepdb", "trace", "xmlpath", "basetemp"))
+_OPTIONS |= {"numprocesses": 0, "maxfail": 0, "cov_append": True, "log_file_mode": "a"}
+_PR_SET_PDEATHSIG = 1
+
+
+class Batch(NamedTuple):
+    orders: Orders
+    tests: Sequence[DeferredTest]
+    # The file descriptor through which the reports go to the run.
+    pipe: int
+
+
+class BatchWorker(PytestWorker):
+    def __init__(self, config: pytest.Config, batch: Batch) -> None:
+        super().__init__(config, batch.orders)
+        # If the run is killed, nobody would read the reports, and its GPUs must become free.
+        libc().prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+        vars(config.known_args_namespace).update(_OPTIONS)
+        self._config = config
+        self._names = {test.name: test.nodeid for test in batch.tests}
+        self._pipe = Connection(batch.pipe)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        vars(config.option).update(_OPTIONS, continue_on_collection_errors=True)
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        session.items[:] = [item for item in session.items if name_of(item) in self._names]
+        self._ids = {item.nodeid: self._names[name_of(item)] for item in session.items}
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._pipe.send(self._ids[nodeid])
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
+        self._pipe.send(data | {"nodeid": self._ids[report.nodeid]})
+
+    def _needs_of(self, item: pytest.Item) -> dict[str, Any]:
+        """The batch's own claim has met them."""
+        return {}
