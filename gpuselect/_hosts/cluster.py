@@ -73,10 +73,9 @@ class GpuCluster(SpecCluster):
         names, parsed = parse_hosts(hosts, "hosts"), parse_request(gpus, request, Settings())
         words = storable_words(request, parsed)
         refuse_words_of_one_host(request, str)
-        for key in (
-            each for each in _REFUSED if getattr(parsed, each) is not getattr(Request(), each)
-        ):
-            raise UsageError(f"{key} has no meaning here, since {_REFUSED[key]}", "leave it out")
+        for key, why in _REFUSED.items():
+            if getattr(parsed, key) is not getattr(Request(), key):
+                raise UsageError(f"{key} has no meaning here, since {why}", "leave it out")
         count, versions = parsed.gpu_count or 1, own_versions(with_python=True)
         address = own_address(check_hosts(names, versions, gpus=count, words=words))
         credentials = Credentials.new()

@@ -219,7 +219,8 @@ class HostsDispatcher(Dispatcher):
     def _refusal(self, submission: Submission, wanted: NextJob) -> Exception | None:
         hosts = submission.order.hosts
         errors = [self._standings[submission.name, host].error for host in hosts]
-        if all(map(_is_lasting, errors)):
+        # Only a host's own verdict lasts. No job fails because of trouble on the way there.
+        if all(isinstance(e, NoSuchGpuError | MissingFolderError | WithdrawnError) for e in errors):
             cause, remedy = failures.describe(errors[0] or NoSuchGpuError())
             return NoSuchGpuError(f"{hosts[0]}: {cause}", remedy)
         if (timeout := wanted.words.get("timeout")) is None:
@@ -302,11 +303,6 @@ class HostsDispatcher(Dispatcher):
                 if found := open_attempts(submission).get(claim_id):
                     return note_progress(submission, *found, output, progress)
         return None
-
-
-def _is_lasting(error: BaseException | None) -> bool:
-    """Only a host's own verdict is. No job fails because of trouble on the way there."""
-    return isinstance(error, NoSuchGpuError | MissingFolderError | WithdrawnError)
 
 
 def _want(submission: Submission, wanted: NextJob) -> Want:

@@ -27,18 +27,16 @@ from gpuselect._supervisor.limits import seconds_left, time_limit_of
 
 
 class Turn:
-    """Make it before the claim, whose mask would hide the other GPUs."""
+    """Making one waits for the GPUs, and claims them."""
 
     def __init__(self, brief: dict[str, Any]) -> None:
         self._settings = load_settings()
         request = parse_request(brief["gpus"], brief["words"], self._settings)
         claimant = Claimant(PythonCode, proc.this_process(), os.environ)
+        # This comes before the claim, whose mask would hide the other GPUs.
         self._waiter = preview(request, claimant, self._settings).waiter
         self._site = Site.of(self._settings, request.backend)
         self._claim = claim_gpus(brief["gpus"], **{"label": "GpuCluster"} | brief["words"])
-        self._claim_id = ""
-
-    def begin(self) -> None:
         self._claim.acquire()
         self._claim_id = os.environ[CLAIM_VARIABLE]
 
@@ -80,8 +78,9 @@ class Turn:
 
 
 def _is_of_this_cluster(waiter: Waiter) -> bool:
-    is_here = waiter.process and proc.is_running(waiter.process)
-    found = proc.stat(waiter.process.pid) if waiter.process and is_here else None
+    if not (waiter.process and proc.is_running(waiter.process)):
+        return False
+    found = proc.stat(waiter.process.pid)
     return found is not None and found.parent == os.getppid()
 
 
@@ -118,7 +117,6 @@ def main(_arguments: list[str]) -> int:
         # That a worker waits is news only while its host has no other.
         with contextlib.redirect_stderr(sys.stderr if brief["is_first"] else None):
             turn = Turn(brief)
-            turn.begin()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     except (KeyboardInterrupt, WithdrawnError):
         return 0
