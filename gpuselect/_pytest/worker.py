@@ -97,7 +97,7 @@ class PytestWorker:
         # JAX keeps its first limit for life, so that must not depend on which test comes first.
         gpus = [as_claimed(gpu, gpu.ordinal, self._in_bytes(orders.budget)) for gpu in member.gpus]
         self._jax_variables = jax_variables(gpus, os.environ)
-        member.set_variables({**self._jax_variables})
+        member.set_variables(self._jax_variables)
         self._test: PinnedClaim | None = None
         self._is_deferred = False
         # The memory that this process had on its GPU after its last test.
@@ -189,7 +189,7 @@ class PytestWorker:
             with contextlib.suppress(NoSuchGpuError, GpuBusyError):
                 test = hold(request, claimant, settings)
                 test.is_logged = False
-                test.set_variables({} if is_larger else {**self._jax_variables})
+                test.set_variables({} if is_larger else self._jax_variables)
                 return test
         return None
 
