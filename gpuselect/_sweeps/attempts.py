@@ -140,15 +140,14 @@ class RunningAttempt:
         status, ending = self.final_status(), self.stored.ending
         is_over_budget = ending is not None and ending.cause == "budget"
         has_failed = bool(status) and not ending
+        may_lack_memory = has_failed or is_over_budget
         evidence = Evidence(
             status,
             not self.stored.process.space.startswith(proc.boot_id()),
-            (has_failed or is_over_budget) and measuring.needs_more_memory(status, is_over_budget),
+            may_lack_memory and measuring.needs_more_memory(status, is_over_budget),
             job.false_starts,
             submission.order.requeue,
-            has_failed
-            and self.stored.is_under_mps
-            and was_taken_down(status, measuring.last_errors()),
+            has_failed and measuring.was_taken_down(status),
         )
         outcome = decide(self.stored, evidence, submission.order.retries - job.failures)
         if outcome.rerun == "more memory" and not job.is_being_cancelled:
@@ -166,7 +165,7 @@ class RunningAttempt:
                     outcome=outcome,
                     peak=measuring.peak(),
                     need=measuring.need,
-                    host=measuring.host_use(),
+                    host=measuring.host.use,
                 )
                 return self.tell_dispatcher()
             except OSError:
@@ -202,7 +201,7 @@ class Measuring:
         # The files to which the job's processes were seen to send their stderr.
         self._error_files: set[str] = set()
         self._next_search = 0.0
-        self._host = HostMeter()
+        self.host = HostMeter()
         # The most memory that the job has asked for itself.
         self.need = 0
 
@@ -212,9 +211,6 @@ class Measuring:
     def peak(self) -> int | None:
         peaks = (self._attempt.peak, self._meter.peak if self._meter else None)
         return max((each for each in peaks if each is not None), default=None)
-
-    def host_use(self) -> HostUse:
-        return self._host.use
 
     def read_need(self, folder: Folder, claim: ClaimRecord) -> bool:
         """Returns whether the job has asked for more than before."""
@@ -231,9 +227,10 @@ class Measuring:
         is_news |= (peak or 0) > (attempt.peak or 0) * (1 + _NOTABLE_GROWTH)
         if attempt.is_measured or attempt.is_under_mps:
             self._look_at_processes(claim)
+        is_settled = False
         if attempt.is_measured:
             known = self._submission.host_use.memory
-            is_news |= self._has_settled and self._host.use.memory > known * (1 + _NOTABLE_GROWTH)
+            is_news |= self._has_settled and self.host.use.memory > known * (1 + _NOTABLE_GROWTH)
             utilization = self._meter.utilization if self._meter else 0
             is_settled = self._settling.has_settled(peak, time.monotonic(), utilization)
             if (is_settled or not self._can_be_measured) and not self._has_settled:
@@ -241,12 +238,10 @@ class Measuring:
             elif is_settled and peak and not self._submission.peaks.has_settled_figure:
                 # It was idle for so long that it counted as settled, and has now shown its use.
                 is_news = True
-        else:
-            is_settled = False
         if is_news and not file_size_obstacle(self._submission):
             settled = is_settled or (self._has_settled and not peak)
             # While a job starts, it takes the processors for other things than its work.
-            host = self._host.use if self._has_settled else HostUse(self._host.use.memory)
+            host = self.host.use if self._has_settled else HostUse(self.host.use.memory)
             self._submission.record_of(
                 self._job, attempt, "memory", peak=peak, settled=settled, need=self.need, host=host
             )
@@ -259,11 +254,16 @@ class Measuring:
         is_awaited = self._attempt.is_measured and self._may_be_joined and not self._has_settled
         return _SECONDS_BETWEEN_MEASUREMENTS if is_awaited else math.inf
 
-    def last_errors(self) -> str:
+    def _last_errors(self) -> str:
         """The last error in the job's log, and in each other file that had its stderr."""
         log = self._submission.log(self._job)
         starts = dict.fromkeys(self._error_files, 0) | {log: self._attempt.log_offset}
         return "\n".join(last_error(last_output(path, start)) for path, start in starts.items())
+
+    def was_taken_down(self, exit_status: int | None) -> bool:
+        """Call it for a job that has failed. The one that was killed is not run again."""
+        is_bystander = self._attempt.is_under_mps and exit_status not in _KILLED
+        return is_bystander and shows_shared_fault(self._last_errors())
 
     def needs_more_memory(self, exit_status: int | None, was_ended_for_it: bool) -> bool:
         """Call it for a job that has failed."""
@@ -279,7 +279,7 @@ class Measuring:
             return True
         # SIGKILL is how the kernel answers a lack of host memory.
         is_killed = exit_status == 128 + signal.SIGKILL
-        return not is_killed and ran_out_of_memory(self.last_errors(), peak, budget)
+        return not is_killed and ran_out_of_memory(self._last_errors(), peak, budget)
 
     def _let_sweep_join(self, folder: Folder, peak: int) -> bool:
         """Let the sweep's other jobs share the GPUs of this one. Returns whether they now can.
@@ -300,7 +300,7 @@ class Measuring:
             self._next_search = time.monotonic() + (time.time() - self._attempt.started) / 20
             processes = processes_of(claim)
             if self._attempt.is_measured:
-                self._host.sample(processes)
+                self.host.sample(processes)
             # A line such as `python train.py > run.txt 2>&1` leaves nothing in the job's log.
             targets = (proc.link(each.pid, "fd/2") for each in processes)
             self._error_files.update(filter(os.path.isfile, targets))
@@ -321,11 +321,6 @@ def uses_mps(order: Order, job: Job) -> bool:
 def mps_group(submission: Submission) -> str:
     """On another host, each job of a sweep is a submission of its own."""
     return submission.order.job_variables.get("GPUSELECT_SWEEP", submission.id)
-
-
-def was_taken_down(exit_status: int | None, last_errors: str) -> bool:
-    """For a job that has failed under MPS. The one that was killed is not run again."""
-    return exit_status not in _KILLED and shows_shared_fault(last_errors)
 
 
 def taken_down_message(submission: Submission, job: Job) -> str:

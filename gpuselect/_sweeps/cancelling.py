@@ -23,7 +23,7 @@ from gpuselect._supervisor.ending import CANCEL_GRACE, end_jobs, is_only_release
 from gpuselect._supervisor.job_stderr import announce, released_message, tell_process
 from gpuselect._sweeps.context import enclosing_scripts
 from gpuselect._sweeps.folder import JobsFolder
-from gpuselect._sweeps.job import Attempt, Job
+from gpuselect._sweeps.job import Attempt
 from gpuselect._sweeps.journal import Submission, defer_cancellation
 from gpuselect._sweeps.selection import Chosen, by_submission
 from gpuselect._sweeps.wake import ask_hosts_again, wake
@@ -69,8 +69,9 @@ def cancel(
     if folder:
         _announce(folder, named, claims, reason)
     for submission, job in jobs:
-        if job.id in targets and not submission.order.needs_gpus:
-            _tell_in_log(submission, job, reason)
+        is_without_gpus = job.id in targets and not submission.order.needs_gpus
+        if is_without_gpus and job.attempt and _is_news(submission.uid, reason):
+            tell_process(job.attempt.process, submission.uid, f"this job was {_in_words(reason)}")
     with ready_to_end([each for each in named if each.id in targets], claims, site):
         survivors = end_jobs(list(targets.values()), CANCEL_GRACE, claims)
     if survivors:
@@ -156,21 +157,14 @@ def _announce(
     for claim in {each.id: each for each in (*named, *ranks)}.values():
         is_released = is_only_released(claim)
         message = released_message(claim, words) if is_released else f"this job was {words}"
+        untold = message if _is_news(claim.uid, reason) else None
         if is_released:
             # What runs inside it goes on.
-            untold = message if _is_news(claim.uid, reason) else None
             announce(folder, [claim], (), Ending(words, untold))
         else:
-            by_message.setdefault(message if _is_news(claim.uid, reason) else None, []).append(
-                claim
-            )
+            by_message.setdefault(untold, []).append(claim)
     for each, jobs in by_message.items():
         announce(folder, jobs, claims, Ending(words, each, "cancel"))
-
-
-def _tell_in_log(submission: Submission, job: Job, reason: str | None) -> None:
-    if job.attempt and _is_news(submission.uid, reason):
-        tell_process(job.attempt.process, submission.uid, f"this job was {_in_words(reason)}")
 
 
 class _Failure(NamedTuple):

@@ -57,17 +57,17 @@ class Dispatcher:
     def run(self) -> None:
         next_reading = 0.0
         while True:
-            callers, has_others = self._accept_callers(), False
+            callers, must_poll = self._accept_callers(), False
             try:
                 news = set(map(_news_from, callers)) - {""}
                 if ALL_JOURNALS in news or time.monotonic() >= next_reading:
                     pause = _SECONDS_FOR_EACH_JOURNAL * len(self._entries)
                     next_reading = time.monotonic() + max(_SECONDS_BETWEEN_READINGS, pause)
                     self._steps.forget()
-                    news = self._own_unfinished() | self._entries.keys()
+                    news = {*self._folder.unfinished_in(self._context), *self._entries}
                 for name in news:
                     self._read_journal(name)
-                has_others |= self.look_after_running_jobs()
+                must_poll = self.look_after_running_jobs()
                 for step in self._steps.advance(self.submissions()):
                     self._activate(step.name)
                 if self.must_give_way():
@@ -75,7 +75,7 @@ class Dispatcher:
                 self.start_jobs()
                 if self._retire_finished():
                     return
-                has_others |= bool(self._steps.polled)
+                must_poll |= bool(self._steps.polled)
             except Exception as error:
                 # A file server can be away for a while.
                 report_if_bug(error)
@@ -85,7 +85,7 @@ class Dispatcher:
             finally:
                 for caller in callers:
                     caller.close()
-            self._sleep(_SECONDS_BETWEEN_LOOKS if has_others else next_reading - time.monotonic())
+            self._sleep(_SECONDS_BETWEEN_LOOKS if must_poll else next_reading - time.monotonic())
 
     def submissions(self) -> list[Submission]:
         """The active ones, among which are all that have running jobs. Any thread may call this."""
@@ -123,9 +123,6 @@ class Dispatcher:
             while True:
                 callers.append(self._listener.accept()[0])
         return callers
-
-    def _own_unfinished(self) -> set[str]:
-        return {each for each, its in self._folder.unfinished().items() if its == self._context}
 
     def _read_journal(self, name: str) -> None:
         if name not in self._entries:
@@ -199,7 +196,7 @@ class Dispatcher:
                 if _is_finished(entry.submission):
                     self._folder.mark_finished(self._context, entry.submission.name)
                     self._drop(entry.submission.name)
-            if self._entries or self._own_unfinished():
+            if self._entries or self._folder.unfinished_in(self._context):
                 return False
             remove_socket(self._folder, self._context)
             remove_host_lock(self._folder, self._context)

@@ -80,9 +80,8 @@ class JobsFolder:
             # A submission of one job goes by that job's ID.
             ids = self._new_ids(len(commands) + (len(commands) > 1))
             name = ids[0] + (FORMAT_2_SUFFIX if order.format == 2 else "")
-            with self._writing(
-                name, order, list(zip(ids[-len(commands) :], commands, strict=True))
-            ):
+            jobs = list(zip(ids[-len(commands) :], commands, strict=True))
+            with self._writing(name, order, jobs):
                 self.mark_unfinished(order.context, name)
         return Submission(os.path.join(self.path, name))
 
@@ -148,6 +147,9 @@ class JobsFolder:
             return {}
         return {each: context for context, _, each in names if _NAME.fullmatch(each)}
 
+    def unfinished_in(self, context: str) -> list[str]:
+        return [name for name, its in self.unfinished().items() if its == context]
+
     def is_unfinished(self, context: str, name: str) -> bool:
         return os.path.exists(os.path.join(self._unfinished, f"{context}.{name}"))
 
@@ -161,11 +163,6 @@ class JobsFolder:
         """Call under the lock, having read the journal under it."""
         with contextlib.suppress(FileNotFoundError):
             os.unlink(os.path.join(self._unfinished, f"{context}.{name}"))
-
-    def unfinished_steps(self) -> Iterator[Submission]:
-        """Those that may depend on others. Only format 2 can."""
-        names = (each for each in self.unfinished() if each.endswith(FORMAT_2_SUFFIX))
-        return filter(None, map(self.open, names))
 
     def old_journals(self) -> dict[str, os.stat_result]:
         """By name, those of the finished submissions that have not changed for RECENT_DAYS."""
@@ -286,7 +283,9 @@ def clean(folder: JobsFolder, submissions: Iterable[Submission]) -> Cleaned:
 def _why_in_use(folder: JobsFolder, submission: Submission) -> str | None:
     if not submission.is_finished():
         return "it has jobs that have not ended"
-    for step in folder.unfinished_steps():
+    # Only a submission of format 2 can wait for others.
+    names = (each for each in folder.unfinished() if each.endswith(FORMAT_2_SUFFIX))
+    for step in filter(None, map(folder.open, names)):
         if submission.name in step.order.upstream() and not step.is_finished():
             return f"{step.id} still waits for it"
     return None

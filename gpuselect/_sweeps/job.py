@@ -52,7 +52,7 @@ class Order(NamedTuple):
     # For another machine's job, the variables that say which one it is there.
     job_variables: Mapping[str, str] = {}
     mps: bool = False
-    # The scripts that it was submitted from, as `scripts.enclosing_scripts` names them.
+    # The scripts that it was submitted from, as `context.enclosing_scripts` names them.
     scripts: Sequence[str] = ()
     # Whether it is so old that its environment has been deleted.
     is_archived: bool = False
@@ -92,7 +92,6 @@ def read_first_line(line: bytes) -> tuple[Order, Commands]:
             raise ValueError("it was written by a later release of gpuselect")
         stored: dict[str, Any] = {"after": {}, "after_any": {}, "requeue": False}
         stored |= Order._field_defaults | fields["order"]
-
         order = Order(*(stored[name] for name in Order._fields))
         return order, [(job_id, command) for job_id, command in fields["jobs"]]
     except (KeyError, TypeError):
@@ -145,7 +144,7 @@ class Attempt:
     canceller: Process | None = None
     # Whether its use has been seen to settle, so that the host's free resources allow for it.
     has_settled: bool = False
-    # As an `outcome.Outcome`, once it has ended.
+    # As an `Outcome`, once it has ended.
     outcome: list[Any] | None = None
     # For an attempt on another machine, that machine and the ID of its claim there.
     host: str | None = None
@@ -184,7 +183,7 @@ class Job:
     is_being_cancelled: bool = False
     # Whether its owner knows how it ended, from `wait` or from having cancelled it.
     is_reported: bool = False
-    # The scripts that know it, as `scripts.enclosing_scripts` names them.
+    # The scripts that know it, as `context.enclosing_scripts` names them.
     reported_to: frozenset[str] = frozenset()
     # The present attempt, or else the last one.
     attempt: Attempt | None = None

@@ -204,17 +204,15 @@ class JobTable:
         elif event == "exit":
             attempt.exit_status = fields["status"]
         elif event == "memory":
-            self._note_peak(attempt, fields["peak"], fields["settled"])
-            self.peaks.add_need(fields.get("need", 0))
+            self._note_use(attempt, fields, fields["settled"])
             attempt.has_settled |= fields["settled"]
-            self.host_use = self.host_use.at_least(HostUse(*fields.get("host", ())))
             if "budget" in fields:
                 attempt.budget, attempt.is_unlimited = fields["budget"], True
         elif event == "end":
             self._end_attempt(job, attempt, at, fields)
 
     def _end_attempt(self, job: Job, attempt: Attempt, at: float, fields: dict[str, Any]) -> None:
-        # `outcome` is a `outcome.Outcome`.
+        # This is an `Outcome`, as a list.
         state, status, reason, rerun = fields["outcome"]
         if fields.get("ran") is not None:
             at = min(at, attempt.started + fields["ran"])
@@ -226,9 +224,7 @@ class JobTable:
             self.false_starts = (self.false_starts[0] if self.false_starts else at, at)
         else:
             job.false_starts, self.false_starts = 0, None
-            self._note_peak(attempt, fields["peak"], settled=state == "done")
-            self.peaks.add_need(fields.get("need", 0))
-            self.host_use = self.host_use.at_least(HostUse(*fields.get("host", ())))
+            self._note_use(attempt, fields, settled=state == "done")
         self.gpu_results.add(job, attempt)
         self.host_results.add(job, attempt)
         if rerun == "retry":
@@ -245,10 +241,12 @@ class JobTable:
         else:
             self._end(job, state, at, status, reason)
 
-    def _note_peak(self, attempt: Attempt, peak: int | None, settled: bool) -> None:
-        if peak is not None:
-            attempt.peak = max(peak, attempt.peak or 0)
+    def _note_use(self, attempt: Attempt, fields: dict[str, Any], settled: bool) -> None:
+        if fields["peak"] is not None:
+            attempt.peak = max(fields["peak"], attempt.peak or 0)
         self.peaks.add(attempt.peak, attempt.capacity, settled)
+        self.peaks.add_need(fields.get("need", 0))
+        self.host_use = self.host_use.at_least(HostUse(*fields.get("host", ())))
 
     def _queue(self, job: Job, at: float, keeps_place: bool = False) -> None:
         if not keeps_place:
@@ -334,6 +332,10 @@ class Submission(JobTable):
     def version(self) -> int:
         """It rises with every event that is read."""
         return self._offset
+
+    def running_attempts(self) -> list[Attempt]:
+        with self.lock:
+            return [job.attempt for job in self.running.values() if job.attempt]
 
     def refresh(self) -> None:
         """Replay the events that were written since the last call."""

@@ -11,7 +11,6 @@ import shlex
 import subprocess
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpuselect._base import proc
@@ -106,8 +105,7 @@ class ParentShell:
         parent, process = proc.find(self._shell.pid), proc.find(job_pid)
         if parent is None or process is None:
             self._shell.kill()
-            self._send(b"")
-            self._shell.wait()
+            self.abandon()
             raise OSError(0, "the job's shell ended before it could start the job")
         self.shell: Process = parent
         self.process: Process = process
@@ -195,7 +193,7 @@ def start_and_supervise(
     """Start the job and supervise it. The pipe `answer` gets a passing fault, if there is one."""
     # The job's orphans then become this process's children, and so does the job if its shell dies.
     proc.adopt_orphans()
-    job, _, grant, request, settings = start
+    job, revision, grant, request, settings = start
     shell, trouble = None, ""
     try:
         shell = _start(submission, start)
@@ -203,7 +201,7 @@ def start_and_supervise(
         if failures.may_pass(error):
             trouble = str(failures.describe(error))
         else:
-            failures.refuse(submission, job, start.revision, error)
+            failures.refuse(submission, job, revision, error)
     if shell:
         if job.attempts > 1:
             say(f"attempt {job.attempts} begins")
@@ -306,18 +304,15 @@ _SECONDS_BETWEEN_ADOPTIONS = 1.0
 _SECONDS_FOR_AN_END = 1.0
 
 
-@dataclass
-class _Child:
+class _Child(NamedTuple):
     pid: int
-    # It says on this that it has recorded something, and hangs up as it ends.
-    pipe: int
-    job: Job
+    job_id: str
 
 
 class Supervisors:
     def __init__(self, nudge: Callable[[], None]) -> None:
         self._nudge = nudge
-        # By their pipes.
+        # By the pipe on which each says that it has recorded something, and hangs up as it ends.
         self._children: dict[int, _Child] = {}
         # By job ID: when it was last given a new supervisor, and how many jobs it shows as queued.
         self._adopted_at: dict[str, float] = {}
@@ -349,7 +344,8 @@ class Supervisors:
 
     def _fork(
         self, submission: Submission, job: Job, keep: Sequence[int], serve: Callable[[int], None]
-    ) -> _Child:
+    ) -> int:
+        """Returns the new supervisor's pipe."""
         pipe, its_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
         def serve_job() -> None:
@@ -369,14 +365,14 @@ class Supervisors:
             raise
         finally:
             os.close(its_end)
-        child = self._children[pipe] = _Child(pid, pipe, job)
-        return child
+        self._children[pipe] = _Child(pid, job.id)
+        return pipe
 
     def listen(self, ready: Collection[int]) -> None:
         for pipe in set(self.pipes()).intersection(ready):
             if not os.read(pipe, 65536):
                 child = self._children.pop(pipe)
-                self._shown_queued.pop(child.job.id, None)
+                self._shown_queued.pop(child.job_id, None)
                 os.close(pipe)
                 reap(child.pid)
 
@@ -385,7 +381,7 @@ class Supervisors:
 
         Returns whether any job has a supervisor that is not this dispatcher's child.
         """
-        own = {child.job.id for child in list(self._children.values())}
+        own = {child.job_id for child in list(self._children.values())}
         with submission.lock:
             others = [
                 (job, job.attempt) for job in submission.running.values() if job.id not in own
@@ -394,10 +390,8 @@ class Supervisors:
         # This comes after, since a supervisor records the job's end just before it exits.
         submission.refresh()
         for job, attempt in left:
-            is_due = (
-                time.monotonic() > self._adopted_at.get(job.id, -1) + _SECONDS_BETWEEN_ADOPTIONS
-            )
-            if is_due and job.state == "running" and job.attempt is attempt:
+            due_at = self._adopted_at.get(job.id, -1) + _SECONDS_BETWEEN_ADOPTIONS
+            if time.monotonic() > due_at and job.state == "running" and job.attempt is attempt:
                 self._adopted_at[job.id] = time.monotonic()
                 self._adopt(submission, job)
         return bool(others)
@@ -410,7 +404,7 @@ class Supervisors:
             supervise(attempt, lambda: adopt(attempt))
 
         poller = select.poll()
-        poller.register(self._fork(submission, job, [], serve).pipe, select.POLLIN)
+        poller.register(self._fork(submission, job, [], serve), select.POLLIN)
         if job.attempt and not proc.is_running(job.attempt.process):
             # The command that started the dispatcher is about to show how the job ended.
             poller.poll(1000 * _SECONDS_FOR_AN_END)
@@ -420,13 +414,9 @@ class Supervisors:
         """While a sweep is not in the queue, `status` counts its jobs from its latest claim."""
         with submission.lock:
             job, queued = next(reversed(submission.running.values()), None), len(submission.queued)
-        if (
-            job
-            and job.attempt
-            and job.attempt.gpus
-            and len(submission.jobs) > 1
-            and self._shown_queued.get(job.id) != queued
-        ):
+        if not (job and job.attempt and job.attempt.gpus):
+            return
+        if len(submission.jobs) > 1 and self._shown_queued.get(job.id) != queued:
             # A record counts its own job among the queued ones.
             sweep = Sweep(submission.id, queued + 1)
             with contextlib.suppress(OSError), Folder(job.attempt.claims_folder) as folder:

@@ -8,7 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpuselect._base.errors import UsageError
 from gpuselect._base.units import KIB, MIB
@@ -42,8 +42,8 @@ def parse_list(content: bytes, name: str, has_claim: bool = True) -> list[str]:
         raise UsageError(f"{name} is larger than 32 MiB", "submit it in parts")
     if b"\0" in content:
         raise UsageError(f"{name} is binary or UTF-16", "save it as UTF-8 text")
-    commands: list[str] = []
-    numbers: list[int] = []
+    # By the number of the line on which each ends.
+    commands: dict[int, str] = {}
     unfinished = ""
     for number, raw in enumerate(content.splitlines(), 1):
         # Lists that were joined with `cat` have a byte-order mark in the middle too.
@@ -56,16 +56,15 @@ def parse_list(content: bytes, name: str, has_claim: bool = True) -> list[str]:
         is_continued = (len(line) - len(line.rstrip("\\"))) % 2
         unfinished = line[:-1] if is_continued else ""
         if line and not is_continued:
-            commands.append(line.strip())
-            numbers.append(number)
+            commands[number] = line.strip()
         if len(commands) > MOST_JOBS:
             raise UsageError(f"{name} has more than {MOST_JOBS:,} commands", "submit it in parts")
     if unfinished:
         raise UsageError(f"{name} ends in a backslash, so it may be cut short", "finish the line")
     if not commands:
         raise UsageError(f"{name} holds no command", "write one shell command a line")
-    check_lines(commands, numbers, name, has_claim)
-    return commands
+    _check_lines(commands, name, has_claim)
+    return list(commands.values())
 
 
 def check_commands(
@@ -89,7 +88,7 @@ def check_commands(
     if not checked:
         raise UsageError("there is no command to submit", "give at least one")
     if lines := {at: each for at, each in enumerate(checked, 1) if isinstance(each, str)}:
-        check_lines(list(lines.values()), list(lines), "the commands", has_claim)
+        _check_lines(lines, "the commands", has_claim)
     return checked
 
 
@@ -116,11 +115,11 @@ _SYSTEM_FOLDER = re.compile(r"^(/usr)?/bin/")
 _ENDING = r";?(\s+#.*)?$"
 
 
-def check_lines(lines: Sequence[str], numbers: Sequence[int], name: str, has_claim: bool) -> None:
+def _check_lines(lines: Mapping[int, str], name: str, has_claim: bool) -> None:
     """Refuse a line that leaves its claim, could fail unnoticed, or is meant for the later ones."""
     shapes: set[str] = set()
-    syntax_checks = 0
-    for line, number in zip(lines, numbers, strict=True):
+    syntax_checks, last_number = 0, max(lines)
+    for number, line in lines.items():
         # A long list is mostly one line with different figures, which is looked at only once.
         if (shape := re.sub(r"[\d.]+", "0", line)) in shapes:
             continue
@@ -134,7 +133,7 @@ def check_lines(lines: Sequence[str], numbers: Sequence[int], name: str, has_cla
                     "each line is a job with a shell of its own, so write a loop on one line, "
                     "or put it in a script",
                 )
-        if number != numbers[-1] and _only_sets_up(commands):
+        if number != last_number and _only_sets_up(commands):
             raise UsageError(
                 f"line {number} of {name} has no effect on the others, since each line is a "
                 "job with a shell of its own; do it before you submit, or begin each line "
@@ -172,12 +171,8 @@ def _text(words: Sequence[str]) -> str:
 def program_of(line: str) -> str | None:
     """The first program that a line runs, beyond setting things up. It has no arguments in it."""
     for words, *_, is_nested in commands_in(line[:_LOOKED_AT]):
-        if (
-            not is_nested
-            and (text := _text(words))
-            and not _SETS_UP.fullmatch(text)
-            and words[0] != "set"
-        ):
+        text = _text(words)
+        if text and not (is_nested or _SETS_UP.fullmatch(text) or words[0] == "set"):
             name = next(itertools.dropwhile(is_assignment, words))
             return name if re.fullmatch(r"[\w./~+-]+", name) else None
     return None
@@ -311,13 +306,12 @@ def _for_bash(line: str, commands: Sequence[ShellCommand]) -> str:
 def _edits(commands: Sequence[ShellCommand], kills: bool) -> Iterator[tuple[int, int, str]]:
     """Each has its place in the line, how many characters it replaces, and the new text."""
     by_start = sorted(commands, key=lambda each: each.start)
-    readers = {
-        each.start: reader
-        for each in commands
-        if each.operator in _PIPE_OPERATORS
-        for at in [bisect.bisect(by_start, each.end, key=lambda other: other.start)]
-        for reader in by_start[at : at + 1]
-    }
+    # By the start of each command that writes to a pipe, the command that reads from it.
+    readers: dict[int, ShellCommand] = {}
+    for writer in (each for each in commands if each.operator in _PIPE_OPERATORS):
+        at = bisect.bisect(by_start, writer.end, key=lambda each: each.start)
+        if at < len(by_start):
+            readers[writer.start] = by_start[at]
     piped = readers.keys() | {each.start for each in readers.values()}
     has_background = any(each.operator == "&" for each in commands)
     for command in commands:

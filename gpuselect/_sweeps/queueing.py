@@ -90,11 +90,11 @@ def choose_entries(entries: Sequence["QueueEntry"]) -> list["QueueEntry"]:
     jobs = {each: job for each in entries if (job := next_job(each.submission))}
     wanting = sorted(jobs, key=lambda each: (-jobs[each].priority, jobs[each].ticket))
     # Of the submissions that share the processors, only the first starts jobs.
-    without_gpus = {
-        group if (group := group_of(each.submission)) is not None else each: each
-        for each in reversed(wanting)
-        if not each.submission.order.needs_gpus
-    }
+    without_gpus: dict[Hashable, QueueEntry] = {}
+    for each in reversed(wanting):
+        if not each.submission.order.needs_gpus:
+            group = group_of(each.submission)
+            without_gpus[each if group is None else group] = each
     with_gpus = {each: jobs[each] for each in wanting if each.submission.order.needs_gpus}
     return [*filter(QueueEntry.has_room, without_gpus.values()), *_choose_waiters(with_gpus)]
 
@@ -287,9 +287,7 @@ class QueueEntry:
 
     def _host_shortage(self, wanted: NextJob) -> str | None:
         """Measured budgets can fit more jobs on the GPUs than the rest of the machine can feed."""
-        submission = self.submission
-        with submission.lock:
-            attempts = [job.attempt for job in submission.running.values() if job.attempt]
+        submission, attempts = self.submission, self.submission.running_attempts()
         if not (attempts and submission.jobs[wanted.id].is_measured()):
             return None
         # Jobs that have only just started have not yet taken their part.
@@ -381,9 +379,8 @@ class QueueEntry:
         submission = self.submission
         if not job.is_measured() or grant.record.budgets:
             return False
-        with submission.lock:
-            attempts = [each.attempt for each in submission.running.values() if each.attempt]
-        leaving = [each for each in attempts if set(each.gpus) & set(grant.record.gpus)]
+        gpus = set(grant.record.gpus)
+        leaving = [each for each in submission.running_attempts() if gpus & set(each.gpus)]
         # A job's end is recorded just after its claim has ended.
         deadline = time.monotonic() + _SECONDS_FOR_AN_END
         while any(each.ended is None for each in leaving) and time.monotonic() < deadline:

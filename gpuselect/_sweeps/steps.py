@@ -78,7 +78,9 @@ def with_dependents(
     again: dict[Submission, list[Job]] = {}
     blocked: dict[Submission, str] = {}
     retried: set[str] = set()
-    for step in _upstream_first(submissions):
+    # Each step comes after those that it waits for.
+    graph = {name: each.order.after.keys() & upstream.keys() for name, each in upstream.items()}
+    for step in (upstream[name] for name in TopologicalSorter(graph).static_order()):
         jobs = {job.id: job for job in named.get(step, ())}
         if any(upstream.get(name) in again for name in step.order.after):
             jobs |= {job.id: job for job in step.unsuccessful.values() if job.is_blocked}
@@ -113,12 +115,6 @@ def hold_back_steps(
             )
             steps.append(step)
     return steps
-
-
-def _upstream_first(submissions: Sequence[Submission]) -> Iterable[Submission]:
-    by_name = {each.name: each for each in submissions}
-    graph = {name: each.order.after.keys() & by_name.keys() for name, each in by_name.items()}
-    return (by_name[name] for name in TopologicalSorter(graph).static_order())
 
 
 class Steps:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gpuselect._base import proc
 from gpuselect._base.config import load_usable_settings
@@ -12,7 +12,6 @@ from gpuselect._base.messages import say
 from gpuselect._base.records import KILL_DELAY, ClaimRecord, Ending, Process
 from gpuselect._base.settings import Settings
 from gpuselect._claims.job_processes import Membership, processes_of
-from gpuselect._claims.peak import PeakMeter
 from gpuselect._devices.backend import Backend, find_backend
 from gpuselect._devices.gpu import Gpu
 from gpuselect._store import names
@@ -52,7 +51,7 @@ class JobSupervisor(Supervisor):
         self.may_requeue = attempt.submission.order.requeue
         self._attempt = attempt
         self._unlock = unlock
-        self._leftovers = Leftovers(claim, self.meter, self.other_claims, attempt.own_pids)
+        self._leftovers = Leftovers(self, attempt)
         self._has_finished = False
         attempt.measuring.follow(self.meter, backend)
 
@@ -192,19 +191,10 @@ SECONDS_TO_FOLLOW = 1.0
 
 
 class Leftovers:
-    """`candidates` gives the only PIDs that can be the job's, or None if any can be."""
-
-    def __init__(
-        self,
-        claim: ClaimRecord,
-        meter: PeakMeter,
-        other_claims: Callable[[], list[ClaimRecord]],
-        candidates: Callable[[], Iterable[int] | None],
-    ) -> None:
-        self._claim = claim
-        self._meter = meter
-        self._other_claims = other_claims
-        self._candidates = candidates
+    def __init__(self, supervisor: Supervisor, attempt: RunningAttempt) -> None:
+        self._supervisor = supervisor
+        self._meter = supervisor.meter
+        self._attempt = attempt
         # Those that were on a GPU at the last search.
         self._on_gpu: list[Process] = []
         self._orphan_since: dict[Process, float] = {}
@@ -213,9 +203,10 @@ class Leftovers:
 
     def find(self) -> list[Process]:
         """A command with a claim of its own is another job, and a daemon off the GPU is none."""
-        inner = [each for each in self._other_claims() if self._claim.id in each.outer]
+        claim = self._supervisor.claim
+        inner = [each for each in self._supervisor.other_claims() if claim.id in each.outer]
         other_jobs = Membership(each for each in inner if each.is_command)
-        found = processes_of(self._claim, inner, self._candidates())
+        found = processes_of(claim, inner, among=self._attempt.own_pids())
         found = [each for each in found if not other_jobs.claims_of(each.pid)]
         self._meter.sample()
         self._on_gpu = list(filter(self._is_on_gpu, found))

@@ -9,7 +9,7 @@ from gpuselect._base.config import MACHINE_VARIABLE, load_settings
 from gpuselect._base.errors import UsageError
 from gpuselect._base.interrupts import uninterrupted
 from gpuselect._base.messages import plural, say
-from gpuselect._base.records import Command
+from gpuselect._base.records import ClaimRecord, Command
 from gpuselect._base.settings import Settings
 from gpuselect._claims.changes import change_running
 from gpuselect._claims.claimant import Claimant
@@ -44,7 +44,7 @@ def update(
     request = read_request(None, words, Settings(), spell)
     _refuse_impossible(chosen, words, spell)
     priority = request.priority if "priority" in words else None
-    _change_claims(_running_here(chosen), request, priority, is_trial=True)
+    _change_claims(chosen, request, priority, is_trial=True)
     stored = {**words, **({"memory": AUTO} if is_auto(words.get("memory")) else {})}
     groups = by_submission(chosen)
     contexts = {submission.order.context for submission in groups}
@@ -56,15 +56,14 @@ def update(
                     folder.mark_unfinished(submission.order.context, submission.name)
                 _record(submission, jobs, stored, hold, most_at_once, undo)
             # This comes last, since a job may have started with its old words until now.
-            running = _running_here(chosen)
-            _change_claims(running, request, priority)
+            _change_claims(chosen, request, priority)
             undo.pop_all()
     finally:
         for context in contexts:
             # A dispatcher that cannot be told reads the journals every few seconds anyway.
             with contextlib.suppress(OSError):
                 wake(folder, context)
-    _tell_what_stays(chosen, words, hold, sum(bool(each.gpus) for _, _, each in running))
+    _tell_what_stays(chosen, words, hold)
 
 
 def _record(
@@ -96,18 +95,8 @@ def _record(
     submission.sync()
 
 
-_Running = tuple[Order, str, Attempt]
-
-
-def _running_here(chosen: Sequence[Chosen]) -> list[_Running]:
-    return [
-        (submission.order, job.id, job.attempt)
-        for submission, job in chosen
-        if job.state == "running"
-        and job.attempt
-        and job.attempt.claims_folder
-        and not job.attempt.host
-    ]
+def _has_claim_here(attempt: Attempt) -> bool:
+    return bool(attempt.claims_folder) and not attempt.host
 
 
 def _settings_of(order: Order) -> Settings:
@@ -122,39 +111,40 @@ def _refuse_impossible(chosen: Sequence[Chosen], words: Mapping[str, Any], spell
         order = submission.order
         if not order.needs_gpus:
             refuse_gpu_words(words, spell)
-            continue
-        if order.hosts:
+        elif order.hosts:
             refuse_words_of_one_host(words, spell)
-            continue
-        settings = _settings_of(order)
-        request = read_request(order.gpus, job.words | dict(words), settings, spell)
-        claimant = Claimant(Command, nobody(), order.environment, may_requeue=order.requeue)
-        refuse_impossible(request, claimant, settings)
+        else:
+            settings = _settings_of(order)
+            request = read_request(order.gpus, job.words | dict(words), settings, spell)
+            claimant = Claimant(Command, nobody(), order.environment, may_requeue=order.requeue)
+            refuse_impossible(request, claimant, settings)
 
 
 def _change_claims(
-    running: Sequence[_Running], request: Request, priority: int | None, is_trial: bool = False
+    chosen: Sequence[Chosen], request: Request, priority: int | None, is_trial: bool = False
 ) -> None:
     if request.time is None and priority is None:
         return
-    by_folder: dict[tuple[str, str | None], list[_Running]] = {}
-    for each in running:
-        by_folder.setdefault((each[2].claims_folder, each[0].backend), []).append(each)
-    for (path, backend_name), group in by_folder.items():
-        site = Site.of(_settings_of(group[0][0]), backend_name)
-        jobs = [attempt.as_claim(key, os.geteuid()) for _, key, attempt in group]
-        change_running(path, site, jobs, request.time, priority, is_trial)
+    # By claims folder and back end, the first job's order and the claims of all the jobs.
+    groups: dict[tuple[str, str | None], tuple[Order, list[ClaimRecord]]] = {}
+    for submission, job in chosen:
+        if job.state == "running" and job.attempt and _has_claim_here(job.attempt):
+            key = job.attempt.claims_folder, submission.order.backend
+            _, claims = groups.setdefault(key, (submission.order, []))
+            claims.append(job.attempt.as_claim(job.id, os.geteuid()))
+    for (path, backend_name), (order, claims) in groups.items():
+        site = Site.of(_settings_of(order), backend_name)
+        change_running(path, site, claims, request.time, priority, is_trial)
 
 
-def _tell_what_stays(
-    chosen: Sequence[Chosen], words: Mapping[str, Any], hold: bool | None, on_gpus: int
-) -> None:
-    if "memory" in words and on_gpus:
-        say(f"for {plural(on_gpus, 'running job')}, the new budget applies from the next attempt")
-    running = (job.attempt for _, job in chosen if job.state == "running")
-    if words and (count := sum(bool(each and each.host) for each in running)):
+def _tell_what_stays(chosen: Sequence[Chosen], words: Mapping[str, Any], hold: bool | None) -> None:
+    running = [job.attempt for _, job in chosen if job.state == "running" and job.attempt]
+    on_gpus = [each for each in running if each.gpus and _has_claim_here(each)]
+    if "memory" in words and (count := len(on_gpus)):
+        say(f"for {plural(count, 'running job')}, the new budget applies from the next attempt")
+    if words and (count := sum(bool(each.host) for each in running)):
         say(f"for {plural(count, 'job')} on other hosts, the change applies from the next attempt")
-    if hold and (count := sum(each.job.state == "running" for each in chosen)):
+    if hold and (count := len(running)):
         say(f"for {plural(count, 'running job')}, the hold applies only to a further attempt")
 
 

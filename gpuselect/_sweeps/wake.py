@@ -31,7 +31,9 @@ from gpuselect._sweeps.journal import Submission
 # A dispatcher answers within a second, unless the machine or the driver is in trouble.
 _PATIENCE = 5.0
 _BACKLOG = 1024
+# A dispatcher uses its caller's Python and SSH agent, since the submitter's may be gone.
 _CALLERS_VARIABLES = ("PYTHONHOME", "PYTHONUTF8", "SSH_AUTH_SOCK")
+# systemd-run finds the user's service manager through these, which differ from login to login.
 _MANAGER_VARIABLES = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
 # The module of each kind of dispatcher.
 _OF_THIS_MACHINE, _OF_HOSTS = "gpuselect._sweeps.dispatcher", "gpuselect._hosts.dispatcher"
@@ -90,7 +92,7 @@ def ask_hosts_again(submission: Submission) -> None:
 
 def _needs_dispatcher(folder: JobsFolder, context: str) -> bool:
     """Call under the folder's lock, having found none running."""
-    mine = [each for each, its in folder.unfinished().items() if its == context]
+    mine = folder.unfinished_in(context)
     if mine and is_held_elsewhere(folder, context):
         say_once(
             f"some of your jobs run on another machine that is also named {os.uname().nodename}; "
@@ -99,9 +101,8 @@ def _needs_dispatcher(folder: JobsFolder, context: str) -> bool:
         return False
     obstacle = None
     for submission in map(folder.open, mine):
-        if not (submission and submission.queued) or not (
-            obstacle := obstacle_to_starting(submission)
-        ):
+        obstacle = obstacle_to_starting(submission) if submission and submission.queued else None
+        if not obstacle:
             return True
     if obstacle:
         say_once(f"no job can start for now: {obstacle}")
@@ -138,23 +139,22 @@ def _connect(folder: JobsFolder, context: str) -> socket.socket | None:
 
 def _start(folder: JobsFolder, context: str) -> socket.socket | None:
     """Call under the folder's lock. Listening begins here, so that no second one is started."""
-    mine = (each for each, its in folder.unfinished().items() if its == context)
-    submission = next(filter(None, map(folder.open, mine)), None)
+    submission = next(filter(None, map(folder.open, folder.unfinished_in(context))), None)
     environment = submission.order.environment if submission else os.environ
+    module = _OF_HOSTS if submission and submission.order.hosts else _OF_THIS_MACHINE
+    search_path = os.pathsep.join(map(os.path.abspath, sys.path))
     remove_socket(folder, context)
     with socket.socket(socket.AF_UNIX) as listener:
         with _address(folder, context) as address:
             listener.bind(address)
         os.chmod(os.path.join(folder.path, f"{context}.socket"), 0o600)
         listener.listen(_BACKLOG)
-        keep, path = [listener.fileno()], os.pathsep.join(map(os.path.abspath, sys.path))
-        module = _OF_HOSTS if submission and submission.order.hosts else _OF_THIS_MACHINE
         become = functools.partial(
-            _become_dispatcher, module, folder, context, keep[0], environment, path
+            _become_dispatcher, module, folder, context, listener.fileno(), environment, search_path
         )
         # Python warns of a fork beside threads, but this one only goes on to execute a program.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            reap(detach(DISPATCHER_NAME, become, keep))
+            reap(detach(DISPATCHER_NAME, become, [listener.fileno()]))
         return _connect(folder, context)
 
 
@@ -179,15 +179,12 @@ def _become_dispatcher(
         for name, value in submitted.items()
         if name and name != CLAIM_VARIABLE and not name.startswith("PYTHON")
     }
-    # It uses this process's Python and SSH agent, since the submitter's may be gone.
-    environment |= {name: os.environ[name] for name in os.environ.keys() & _CALLERS_VARIABLES}
+    for name in os.environ.keys() & {*_CALLERS_VARIABLES, *_MANAGER_VARIABLES}:
+        environment[name] = os.environ[name]
     environment["PYTHONPATH"] = search_path
     environment[JOBS_VARIABLE] = os.path.dirname(folder.path)
     # A new program, so that `ps` does not show the submitted command for as long as this runs.
-    arguments = [sys.executable, "-P", "-m", module, folder.path, context]
-    arguments = [*dispatcher_prefix(), *arguments]
-    # systemd-run finds the user's service manager through these, which differ from login to login.
-    environment |= {name: os.environ[name] for name in os.environ.keys() & _MANAGER_VARIABLES}
+    arguments = [*dispatcher_prefix(), sys.executable, "-P", "-m", module, folder.path, context]
     with contextlib.suppress(OSError):
         os.execve(shutil.which(arguments[0]) or arguments[0], arguments, environment)
     # The interpreter has been removed or is not this user's to run, but it is loaded here.
@@ -258,15 +255,10 @@ def threat_of_slurm() -> Problem | None:
 
 
 def _must_begin_to_linger(is_session_killed: bool) -> bool:
-    return (is_session_killed or _is_under_manager()) and not _lingers()
-
-
-def _lingers() -> bool:
-    return os.path.exists(os.path.join(_LINGER_FOLDER, proc.user_name(os.geteuid())))
-
-
-def _is_under_manager() -> bool:
-    return bool(re.search(r"/user@\d+\.service", proc.read("self", "cgroup")))
+    is_under_manager = re.search(r"/user@\d+\.service", proc.read("self", "cgroup"))
+    if not (is_session_killed or is_under_manager):
+        return False
+    return not os.path.exists(os.path.join(_LINGER_FOLDER, proc.user_name(os.geteuid())))
 
 
 def _is_session_killed() -> bool:
