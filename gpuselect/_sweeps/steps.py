@@ -4,8 +4,9 @@ All jobs of a submission wait for the same others, which are always older. So on
 journal lets all of them go, or cancels them.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from graphlib import TopologicalSorter
+from itertools import islice
 
 from gpuselect._sweeps.folder import JobsFolder
 from gpuselect._sweeps.job import Dependencies, Job, id_of
@@ -16,6 +17,8 @@ from gpuselect._sweeps.selection import Chosen, by_submission
 Upstream = Mapping[str, Submission | None]
 
 _ENDINGS = {"failed": "failed", "lost": "was lost", "cancelled": "was cancelled"}
+# Other dispatchers' journals are read in turn, this many in each round.
+_MOST_POLLED = 200
 
 
 def as_dependencies(chosen: Iterable[Chosen]) -> Dependencies:
@@ -35,21 +38,25 @@ def awaited_ids(step: Submission) -> list[str]:
 
 def why_blocked(step: Submission, upstream: Upstream, retried: Collection[str] = ()) -> str | None:
     """Why its jobs can never start. The `retried` jobs are about to be queued again."""
-    for name, ids in step.order.after.items():
-        if earlier := upstream.get(name):
-            with earlier.lock:
-                failed = earlier.unsuccessful
-                found = (
-                    each
-                    for each in ids or failed
-                    if each in failed and each not in retried and not _may_succeed(failed[each])
-                )
-                if job_id := next(found, None) if failed else None:
-                    return (
-                        f"it had to wait for job {job_id}, which {_ENDINGS[failed[job_id].state]}"
-                    )
-        elif not step.was_ready:
-            return f"it had to wait for {id_of(name)}, whose record has been deleted"
+    reasons = (
+        _why_blocked_by(step, name, upstream.get(name), retried) for name in step.order.after
+    )
+    return next(filter(None, reasons), None)
+
+
+def _why_blocked_by(
+    step: Submission, name: str, earlier: Submission | None, retried: Collection[str] = ()
+) -> str | None:
+    if name not in step.order.after:
+        return None
+    if earlier is None:
+        reason = f"it had to wait for {id_of(name)}, whose record has been deleted"
+        return None if step.was_ready else reason
+    with earlier.lock:
+        if failed := earlier.unsuccessful:
+            for job in filter(None, map(failed.get, step.order.after[name] or failed)):
+                if job.id not in retried and not _may_succeed(job):
+                    return f"it had to wait for job {job.id}, which {_ENDINGS[job.state]}"
     return None
 
 
@@ -57,13 +64,15 @@ def _may_succeed(job: Job) -> bool:
     return job.state == "lost" and job.is_in_doubt()
 
 
-def _must_wait(step: Submission, upstream: Upstream) -> bool:
-    for name, ids in (*step.order.after.items(), *step.order.after_any.items()):
-        if earlier := upstream.get(name):
-            with earlier.lock:
-                for group in (earlier.running, earlier.queued, earlier.in_doubt):
-                    if group and (ids is None or not group.keys().isdisjoint(ids)):
-                        return True
+def _must_wait_for(step: Submission, earlier: Submission | None) -> bool:
+    if earlier is None:
+        return False
+    name, order = earlier.name, step.order
+    with earlier.lock:
+        for ids in (each[name] for each in (order.after, order.after_any) if name in each):
+            for group in (earlier.running, earlier.queued, earlier.in_doubt):
+                if group and (ids is None or not group.keys().isdisjoint(ids)):
+                    return True
     return False
 
 
@@ -120,8 +129,9 @@ def hold_back_steps(
 class Steps:
     """The dispatcher's part: it lets waiting jobs go, or cancels them.
 
-    A step is looked at only when it has changed, or a submission that it waits for has. `own`
-    finds the dispatcher's unfinished submissions by name.
+    A step may wait for thousands of submissions. So all of those are looked at only when the step
+    has changed, or when news of one of them may have ended its wait. `own` finds the dispatcher's
+    unfinished submissions by name.
     """
 
     def __init__(self, folder: JobsFolder, own: Callable[[str], Submission | None]) -> None:
@@ -129,18 +139,20 @@ class Steps:
         self._own = own
         # By a submission's name, the names of the steps that wait for it.
         self._dependents: dict[str, set[str]] = {}
+        # By a step's name, the names of those that it still has to wait for.
+        self._awaited: dict[str, set[str]] = {}
         self._versions_seen: dict[str, int] = {}
         # Those that are waited for, but are finished or have another dispatcher.
         self._others: dict[str, Submission] = {}
-        # The names of the unfinished ones among those. This dispatcher gets no news of them.
-        self.polled: set[str] = set()
+        # The names of the unfinished ones among those, in turn. No news of them comes by itself.
+        self.polled: dict[str, None] = {}
 
     def forget(self) -> None:
         """Have the next `advance` look at every step that it is given."""
         self._others = {
             name: each for name, each in self._others.items() if name in self._dependents
         }
-        for known in (self._dependents, self._versions_seen, self.polled):
+        for known in (self._dependents, self._awaited, self._versions_seen, self.polled):
             known.clear()
 
     def advance(self, submissions: Iterable[Submission]) -> list[Submission]:
@@ -148,16 +160,17 @@ class Steps:
         due: dict[str, None] = {}
         for each in submissions:
             if self._is_news(each):
-                due |= dict.fromkeys([each.name, *self._dependents.get(each.name, ())])
-        for name in list(self.polled):
+                due |= dict.fromkeys([each.name, *self._due_after(each.name, each)])
+        for name in list(islice(self.polled, _MOST_POLLED)):
+            del self.polled[name]
             if not (other := self._read(name)) or self._is_news(other):
-                due |= dict.fromkeys(self._dependents.get(name, ()))
+                due |= dict.fromkeys(self._due_after(name, other))
         decided = []
         while due:
             step = self._own(due.popitem()[0])
             if step and step.waiting and self._look_at(step):
                 decided.append(step)
-                due |= dict.fromkeys(self._dependents.get(step.name, ()))
+                due |= dict.fromkeys(self._due_after(step.name, step))
         return decided
 
     def note_retired(self, name: str) -> None:
@@ -165,17 +178,27 @@ class Steps:
         self._versions_seen.pop(name, None)
         self._others.pop(name, None)
         if name in self._dependents:
-            self.polled.add(name)
+            self.polled[name] = None
 
     def _is_news(self, submission: Submission) -> bool:
         seen, version = self._versions_seen.get(submission.name), submission.version
         self._versions_seen[submission.name] = version
         return version != seen
 
+    def _due_after(self, name: str, earlier: Submission | None) -> Iterator[str]:
+        """The names of the steps whose wait may be over, now that this submission has changed."""
+        for step in filter(None, map(self._own, self._dependents.get(name, ()))):
+            if not _must_wait_for(step, earlier):
+                self._awaited[step.name].discard(name)
+            if not self._awaited[step.name] or _why_blocked_by(step, name, earlier):
+                yield step.name
+
     def _look_at(self, step: Submission) -> bool:
         """Returns whether it waits no longer."""
         upstream = {name: self._own(name) or self._read(name) for name in step.order.upstream()}
-        if why_blocked(step, upstream) or not _must_wait(step, upstream):
+        awaited = {name for name, each in upstream.items() if _must_wait_for(step, each)}
+        self._awaited[step.name] = awaited
+        if not awaited or why_blocked(step, upstream):
             self._decide(step, upstream)
         for name in upstream:
             dependents = self._dependents.setdefault(name, set())
@@ -183,12 +206,11 @@ class Steps:
             if not dependents:
                 del self._dependents[name]
                 self._others.pop(name, None)
-                self.polled.discard(name)
+                self.polled.pop(name, None)
         return not step.waiting
 
     def _read(self, name: str) -> Submission | None:
         """None if it has been deleted."""
-        self.polled.discard(name)
         if (other := self._others.pop(name, None) or self._folder.open(name)) is None:
             return None
         try:
@@ -197,16 +219,16 @@ class Steps:
             return None
         self._others[name] = other
         if not other.is_finished():
-            self.polled.add(name)
+            self.polled[name] = None
         return other
 
     def _decide(self, step: Submission, upstream: Upstream) -> None:
         # `retry` holds this lock while it queues jobs again together with their dependents.
         with self._folder.lock():
-            for earlier in filter(None, map(upstream.get, step.order.upstream())):
+            for earlier in filter(None, upstream.values()):
                 earlier.refresh()
             # A job that ends between these two questions must not pass for a success.
-            must_wait = _must_wait(step, upstream)
+            must_wait = any(_must_wait_for(step, each) for each in upstream.values())
             if reason := why_blocked(step, upstream):
                 held = [job.id for job in step.waiting.values() if job.is_held]
                 step.record("blocked", reason=reason)

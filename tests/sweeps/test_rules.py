@@ -11,11 +11,12 @@ from gpuselect._base.config import jobs_path
 from gpuselect._base.records import Ending, Process
 from gpuselect._devices.backend import find_backend
 from gpuselect._pinning.allocators import allocator_limit
-from gpuselect._sweeps import wake
+from gpuselect._sweeps import steps, wake
 from gpuselect._sweeps.context import context_name, read_inheritance
 from gpuselect._sweeps.failures import last_error
 from gpuselect._sweeps.folder import RECENT_DAYS, JobsFolder, archive_old
 from gpuselect._sweeps.job import Attempt, Evidence, Job, Order, decide
+from gpuselect._sweeps.journal import Submission
 from gpuselect._sweeps.lessons import Peaks, Settling, ran_out_of_memory, with_margin
 from gpuselect._sweeps.selection import time_left
 from tests.support import GIB, MIB
@@ -127,6 +128,48 @@ def test_a_host_is_not_set_aside_for_one_bad_gpu_or_a_bad_list(folder, attempts,
     for job_id, each in zip(list(submission.jobs), attempts, strict=True):
         ended(submission, job_id, *each)
     assert list(submission.host_results.set_aside(submission.running.values())) == set_aside
+
+
+def step_after(folder, earlier):
+    order = order_from({})._replace(after=dict.fromkeys(each.name for each in earlier))
+    return folder.add(order, ["true"])
+
+
+def record_end(submission, state):
+    submission.record("start", job=submission.id, **START)
+    outcome = (state, int(state != "done"), None, None)
+    submission.record("end", job=submission.id, shell=1, outcome=outcome, peak=None)
+
+
+@pytest.mark.parametrize("has_one_dispatcher", [True, False])
+def test_the_work_for_a_step_grows_only_with_the_number_that_it_waits_for(
+    folder, monkeypatch, has_one_dispatcher
+):
+    earlier = [add(folder) for _ in range(100)]
+    step = step_after(folder, earlier)
+    own = {each.name: each for each in [step, *(earlier if has_one_dispatcher else ())]}
+    looks, refresh = [], Submission.refresh
+    monkeypatch.setattr(Submission, "refresh", lambda each: looks.append(each) or refresh(each))
+    monkeypatch.setattr(steps, "_MOST_POLLED", 2)
+    waiting = steps.Steps(folder, lambda name: looks.append(name) or own.get(name))
+    for each in earlier:
+        assert waiting.advance(own.values()) == []
+        record_end(each, "done")
+    assert any(waiting.advance(own.values()) for _ in earlier)
+    assert step.ready and len(looks) < 20 * len(earlier)
+
+
+def test_any_one_failure_cancels_a_step_while_the_others_still_run(folder, monkeypatch):
+    monkeypatch.setattr(steps, "_MOST_POLLED", 2)
+    earlier = [add(folder) for _ in range(10)]
+    step = step_after(folder, earlier)
+    waiting = steps.Steps(folder, {step.name: step}.get)
+    assert waiting.advance([step]) == []
+    record_end(earlier[7], "failed")
+    assert any(waiting.advance([step]) for _ in range(5))
+    assert [job.reason for job in step.jobs.values()] == [
+        f"it had to wait for job {earlier[7].id}, which failed"
+    ]
 
 
 def test_each_host_has_its_own_folder():
