@@ -195,3 +195,15 @@ def test_one_leftovers_failure_does_not_cut_another_short(gpus):
     until(lambda: proc.stat(pid) is None)
     Path("later").touch()
     assert (cli("wait").returncode, Path("finished").exists()) == (1, True)
+
+
+@pytest.mark.exhaustive
+def test_the_log_names_the_leftover_that_keeps_a_job_going():
+    (job_id,) = submit("--", "sh", "-c", "sleep 600 & echo $! >pids")
+    pid, log = saver_pid(), jobs(job_id)[0]["log"]
+    notice = f"the command is done, but the job goes on while sleep (pid {pid}) runs"
+    until(lambda: notice in Path(log).read_text())
+    assert states() == ["running"]
+    os.kill(pid, signal.SIGKILL)
+    cli("wait")
+    assert Path(log).read_text().count(notice) == 1
