@@ -264,10 +264,11 @@ def _archive(path: str) -> None:
 def clean(folder: JobsFolder, submissions: Iterable[Submission]) -> Cleaned:
     """Delete those of these submissions that have ended, and that no step waits for."""
     jobs, size, left = 0, 0, dict[str, str]()
+    dependents = _Dependents(folder)
     for submission in submissions:
         with folder.lock(), contextlib.suppress(FileNotFoundError):
             submission.refresh()
-            if reason := _why_in_use(folder, submission):
+            if reason := _why_in_use(submission, dependents):
                 left[submission.id] = reason
                 continue
             # Without its journal, what is left of it is no submission any more.
@@ -280,15 +281,35 @@ def clean(folder: JobsFolder, submissions: Iterable[Submission]) -> Cleaned:
     return Cleaned(jobs, size, left)
 
 
-def _why_in_use(folder: JobsFolder, submission: Submission) -> str | None:
+class _Dependents:
+    """Finds the steps that wait for a submission. Of thousands of steps, each is opened once."""
+
+    def __init__(self, folder: JobsFolder) -> None:
+        self._folder = folder
+        self._opened: set[str] = set()
+        self._by_upstream: dict[str, list[Submission]] = {}
+
+    def of(self, submission: Submission) -> Iterator[Submission]:
+        """Call under the folder's lock, under which steps are submitted and queued again."""
+        for name in self._folder.unfinished().keys() - self._opened:
+            # Only a submission of format 2 can wait for others.
+            if name.endswith(FORMAT_2_SUFFIX) and (step := self._folder.open(name)):
+                self._opened.add(name)
+                for upstream in step.order.upstream():
+                    self._by_upstream.setdefault(upstream, []).append(step)
+        for step in self._by_upstream.get(submission.name, ()):
+            # It may have been deleted by now.
+            with contextlib.suppress(FileNotFoundError):
+                step.refresh()
+                if not step.is_finished():
+                    yield step
+
+
+def _why_in_use(submission: Submission, dependents: _Dependents) -> str | None:
     if not submission.is_finished():
         return "it has jobs that have not ended"
-    # Only a submission of format 2 can wait for others.
-    names = (each for each in folder.unfinished() if each.endswith(FORMAT_2_SUFFIX))
-    for step in filter(None, map(folder.open, names)):
-        if submission.name in step.order.upstream() and not step.is_finished():
-            return f"{step.id} still waits for it"
-    return None
+    step = next(dependents.of(submission), None)
+    return f"{step.id} still waits for it" if step else None
 
 
 # Telling a restart of this machine from another machine with the same name and home folder.

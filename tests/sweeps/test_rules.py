@@ -14,7 +14,7 @@ from gpuselect._pinning.allocators import allocator_limit
 from gpuselect._sweeps import steps, wake
 from gpuselect._sweeps.context import context_name, read_inheritance
 from gpuselect._sweeps.failures import last_error
-from gpuselect._sweeps.folder import RECENT_DAYS, JobsFolder, archive_old
+from gpuselect._sweeps.folder import RECENT_DAYS, JobsFolder, archive_old, clean
 from gpuselect._sweeps.job import Attempt, Evidence, Job, Order, decide
 from gpuselect._sweeps.journal import Submission
 from gpuselect._sweeps.lessons import Peaks, Settling, ran_out_of_memory, with_margin
@@ -170,6 +170,23 @@ def test_any_one_failure_cancels_a_step_while_the_others_still_run(folder, monke
     assert [job.reason for job in step.jobs.values()] == [
         f"it had to wait for job {earlier[7].id}, which failed"
     ]
+
+
+def test_clean_opens_each_step_once_and_sees_one_that_is_submitted_meanwhile(folder, monkeypatch):
+    ended = [add(folder) for _ in range(20)]
+    for each in ended:
+        record_end(each, "done")
+    waiting = [step_after(folder, ended[:1]) for _ in range(20)]
+    opened, open_submission = [], folder.open
+    monkeypatch.setattr(folder, "open", lambda name: opened.append(name) or open_submission(name))
+
+    def chosen():
+        yield from ended[:-1]
+        waiting.append(step_after(folder, ended[-1:]))
+        yield ended[-1]
+
+    assert clean(folder, chosen()).left.keys() == {ended[0].id, ended[-1].id}
+    assert sorted(opened) == sorted(each.name for each in waiting)
 
 
 def test_each_host_has_its_own_folder():
