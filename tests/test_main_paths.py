@@ -71,6 +71,22 @@ def test_python_claims_and_pools():
     assert output(python(code)).splitlines() == ["cuda:0 True", "Stand-in A100"]
 
 
+def test_workers_of_a_fork_server():
+    """It is the default from Python 3.14, and gpuselect relies on its private fields."""
+    code = """
+        import gpuselect, multiprocessing, os
+        def pool(): return multiprocessing.get_context("forkserver").Pool(1)
+        def mask_in(pool): return pool.apply(os.getenv, ["CUDA_VISIBLE_DEVICES"])
+        with pool() as earlier:
+            for only in "10":
+                with gpuselect.claim_best_gpu(only=only), pool() as inside:
+                    print(mask_in(inside))
+            with pool() as after:
+                print(mask_in(after), mask_in(earlier))
+    """
+    assert output(python(code)).splitlines() == ["1", "0", "None None"]
+
+
 @pytest.mark.parametrize("kind", ["--memory=auto", "--preemptible"])
 def test_a_sweep(kind):
     lines = "echo first | tee log\ntest -e mended"

@@ -36,20 +36,6 @@ def test_before_cuda_the_mask_is_narrowed_and_restored(b_is_best):
     assert b_is_best.calls() == []
 
 
-def test_workers_of_a_fork_server_follow_the_claim(b_is_best):
-    assert printed("""
-        import multiprocessing
-        def pool(): return multiprocessing.get_context("forkserver").Pool(1)
-        def mask_in(pool): return pool.apply(os.getenv, ["CUDA_VISIBLE_DEVICES"])
-        with pool() as earlier:
-            for only in "10":
-                with claim_best_gpu(only=only, min_free="1G"), pool() as inside:
-                    print(mask_in(inside))
-            with pool() as after:
-                print(mask_in(after), mask_in(earlier))
-    """) == ["1", "0", "None None"]
-
-
 def test_importing_gpuselect_keeps_torchs_check_from_starting_cuda(b_is_best):
     variable = "PYTORCH_NVML_BASED_CUDA_CHECK"
     assert printed(f"\n        print(os.environ[{variable!r}])") == ["1"]
