@@ -124,7 +124,6 @@ class _Acquisition:
         if waiting and waiting.place.is_withdrawn():
             how = waiting.place.why_withdrawn() or "withdrawn"
             raise WithdrawnError(f"request {self._id} was {how}", "make it again if it is needed")
-        self._settings = refreshed(self._settings)
         if not (waiting and waiting.slept):
             with interruptible():
                 self._machine = self._backend.read(self._deadline - time.monotonic())
@@ -143,6 +142,8 @@ class _Acquisition:
     def _commit_or_wait(self, folder: Folder) -> None:
         # Deciding before taking the lock keeps slow readings, and all who must wait, out of it.
         contents = self._scan(folder)
+        # After the scan, so that a GPU which was excluded before its job ended is never taken.
+        self._settings = refreshed(self._settings)
         if self._waiting:
             self._machine = self._waiting.read_again(self._machine, contents.claims)
         match, plan, decision = self._decide(folder, contents)

@@ -4,11 +4,14 @@ import grp
 import json
 import os
 import pwd
+from pathlib import Path
 
 import pytest
 
+from gpuselect import claim_best_gpu
 from gpuselect._base.config import load_settings
 from gpuselect._base.errors import UsageError
+from gpuselect._claims import acquire
 from tests.accounts import as_user, needs_root
 from tests.supervisor.helpers import site
 from tests.support import HOLD, Job, cli, holder, mask_for, output, run, status, waiter
@@ -146,3 +149,17 @@ def test_the_report_says_how_each_claim_ended_and_how_long_users_waited():
     waits = [each["waited"] for each in found["claims"]]
     assert found["users"][0]["mean_wait"] == pytest.approx(sum(waits) / 2)
     assert found["users"][0]["idle_gpu_seconds"] is None
+
+
+def test_a_gpu_that_was_excluded_before_its_job_ended_is_not_taken(monkeypatch):
+    job, read_contents = holder("--only=0"), acquire.read_contents
+
+    def exclude_and_end_first(*arguments):
+        if job.process.returncode is None:
+            Path(os.environ["GPUSELECT_CONFIG"]).write_text("exclude = 0")
+            job.finish()
+        return read_contents(*arguments)
+
+    monkeypatch.setattr(acquire, "read_contents", exclude_and_end_first)
+    with claim_best_gpu(prefer=0) as gpu:
+        assert gpu.index != 0
