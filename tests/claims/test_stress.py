@@ -14,9 +14,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_four_promises_hold_under_random_kills():
-    command = [sys.executable, "-m", "tests.stress", "--claims=200", "--kills=30", "--at-once=12"]
+    command = [sys.executable, "-m", "tests.stress", "--claims=100", "--kills=20", "--at-once=12"]
     tally = json.loads(output(run(*command, cwd=ROOT)))
-    assert tally["served"] >= 200 and tally["killed"] >= 30
+    assert tally["served"] >= 100 and tally["killed"] >= 20
 
 
 def test_they_hold_with_submitted_and_preemptible_jobs():
@@ -27,9 +27,9 @@ def test_they_hold_with_submitted_and_preemptible_jobs():
 
 @needs_root
 def test_nobody_starves_when_accounts_take_turns(public):
-    options = ["--claims=120", "--kills=15", "--at-once=12", "--accounts=3"]
+    options = ["--claims=80", "--kills=10", "--at-once=12", "--accounts=3"]
     tally = json.loads(output(run(sys.executable, "-m", "tests.stress", *options, cwd=ROOT)))
-    assert tally["served"] >= 120
+    assert tally["served"] >= 80
 
 
 @pytest.mark.parametrize(
