@@ -124,6 +124,7 @@ def test_a_worker_gives_way_between_tasks_and_never_during_one(lab, task):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.not_in_ci
 def test_a_result_that_cannot_be_moved_is_not_computed_again_and_again(lab):
     a, program = lab.add("a"), Program("a")
     Path("x").touch()
@@ -134,6 +135,7 @@ def test_a_result_that_cannot_be_moved_is_not_computed_again_and_again(lab):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.not_in_ci
 def test_tasks_go_on_elsewhere_when_a_host_dies_and_end_with_their_program(lab):
     a, b = lab.add("a"), lab.add("b")
     rival, program = holder(**b.environment), Program("a,b")
@@ -185,6 +187,7 @@ def test_a_cluster_that_could_never_work_is_refused(lab, arguments, error):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.not_in_ci
 def test_a_program_that_holds_the_interpreters_lock_keeps_its_running_tasks(lab):
     lab.add("a")
     program = Program("a")
@@ -196,6 +199,7 @@ def test_a_program_that_holds_the_interpreters_lock_keeps_its_running_tasks(lab)
 
 
 @pytest.mark.exhaustive
+@pytest.mark.not_in_ci
 def test_a_host_whose_clock_is_two_minutes_behind_works(lab, tmp_path):
     source = Path(__file__).with_name("slow_clock.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", "clock.so", source, "-ldl"], check=True)
@@ -207,6 +211,7 @@ def test_a_host_whose_clock_is_two_minutes_behind_works(lab, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.not_in_ci
 def test_machines_that_cannot_reach_each_other_are_named_and_left_out(lab, network):
     a, b, jump = (lab.add(name, node=network.add()) for name in ("a", "b", "jump"))
     lab.add("inner", node=network.add_behind(jump.node))

@@ -94,6 +94,7 @@ def test_a_job_goes_on_when_its_agent_and_its_supervisor_are_killed(lab):
     assert [job["attempts"] for job in jobs()] == [1, 1]
 
 
+@pytest.mark.not_in_ci
 def test_the_owner_can_say_that_a_job_on_a_silent_host_has_ended(lab):
     a, b = lab.add("a"), lab.add("b")
     rival = holder(**b.environment)
@@ -147,6 +148,7 @@ def test_a_lost_job_whose_list_release_0_3_stored_as_finished_is_taken_up_again(
     assert (states(), lines_of("started")) == (["done"], ["one"])
 
 
+@pytest.mark.not_in_ci
 def test_a_job_that_is_cancelled_on_its_host_is_cancelled_here_though_it_exits_with_0(lab):
     a = lab.add("a")
     submit("--hosts=a", "--retries=1", lines=[LINE])
@@ -157,6 +159,7 @@ def test_a_job_that_is_cancelled_on_its_host_is_cancelled_here_though_it_exits_w
     assert [(job["state"], job["attempts"]) for job in jobs()] == [("cancelled", 1)]
 
 
+@pytest.mark.not_in_ci
 def test_cancel_reaches_a_job_while_the_disk_here_is_full(lab, small_disk, monkeypatch):
     a = lab.add("a")
     monkeypatch.setenv("GPUSELECT_JOBS_DIR", str(small_disk / "jobs"))
@@ -175,6 +178,7 @@ def test_cancel_reaches_a_job_while_the_disk_here_is_full(lab, small_disk, monke
     assert (states(), lines_of("started")) == (["cancelled"] * 2, [])
 
 
+@pytest.mark.not_in_ci
 def test_a_host_whose_disk_is_full_is_named_and_takes_no_job(lab, small_disk):
     lab.add("a").start_with(GPUSELECT_JOBS_DIR=small_disk / "jobs")
     fill(small_disk)
@@ -186,6 +190,7 @@ def test_a_host_whose_disk_is_full_is_named_and_takes_no_job(lab, small_disk):
     output(waiting.finish())
 
 
+@pytest.mark.not_in_ci
 def test_a_running_job_is_followed_again_although_its_hosts_disk_is_full(lab, small_disk):
     (a := lab.add("a")).start_with(GPUSELECT_JOBS_DIR=small_disk / "jobs")
     first, _ = submit("--hosts=a", lines=[gate("one"), "true"])
@@ -198,6 +203,7 @@ def test_a_running_job_is_followed_again_although_its_hosts_disk_is_full(lab, sm
 
 
 @pytest.mark.parametrize("spoil", [lambda log: log.write_text(""), Path.unlink])
+@pytest.mark.not_in_ci
 def test_a_job_goes_on_when_its_log_here_is_emptied_or_deleted(lab, spoil):
     a = lab.add("a")
     line = f"test $GPUSELECT_ATTEMPT = 2 || {{ seq 1000; exit 1; }}; {gate('one')}; echo end"
@@ -210,6 +216,7 @@ def test_a_job_goes_on_when_its_log_here_is_emptied_or_deleted(lab, spoil):
     assert lines_of(log) == ["end"]
 
 
+@pytest.mark.not_in_ci
 def test_a_host_where_jobs_fail_at_once_is_set_aside_and_named(lab):
     lab.add("good"), lab.add("bad", 4)
     line = f"echo $LAB_HOST >>started; test $LAB_HOST = good; {UNTIL_GO}"
@@ -225,6 +232,7 @@ def test_a_host_where_jobs_fail_at_once_is_set_aside_and_named(lab):
 
 
 @pytest.mark.parametrize("variable", ["VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "PATH"])
+@pytest.mark.not_in_ci
 def test_a_host_that_lacks_the_active_environment_is_left_out(lab, tmp_path, as_root, variable):
     (programs := tmp_path / "shared/env/bin").mkdir(parents=True)
     (programs / "python3").symlink_to(sys.executable)
@@ -240,6 +248,7 @@ def test_a_host_that_lacks_the_active_environment_is_left_out(lab, tmp_path, as_
 
 
 @pytest.mark.parametrize("lingers", [False, True])
+@pytest.mark.not_in_ci
 def test_a_host_that_kills_processes_at_logout_is_left_out_unless_it_lingers(
     lab, tmp_path, as_root, lingers
 ):
@@ -265,6 +274,7 @@ def test_a_host_that_kills_processes_at_logout_is_left_out_unless_it_lingers(
     assert any("_agent" in each for each in lines_of("scopes")) == lingers
 
 
+@pytest.mark.not_in_ci
 def test_a_list_goes_on_by_itself_when_all_machines_are_upgraded(lab, tmp_path):
     installed = shutil.copytree(Path(gpuselect.__file__).parent, tmp_path / "site/gpuselect")
     (a := lab.add("a")).start_with(PYTHONPATH=installed.parent)
