@@ -250,7 +250,7 @@ class NvmlTopology:
         return self._ask(_read_distance, a, b)
 
     def cpus(self, gpu: Gpu) -> frozenset[int] | None:
-        return self._ask(_read_cpus, gpu) or features.locality.SysfsTopology().cpus(gpu)
+        return self._ask(_read_cpus, gpu)
 
     def numa_nodes(self, gpu: Gpu) -> tuple[int, ...]:
         return features.locality.SysfsTopology().numa_nodes(gpu)
@@ -299,4 +299,4 @@ def _read_cpus(gpu: Gpu) -> frozenset[int] | None:
     word_count = max(16, os.sysconf("SC_NPROCESSORS_CONF") // 64 + 1)
     words = ask(gpu.uuid, "nvmlDeviceGetCpuAffinity", word_count) or ()
     cpus = (64 * at + bit for at, word in enumerate(words) for bit in range(64) if word >> bit & 1)
-    return frozenset(cpus) or None
+    return frozenset(cpus) or features.locality.SysfsTopology().cpus(gpu)
